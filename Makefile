@@ -1,0 +1,36 @@
+# Every target does its own set-up, under .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+RELEASES := 4.57.6 4.48.0
+OVERLAYS := $(RELEASES:%=.venv/releases/%/ready)
+export OMP_NUM_THREADS ?= 1
+
+.PHONY: setup demo lint test
+
+setup: $(READY) $(OVERLAYS)
+
+$(READY): requirements/dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile torch==2.13.0
+	$(BIN)/pip install -q --no-compile -r requirements/dev.txt -e .
+	touch $@
+
+# An older transformers is laid over the main environment through PYTHONPATH, so that all share one torch.
+.venv/releases/%/ready: requirements/transformers-%.txt | $(READY)
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) -r $<
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python benchmarks/demo.py
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy rewriter transforms
+
+test: setup lint
+	for release in $(RELEASES); do \
+		PYTHONPATH=$(CURDIR)/.venv/releases/$$release $(BIN)/pytest -q -n 2 -m releases || exit 1; \
+	done
+	$(BIN)/pytest -q -n 2

@@ -1,0 +1,1 @@
+"""Rewrite models so that they trace."""

@@ -1,0 +1,1 @@
+"""Jinja2 templates for packages, pull-request text and reports."""
