@@ -1,0 +1,52 @@
+"""Truth values: a Python bool in eager mode, a 0-d bool tensor while tracing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from rewriter.runtime.number import Number
+from rewriter.runtime.structure import StandIn
+from rewriter.runtime.tracers import is_abstract
+
+
+def truth(test: Any) -> Any:
+    """`bool(test)`, or a 0-d bool tensor where the value cannot be read."""
+    if isinstance(test, bool):
+        return True if test else False  # Under dynamo this also turns a symbolic bool into a real one.
+    if isinstance(test, StandIn):
+        test = test.plain()
+    if not is_abstract(test):
+        return True if test else False
+    if not isinstance(test, torch.Tensor):
+        return test.bool().reshape(())
+    test = test if test.dtype == torch.bool else test != 0
+    return test if test.dim() == 0 else test.reshape(())
+
+
+def opposite(taken: Any) -> Any:
+    """The negation of a result of `truth`."""
+    return not taken if isinstance(taken, bool) else torch.logical_not(taken)
+
+
+def negate(test: Any) -> Any:
+    """`not test`."""
+    taken = opposite(truth(test))
+    return taken if isinstance(taken, bool) else Number(taken)
+
+
+def contains(container: Any, item: Any) -> Any:
+    """`item in container`, where either may hold tensor values."""
+    if isinstance(item, Number):
+        item = item.tensor
+    if is_abstract(container):
+        return Number((container == item).any())
+    if not is_abstract(item):
+        return item in container
+    if isinstance(container, torch.Tensor):
+        return Number((container.to(item.device) == item).any())
+    found = torch.zeros((), dtype=torch.bool, device=item.device)
+    for member in container:
+        found = found | truth(item == (member.tensor if isinstance(member, Number) else member))
+    return Number(found)

@@ -1,0 +1,42 @@
+"""Which tracer, if any, is running the current call."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+
+def jax_environment() -> Any:
+    """The torchax environment that runs this call, or `None`."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return None
+    for mode in _get_current_dispatch_mode_stack():
+        if type(mode).__module__.startswith("torchax."):
+            return mode.env
+    return None
+
+
+def under_jax() -> bool:
+    return jax_environment() is not None
+
+
+def is_tracing() -> bool:
+    """Whether torch.compile, torch.export, ONNX export, torch.jit.trace, torch.fx or torchax runs this call."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or under_jax()
+    )
+
+
+def is_abstract(value: Any) -> bool:
+    """Whether `value` is a tensor whose contents Python cannot read, or must not bake into a trace."""
+    if not isinstance(value, torch.Tensor):
+        return not torch.compiler.is_compiling() and isinstance(value, torch.fx.Proxy)
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    return hasattr(type(value), "jax") and isinstance(value.jax(), sys.modules["jax"].core.Tracer)
