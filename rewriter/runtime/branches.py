@@ -1,0 +1,139 @@
+"""Branches: a Python `if` in eager mode, control flow in the graph while tracing.
+
+An arm is a function of `operands`. `mutates` holds the positions of the operands that an arm changes in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rewriter.runtime.control import Arm, run_either, run_if
+from rewriter.runtime.number import Number
+from rewriter.runtime.predicates import opposite, truth
+from rewriter.runtime.selection import gated, select
+from rewriter.runtime.structure import StandIn, Untraceable
+from rewriter.runtime.tracers import under_jax
+
+
+def cond(
+    test: Any,
+    if_true: Arm,
+    if_false: Arm,
+    operands: Sequence[Any] = (),
+    *,
+    mutates: Sequence[int] = (),
+    uneven: bool = False,
+    draws: bool = False,
+) -> Any:
+    """Run one arm: `torch.cond` when compiling, `jax.lax.cond` under torchax.
+
+    `uneven` allows results that `torch.cond` rejects, such as numbers, or `None` on one side.
+    `draws` says that an arm draws random numbers.
+    """
+    taken = truth(test)
+    if isinstance(taken, bool):
+        return if_true(*operands) if taken else if_false(*operands)
+    if_true, if_false = on_copies(if_true, mutates, draws), on_copies(if_false, mutates, draws)
+    if uneven or not (torch.compiler.is_compiling() or under_jax()):
+        result = select(taken, run_if(taken, if_true, operands), run_if(opposite(taken), if_false, operands))
+    else:
+        result = run_either(taken, if_true, if_false, operands)
+    return written_back(result, operands, mutates)
+
+
+def where(test: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any] = (), *, mutates: Sequence[int] = ()) -> Any:
+    """Like `cond`, for arms that are cheap and cannot fail: traced, both run and `torch.where` picks."""
+    taken = truth(test)
+    if isinstance(taken, bool):
+        return if_true(*operands) if taken else if_false(*operands)
+    first = on_copies(if_true, mutates)(*gated(taken, tuple(operands)))
+    second = on_copies(if_false, mutates)(*gated(opposite(taken), tuple(operands)))
+    return written_back(select(taken, first, second), operands, mutates)
+
+
+def when(taken: Any, arm: Arm, operands: Sequence[Any] = (), *, mutates: Sequence[int] = (), draws: bool = False) -> Any:
+    """Run part of a branch that `taken`, a result of `truth`, guards. Elsewhere the result is a placeholder."""
+    if isinstance(taken, bool):
+        return arm(*operands)
+    result, changed = run_if(taken, on_copies(arm, mutates, draws), operands)
+    kept = select(taken, changed, [operands[index] for index in mutates])
+    return written_back((result, kept), operands, mutates)
+
+
+def draw(taken: Any, sampler: Arm, *args: Any, **kwargs: Any) -> Any:
+    """Call a random sampler, inside a branch that `taken` guards, without advancing the generator elsewhere."""
+    if isinstance(taken, bool):
+        return sampler(*args, **kwargs)
+    detached = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
+    return run_if(taken, lambda *args: sampler(*args, **kwargs), detached)
+
+
+def drop(taken: Any, dropout: Arm, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Like `draw`, for dropout. The mask is drawn apart from its use, so that gradients see the same mask."""
+    if isinstance(taken, bool):
+        return dropout(tensor, *args, **kwargs)
+    return tensor * draw(taken, dropout, torch.ones_like(tensor), *args, **kwargs)
+
+
+def both(first: Any, second: Arm, *, guarded: bool = False) -> Any:
+    """`first and second()`. `guarded` says that `second` may fail, or draws, so it must not run needlessly."""
+    taken = truth(first)
+    if isinstance(taken, bool):
+        return second() if taken else first
+    return _as_flag(taken & _second_truth(taken, second, guarded), first)
+
+
+def either(first: Any, second: Arm, *, guarded: bool = False) -> Any:
+    """`first or second()`, as `both` is `and`."""
+    taken = truth(first)
+    if isinstance(taken, bool):
+        return first if taken else second()
+    return _as_flag(taken | _second_truth(opposite(taken), second, guarded), first)
+
+
+def _second_truth(needed: Any, second: Arm, guarded: bool) -> Any:
+    return run_if(needed, lambda: truth(second()), ()) if guarded else truth(second())
+
+
+def _as_flag(result: Any, first: Any) -> Any:
+    return Number(result) if isinstance(first, StandIn) else result
+
+
+def on_copies(arm: Arm, mutates: Sequence[int], draws: bool = False) -> Arm:
+    """An arm that changes copies of the operands, and returns them beside its result."""
+
+    def run(*operands: Any) -> tuple[Any, list[Any]]:
+        copies = [_writable_copy(item) if index in mutates else item for index, item in enumerate(operands)]
+        result = arm(*copies)
+        if draws and torch.is_grad_enabled() and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            raise Untraceable("torch.cond draws its random numbers again in backward; compile under torch.no_grad()")
+        return result, [copies[index] for index in mutates]
+
+    return run
+
+
+def _writable_copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if type(value) in (list, dict):
+        return value.copy()
+    if value is None or isinstance(value, (bool, int, float, str, tuple, Number)):
+        return value
+    raise Untraceable(f"a branch on tensor values changes a {type(value).__name__} in place")
+
+
+def written_back(outcome: Any, operands: Sequence[Any], mutates: Sequence[int]) -> Any:
+    """Carry what `on_copies` returned over to the real operands."""
+    result, changed = outcome
+    for index, value in zip(mutates, changed, strict=True):
+        target = operands[index]
+        if isinstance(target, torch.Tensor):
+            target.copy_(value)
+        elif isinstance(target, list):
+            target[:] = value
+        elif isinstance(target, dict):
+            target.update(value)
+    return result

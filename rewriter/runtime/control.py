@@ -1,0 +1,150 @@
+"""Control flow inside a graph, for each tracer. Every function here takes a traced predicate."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rewriter.runtime.structure import (
+    Untraceable,
+    describe_size,
+    private_copy,
+    put_together,
+    resolve_size,
+    take_apart,
+)
+from rewriter.runtime.tracers import jax_environment
+
+Arm = Callable[..., Any]
+
+# The arm that runs is traced first and leaves its layout and shapes here, for the arm that fills in for it.
+# Dynamo discards ordinary side effects of an arm, but runs these two functions for real, under its own lock.
+_LAST_RESULT: list[Any] = [None]
+
+
+@torch.compiler.assume_constant_result
+def _remember_result(description: tuple[Any, ...]) -> bool:
+    _LAST_RESULT[0] = description
+    return True
+
+
+@torch.compiler.assume_constant_result
+def _recall_result() -> Any:
+    return _LAST_RESULT[0]
+
+
+def _packed(arm: Arm, operands: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]:
+    tensors: list[torch.Tensor] = []
+    layout = take_apart(arm(*operands), tensors, operands)
+    return layout, [private_copy(tensor) for tensor in tensors]
+
+
+def _unpacked(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
+    ((layout, tensors),) = result.items()
+    return put_together(layout, list(tensors), operands)
+
+
+def _unaliased(operands: Sequence[Any]) -> Sequence[Any]:
+    if len([item for item in operands if isinstance(item, torch.Tensor)]) < 2:
+        return operands
+    return [item.clone() if isinstance(item, torch.Tensor) else item for item in operands]
+
+
+def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any]) -> Any:
+    """Run one of two arms whose results have the same structure, dtypes and ranks."""
+    if (environment := jax_environment()) is not None:
+        return _jax_cond(environment, taken, if_true, if_false, operands)
+    operands = _unaliased(operands)
+
+    # The layout travels as a dictionary key, so torch.cond itself rejects arms that disagree on it.
+    def true_arm() -> dict[Any, Any]:
+        layout, tensors = _packed(if_true, operands)
+        return {layout: (*tensors, taken.clone())}
+
+    def false_arm() -> dict[Any, Any]:
+        layout, tensors = _packed(if_false, operands)
+        return {layout: (*tensors, taken.clone())}
+
+    return _unpacked(torch.cond(taken, true_arm, false_arm, ()), operands)
+
+
+def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
+    """Run `arm` where `taken` holds. Elsewhere the result has the same layout, and tensors full of ones."""
+    if (environment := jax_environment()) is not None:
+        return _jax_cond(environment, taken, arm, None, operands)
+    if not torch.compiler.is_compiling():
+        return arm(*operands)  # torch.fx and torch.jit.trace have no control flow.
+    operands = _unaliased(operands)
+
+    def run() -> dict[Any, Any]:
+        layout, tensors = _packed(arm, operands)
+        shapes = [(t.dtype, t.device, tuple([describe_size(n, operands) for n in t.shape])) for t in tensors]
+        _remember_result((layout, tuple(shapes)))
+        return {layout: (*tensors, taken.clone())}
+
+    def fill_in() -> dict[Any, Any]:
+        layout, shapes = _recall_result()
+        tensors = [
+            torch.ones([resolve_size(n, operands) for n in shape], dtype=dtype, device=device)
+            for dtype, device, shape in shapes
+        ]
+        return {layout: (*tensors, taken.clone())}
+
+    return _unpacked(torch.cond(taken, run, fill_in, ()), operands)
+
+
+def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
+    """Replace `going, carried` by `step(*carried)` while `going` holds."""
+    start: list[torch.Tensor] = []
+    layout = take_apart((going, tuple(carried)), start, carried)
+
+    def body(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        stepped: list[torch.Tensor] = []
+        if take_apart(step(*put_together(layout, list(tensors), carried)[1]), stepped, carried) != layout:
+            raise Untraceable("a loop that depends on tensor values changes the structure of a variable")
+        return tuple([private_copy(tensor) for tensor in stepped])
+
+    if (environment := jax_environment()) is not None:
+        arrays = sys.modules["jax"].lax.while_loop(
+            lambda arrays: arrays[0],
+            lambda arrays: _jax_arrays(environment, body(*environment.j2t_iso(arrays))),
+            _jax_arrays(environment, start),
+        )
+        end = environment.j2t_iso(arrays)
+    elif torch.compiler.is_compiling():
+        end = torch.while_loop(lambda *tensors: tensors[0].clone(), body, tuple([private_copy(t) for t in start]))
+    else:
+        raise Untraceable("torch.fx and torch.jit.trace cannot record a loop that depends on tensor values")
+    return put_together(layout, list(end), carried)[1]
+
+
+def _jax_arrays(environment: Any, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [t.jax() if hasattr(type(t), "jax") else environment.t2j_copy(t) for t in tensors]
+
+
+def _jax_cond(environment: Any, taken: Any, if_true: Arm, if_false: Arm | None, operands: Sequence[Any]) -> Any:
+    jax = sys.modules["jax"]
+    key = environment.get_and_rotate_prng_key()
+    layouts: list[Any] = []
+    shapes: list[Any] = []
+
+    def run(arm: Arm) -> list[Any]:
+        tensors: list[torch.Tensor] = []
+        with environment.override_property(prng=key):  # A key split inside the arm must not outlive it.
+            layouts.append(take_apart(arm(*operands), tensors, operands))
+        if layouts[-1] != layouts[0]:
+            raise Untraceable("the two sides of a branch on tensor values give results of different structure")
+        arrays = _jax_arrays(environment, tensors)
+        shapes[:] = [(array.shape, array.dtype) for array in arrays]
+        return arrays
+
+    def fill_in() -> list[Any]:
+        if not layouts:
+            jax.eval_shape(lambda: run(if_true))
+        return [jax.numpy.ones(shape, dtype) for shape, dtype in shapes]
+
+    arrays = jax.lax.cond(taken.jax(), lambda: run(if_true), fill_in if if_false is None else lambda: run(if_false))
+    return put_together(layouts[0], environment.j2t_iso(arrays), operands)

@@ -1,0 +1,154 @@
+"""`torch.where` for whatever a Python variable can hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from rewriter.runtime.control import run_either, run_if
+from rewriter.runtime.number import Number, scalar_tensor
+from rewriter.runtime.predicates import opposite, truth
+from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable
+from rewriter.runtime.tracers import under_jax
+
+_NUMBERS = (bool, int, float, torch.SymInt, Number)
+
+
+class Maybe(StandIn):
+    """`value` where the 0-d tensor `present` holds, and `None` elsewhere."""
+
+    def __init__(self, present: torch.Tensor, value: Any) -> None:
+        self.present = present
+        self.value = value
+
+    def parts(self) -> tuple[Any, ...]:
+        return (self.present, self.value)
+
+    def plain(self) -> Any:
+        raise Untraceable("tensor values decide whether this is None, and it reached code that cannot test that")
+
+
+class Choice:
+    """One of two callables, picked by a traced predicate."""
+
+    def __init__(self, taken: torch.Tensor, if_true: Any, if_false: Any) -> None:
+        self.taken = taken
+        self.if_true = if_true
+        self.if_false = if_false
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        first = run_if(self.taken, lambda *args: self.if_true(*args, **kwargs), args)
+        second = run_if(opposite(self.taken), lambda *args: self.if_false(*args, **kwargs), args)
+        return _merge(self.taken, first, second)
+
+
+def select(test: Any, if_true: Any, if_false: Any) -> Any:
+    """`if_true if test else if_false`. While tracing, each pair of tensors goes through `torch.where`."""
+    taken = truth(test)
+    if isinstance(taken, bool):
+        return if_true if taken else if_false
+    return _merge(taken, if_true, if_false)
+
+
+def is_none(value: Any) -> Any:
+    """`value is None`, where tensor values may decide that."""
+    return Number(torch.logical_not(value.present)) if isinstance(value, Maybe) else value is None
+
+
+def is_some(value: Any) -> Any:
+    """`value is not None`, where tensor values may decide that."""
+    return Number(value.present) if isinstance(value, Maybe) else value is not None
+
+
+def unwrapped(value: Any) -> Any:
+    """`value`, at a place that runs only if it is not `None`."""
+    return value.value if isinstance(value, Maybe) else value
+
+
+def attention_mask(mask: Any) -> Any:
+    """`mask` for `scaled_dot_product_attention`: where it is `None`, a mask that hides nothing."""
+    if not isinstance(mask, Maybe):
+        return mask
+    return torch.where(mask.present, mask.value, torch.full_like(mask.value, mask.value.dtype == torch.bool))
+
+
+def gated(taken: Any, value: Any) -> Any:
+    """`value`, cut off from gradients where `taken` is false: an unused result may send back NaN."""
+    if isinstance(taken, bool):
+        return value
+    if type(value) in (tuple, list):
+        return type(value)([gated(taken, item) for item in value])
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and (value.requires_grad or under_jax()):
+        return _merge_tensors(taken, value, torch.ones_like(value))
+    return value
+
+
+def _merge(taken: Any, a: Any, b: Any) -> Any:
+    if a is UNBOUND or b is UNBOUND:
+        return b if a is UNBOUND else a
+    if a is None and b is None:
+        return None
+    if a is None or b is None or isinstance(a, Maybe) or isinstance(b, Maybe):
+        return _merge_optional(taken, a, b)
+    if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS):
+        if type(a) is type(b) and not isinstance(a, Number) and statically_known_true(a == b):
+            return a
+        a, b = scalar_tensor(a, taken.device), scalar_tensor(b, taken.device)
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        return Number(torch.where(taken, a.to(dtype), b.to(dtype)))
+    if isinstance(a, torch.Tensor) and isinstance(b, _NUMBERS):
+        a, b = _as_tensors(a, b)
+    elif isinstance(a, _NUMBERS) and isinstance(b, torch.Tensor):
+        b, a = _as_tensors(b, a)
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return _merge_tensors(taken, a, b)
+    if isinstance(a, StandIn) and type(a) is type(b):
+        return type(a)(*_merge(taken, a.parts(), b.parts()))
+    if isinstance(a, StandIn) or isinstance(b, StandIn):
+        return _merge(taken, a.plain() if isinstance(a, StandIn) else a, b.plain() if isinstance(b, StandIn) else b)
+    if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) and len(a) == len(b):
+        items = [_merge(taken, x, y) for x, y in zip(a, b, strict=True)]
+        return type(a)(*items) if hasattr(type(a), "_fields") else type(a)(items)
+    if isinstance(a, dict) and type(a) is type(b) and list(a) == list(b):
+        entries = {key: _merge(taken, a[key], b[key]) for key in a}
+        return entries if type(a) is dict else type(a)(**entries)
+    if type(a) is type(b) and (a == b if isinstance(a, (str, torch.dtype, torch.device)) else a is b):
+        return a
+    if not torch.compiler.is_compiling() and isinstance(taken, torch.fx.Proxy):
+        return torch.where(taken, a, b)
+    if callable(a) and callable(b):
+        return Choice(taken, a, b)
+    raise Untraceable(f"tensor values choose between a {type(a).__name__} and a {type(b).__name__} that differ")
+
+
+def _merge_optional(taken: Any, a: Any, b: Any) -> Maybe:
+    present = [
+        side.present if isinstance(side, Maybe) else scalar_tensor(side is not None, taken.device) for side in (a, b)
+    ]
+    values = [UNBOUND if side is None else unwrapped(side) for side in (a, b)]
+    return Maybe(torch.where(taken, present[0], present[1]), _merge(taken, values[0], values[1]))
+
+
+def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    number = scalar_tensor(number, tensor.device)
+    if number.is_floating_point() and not tensor.is_floating_point():
+        tensor = tensor.to(torch.get_default_dtype())
+    elif tensor.dtype == torch.bool:
+        tensor = tensor.to(number.dtype)
+    return tensor, number.to(tensor.dtype).expand(tensor.shape)
+
+
+def _merge_tensors(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    # torch.where would promote and broadcast, and so hand one side a tensor that it never had.
+    if a.dtype != b.dtype or a.dim() != b.dim():
+        raise Untraceable(f"tensor values choose between {a.dim()}-d {a.dtype} and {b.dim()}-d {b.dtype}")
+    if torch.compiler.is_compiling():
+        if not all([statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True)]):  # noqa: C419
+            return run_either(taken, lambda a, b: a, lambda a, b: b, (a, b))
+    elif a.shape != b.shape:
+        raise Untraceable(f"tensor values choose between the shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    elif under_jax():
+        a, b = a.to(taken.device), b.to(taken.device)
+    return torch.where(taken, a, b)

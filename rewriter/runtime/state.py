@@ -1,0 +1,211 @@
+"""Attributes that `forward` writes.
+
+Eager mode and torch.compile keep them on the module. An exported program has no module, so it keeps each in a
+*cell*: a tensor for the value, and a flag that says whether the program has written it yet. ONNX and jax keep nothing
+from call to call; there the module is only put back as it was, so that no tracer stays on it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import _disable_current_modes
+
+from rewriter.runtime.buffers import pin_buffers
+from rewriter.runtime.number import Number, scalar_tensor
+from rewriter.runtime.predicates import opposite, truth
+from rewriter.runtime.selection import select
+from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable
+from rewriter.runtime.tracers import is_tracing
+
+_CELL, _WRITTEN, _SESSION = "_cell_", "_written_", "_traced_state"
+
+
+@dataclasses.dataclass
+class _Cell:
+    value: torch.Tensor
+    written: torch.Tensor
+    wide: torch.Tensor
+    """What the attribute held on entry, before it was narrowed to a 16-bit dtype."""
+    loaded: Any
+    """The object on the module that `present` describes."""
+    present: Any = True
+
+
+@dataclasses.dataclass
+class _Session:
+    cells: dict[str, _Cell]
+    examples: dict[str, Any]
+    """What each attribute that starts unset holds after a call."""
+
+
+def carry_state(module: torch.nn.Module, *patterns: str) -> None:
+    """Give `module` cells for the attributes that match, as buffers: `run_decompositions` accepts no other state."""
+    for name in _carried_names(module, patterns):
+        value, written = _new_cell(getattr(module, name))
+        vars(module).update({_CELL + name: value, _WRITTEN + name: written})
+        pin_buffers(module, _CELL + name, _WRITTEN + name)
+
+
+def stateful(*patterns: str, lazy: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a method that writes attributes. Those that match `patterns` matter to the next call.
+
+    `lazy` says that one of them may be unset at first.
+    """
+
+    def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                if not (patterns and torch.compiler.is_exporting()):
+                    return method(self, *args, **kwargs)
+                if lazy or not [name for name in self._buffers if name.startswith(_CELL)]:
+                    raise Untraceable("strict export would drop this module's state; export with strict=False")
+                return _run_with_cells(self, _Session({}, {}), (), lambda: method(self, *args, **kwargs))
+            if not is_tracing() or _SESSION in vars(self):
+                return method(self, *args, **kwargs)
+            return _run_traced(self, patterns, lazy, lambda: method(self, *args, **kwargs))
+
+        return run
+
+    return decorate
+
+
+def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable[[], Any]) -> Any:
+    attributes, buffers = dict(vars(module)), dict(module._buffers)
+    session = _Session({}, {})
+
+    def reset() -> None:
+        vars(module).clear()
+        vars(module).update(attributes)
+        module._buffers.clear()
+        module._buffers.update(buffers)
+
+    try:
+        vars(module)[_SESSION] = session
+        if not torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export():
+            return call()
+        names = _carried_names(module, patterns)
+        if lazy:  # A cell needs its shape before the first read: a run that records nothing finds it.
+            with disable_proxy_modes_tracing():
+                call()
+            session.examples = {n: getattr(module, n) for n in _carried_names(module, patterns) if n not in names}
+            reset()
+            vars(module)[_SESSION] = session
+        return _run_with_cells(module, session, names, call)
+    finally:
+        reset()
+
+
+def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: Callable[[], Any]) -> Any:
+    registered = [name[len(_CELL) :] for name in module._buffers if name.startswith(_CELL)]
+    before = {name: getattr(module, name) for name in (*registered, *names)}
+    for name, start in before.items():
+        value, written = _cell_of(module, name, start)
+        start = start if isinstance(start, torch.Tensor) else scalar_tensor(start, value.device)
+        wide = torch.where(written, value, start.to(value.dtype))
+        session.cells[name] = _Cell(value, written, wide, wide.to(start.dtype))
+        setattr(module, name, session.cells[name].loaded)
+    result = call()
+    for name, cell in session.cells.items():
+        _save(name, cell, getattr(module, name, None))
+    for name, start in before.items():
+        setattr(module, name, start)
+    return result
+
+
+def _save(name: str, cell: _Cell, value: Any) -> None:
+    present = cell.present if value is cell.loaded else value is not None
+    cell.written.copy_(scalar_tensor(present, cell.written.device) if isinstance(present, bool) else present)
+    if value is None:
+        return
+    value = value if isinstance(value, torch.Tensor) else scalar_tensor(value, cell.value.device)
+    if value.shape != cell.value.shape or (value.is_floating_point() and not cell.value.is_floating_point()):
+        raise Untraceable(f"`{name}` changes its shape or type from call to call, which an exported program cannot")
+    cell.value.copy_(value.detach())
+
+
+def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
+    return [
+        name
+        for name, value in {**vars(module), **module._buffers}.items()
+        if isinstance(value, (torch.Tensor, int, float))
+        and not name.startswith((_CELL, _WRITTEN))
+        and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+    ]
+
+
+def _cell_of(module: Any, name: str, like: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if _CELL + name in module._buffers:
+        return module._buffers[_CELL + name], module._buffers[_WRITTEN + name]
+    return _new_cell(like)
+
+
+def _new_cell(like: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    like = like if isinstance(like, torch.Tensor) else scalar_tensor(like, "cpu")
+    shape, device = [int(size) for size in like.shape], "cpu" if like.is_meta else like.device
+    dtype = torch.float32 if like.dtype in (torch.float16, torch.bfloat16) else like.dtype
+    with _disable_current_modes(), torch._C.DisableTorchFunction():  # Real tensors, which export keeps as constants.
+        return torch.zeros(shape, dtype=dtype, device=device), torch.zeros((), dtype=torch.bool, device=device)
+
+
+def _session_of(module: Any) -> _Session | None:
+    return None if torch.compiler.is_dynamo_compiling() else getattr(module, _SESSION, None)
+
+
+def is_unset(module: Any, name: str) -> Any:
+    """Whether the attribute is missing or `None`. In an exported program, earlier calls decide that."""
+    value, session = getattr(module, name, None), _session_of(module)
+    if session is None:
+        return value is None
+    if value is None and name in session.examples and name not in session.cells:
+        example = session.examples[name]
+        kept, written = _new_cell(example)
+        value = kept.to(example.dtype, copy=True) if isinstance(example, torch.Tensor) else kept.clone()
+        session.cells[name] = _Cell(kept, written, value, value, written.clone())
+        setattr(module, name, value)
+    cell = session.cells.get(name)
+    return opposite(cell.present) if cell is not None and value is cell.loaded else value is None
+
+
+def updated(taken: Any, owner: Any, name: str, value: Any) -> Any:
+    """What to store in an attribute from inside a branch: `value` where `taken` holds, else what it holds now."""
+    return value if taken is True else _chosen(taken, owner, name, value, getattr(owner, name, None))
+
+
+def snapshot(owner: Any, *names: str) -> dict[str, Any]:
+    """The attributes that a call inside a branch is about to write, for `commit`."""
+    return {name: getattr(owner, name, None) for name in names}
+
+
+def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
+    """Undo the writes since `snapshot` where `taken` does not hold."""
+    if taken is not True:
+        for name, old in before.items():
+            setattr(owner, name, _chosen(taken, owner, name, getattr(owner, name, None), old))
+
+
+def _chosen(taken: Any, owner: Any, name: str, new: Any, old: Any) -> Any:
+    session = _session_of(owner)
+    cell = None if session is None else session.cells.get(name)
+    if cell is not None and old is not cell.loaded:
+        cell = None
+    if (new is None) != (old is None) and (cell is None or cell.present is True):
+        raise Untraceable(f"tensor values decide whether `{name}` is set, which a graph cannot keep on the module")
+    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dtype != old.dtype:
+        # A table that `.to(bfloat16)` narrowed is replaced by a wider one. The wider dtype holds both exactly.
+        dtype = torch.promote_types(new.dtype, old.dtype)
+        new, old = new.to(dtype), (old if cell is None or cell.wide.dtype == old.dtype else cell.wide).to(dtype)
+    value = select(taken, UNBOUND if new is None and old is not None else new, old)
+    if isinstance(value, StandIn):
+        value = value.tensor if isinstance(value, Number) else value.plain()
+    if cell is not None and cell.present is not True:
+        cell.loaded, cell.wide = value, value
+        cell.present = truth(select(taken, new is not None, Number(cell.present)))
+    return value
