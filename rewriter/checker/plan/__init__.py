@@ -1,0 +1,1 @@
+"""Which calls to make, in which order, and in which state of the model."""

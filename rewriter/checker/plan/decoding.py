@@ -1,0 +1,104 @@
+"""Cached decoding, by hand and through `generate`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rewriter.checker.calls import Call
+from rewriter.checker.numbers import Named
+from rewriter.checker.plan import sequences as seq
+from rewriter.checker.plan.subject import Subject
+from rewriter.checker.steps import Step
+
+_CACHES = ("past_key_values", "cache_params", "cache", "state", "mems")
+_CHUNKS = (1, 1, 1, 1, 3)
+_STRATEGIES: dict[str, dict[str, Any]] = {
+    "greedy": {"do_sample": False},
+    "sampled": {"do_sample": True},
+    "beam search": {"do_sample": False, "num_beams": 2},
+    "static cache": {"do_sample": False, "cache_implementation": "static", "disable_compile": True},
+    "no cache": {"do_sample": False, "use_cache": False},
+}
+
+
+def prompts(subject: Subject, call: Call, longest_limit: int = 600) -> Iterator[tuple[str, Call]]:
+    """Prompts that end just short of each limit, so that decoding crosses it."""
+    yield "a short prompt", call
+    if subject.inputs is None:
+        return
+    if seq.mask_name(call):
+        yield "a left-padded prompt", seq.padded(subject, call, left=(3, 0))
+    if seq.tokens_of(call) is not None and "decoder_input_ids" not in call.kwargs:
+        for limit in subject.limits:
+            if limit <= min(longest_limit, subject.longest):
+                yield f"a prompt just short of {limit}", seq.of_length(subject, limit - 2)
+            elif seq.takes_positions(subject):
+                yield f"positions just short of {limit}", seq.ending_at(subject, limit - 2)
+
+
+def cached_decoding(subject: Subject, call: Call, longest_limit: int = 600) -> Iterator[Step]:
+    if any(map(subject.traits.takes, _CACHES)) and (
+        seq.tokens_of(call) is not None or "decoder_input_ids" in call.kwargs
+    ):
+        action = functools.partial(_decode, subject)
+        for index, (label, prompt) in enumerate(prompts(subject, call, longest_limit)):
+            yield Step(f"decoding after {label}", prompt, action, core=index == 0, needs="original")
+
+
+def generation(subject: Subject, call: Call) -> Iterator[Step]:
+    can_generate = getattr(subject.original, "can_generate", None)
+    if not (can_generate and can_generate()) or call.args:
+        return
+    for index, (label, prompt) in enumerate(prompts(subject, call, 64)):
+        if "position_ids" in prompt.kwargs and index:
+            continue
+        for name, settings in list(_STRATEGIES.items())[: 1 if index else None]:
+            action = functools.partial(_generate, {"pad_token_id": subject.pad_token or 0, **settings})
+            core = not index and name == "greedy"
+            yield Step(f"{name} after {label}", prompt, action, core=core, needs="original")
+
+
+def _decode(subject: Subject, model: torch.nn.Module, call: Call) -> Named:
+    """Feed fixed tokens, one at a time and then several at once."""
+    output = call.given(use_cache=True).on(model)
+    cache = next(name for name in _CACHES if subject.traits.takes(name) and getattr(output, name, None) is not None)
+    prefix = "decoder_" if "decoder_input_ids" in call.kwargs else ""
+    ids = call.kwargs[f"{prefix}input_ids"]
+    later = (
+        dict(call.kwargs)
+        if prefix
+        else {k: v for k, v in call.kwargs.items() if k in ("attention_mask", "position_ids")}
+    )
+    if (encoded := getattr(output, "encoder_last_hidden_state", None)) is not None and prefix:
+        later["encoder_outputs"] = (encoded,)
+    results = Named({"the prompt's output": output[0]})
+    done = ids.shape[1]
+    for number, size in enumerate(_CHUNKS, 1):
+        steps = torch.arange(size, device=ids.device)
+        later[f"{prefix}input_ids"] = ((steps + 5 + number) % subject.traits.vocabulary).repeat(len(ids), 1)
+        if (mask := later.get(f"{prefix}attention_mask")) is not None:
+            later[f"{prefix}attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), size)], dim=1)
+        if "position_ids" in later:
+            later["position_ids"] = later["position_ids"][..., -1:] + 1 + steps
+        if cache != _CACHES[0] and subject.traits.takes("cache_position"):
+            later["cache_position"] = done + steps
+        if size > 1 and cache != _CACHES[0]:  # a recurrent cache takes one token at a time
+            break
+        output = model(**later, **{cache: getattr(output, cache)}, use_cache=True)
+        results[f"the output of decoding step {number}"] = output[0]
+        done += size
+    results["the cache"] = getattr(output, cache)
+    return results
+
+
+def _generate(settings: dict[str, Any], model: torch.nn.Module, call: Call) -> Named:
+    prompt = call.without("decoder_input_ids", "labels", "use_cache", "position_ids").kwargs
+    settings = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True, **settings}
+    if not hasattr(model.generation_config, "disable_compile"):
+        settings.pop("disable_compile", None)
+    output = model.generate(**prompt, **settings)
+    return Named({"logits": getattr(output, "logits", None), "generated tokens": getattr(output, "sequences", output)})

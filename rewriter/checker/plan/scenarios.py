@@ -1,0 +1,210 @@
+"""The plan of an eager check: every scenario, with the likeliest faults first."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import torch
+
+from rewriter.checker.calls import Call
+from rewriter.checker.numbers import HALF
+from rewriter.checker.plan import actions, decoding, options, own_calls, variations
+from rewriter.checker.plan import sequences as seq
+from rewriter.checker.plan.bad_calls import bad_calls
+from rewriter.checker.plan.subject import Subject
+from rewriter.checker.steps import Action, Change, Needs, Scenario, Step
+
+_MOST_VARIED = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    subject: Subject
+    explore: bool
+    """Go beyond the calls that were given."""
+    brief: bool
+    """Keep the core steps alone."""
+
+    def scenarios(self) -> Iterator[Scenario]:
+        for scenario in itertools.chain(self._inputs(), self._training(), self._precisions(), self._handling()):
+            if steps := [step for step in scenario.steps if step.core or not self.brief]:
+                yield dataclasses.replace(scenario, steps=steps)
+
+    def _inputs(self) -> Iterator[Scenario]:
+        subject = self.subject
+        if subject.precision in HALF:  # first, since float32 shows whether both models do the same arithmetic
+            yield self._converted(torch.float32)
+        if subject.given:
+            yield Scenario("given calls", self._given())
+            if self.explore and len(subject.given) > 1:
+                yield Scenario("given calls", self._given()[::-1] if not self.brief else [])
+        else:
+            yield Scenario("sizes", own_calls.sizes(subject))
+            yield Scenario("padding", own_calls.padding(subject))
+            yield Scenario("positions", own_calls.positions(subject))
+            for limit in subject.limits:
+                yield from (Scenario("limits", steps) for steps in own_calls.around(subject, limit))
+            yield Scenario("values", own_calls.tokens(subject))
+        if self.explore:
+            for call in self._varied():
+                yield Scenario("values", [Step("an ordinary call", call), *self._variations(call)])
+            yield Scenario("options", options.options(subject, self._padded))
+            yield Scenario("rejections", bad_calls(subject, self._padded))
+            yield Scenario("cached decoding", decoding.cached_decoding(subject, self._named))
+            yield Scenario("generate", decoding.generation(subject, self._named), (torch.nn.Module.eval,))
+        if subject.shared_weights:
+            steps = [*self._sample(), *self._decoding()]
+            yield Scenario("other weights", [] if self.brief else steps, (self._shake,))
+            yield Scenario("other weights", self._changed_midway(self._shake, "a change of weights"))
+
+    def _training(self) -> Iterator[Scenario]:
+        subject = self.subject
+        backward = partial(actions.backward, subject.shared_weights)
+        sample = [*self._sample(), *(options.labelled(subject, self._padded) if self.explore else ())]
+        edges = [step for call in self._varied() for step in self._variations(call, sizes=False) if self.explore]
+        first = [dataclasses.replace(step, core=not index) for index, step in enumerate(sample)]
+        yield Scenario("gradients", _with(backward, first, needs="original"))
+        yield Scenario("gradients", _with(backward, edges, needs="original"))
+        state = [Step("the state afterwards", Call(), actions.saved_state, True)] if subject.shared_weights else []
+        back = Step("evaluation after training", subject.base, partial(actions.after, torch.nn.Module.eval), True)
+        repeats = [Step(f"draw {n + 2}", subject.base) for n in range(8)]  # a skipped layer is a rare draw
+        steps = [*first, *repeats, *_with(backward, sample[:3], needs="original", core=False), *state, back]
+        yield Scenario("training mode", steps, (torch.nn.Module.train,))
+        if any(module.training for module in subject.original.modules()):
+            yield Scenario("evaluation mode", first, (torch.nn.Module.eval,))
+        if getattr(subject.original, "supports_gradient_checkpointing", False) and subject.shared_weights:
+            changes = (torch.nn.Module.train, lambda model: model.gradient_checkpointing_enable())
+            yield Scenario("gradient checkpointing", _with(backward, sample[:1], "original", False), changes)
+
+    def _precisions(self) -> Iterator[Scenario]:
+        subject = self.subject
+        for dtype in (torch.bfloat16, torch.float16, torch.float64):
+            if dtype != subject.precision and not (self.brief and dtype == torch.float64):
+                yield self._converted(dtype)
+        if subject.precision != torch.float32:
+            return
+        # What a first call has cached must follow the conversion.
+        warm = self._changed_midway(lambda model: model.to(torch.bfloat16), "a conversion", torch.bfloat16)
+        yield Scenario("bfloat16", warm, precision=torch.bfloat16)
+        mixed = _with(actions.autocast, self._sample()[:2], needs="original", core=False)
+        yield Scenario("autocast", mixed, (self._shake,), torch.bfloat16)
+        if self.explore:
+            calls = [call.cast(torch.float16) for call in self._varied()]
+            calls += [call.map(lambda t: t * 1e4 if t.is_floating_point() else t) for call in calls]
+            for strength in (1, 300):
+                changes = (partial(self._shake, strength=strength), lambda model: model.to(torch.float16))
+                steps = [Step("values that overflow", call) for call in calls]
+                yield Scenario("float16", steps, changes, torch.float16, only_if_identical=True)
+
+    def _handling(self) -> Iterator[Scenario]:
+        subject, model = self.subject, self.subject.original
+        if not subject.shared_weights and any(True for _ in model.parameters()):
+            return
+        steps = [Step("the saved state", Call(), actions.saved_state, core=True)]
+        if not hasattr(model, "save_pretrained") or not hasattr(type(model), "main_input_name"):
+            yield Scenario("save and load", steps)
+            return
+        steps.append(
+            Step(
+                "loaded as the original's class", subject.base, partial(actions.reload, type(model)), True, "original"
+            )
+        )
+        # The far end of a table shows what a fresh load left unset. A class that was made for one instance cannot load.
+        far = [step for step in self._sample() if step.label.startswith("positions up to")][:1]
+        steps += _with(partial(actions.reload, None), [Step("an ordinary call", subject.base), *far], "both", False)
+        yield Scenario("save and load", steps)
+        if self.explore:
+            yield from self._reconfigured()
+
+    def _reconfigured(self) -> Iterator[Scenario]:
+        """transformers itself changes these fields of a built model."""
+        subject = self.subject
+        calls = [self._padded, *(step.call for step in options.labelled(subject, self._padded))]
+        changes: dict[str, Change] = {"eager attention": actions.use_eager_attention}
+        if (ids := seq.tokens_of(self._padded)) is not None:
+            changes["a new pad_token_id"] = partial(actions.set_field, "pad_token_id", int(ids[0, -1]))
+            changes["a larger vocabulary"] = actions.grow_vocabulary
+        if subject.traits.takes("labels"):
+            changes["a new problem_type"] = partial(actions.set_field, "problem_type", "multi_label_classification")
+        for label, change in changes.items():
+            steps = [Step(label, call, needs="original") for call in calls]
+            if change is actions.use_eager_attention:
+                steps = [
+                    dataclasses.replace(step, label=f"{step.label}, {label}", core=False) for step in self._sample()
+                ]
+                steps.append(Step(label, self._padded.given(output_attentions=True), needs="original"))
+            yield Scenario("changed configuration", steps, (self._shake, change))
+
+    def _converted(self, dtype: torch.dtype) -> Scenario:
+        sample = self._sample() if dtype != torch.float64 else self._sample()[:2]
+        steps = [*sample, *self._decoding()[: None if dtype == torch.bfloat16 else 1]]
+        steps = [dataclasses.replace(s, call=s.call.cast(dtype), core=not i) for i, s in enumerate(steps)]
+        convert: Change = lambda model: model.to(dtype)  # noqa: E731
+        changes = (convert,) if self.brief or self.subject.precision in HALF else (self._shake, convert)
+        return Scenario(str(dtype).removeprefix("torch."), steps, changes, dtype)
+
+    def _changed_midway(self, change: Change, label: str, dtype: torch.dtype | None = None) -> list[Step]:
+        base = self.subject.base
+        later = Step(f"a call after {label}", base.cast(dtype) if dtype else base, partial(actions.after, change))
+        return [Step("an ordinary call", base), later]
+
+    def _shake(self, model: torch.nn.Module, strength: float = 1.0) -> None:
+        actions.shake_weights(self.subject.shared_weights, model, strength)
+
+    def _given(self) -> list[Step]:
+        return [Step(f"call {index}", call, core=True) for index, call in enumerate(self.subject.given)]
+
+    def _sample(self) -> list[Step]:
+        """A few calls of each kind, to repeat in other states of the model."""
+        subject = self.subject
+        if subject.given:
+            return self._given()
+        steps = [Step("an ordinary call", subject.base), *(s for s in own_calls.padding(subject) if s.core)]
+        steps += [step for step in own_calls.padding(subject) if step.label == "a fully masked row"]
+        steps += [Step("batch 1, length 1", subject.make(1, 1)), Step("batch 3, length 40", subject.make(3, 40))]
+        steps += [step for step in own_calls.positions(subject) if step.core]
+        for limit in subject.limits:
+            if seq.takes_positions(subject):
+                ends = (limit + 1, 2 * limit + 3, limit + 2, limit, limit - 1)
+                steps += [Step(f"positions up to {end}", seq.ending_at(subject, end)) for end in ends]
+            if limit <= 64:
+                steps += [Step(f"length {end}", seq.of_length(subject, end)) for end in (limit + 1, limit)]
+        return [*steps, Step("the first call again", subject.base)]
+
+    def _decoding(self) -> list[Step]:
+        return list(decoding.cached_decoding(self.subject, self._named, 64)) if self.explore else []
+
+    def _varied(self) -> list[Call]:
+        """The calls whose values are varied."""
+        calls = list(self.subject.given[:_MOST_VARIED]) or [self.subject.base]
+        embeddings = options.embedded(self.subject, self._named)
+        return calls if embeddings is None else [*calls, embeddings]
+
+    def _variations(self, call: Call, sizes: bool = True) -> Iterator[Step]:
+        if self.brief:
+            return
+        blind = any(call is given for given in self.subject.given)
+        yield from variations.other_values(call, self.subject.limits, floats_only=not blind)
+        if blind and sizes:
+            yield from variations.other_flags(call)
+            yield from variations.other_sizes(call, self.subject.limits)
+
+    @property
+    def _named(self) -> Call:
+        """The ordinary call, with keywords where the model follows the conventions of transformers."""
+        base = self.subject.base
+        return base.by_name(self.subject.original) if self.subject.traits.takes("input_ids") else base
+
+    @property
+    def _padded(self) -> Call:
+        return seq.padded(self.subject, self._named, right=(0, 3))
+
+
+def _with(action: Action, steps: Iterable[Step], needs: Needs, core: bool | None = None) -> list[Step]:
+    return [
+        dataclasses.replace(step, action=action, needs=needs, core=step.core if core is None else core)
+        for step in steps
+    ]

@@ -1,0 +1,1 @@
+"""A check's result as a table for the terminal, and as a web page."""

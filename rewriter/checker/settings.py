@@ -1,0 +1,32 @@
+"""The options of one check. `rewriter.check` describes each."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+import torch
+
+from rewriter.checker.tracing.tracers import TRACERS
+from rewriter.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    targets: tuple[str, ...]
+    backend: str
+    timeout: float
+    explore: bool
+    thorough: bool
+    keep_going: bool
+    save_to: str | os.PathLike[str] | None
+    progress: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        if unknown := [target for target in self.targets if target not in TRACERS]:
+            raise UsageError(f"unknown target {unknown[0]!r}; choose among {', '.join(TRACERS)}")
+        if self.backend != "eager" and self.backend not in torch.compiler.list_backends(exclude_tags=()):
+            raise UsageError(f"torch.compile has no backend {self.backend!r}; try eager, aot_eager or inductor")
+        if not self.timeout > 0:
+            raise UsageError(f"the timeout must be a positive number of seconds, not {self.timeout}")

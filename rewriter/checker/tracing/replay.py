@@ -1,0 +1,176 @@
+"""Judge one model under one tracer. This runs in the tracer's own process."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rewriter.checker.calls import Call
+from rewriter.checker.numbers import OTHER_RUNTIME, TRACED, Leaves, compare, leaves_of
+from rewriter.checker.outcomes import seed_all
+from rewriter.checker.results import Cell
+from rewriter.checker.tracing.blame import blame, causes
+from rewriter.checker.tracing.flat import Flat, signature
+from rewriter.checker.tracing.tracers import TRACERS, Program, Session, count_graphs
+from rewriter.loading.cloning import clone
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    tracer: str
+    backend: str
+    reference: torch.nn.Module
+    """The original, which gives the expected results in eager mode."""
+    model: torch.nn.Module
+    calls: Sequence[Call]
+
+    def __call__(self) -> Cell:
+        with torch.no_grad():
+            return _Replay(self).cell()
+
+
+class _Wrong(Exception):
+    """The traced program ran, and did not do what the original does."""
+
+
+class _Replay:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.tracer = TRACERS[job.tracer]
+        self.session = Session(job.backend)
+        self.same_kernels = self.tracer.in_torch and (job.tracer != "compile" or "eager" in job.backend)
+        self.difference = 0.0
+        self.traces = 0
+        self.pinned = ""
+        self.calls = [
+            (number, call.cast(torch.float32) if self._is_half else call) for number, call in enumerate(job.calls)
+        ]
+        # Before any tracer is imported: torchax changes how torch behaves.
+        self.alone = {number: self._eager(self._copy(job.reference), call) for number, call in self.calls}
+
+    def cell(self) -> Cell:
+        if not self.same_kernels and self._is_random():
+            return Cell("not run", "the model draws random numbers, which this tracer draws in its own way")
+        note = "" if self.tracer.in_torch else self._what_is_dropped()
+        groups: dict[str, list[tuple[int, Call]]] = {}
+        for number, call in self.calls:
+            if self.tracer.in_torch or self.alone[number] is not None:
+                groups.setdefault(signature(call), []).append((number, call))
+        try:
+            for calls in groups.values():
+                while calls:
+                    calls = self._trace_and_replay(calls)
+            cell = Cell("pinned" if self.pinned else "ok", self.pinned or note, difference=self.difference)
+        except _Wrong as error:
+            cell = Cell("wrong", str(error), difference=self.difference)
+        except Exception as error:
+            cell = Cell("fails", _summary(error), blame(error))
+        return self._with_counts(cell) if self.job.tracer == "compile" else cell
+
+    def _trace_and_replay(self, calls: list[tuple[int, Call]]) -> list[tuple[int, Call]]:
+        """Trace on the first valid call and replay all. Return the calls whose sizes the program refused."""
+        first = next((call for number, call in calls if self.alone[number] is not None), None)
+        if first is None:
+            return []
+        program, reference, refused = self._trace(first), self._copy(self.job.reference), []
+        for number, call in calls:
+            resized = [t.shape for t in call.tensors] != [t.shape for t in first.tensors]
+            try:
+                seed_all(0)
+                got = [_as_tensor(value) for value in program(*call.fresh().tensors)]
+            except Exception as error:
+                if self.alone[number] is None:
+                    continue
+                if not (resized and self.tracer.fixes_shapes):
+                    raise
+                self.pinned = self.pinned or f"traced again for call {number}: {_summary(error)}"
+                refused.append((number, call))
+                continue
+            self._judge(number, self._eager(reference, call) if self.tracer.in_torch else self.alone[number], got)
+        return refused
+
+    def _trace(self, call: Call) -> Program:
+        self.traces += 1
+        try:
+            return self.tracer.trace(Flat(self._copy(self.job.model), call), call.fresh().tensors, self.session)
+        except Exception as error:
+            if not (self.job.tracer in ("export", "onnx") and self.session.dynamic):
+                raise
+            self.session.dynamic = False
+            self.pinned = f"fixed sizes only: {_summary(error)} {blame(error)}".strip()
+        return self._trace(call)
+
+    def _judge(self, number: int, expected: Leaves | None, tensors: list[torch.Tensor]) -> None:
+        if expected is None:
+            raise _Wrong(f"call {number}: accepts what the original rejects")
+        got = leaves_of(tensors)
+        if not self.tracer.in_torch:  # jax has 32-bit integers, and the results are on the CPU
+            got = {path: _like(value, expected.get(path)) for path, value in got.items()}
+        verdict = compare(expected, got, TRACED if self.same_kernels else OTHER_RUNTIME)
+        self.difference = max(self.difference, verdict.difference)
+        if verdict.fault:
+            raise _Wrong(f"call {number}: {verdict.fault}")
+
+    def _with_counts(self, cell: Cell) -> Cell:
+        first = next(call for number, call in self.calls if self.alone[number] is not None)
+        if not cell.failed:
+            cell = dataclasses.replace(cell, recompiles=max(0, self.session.compilations - self.traces))
+        try:
+            graphs, breaks = count_graphs(Flat(self._copy(self.job.model), first), first.fresh().tensors)
+        except Exception as error:
+            return cell if cell.failed else Cell("fails", f"without fullgraph: {_summary(error)}", blame(error))
+        return dataclasses.replace(cell, graphs=graphs, breaks=breaks)
+
+    def _is_random(self) -> bool:
+        number, call = next((number, call) for number, call in self.calls if self.alone[number] is not None)
+        return _differ(self.alone[number], self._eager(self._copy(self.job.reference), call, seed=1))
+
+    def _what_is_dropped(self) -> str:
+        reference, lost = self._copy(self.job.reference), []
+        if any(_differ(self.alone[number], self._eager(reference, call)) for number, call in self.calls):
+            lost.append("state from call to call")
+        if None in self.alone.values():
+            lost.append("rejections")
+        return f"keeps no {' and no '.join(lost)}" if lost else ""
+
+    @property
+    def _is_half(self) -> bool:
+        return any(p.dtype in (torch.float16, torch.bfloat16) for p in self.job.reference.parameters())
+
+    def _copy(self, model: torch.nn.Module) -> torch.nn.Module:
+        return clone(model).float() if self._is_half else clone(model)
+
+    @staticmethod
+    def _eager(model: torch.nn.Module, call: Call, seed: int = 0) -> Leaves | None:
+        seed_all(seed)
+        try:
+            return leaves_of([tensor.clone() for tensor in Flat(model, call)(*call.fresh().tensors)])
+        except Exception:
+            return None
+
+
+def _differ(first: Leaves | None, second: Leaves | None) -> bool:
+    return first is not None and second is not None and bool(compare(first, second, TRACED).fault)
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    return value.clone() if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+
+
+def _like(value: torch.Tensor, expected: torch.Tensor | None) -> torch.Tensor:
+    if expected is None:
+        return value
+    narrowed = {torch.int64: torch.int32, torch.float64: torch.float32}.get(expected.dtype)
+    return value.to(expected.device, expected.dtype if value.dtype == narrowed else None)
+
+
+def _summary(error: BaseException) -> str:
+    """The first line of the innermost error: the outer ones say only that tracing failed."""
+    cause = causes(error)[-1]
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", str(cause)).strip().splitlines()
+    return f"{type(cause).__name__}: {lines[0][:160]}" if lines else type(cause).__name__
