@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -24,9 +24,13 @@ class Settings:
     progress: Callable[[str], None]
 
     def __post_init__(self) -> None:
-        if unknown := [target for target in self.targets if target not in TRACERS]:
-            raise UsageError(f"unknown target {unknown[0]!r}; choose among {', '.join(TRACERS)}")
-        if self.backend != "eager" and self.backend not in torch.compiler.list_backends(exclude_tags=()):
-            raise UsageError(f"torch.compile has no backend {self.backend!r}; try eager, aot_eager or inductor")
-        if not self.timeout > 0:
-            raise UsageError(f"the timeout must be a positive number of seconds, not {self.timeout}")
+        validate(self.targets, self.backend, self.timeout)
+
+
+def validate(targets: Sequence[str], backend: str, timeout: float) -> None:
+    if unknown := [target for target in targets if target not in TRACERS]:
+        raise UsageError(f"unknown target {unknown[0]!r}; choose among {', '.join(TRACERS)}")
+    if backend != "eager" and backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise UsageError(f"torch.compile has no backend {backend!r}; try eager, aot_eager or inductor")
+    if not timeout > 0:
+        raise UsageError(f"the timeout must be a positive number of seconds, not {timeout}")

@@ -17,14 +17,36 @@ _UNSET = {
 }
 
 
-def complete(fields: Fields) -> Fields:
-    filled = {key: _UNSET.get(key) if value is None else value for key, value in fields.items()}
+# Here `None` is a real setting for most models, so these are tried only if the model does not run without them.
+_GUESSES = {
+    "image_token_id": VOCABULARY - 100,
+    "image_token_index": VOCABULARY - 100,
+    "audio_token_id": VOCABULARY - 101,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "sliding_window": 16,
+    "vocabulary_map": {"<image>": VOCABULARY - 100},
+    "index_n_heads": 2,
+    "index_kv_heads": 1,
+    "index_head_dim": 64,
+}
+_LAYER_GUESSES = {"layer_types": "full_attention", "mlp_layer_types": "dense"}
+
+
+def complete(fields: Fields, guess: bool = False) -> Fields:
+    defaults: Fields = dict(_UNSET)
+    if guess:
+        layers = fields.get("num_hidden_layers") or 0
+        defaults |= _GUESSES | {key: [kind] * layers for key, kind in _LAYER_GUESSES.items()}
+        defaults["default_language"] = next(iter(fields.get("languages") or ()), None)
+    filled = {key: defaults.get(key) if value is None else value for key, value in fields.items()}
     heads = fields.get("num_attention_heads")
     if is_int(heads) and is_int(fields.get("hidden_size")):
         for key, value in (("head_dim", fields["hidden_size"] // heads), ("num_key_value_heads", heads)):
             if key in fields and fields[key] is None:
                 filled[key] = value
-    filled.update({key: complete(child) for key, child in nested(fields).items()})
+    filled.update({key: complete(child, guess) for key, child in nested(fields).items()})
     filled.pop("quantization_config", None)
     _use_own_backbone(filled)
     return filled

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,19 +17,23 @@ from rewriter.loading.complete import complete
 from rewriter.loading.failures import MissingPackageError, one_line
 from rewriter.loading.inputs import infer_inputs
 from rewriter.loading.overrides import with_overrides
-from rewriter.loading.shrink import Cuts, shrink
+from rewriter.loading.shrink import Cuts, Fields, shrink
 
 MAX_PARAMETERS = 150_000_000
+_MAX_PARAMETERS_FOR_MEDIA = 30_000_000  # the most that is worth trying once a version runs on text
 _ATTEMPTS = (
-    Cuts(),
-    Cuts(extent=False),
-    Cuts("ratio"),
-    Cuts("ratio", extent=False),
-    Cuts(depth=False, extent=False),
-    Cuts("keep", extent=False),
-    Cuts(extent=False, vocabulary=False),
-    Cuts("ratio", depth=False, extent=False),
-    Cuts("keep", depth=False, extent=False, vocabulary=False),
+    # What to cut, and whether to guess at fields that are unset.
+    (Cuts(), False),
+    (Cuts(), True),
+    (Cuts(head_size=64), False),
+    (Cuts(extent=False), False),
+    (Cuts("ratio"), False),
+    (Cuts("ratio", extent=False), False),
+    (Cuts(depth=False, extent=False), False),
+    (Cuts("keep", extent=False), False),
+    (Cuts(extent=False, vocabulary=False), False),
+    (Cuts("ratio", depth=False, extent=False), False),
+    (Cuts("keep", depth=False, extent=False, vocabulary=False), False),
 )
 
 
@@ -37,11 +42,13 @@ def build_model_type(model_type: str, overrides: Mapping[str, Any] | None = None
         with _quiet():
             names = catalog.model_types()[model_type]
             classes = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
-            config = (classes[0].config_class or transformers.CONFIG_MAPPING[model_type])()
+            config = (classes and classes[0].config_class or transformers.CONFIG_MAPPING[model_type])()
     except ImportError as error:
         raise MissingPackageError(f"{model_type} needs another package: {one_line(error)}") from error
     except Exception as error:
         raise UsageError(f"{model_type} has no default configuration; name a checkpoint: {one_line(error)}") from error
+    if not classes:
+        raise UsageError(f"transformers does not export {names[0]}, the class of {model_type}")
     return build_tiny(classes, config, overrides or {})
 
 
@@ -54,12 +61,15 @@ def build_tiny(classes: Sequence[Any], config: Any, overrides: Mapping[str, Any]
     for cls in classes:
         partial = None
         with _quiet():
-            for model in _versions(cls, config, overrides, errors):
+            for fields in _versions(config, overrides):
                 try:
+                    model = _build(
+                        cls, config, fields, MAX_PARAMETERS if partial is None else _MAX_PARAMETERS_FOR_MEDIA
+                    )
                     if not infer_inputs(model).left_out:
                         return model
-                    partial = partial or model
-                except UsageError as error:
+                    partial = model if partial is None else partial
+                except Exception as error:  # each architecture has its own way to refuse a configuration
                     errors.append(error)
         if partial is not None:
             return partial
@@ -70,32 +80,24 @@ def build_tiny(classes: Sequence[Any], config: Any, overrides: Mapping[str, Any]
     raise UsageError(f"cannot build a tiny {name}: {one_line(cause).removeprefix('UsageError: ')}") from cause
 
 
-def _versions(
-    cls: Any, config: Any, overrides: Mapping[str, Any], errors: list[Exception]
-) -> Iterator[torch.nn.Module]:
-    full = complete(with_overrides(config, config.to_dict(), overrides))
-    tried = []
-    for cuts in _ATTEMPTS:
-        fields = with_overrides(config, shrink(full, cuts), overrides)  # what the user set is never shrunk
-        if fields in tried:
-            continue
-        tried.append(fields)
-        try:
-            with torch.device("meta"):
-                size = sum(p.numel() for p in _construct(cls, config, fields).parameters())
-            if size > MAX_PARAMETERS:
-                raise ValueError(f"{size:,} parameters remain")
-            model = _construct(cls, config, fields)
-        except Exception as error:  # each architecture has its own way to refuse a configuration
-            errors.append(error)
-        else:
-            yield model.float().eval()
+def _versions(config: Any, overrides: Mapping[str, Any]) -> list[Fields]:
+    full = with_overrides(config, config.to_dict(), overrides)
+    versions: list[Fields] = []
+    for cuts, guess in _ATTEMPTS:
+        fields = with_overrides(config, shrink(complete(full, guess), cuts), overrides)  # the user's values stay
+        if fields not in versions:
+            versions.append(fields)
+    return versions
 
 
-def _construct(cls: Any, config: Any, fields: Mapping[str, Any]) -> torch.nn.Module:
+def _build(cls: Any, config: Any, fields: Fields, most: int) -> torch.nn.Module:
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return cls(type(config)(**with_overrides(config, fields, {})))
+        with torch.device("meta"):
+            size = sum(p.numel() for p in cls(type(config)(**copy.deepcopy(fields))).parameters())
+        if size > most:
+            raise ValueError(f"{size:,} parameters remain")
+        torch.default_generator.manual_seed(0)
+        return cls(type(config)(**copy.deepcopy(fields))).float().eval()
 
 
 @contextlib.contextmanager

@@ -53,11 +53,14 @@ def generation(subject: Subject, call: Call) -> Iterator[Step]:
     can_generate = getattr(subject.original, "can_generate", None)
     if not (can_generate and can_generate()) or call.args:
         return
+    tokens = {"pad_token_id": subject.pad_token or 0}
+    if "decoder_input_ids" in call.kwargs and subject.traits.setting("decoder_start_token_id") is None:
+        tokens["decoder_start_token_id"] = 0
     for index, (label, prompt) in enumerate(prompts(subject, call, 64)):
         if "position_ids" in prompt.kwargs and index:
             continue
         for name, settings in list(_STRATEGIES.items())[: 1 if index else None]:
-            action = functools.partial(_generate, {"pad_token_id": subject.pad_token or 0, **settings})
+            action = functools.partial(_generate, {**tokens, **settings})
             core = not index and name == "greedy"
             yield Step(f"{name} after {label}", prompt, action, core=core, needs="original")
 
@@ -75,6 +78,8 @@ def _decode(subject: Subject, model: torch.nn.Module, call: Call) -> Named:
     )
     if (encoded := getattr(output, "encoder_last_hidden_state", None)) is not None and prefix:
         later["encoder_outputs"] = (encoded,)
+    if subject.inputs and subject.inputs.placeholders and bool(later["attention_mask"].all()):
+        del later["attention_mask"]  # some count their positions from it, as if the whole prompt came again
     results = Named({"the prompt's output": output[0]})
     done = ids.shape[1]
     for number, size in enumerate(_CHUNKS, 1):

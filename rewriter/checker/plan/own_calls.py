@@ -71,6 +71,8 @@ def positions(subject: Subject) -> Iterator[Step]:
     yield Step("one row of positions for the batch", call.given(position_ids=counted[:1] + 2))
     yield Step("falling positions", call.given(position_ids=counted.flip(-1)))
     yield Step("positions with gaps", call.given(position_ids=3 * counted))
+    # Rotary attention sees distances alone, so only far-apart tokens show a rounded frequency.
+    yield Step("positions with wide gaps", call.given(position_ids=41 * counted), core=True)
     yield Step("packed sequences", call.given(position_ids=counted % 5))
     yield Step("packed sequences, no mask", call.given(position_ids=counted % 5).without("attention_mask"), core=True)
     if subject.traits.takes("use_cache"):

@@ -99,7 +99,7 @@ class _Replay:
         try:
             return self.tracer.trace(Flat(self._copy(self.job.model), call), call.fresh().tensors, self.session)
         except Exception as error:
-            if not (self.job.tracer in ("export", "onnx") and self.session.dynamic):
+            if not (self.job.tracer.startswith(("export", "onnx")) and self.session.dynamic):
                 raise
             self.session.dynamic = False
             self.pinned = f"fixed sizes only: {_summary(error)} {blame(error)}".strip()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,8 +69,8 @@ def _free_sizes(first: Tensors, session: Session) -> Any:
     return (tuple(dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO) for tensor in first),)
 
 
-def _export(flat: Flat, first: Tensors, session: Session) -> Program:
-    return torch.export.export(flat, tuple(first), dynamic_shapes=_free_sizes(first, session), strict=False).module()
+def _export(flat: Flat, first: Tensors, session: Session, strict: bool = False) -> Program:
+    return torch.export.export(flat, tuple(first), dynamic_shapes=_free_sizes(first, session), strict=strict).module()
 
 
 def _onnx(flat: Flat, first: Tensors, session: Session) -> Program:
@@ -118,6 +119,7 @@ def _jax_export(flat: Flat, first: Tensors, session: Session) -> Program:
 TRACERS = {
     "compile": Tracer(_compile),
     "export": Tracer(_export, fixes_shapes=True),
+    "export.strict": Tracer(functools.partial(_export, strict=True), fixes_shapes=True),
     "onnx": Tracer(_onnx, in_torch=False, fixes_shapes=True, packages=("onnxscript", "onnxruntime"), extra="onnx"),
     "fx": Tracer(_fx, fixes_shapes=True),
     "jax": Tracer(_jax, in_torch=False, packages=("jax", "torchax"), extra="jax"),

@@ -16,6 +16,8 @@ _VISION = "vision visual image backbone encoder"
 
 def image_parts(traits: Traits) -> Iterator[Part]:
     name = next((name for name in IMAGE_ARGUMENTS if traits.takes(name)), None)
+    if name is None and traits.takes("grid_thw"):  # a vision tower on its own
+        name = next(iter(traits.parameters))
     if name is None:
         return
     channels = traits.setting("num_channels in_channels in_chans", 3, _VISION)
@@ -29,12 +31,14 @@ def image_parts(traits: Traits) -> Iterator[Part]:
         yield functools.partial(_patch_rows, traits, name, channels * patch * patch)
     frames = traits.setting("num_frames frames_per_clip", None, _VISION)
     for size in sizes:
-        leads = [(), (1,), (2,), (1, traits.setting("max_num_tiles", 3, _VISION))]
+        leads = [(), (1,), (2,), (3,), (1, traits.setting("max_num_tiles", 3, _VISION))]
         for lead in [(frames,), *leads] if frames else leads:
             for with_sizes in (False, True)[: 1 + traits.takes("image_sizes")]:
                 yield functools.partial(_whole, traits, name, (*lead, channels, *size), with_sizes)
     if name in ("flattened_patches", "image_patches"):
         yield functools.partial(_numbered_patches, name, traits.setting("patch_embed_hidden_size", 768))
+        yield functools.partial(_numbered_patches, name, channels * patch * patch - 2)
+    if name == "pixel_values" and traits.takes("image_patches"):
         yield lambda draw: {name: draw.normal(draw.batch, 4, channels * patch * patch)}
 
 
@@ -50,17 +54,23 @@ def _whole(traits: Traits, name: str, shape: tuple[int, ...], with_sizes: bool, 
         made["image_sizes"] = draw.rows(*shape[-2:])
     if traits.takes("aspect_ratio_ids"):
         made.update(aspect_ratio_ids=draw.ones(draw.batch, 1), aspect_ratio_mask=draw.ones(draw.batch, *shape[:-3]))
+    if traits.takes("pixel_attention_mask") and len(shape) == 4:
+        made["pixel_attention_mask"] = draw.ones(draw.batch, shape[0], *shape[-2:]).bool()
+    if traits.takes("image_attention_mask") and len(shape) == 4:
+        made["image_attention_mask"] = draw.ones(draw.batch, draw.length, shape[0])
     for other in traits.required:
         if other.endswith("pixel_values") and other != name:
             made[other] = draw.normal(draw.batch, *shape)
         elif other.endswith("_masks"):
             made[other] = draw.normal(draw.batch, *shape)
+        elif other.endswith("_input_ids"):  # a second text, such as a prompt for the vision side
+            made[other] = draw.integers(5, 24, draw.batch, 4)
     return made
 
 
 def _gridded(traits: Traits, name: str, grid: str, channels: int, patch: int) -> Iterator[Part]:
     """The patches of all images in one list, with the number of rows and columns of each image beside it."""
-    frames = traits.setting("temporal_patch_size", 1, _VISION)
+    frames = traits.setting("temporal_patch_size patch_temporal", 1, _VISION)
     merge = _pair(traits.setting("spatial_merge_size merge_size merge_kernel_size", 2, _VISION))[0]
 
     def make(shape: tuple[int, ...], lead: tuple[int, ...], draw: Draw) -> Keywords:

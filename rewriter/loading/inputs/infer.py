@@ -79,7 +79,9 @@ def _recipes(traits: Traits) -> Iterator[Inputs]:
                 yield Inputs(traits, (image, audio, texts[0]), "image")
     for kind, parts in media.items():
         # A speech model that also takes text takes one or the other.
-        for text, decoder, part in itertools.product([*texts[:2], None], decoders, parts):
+        for text, decoder, part in itertools.product(
+            [*texts[: 3 if traits.takes("bbox") else 1], None], decoders, parts
+        ):
             if text is not None or traits.main != "input_ids" or not texts:
                 yield Inputs(traits, (part, decoder) if text is None else (part, text, decoder), kind)
     for text, decoder in itertools.product(texts, decoders):
@@ -100,7 +102,8 @@ def _fitted(recipe: Inputs, probe: Traits, errors: list[Exception]) -> Inputs | 
         errors.append(error)
         return None
     if "input_ids" in call and placeholders.placeholder(probe, recipe.kind) is not None:
-        counts = [*placeholders.count_features(probe, call, recipe.kind, recipe.batch), 1]
+        counts = placeholders.count_features(probe, call, recipe.kind, recipe.batch) or [1]
+        counts += probe.settings("num_query_tokens latent_query_num")
     for count in counts:
         trial = dataclasses.replace(recipe, placeholders=count)
         try:
@@ -108,6 +111,6 @@ def _fitted(recipe: Inputs, probe: Traits, errors: list[Exception]) -> Inputs | 
             return trial
         except Exception as error:
             errors.append(error)
-            if count and len(counts) <= 2:
+            if count and count == counts[0]:
                 counts += [n for n in placeholders.counts_named_in(error, recipe.batch) if n not in counts]
     return None

@@ -23,6 +23,15 @@ def first_layer_parts(traits: Traits) -> Iterator[Part]:
     elif width := _width(layer):
         yield lambda draw: {name: draw.normal(draw.batch, draw.length, width)}
         yield lambda draw: {name: draw.normal(draw.batch, width)}
+    if traits.config is not None:  # a part of a larger model, whose first layer need not be the first to run
+        for size in dict.fromkeys([*traits.settings("hidden_size"), *input_widths(traits)[:3]]):
+            yield lambda draw, n=size: {name: draw.normal(draw.batch, draw.length, n)}  # type: ignore[misc]
+            yield lambda draw, n=size: {name: draw.normal(draw.batch, n, draw.length)}  # type: ignore[misc]
+
+
+def input_widths(traits: Traits) -> list[int]:
+    layers = (m for m in traits.model.modules() if isinstance(m, (nn.Linear, nn.Conv1d)))
+    return [m.in_features if isinstance(m, nn.Linear) else m.in_channels for m in layers]
 
 
 def _width(layer: nn.Module | None) -> int | None:

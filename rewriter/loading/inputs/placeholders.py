@@ -13,7 +13,10 @@ _FIELDS = {"image": "image_token_id image_token_index", "audio": "audio_token_id
 
 
 def placeholder(traits: Traits, kind: str) -> int | None:
-    return traits.setting(_FIELDS[kind]) if kind in _FIELDS and traits.takes("input_ids") else None
+    if kind not in _FIELDS or not traits.takes("input_ids"):
+        return None
+    # Where a mask says which tokens stand for the image, any token will do.
+    return traits.setting(_FIELDS[kind], 3 if traits.takes("image_embeds_position_mask") else None)
 
 
 def with_placeholders(traits: Traits, call: Keywords, kind: str, count: int) -> Keywords:
@@ -26,15 +29,19 @@ def with_placeholders(traits: Traits, call: Keywords, kind: str, count: int) -> 
     ids = torch.cat([ids[:, :cut], run, ids[:, cut:]], dim=1)
     made = {**call, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if kind == "image":
-        made.update(mm_token_type_ids=(ids == token).long(), token_type_ids=(ids == token).long())
+        places = (ids == token).long()
+        places[:, :cut] = places[:, cut + run.shape[1] :] = 0
+        made.update(mm_token_type_ids=places, token_type_ids=places, image_embeds_position_mask=places)
     return made
 
 
 def counts_named_in(error: Exception, batch: int) -> list[int]:
     """A model that gets too few placeholders says how many features it has. Return what that is for one row."""
+    if not re.search("token|feature|broadcast", str(error)):
+        return []
     numbers = [int(n) for n in re.findall(r"(?<![\w.])\d+(?![\w])", str(error))]
     totals = [n // batch for n in reversed(numbers) if n % batch == 0]
-    return [n for n in dict.fromkeys([*totals, *reversed(numbers)]) if 1 < n <= 4096][:3]
+    return [n for n in dict.fromkeys([*totals, *reversed(numbers)]) if 1 < n <= 2048][:3]
 
 
 def count_features(traits: Traits, call: Keywords, kind: str, batch: int) -> list[int]:

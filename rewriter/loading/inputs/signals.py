@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
+from rewriter.loading.inputs.layers import input_widths
 from rewriter.loading.inputs.traits import Draw, Keywords, Part, Traits
 
 AUDIO_ARGUMENTS = ("input_features", "input_values", "audio_values", "audio_mel")
@@ -12,19 +13,21 @@ _AUDIO = "audio speech encoder"
 _BINS = (
     "num_mel_bins feature_projection_input_dim input_feat_per_channel input_feat_size input_dim feature_size n_mels"
 )
-_MASKS = ("input_features_mask", "feature_attention_mask", "padding_mask")
+_MASKS = ("input_features_mask", "feature_attention_mask", "padding_mask", "audio_mel_mask")
 
 
 def audio_parts(traits: Traits) -> Iterator[Part]:
+    fixed = [2 * n for n in traits.settings("max_source_positions", _AUDIO) if n <= 2048]
     for name in filter(traits.takes, AUDIO_ARGUMENTS):
         if name == "input_values":
             yield functools.partial(_signal, traits, name, (None,), 400)
             yield functools.partial(_signal, traits, name, (traits.setting("audio_channels", 1), None), 640)
-        fixed = [2 * n for n in traits.settings("max_source_positions", _AUDIO) if n <= 2048]
-        for bins in traits.settings(_BINS, _AUDIO)[:2] or [80, 128]:
+            yield functools.partial(_signal, traits, name, (1, None), 1920)
+            yield functools.partial(_signal, traits, name, (None,), 1920)
+        for bins in dict.fromkeys([*(traits.settings(_BINS, _AUDIO)[:2] or [80, 128]), *input_widths(traits)[:1]]):
             yield functools.partial(_signal, traits, name, (None, bins), 8)
             yield functools.partial(_signal, traits, name, (bins, None), 8)
-            for frames in fixed:
+            for frames in (*fixed, 200):
                 yield functools.partial(_fixed, traits, name, (bins, frames), frames)
             for frames in (*traits.settings("max_length"), 1001):
                 yield functools.partial(_fixed, traits, name, (frames, bins), frames)
@@ -39,7 +42,7 @@ def _signal(traits: Traits, name: str, shape: tuple[int | None, ...], rate: int,
 
 
 def _fixed(traits: Traits, name: str, shape: tuple[int, ...], frames: int, draw: Draw) -> Keywords:
-    masks = {mask: draw.ones(draw.batch, frames) for mask in _MASKS if traits.takes(mask)}
+    masks = {mask: draw.ones(draw.batch, frames).bool() for mask in _MASKS if traits.takes(mask)}
     return {name: draw.normal(draw.batch, *shape), **masks}
 
 

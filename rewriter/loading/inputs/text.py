@@ -46,7 +46,7 @@ def decoder_parts(traits: Traits) -> Iterator[Part]:
     def length(draw: Draw) -> int:
         return min(max(draw.length // 2, 1), 24)
 
-    if traits.takes("decoder_input_ids"):
+    if traits.takes("decoder_input_ids") and traits.setting("use_decoder_only_language_model") is not True:
         size = traits.setting("decoder_vocab_size tgt_vocab_size", traits.vocabulary)
         for below in (size, min(size, 24)):
             yield lambda draw, below=below: {  # type: ignore[misc]
