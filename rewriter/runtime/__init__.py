@@ -25,6 +25,7 @@ from rewriter.runtime.selection import is_none as is_none
 from rewriter.runtime.selection import is_some as is_some
 from rewriter.runtime.selection import select as select
 from rewriter.runtime.selection import unwrapped as unwrapped
+from rewriter.runtime.staging.staged import staged as staged
 from rewriter.runtime.state import carry_state as carry_state
 from rewriter.runtime.state import commit as commit
 from rewriter.runtime.state import is_unset as is_unset

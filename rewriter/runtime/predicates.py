@@ -16,7 +16,7 @@ def truth(test: Any) -> Any:
     if isinstance(test, bool):
         return True if test else False  # Under dynamo this also turns a symbolic bool into a real one.
     if isinstance(test, StandIn):
-        test = test.plain()
+        test = test.as_test()
     if not is_abstract(test):
         return True if test else False
     if not isinstance(test, torch.Tensor):

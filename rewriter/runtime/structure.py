@@ -33,6 +33,10 @@ class StandIn:
         """The nearest value that code which knows nothing of stand-ins can take."""
         raise NotImplementedError
 
+    def as_test(self) -> Any:
+        """A value with the same truth."""
+        return self.plain()
+
 
 def describe_size(size: Any, known: Sequence[Any]) -> Any:
     """A constant from which `resolve_size` finds `size` again. A symbol that `known` cannot express is pinned."""
