@@ -34,3 +34,8 @@ test: setup lint
 		PYTHONPATH=$(CURDIR)/.venv/releases/$$release $(BIN)/pytest -q -n 2 -m releases || exit 1; \
 	done
 	$(BIN)/pytest -q -n 2
+
+# Takes hours, and goes on where it stopped. For a few models: make zoo ZOO="llama t5 --again"
+.PHONY: zoo
+zoo: $(READY)
+	$(BIN)/python benchmarks/zoo.py $(ZOO)

@@ -65,11 +65,27 @@ def _pure(model: Any) -> _Pure:
     return _Pure(lambda call: ({}, {}), lambda weights, state, call: (call.on(model), state))
 
 
+def _forgetting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.checkpoint` caches a function that has static arguments, and with it the tracers of a Flax scope.
+
+    That is jax's own doing, and must not count as a leak of the model's.
+    """
+
+    def run(*arguments: Any) -> Any:
+        result = function(*arguments)
+        cache = getattr(sys.modules.get("jax._src.ad_checkpoint"), "_dyn_args_fun_cached", None)
+        getattr(cache, "cache_clear", jax.clear_caches)()
+        return result
+
+    return run
+
+
 class _Runner:
     """One model with its state. Arrays are traced; flags, numbers and strings stay Python values."""
 
     def __init__(self, model: Any, jitted: bool) -> None:
-        self.pure, self.jitted = _pure(model), jitted
+        pure = _pure(model)
+        self.pure, self.jitted = _Pure(_forgetting(pure.init), _forgetting(pure.apply)), jitted
         self.weights: Any = None
         self.state: Any = None
         self.compiled: dict[Any, Any] = {}
@@ -137,7 +153,8 @@ def check_jax(original: Any, rewritten: Any, calls: list[Call], settings: Settin
         ("initial variables", lambda call: (initial, lambda: jitted.start(call)), given[:1]),
         ("outputs under jit", outputs, given + varied),
     ]
-    comparisons, mismatches, accepted = [], [], []
+    comparisons, mismatches = [], []
+    accepted: list[tuple[str, Call]] = []
     for name, action, steps in [*parts, ("gradients under jit", gradients, accepted)]:
         settings.progress(name)
         comparison, mismatch, done, refusal = _compare(name, action, steps)

@@ -58,8 +58,15 @@ class Lockstep:
         # The search for uncovered sites makes its steps as it goes, so they cannot be listed beforehand.
         first, second = itertools.tee(scenario.steps)
         run = self._attempt(scenario, first, controlled=False)
-        # A second copy of the original tells a real difference from noise that the original has too.
-        return self._attempt(scenario, second, controlled=True) if run.fault else run
+        if not (run.fault and run.steps):
+            return run
+        if not self._repeats(scenario, run.steps, run.tolerance):
+            detail = f"stopped where the original does not repeat its own result: {run.steps[-1].label}"
+            return Run(Comparison(scenario.name, "not run", detail=detail))
+        if self.identical and (scenario.precision or self.precision) in HALF:
+            return run
+        # Some inputs blow rounding up. A copy of the original with its last bits changed shows by how much.
+        return self._attempt(scenario, second, controlled=True)
 
     def _attempt(self, scenario: Scenario, steps: Iterable[Step], controlled: bool) -> Run:
         precision = scenario.precision or self.precision
@@ -78,7 +85,7 @@ class Lockstep:
             fault = f"raises {one_line(error, 120)}, and the original does not"
             return Run(Comparison(scenario.name, "differs", detail=fault), fault=fault)
         control = prepared(self.original, scenario) if controlled else None
-        if control is not None and not (self.identical and precision in HALF):
+        if control is not None:
             _jitter(control)
 
         taken: list[Step] = []
@@ -98,9 +105,6 @@ class Lockstep:
                 detail = f"{step.label} could not be tried: {one_line(excuse, 120)}"
                 continue
             verdict = judge(expected, got, tolerance, second)
-            if verdict.fault and controlled and not self._repeats(scenario, taken, tolerance):
-                detail = f"stopped where the original does not repeat its own result: {step.label}"
-                break
             fault = verdict.fault or _overwritten(earlier, tolerance)
             calls, rejected = calls + 1, rejected + (expected.error is not None and not fault)
             difference, earlier = max(difference, verdict.difference), (expected, got, second)
@@ -112,7 +116,7 @@ class Lockstep:
                 self.identical = False
         return Run(Comparison(scenario.name, "equal" if calls else "not run", calls, rejected, difference, detail))
 
-    def _repeats(self, scenario: Scenario, steps: list[Step], tolerance: Tolerance) -> bool:
+    def _repeats(self, scenario: Scenario, steps: Iterable[Step], tolerance: Tolerance) -> bool:
         """Whether the original agrees with itself. It does not if it reads uninitialised memory, say."""
         first, second = prepared(self.original, scenario), prepared(self.original, scenario)
         for seed, step in enumerate(steps):
@@ -125,7 +129,7 @@ def _overwritten(earlier: tuple[Outcome, Outcome, Outcome | None] | None, tolera
     if earlier is None:
         return ""
     expected, got, control = earlier
-    fault = compare(expected.leaves, got.leaves, tolerance, control and control.leaves).fault
+    fault = compare(expected.leaves, got.leaves, tolerance, control.leaves if control else None).fault
     return fault and f"changes the result of the call before it: {fault}"
 
 

@@ -54,7 +54,7 @@ def judge(expected: Outcome, got: Outcome, tolerance: Tolerance, control: Outcom
         if _is_deliberate(expected.error) and not isinstance(got.error, type(expected.error)):
             return Verdict(fault=f"raises {_describe(got.error)}, not {_describe(expected.error)}")
         return Verdict()
-    verdict = compare(expected.leaves, got.leaves, tolerance, control and control.leaves)
+    verdict = compare(expected.leaves, got.leaves, tolerance, control.leaves if control else None)
     if not verdict.fault and expected.draws != got.draws:
         return Verdict(verdict.difference, "draws other random numbers, which shifts every later draw")
     return verdict

@@ -92,9 +92,13 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
-        """Something was compared, nothing differed, and no tracer failed on the rewritten model."""
-        statuses = {comparison.status for comparison in self.comparisons}
-        return "equal" in statuses and "differs" not in statuses and not any(r.rewritten.failed for r in self.tracers)
+        """The first, plainest comparison ran, nothing differed, and no tracer failed on the rewritten model."""
+        statuses = [comparison.status for comparison in self.comparisons]
+        return (
+            statuses[:1] == ["equal"]
+            and "differs" not in statuses
+            and not any(r.rewritten.failed for r in self.tracers)
+        )
 
     @property
     def unverified(self) -> tuple[Site, ...]:

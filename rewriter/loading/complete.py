@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import transformers
 
-from rewriter.loading.shrink import VOCABULARY, Fields, is_int, nested
+from rewriter.loading.shrink.fields import VOCABULARY, Fields, is_int, nested
 
 _UNSET = {
     "vocab_size": VOCABULARY,
@@ -21,6 +21,7 @@ _UNSET = {
 _GUESSES = {
     "image_token_id": VOCABULARY - 100,
     "image_token_index": VOCABULARY - 100,
+    "video_token_index": VOCABULARY - 102,
     "audio_token_id": VOCABULARY - 101,
     "num_experts": 4,
     "top_k_experts": 2,
@@ -37,7 +38,7 @@ _LAYER_GUESSES = {"layer_types": "full_attention", "mlp_layer_types": "dense"}
 def complete(fields: Fields, guess: bool = False) -> Fields:
     defaults: Fields = dict(_UNSET)
     if guess:
-        layers = fields.get("num_hidden_layers") or 0
+        layers = fields["num_hidden_layers"] if is_int(fields.get("num_hidden_layers")) else 0
         defaults |= _GUESSES | {key: [kind] * layers for key, kind in _LAYER_GUESSES.items()}
         defaults["default_language"] = next(iter(fields.get("languages") or ()), None)
     filled = {key: defaults.get(key) if value is None else value for key, value in fields.items()}

@@ -17,7 +17,8 @@ from rewriter.loading.complete import complete
 from rewriter.loading.failures import MissingPackageError, one_line
 from rewriter.loading.inputs import infer_inputs
 from rewriter.loading.overrides import with_overrides
-from rewriter.loading.shrink import Cuts, Fields, shrink
+from rewriter.loading.shrink import Cuts, shrink
+from rewriter.loading.shrink.fields import Fields
 
 MAX_PARAMETERS = 150_000_000
 _MAX_PARAMETERS_FOR_MEDIA = 30_000_000  # the most that is worth trying once a version runs on text

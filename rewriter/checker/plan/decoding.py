@@ -14,7 +14,8 @@ from rewriter.checker.plan import sequences as seq
 from rewriter.checker.plan.subject import Subject
 from rewriter.checker.steps import Step
 
-_CACHES = ("past_key_values", "cache_params", "cache", "state", "mems")
+_RECURRENT = ("cache_params", "state", "mems")
+_CACHES = ("cache", "past_key_values", *_RECURRENT)
 _CHUNKS = (1, 1, 1, 1, 3)
 _STRATEGIES: dict[str, dict[str, Any]] = {
     "greedy": {"do_sample": False},
@@ -89,11 +90,15 @@ def _decode(subject: Subject, model: torch.nn.Module, call: Call) -> Named:
             later[f"{prefix}attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), size)], dim=1)
         if "position_ids" in later:
             later["position_ids"] = later["position_ids"][..., -1:] + 1 + steps
-        if cache != _CACHES[0] and subject.traits.takes("cache_position"):
+        if cache in _RECURRENT and subject.traits.takes("cache_position"):
             later["cache_position"] = done + steps
-        if size > 1 and cache != _CACHES[0]:  # a recurrent cache takes one token at a time
-            break
-        output = model(**later, **{cache: getattr(output, cache)}, use_cache=True)
+        try:
+            output = model(**later, **{cache: getattr(output, cache)}, use_cache=True)
+        except Exception:
+            if size == 1:
+                raise
+            results["the answer to several tokens at once"] = "an error"  # as from a recurrent cache
+            return results
         results[f"the output of decoding step {number}"] = output[0]
         done += size
     results["the cache"] = getattr(output, cache)

@@ -60,7 +60,16 @@ def _functions(model: torch.nn.Module) -> dict[CodeType, FunctionType]:
     return {f.__code__: f for f in (*functions, *map(inspect.unwrap, functions)) if isinstance(f, FunctionType)}
 
 
-def _constants(function: FunctionType) -> Iterator[Any]:
+def _constants(function: FunctionType, depth: int = 2) -> Iterator[Any]:
+    """A patch often hands the work on to a helper beside it."""
+    for value in _values(function):
+        if isinstance(value, FunctionType) and depth and value.__globals__ is function.__globals__:
+            yield from _constants(value, depth - 1)
+        else:
+            yield value
+
+
+def _values(function: FunctionType) -> Iterator[Any]:
     yield from function.__code__.co_consts
     yield from function.__defaults__ or ()
     yield from (function.__globals__.get(name) for name in function.__code__.co_names)

@@ -17,7 +17,7 @@ def sizes(subject: Subject) -> Iterator[Step]:
     yield Step("an ordinary call", subject.base, core=True)
     yield Step("other values of the same size", subject.make(seed=1, turned=True))
     shapes = [(1, 1), (1, 7), (2, 1), (3, 2), (3, 19), (4, 4), (5, 8), (1, 16), (9, 5), (2, 32), (17, 3), (2, 67)]
-    shapes += [(limit + 1, 4) for limit in subject.limits if limit <= 64] + [(33, 2), (1, 131), (1, 259)]
+    shapes += [(limit + 1, 4) for limit in subject.limits if limit <= 64] + [(33, 2), (1, 259), (1, 1031)]
     for seed, (batch, length) in enumerate(shapes):
         if length <= subject.longest and batch * subject.cost < 4e10:
             yield Step(f"batch {batch}, length {length}", subject.make(batch, length, seed), core=length == 7)

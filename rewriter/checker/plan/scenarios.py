@@ -112,7 +112,7 @@ class Plan:
                 "loaded as the original's class", subject.base, partial(actions.reload, type(model)), True, "original"
             )
         )
-        # The far end of a table shows what a fresh load left unset. A class that was made for one instance cannot load.
+        # Far positions show what a fresh load left unset. A class that was made for one instance may not load.
         far = [step for step in self._sample() if step.label.startswith("positions up to")][:1]
         steps += _with(partial(actions.reload, None), [Step("an ordinary call", subject.base), *far], "both", False)
         yield Scenario("save and load", steps)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from rewriter.checker.calls import Call
 from rewriter.checker.plan import sequences as seq
+from rewriter.checker.plan.actions import shake_weights
 from rewriter.checker.plan.subject import Subject
+from rewriter.checker.steps import Change
 from rewriter.loading.cloning import clone
 
 
@@ -27,6 +31,13 @@ def traced_calls(subject: Subject, brief: bool) -> list[Call]:
         calls = [call.given(use_cache=False) for call in calls]
     model = clone(subject.original)
     return [call for call in calls if _accepts(model, call)] or [base]
+
+
+def traced_changes(subject: Subject) -> list[Change]:
+    """Trained weights are traced as they are. Fresh ones are shaken, or a trace that lost its state would pass."""
+    vectors = [weight for weight in subject.original.parameters() if weight.dim() == 1 and len(weight) > 1]
+    is_fresh = 2 * sum(bool((weight == weight[0]).all()) for weight in vectors) > len(vectors)
+    return [functools.partial(shake_weights, subject.shared_weights)] if is_fresh else []
 
 
 def _rope_limit(subject: Subject) -> int | None:

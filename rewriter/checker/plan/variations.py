@@ -62,11 +62,11 @@ def other_flags(call: Call) -> Iterator[Step]:
 def other_sizes(call: Call, limits: Sequence[int]) -> Iterator[Step]:
     """Cut or repeat the first and the second axis, in all arguments that agree on its size."""
     first = next((tensor for tensor in call.tensors if tensor.dim() and tensor.numel()), None)
-    for axis in range(min(first.dim(), 2) if first is not None else 0):
-        old = first.shape[axis]  # type: ignore[union-attr]
-        near = [
-            n for limit in limits if limit * first.numel() < 2**20 * old and limit <= 600 for n in (limit, limit + 1)
-        ]  # type: ignore[union-attr]
+    if first is None:
+        return
+    for axis, old in enumerate(first.shape[:2]):
+        most = min(600, 2**20 * old // first.numel())
+        near = [n for limit in limits if limit <= most for n in (limit, limit + 1)]
         for new in dict.fromkeys([1, old + 1, *near, 3 * old if old <= 200 else old, max(1, old - 1)]):
             if new != old:
                 yield Step(f"axis {axis} of size {new}", _resized(call, axis, old, new))

@@ -11,7 +11,7 @@ def verdict(report: CheckReport) -> str:
     if failing := [row.tracer for row in report.tracers if row.rewritten.failed]:
         return f"FAILED: equal in eager mode, but not under {', '.join(failing)}"
     if not report.ok:
-        return "FAILED: nothing could be compared"
+        return "FAILED: the models could not be compared"
     unverified = len(report.unverified)
     return f"OK, with {unverified} of {len(report.sites)} edits unverified" if unverified else "OK"
 

@@ -14,6 +14,7 @@ from rewriter.checker.calls import Call
 from rewriter.checker.numbers import OTHER_RUNTIME, TRACED, Leaves, compare, leaves_of
 from rewriter.checker.outcomes import seed_all
 from rewriter.checker.results import Cell
+from rewriter.checker.steps import Change
 from rewriter.checker.tracing.blame import blame, causes
 from rewriter.checker.tracing.flat import Flat, signature
 from rewriter.checker.tracing.tracers import TRACERS, Program, Session, count_graphs
@@ -28,6 +29,8 @@ class Job:
     """The original, which gives the expected results in eager mode."""
     model: torch.nn.Module
     calls: Sequence[Call]
+    changes: Sequence[Change] = ()
+    """Applied to each copy of either model."""
 
     def __call__(self) -> Cell:
         with torch.no_grad():
@@ -143,7 +146,10 @@ class _Replay:
         return any(p.dtype in (torch.float16, torch.bfloat16) for p in self.job.reference.parameters())
 
     def _copy(self, model: torch.nn.Module) -> torch.nn.Module:
-        return clone(model).float() if self._is_half else clone(model)
+        copy = clone(model).float() if self._is_half else clone(model)
+        for change in self.job.changes:
+            change(copy)
+        return copy
 
     @staticmethod
     def _eager(model: torch.nn.Module, call: Call, seed: int = 0) -> Leaves | None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from rewriter.checker.calls import Call
 from rewriter.checker.results import Cell, TracerRow
+from rewriter.checker.settings import Settings
+from rewriter.checker.steps import Change
 from rewriter.checker.tracing.isolation import run_isolated
 from rewriter.checker.tracing.replay import Job
 from rewriter.checker.tracing.tracers import TRACERS
@@ -19,9 +21,8 @@ def trace_both(
     original: torch.nn.Module,
     rewritten: torch.nn.Module,
     calls: Sequence[Call],
-    backend: str,
-    seconds: float,
-    progress: Callable[[str], None],
+    changes: Sequence[Change],
+    settings: Settings,
 ) -> TracerRow:
     tracer = TRACERS[name]
     if missing := [package for package in tracer.packages if importlib.util.find_spec(package) is None]:
@@ -29,6 +30,6 @@ def trace_both(
         return TracerRow(name, cell, cell)
     cells = []
     for role, model in (("original", original), ("rewritten", rewritten)):
-        progress(f"{name}, {role}")
-        cells.append(run_isolated(Job(name, backend, original, model, calls), seconds))
+        settings.progress(f"{name}, {role}")
+        cells.append(run_isolated(Job(name, settings.backend, original, model, calls, changes), settings.timeout))
     return TracerRow(name, *cells)

@@ -145,7 +145,8 @@ def _fill_function(function: types.FunctionType, state: Any) -> None:
 
 def _reduce_class(cls: type) -> Any:
     if isinstance(cls, enum.EnumMeta):
-        return cls.__bases__[-1], (cls.__name__, {name: member.value for name, member in cls.__members__.items()})
+        options: Any = cls.__members__
+        return cls.__bases__[-1], (cls.__name__, {name: option.value for name, option in options.items()})
     slots = vars(cls).get("__slots__", ())
     members = {name: v for name, v in vars(cls).items() if name not in _MADE_BY_TYPE and name not in slots}
     head = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}

@@ -27,6 +27,8 @@ def audio_parts(traits: Traits) -> Iterator[Part]:
         for bins in dict.fromkeys([*(traits.settings(_BINS, _AUDIO)[:2] or [80, 128]), *input_widths(traits)[:1]]):
             yield functools.partial(_signal, traits, name, (None, bins), 8)
             yield functools.partial(_signal, traits, name, (bins, None), 8)
+            if traits.takes("input_ids"):  # here the mask may be over the encoder's output, whose length is unknown
+                yield functools.partial(_unmasked, name, bins)
             for frames in (*fixed, 200):
                 yield functools.partial(_fixed, traits, name, (bins, frames), frames)
             for frames in (*traits.settings("max_length"), 1001):
@@ -39,6 +41,10 @@ def _signal(traits: Traits, name: str, shape: tuple[int | None, ...], rate: int,
     frames = rate * min(draw.length, 64)
     made = _fixed(traits, name, tuple(frames if n is None else n for n in shape), frames, draw)
     return {**made, "attention_mask": draw.ones(draw.batch, frames)}
+
+
+def _unmasked(name: str, bins: int, draw: Draw) -> Keywords:
+    return {name: draw.normal(draw.batch, 96, bins)}
 
 
 def _fixed(traits: Traits, name: str, shape: tuple[int, ...], frames: int, draw: Draw) -> Keywords:
