@@ -83,17 +83,23 @@ def map_stand_ins(function: Callable[[Any], Any], value: Any) -> Any:
     return type(value)(*mapped) if hasattr(type(value), "_fields") else type(value)(mapped)
 
 
+def stand_ins_in(value: Any, kind: Any = StandIn) -> list[Any]:
+    found, waiting = [], [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, (tuple, list)):
+            waiting.extend(item)
+        elif isinstance(item, slice):
+            waiting.extend((item.start, item.stop, item.step))
+        elif isinstance(item, dict):
+            waiting.extend(item.values())
+    return found
+
+
 def holds_stand_in(value: Any, kind: Any = StandIn) -> bool:
-    if isinstance(value, slice):
-        value = (value.start, value.stop, value.step)
-    elif isinstance(value, dict):
-        value = list(value.values())
-    elif not isinstance(value, (tuple, list)):
-        return isinstance(value, kind)
-    for item in value:
-        if holds_stand_in(item, kind):
-            return True
-    return False
+    return len(stand_ins_in(value, kind)) > 0
 
 
 def realize(value: Any) -> Any:
@@ -117,7 +123,10 @@ def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwar
         args = tuple([item.operand() if isinstance(item, Operand) else item for item in args])
     operation = Operation(name, function, args, kwargs)
     handler = HANDLERS.get(name)
-    result = DECLINED if handler is None or "out" in kwargs and kwargs["out"] is not None else handler(operation)
+    waiting = stand_ins_in((args, kwargs), Deferred)
+    if waiting:
+        handler = waiting[0].settle
+    result = DECLINED if handler is None or kwargs.get("out") is not None or not args else handler(operation)
     return operation.run_for_real() if result is DECLINED else result
 
 
@@ -139,6 +148,14 @@ class Operand(StandIn):
         """The form in which handlers take this value."""
         return self
 
+    def as_sequence(self) -> Any:
+        """What a loop over this value runs through."""
+        return self
+
+    def specimen(self) -> Any:
+        """An object of the type that the original code holds."""
+        return torch.empty(0)
+
     def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         """Apply an operator. Of the operands, the one with the highest precedence is asked."""
         return perform(name, function, operands, {})
@@ -147,6 +164,13 @@ class Operand(StandIn):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The f-string makes dynamo resolve the name of a method descriptor to a constant.
         return perform(f"{function.__name__}", function, tuple(args), kwargs or {})
+
+
+class Deferred(Operand):
+    """A stand-in that looks at an operation before any handler does."""
+
+    def settle(self, operation: Operation) -> Any:
+        raise NotImplementedError
 
 
 def _operator_method(name: str, function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:

@@ -30,7 +30,7 @@ class SliceLength(Number):
 class Padded(Operand):
     """`data` holds the values first and zeros after them. `counts` has each axis's real size, or `None` if static.
 
-    `origin` is `(base, key)` for what eager code holds as the view `base[key]`, and `()` for other views.
+    `origin` is `(base, key)` for what eager code holds as the view `base[key]`, and `()` where it cannot be written back.
     `members` is set on ascending, distinct integers: the mask of those present if it is known, else `True`.
     """
 
@@ -220,6 +220,11 @@ def with_pads(data: torch.Tensor, counts: Sequence[Any], fill: Any = 0) -> torch
 def rewrapped(data: torch.Tensor, counts: Sequence[Any], origin: Any = None) -> Any:
     """A `Padded` over data whose pads are zero already, or the tensor itself if no axis is ragged."""
     return data if all([count is None for count in counts]) else Padded(data, counts, origin)
+
+
+def view_of(source: Any, data: torch.Tensor, counts: Sequence[Any]) -> Any:
+    """Wrap a view of the data of `source`. Writes reach `source` through it, but not what `source` was cut from."""
+    return rewrapped(data, counts, () if isinstance(source, Padded) and source.origin is not None else None)
 
 
 def padded(data: torch.Tensor, counts: Sequence[Any], origin: Any = None) -> Any:

@@ -158,10 +158,10 @@ def _against_table(operation: Operation) -> Any:
     return padded(operation.run(source.data), source.counts)
 
 
-_ELEMENTWISE = _ARITHMETIC + _DIVISIONS + _UNARY
+ELEMENTWISE = _ARITHMETIC + _DIVISIONS + _UNARY
 POINTWISE_HANDLERS = {
-    **dict.fromkeys(_ELEMENTWISE, _pointwise),
-    **dict.fromkeys([f"{name}_" for name in _ELEMENTWISE], _in_place),
+    **dict.fromkeys(ELEMENTWISE, _pointwise),
+    **dict.fromkeys([f"{name}_" for name in ELEMENTWISE], _in_place),
     **dict.fromkeys(("fill_", "zero_", "copy_"), _fill),
     **dict.fromkeys(_CASTS, _cast),
     **dict.fromkeys(("zeros_like", "ones_like", "empty_like", "full_like"), _like),
