@@ -91,7 +91,7 @@ def _follower(watches: list[tuple[_Watch, dict[int, str]]], hits: list[Hit]) -> 
     testing: set[int] = set()
 
     def follow(frame: FrameType, event: str, argument: Any) -> Any:
-        for watch, roles in watches:
+        for watch, roles in watches if event != "line" else ():
             role = roles.get(frame.f_lasti, FALSE) if event == "opcode" else event
             is_assert = isinstance(watch.branch, ast.Assert)
             if role in (LINE, "test") and watch.index not in testing:

@@ -26,6 +26,7 @@ def check(
     timeout: float = 600,
     explore: bool = True,
     thorough: bool = False,
+    allow_rounding: bool = False,
     keep_going: bool = False,
     save_to: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
@@ -41,6 +42,7 @@ def check(
         timeout: the seconds that one model may take under one tracer.
         explore: also try variations of the given calls, and bad input.
         thorough: run the whole plan on a large model too.
+        allow_rounding: let models that agree bit for bit in float32 round differently in half precision.
         keep_going: do not stop at the first mismatch.
         save_to: the folder for the calls that reproduce a mismatch; the system's temporary folder by default.
         progress: called with the name of each part as it starts.
@@ -51,6 +53,7 @@ def check(
         timeout,
         explore or calls is None,
         thorough,
+        allow_rounding,
         keep_going,
         save_to,
         progress or (lambda _: None),

@@ -104,6 +104,8 @@ def _compare_leaf(want: Any, got: Any, limit: float, least: float, control: Any)
     if torch.equal(want, got):
         return Verdict()
     if not want.is_floating_point():
+        if isinstance(control, torch.Tensor) and not torch.equal(control, want):  # a near tie, as in an argmax
+            return Verdict()
         wrong = want != got
         return Verdict(fault=f"differs in {int(wrong.sum())} of {want.numel()} elements")
     finite = want.isfinite() & got.isfinite()

@@ -19,6 +19,7 @@ class Settings:
     timeout: float
     explore: bool
     thorough: bool
+    allow_rounding: bool
     keep_going: bool
     save_to: str | os.PathLike[str] | None
     progress: Callable[[str], None]

@@ -27,18 +27,22 @@ from rewriter.checker.results import Cell, CheckReport, Comparison, Mismatch, Tr
 from rewriter.checker.settings import Settings
 from rewriter.checker.steps import Scenario
 from rewriter.checker.tracing.rows import trace_both
+from rewriter.errors import UsageError
 
 
 def check_models(
     original: torch.nn.Module, rewritten: torch.nn.Module, given: list[Call] | None, settings: Settings
 ) -> CheckReport:
     findings = rewriter.report(rewritten).findings
+    if original is rewritten and any(finding.status == "fixed" for finding in findings):
+        raise UsageError("both arguments are one rewritten model; rewrite works in place, so give it a copy.deepcopy")
     coverage = Coverage(findings)
     with random_state_kept(), torch.inference_mode(False):
         with _quiet():
             subject = study(original, rewritten, given)
         plan = Plan(subject, settings.explore, brief=subject.cost > SLOW and not settings.thorough)
-        pair = Lockstep(original, rewritten, coverage, subject.precision, seconds=10 + 200 * subject.seconds)
+        seconds = 10 + 200 * subject.seconds
+        pair = Lockstep(original, rewritten, coverage, subject.precision, seconds, not settings.allow_rounding)
         comparisons, mismatches = _compare(plan, pair, settings)
         if mismatches and not settings.keep_going:
             skipped = Cell("not run", "the models differ in eager mode")

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", default="eager", help="the backend of torch.compile, such as inductor (default: eager)")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for one model under one tracer (default: 600)")
     add("--thorough", action="store_true", help="run the whole plan on a large model too")
+    add("--allow-rounding", action="store_true", help="accept other rounding in half precision")
     add("--keep-going", action="store_true", help="do not stop at the first mismatch")
     add("--require-coverage", action="store_true", help="fail if an edit stays unverified")
     add = parser.add_argument_group("how to rewrite").add_argument
@@ -83,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
         backend=args.backend,
         timeout=args.timeout,
         thorough=args.thorough,
+        allow_rounding=args.allow_rounding,
         keep_going=args.keep_going,
         save_to=args.save_to,
         progress=lambda part: _progress(f"checking {part}"),

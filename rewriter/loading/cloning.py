@@ -20,6 +20,8 @@ def clone(model: torch.nn.Module, share_weights: bool = False) -> torch.nn.Modul
         for value in (*vars(module).values(), *module._buffers.values()):
             if isinstance(value, torch.Tensor) and not value.is_leaf:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()
+            elif type(value).__module__ in ("_thread", "_io") or isinstance(value, types.ModuleType):
+                memo[id(value)] = value  # a lock, a file or a library, which the copy may share
     try:
         twin = copy.deepcopy(model, memo)
     except Exception as error:
@@ -54,19 +56,30 @@ def _follow(value: Any, memo: dict[int, Any]) -> Any:
     return value
 
 
+def _is_part_of_model(value: Any, memo: dict[int, Any]) -> bool:
+    owner = value.__self__ if isinstance(value, types.MethodType) else value
+    return isinstance(owner, (torch.nn.Module, torch.Tensor)) and id(owner) in memo
+
+
 def _follow_function(function: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
     library = (function.__globals__.get("__name__") or "").partition(".")[0] == "transformers"
-    if library or not (function.__closure__ or function.__defaults__):
+    # In a script or a notebook, a patch reaches the model through a global variable.
+    scope = function.__globals__
+    aimed = [name for name in function.__code__.co_names if _is_part_of_model(scope.get(name), memo)]
+    if library or not (function.__closure__ or function.__defaults__ or aimed):
         return function
+    if aimed:
+        scope = {name: value for name, value in scope.items() if name != "__name__"}  # it is that module's no longer
     old_cells = function.__closure__ or ()
     fresh = [cell for cell in old_cells if id(cell) not in memo]
     memo.update({id(cell): types.CellType() for cell in fresh})
     cells = tuple(memo[id(cell)] for cell in old_cells)
-    made = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
+    made = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
     memo[id(function)] = made
     memo[id(memo)].append(function)  # keeps the ids above from being used again
     made.__qualname__, made.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
     vars(made).update(vars(function))
+    scope.update({name: _follow(scope[name], memo) for name in aimed})
     made.__defaults__ = function.__defaults__ and tuple(_follow(item, memo) for item in function.__defaults__)
     for cell in fresh:
         if cell != types.CellType():  # an empty cell stays empty

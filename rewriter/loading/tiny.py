@@ -24,6 +24,7 @@ MAX_PARAMETERS = 150_000_000
 _MAX_PARAMETERS_FOR_MEDIA = 30_000_000  # the most that is worth trying once a version runs on text
 _ATTEMPTS = (
     # What to cut, and whether to guess at fields that are unset.
+    (Cuts(head_size=32), False),
     (Cuts(), False),
     (Cuts(), True),
     (Cuts(head_size=64), False),

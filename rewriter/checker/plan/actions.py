@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -47,14 +48,13 @@ def _snapshot(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) and value.numel() < 2**20 else value
 
 
-def reload(loader: Any, model: torch.nn.Module, call: Call) -> Named:
+def reload(loader: Any, model: torch.nn.Module, call: Call, dtype: torch.dtype | None = None) -> Named:
     """Save the model, load it as `loader` or else as its own class, and call the result."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        loaded = (loader or type(model)).from_pretrained(folder)
         weight = next(model.parameters())
-        if next(loaded.parameters()).dtype != weight.dtype:  # transformers 4 loads float32 unless told otherwise
-            loaded.to(weight.dtype)
+        keyword = "torch_dtype" if sys.modules["transformers"].__version__.startswith("4.") else "dtype"
+        loaded = (loader or type(model)).from_pretrained(folder, **{keyword: dtype or weight.dtype})
         seed_all(0)
         return forward(loaded.to(weight.device), call)
 
@@ -83,6 +83,10 @@ def shake_weights(names: Sequence[str], model: torch.nn.Module, strength: float 
             noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
             size = strength * 0.7 / math.sqrt(max(weight.shape[1:].numel(), 16)) if weight.dim() > 1 else 0.1
             weight.add_((size * noise).to(weight))
+
+
+def convert(dtype: torch.dtype, model: torch.nn.Module) -> None:
+    model.to(dtype)
 
 
 def set_field(name: str, value: Any, model: torch.nn.Module) -> None:

@@ -16,7 +16,8 @@ _LIMIT = re.compile(
     r"positions$|position_embeddings$|window|max_.*(len|length|distance|seq)|chunk_(size|len)|block_size|"
     r"seq_?len|n_ctx|context_len|bucket|floor_scale|limit|threshold"
 )
-_LARGEST = 300_000  # some models build a table as long as the largest position
+_LARGEST = 70_000  # some models build a table as long as the largest position
+_LARGEST_ROTARY = 2**24
 _MOST = 8
 
 
@@ -29,8 +30,8 @@ def find_limits(original: torch.nn.Module, rewritten: torch.nn.Module) -> tuple[
     return tuple(sorted([*sorted(named)[-_MOST:], *sorted(written)[-_MOST:]]))
 
 
-def _plausible(value: Any) -> bool:
-    return type(value) is int and 3 < value <= _LARGEST
+def _plausible(value: Any, largest: int = _LARGEST) -> bool:
+    return type(value) is int and 3 < value <= largest
 
 
 def _named(model: torch.nn.Module) -> Iterator[int]:
@@ -38,16 +39,17 @@ def _named(model: torch.nn.Module) -> Iterator[int]:
     owners = [config for config in traits.configs() if config is not None]
     if not hasattr(traits.config, "to_dict"):
         owners += model.modules()
+    largest = _LARGEST_ROTARY if traits.setting("rope_parameters rope_theta") else _LARGEST
     for owner in owners:
-        yield from _limits_in(getattr(owner, "__dict__", {}))
+        yield from (value for value in _limits_in(getattr(owner, "__dict__", {})) if _plausible(value, largest))
 
 
-def _limits_in(fields: dict[Any, Any]) -> Iterator[int]:
+def _limits_in(fields: dict[Any, Any]) -> Iterator[Any]:
     for name, value in fields.items():
         if isinstance(value, dict) and not str(name).startswith("_"):
             yield from _limits_in(value)
         elif _LIMIT.search(str(name)):
-            yield from filter(_plausible, value if isinstance(value, (list, tuple)) else [value])
+            yield from value if isinstance(value, (list, tuple)) else [value]
 
 
 def _functions(model: torch.nn.Module) -> dict[CodeType, FunctionType]:

@@ -19,8 +19,12 @@ def sizes(subject: Subject) -> Iterator[Step]:
     shapes = [(1, 1), (1, 7), (2, 1), (3, 2), (3, 19), (4, 4), (5, 8), (1, 16), (9, 5), (2, 32), (17, 3), (2, 67)]
     shapes += [(limit + 1, 4) for limit in subject.limits if limit <= 64] + [(33, 2), (1, 259), (1, 1031)]
     for seed, (batch, length) in enumerate(shapes):
-        if length <= subject.longest and batch * subject.cost < 4e10:
+        if length <= subject.longest and batch * subject.cost < 2e10:
             yield Step(f"batch {batch}, length {length}", subject.make(batch, length, seed), core=length == 7)
+    yield Step("strided tensors", subject.base.map(lambda t: t.mT.contiguous().mT if t.dim() > 1 else t))
+    yield Step(
+        "32-bit integers", subject.base.map(lambda t: t.int() if t.dtype == torch.long else t), needs="original"
+    )
     yield Step("the first call again", subject.base)
 
 
@@ -85,7 +89,7 @@ def positions(subject: Subject) -> Iterator[Step]:
 def around(subject: Subject, limit: int) -> Iterator[list[Step]]:
     """Series of calls that cross one limit and come back. State that remembers a long call shows in the later ones."""
     far = 2 * limit + 3
-    ends = [limit - 1, limit, limit + 1, far, limit + 2, limit, limit + 1, limit - 1, limit + 3, 3, far, 3, limit]
+    ends = [limit - 1, limit, limit + 1, far, limit + 2, limit, limit + 1, limit - 1, limit + 3, 3, 4 * far, 3, limit]
     if seq.takes_positions(subject):
         yield [
             Step(f"positions up to {end}, limit {limit}", seq.ending_at(subject, end, seed), core=2 <= seed <= 4)
@@ -104,8 +108,8 @@ def around(subject: Subject, limit: int) -> Iterator[list[Step]]:
         ]
     if limit > _CHEAP_LENGTH:
         ends = [limit + 2, 3]
-    elif limit > 64:
-        ends = [limit - 1, limit, limit + 1, limit + 40, limit + 2, limit, 3]
+    elif limit > 32:
+        ends = [limit - 1, limit, limit + 1, min(far, limit + 70), limit + 2, limit, limit - 1, limit + 1, 3]
     if limit + 2 <= subject.longest:
         steps = [
             Step(f"length {end}, limit {limit}", seq.of_length(subject, end, seed), core=end in (3, limit + 1))
@@ -137,6 +141,7 @@ def tokens(subject: Subject) -> Iterator[Step]:
             changed = ids.clone()
             changed[0, 0] = changed[-1, -1] = changed[-1, 1 % ids.shape[1]] = token
             yield Step(f"token {token} in {name}", call.given(**{name: changed}))
+            yield Step(f"token {token} in one row of {name}", call.given(**{name: torch.cat([changed[:1], ids[1:]])}))
         yield Step(f"one token throughout {name}", call.given(**{name: torch.full_like(ids, 7 % size)}))
     yield Step("equal rows", call.map(lambda t: t[:1].expand_as(t).clone() if len(t) == 2 else t))
     if seq.tokens_of(call) is not None and size <= 2048 and subject.inputs and not subject.inputs.kind:

@@ -87,7 +87,7 @@ class Plan:
         if subject.precision != torch.float32:
             return
         # What a first call has cached must follow the conversion.
-        warm = self._changed_midway(lambda model: model.to(torch.bfloat16), "a conversion", torch.bfloat16)
+        warm = self._changed_midway(partial(actions.convert, torch.bfloat16), "a conversion", torch.bfloat16)
         yield Scenario("bfloat16", warm, precision=torch.bfloat16)
         mixed = _with(actions.autocast, self._sample()[:2], needs="original", core=False)
         yield Scenario("autocast", mixed, (self._shake,), torch.bfloat16)
@@ -95,8 +95,8 @@ class Plan:
             calls = [call.cast(torch.float16) for call in self._varied()]
             calls += [call.map(lambda t: t * 1e4 if t.is_floating_point() else t) for call in calls]
             for strength in (1, 300):
-                changes = (partial(self._shake, strength=strength), lambda model: model.to(torch.float16))
-                steps = [Step("values that overflow", call) for call in calls]
+                changes = (partial(self._shake, strength=strength), partial(actions.convert, torch.float16))
+                steps = [Step("values that overflow", call, needs="original") for call in calls]
                 yield Scenario("float16", steps, changes, torch.float16, only_if_identical=True)
 
     def _handling(self) -> Iterator[Scenario]:
@@ -113,9 +113,13 @@ class Plan:
             )
         )
         # Far positions show what a fresh load left unset. A class that was made for one instance may not load.
-        far = [step for step in self._sample() if step.label.startswith("positions up to")][:1]
+        far = [step for step in self._sample() if step.label.startswith("positions")][:3]
         steps += _with(partial(actions.reload, None), [Step("an ordinary call", subject.base), *far], "both", False)
         yield Scenario("save and load", steps)
+        if type(model) is not subject.rewritten_class:
+            halved = [dataclasses.replace(step, call=step.call.cast(torch.bfloat16)) for step in steps[2:]]
+            action = partial(actions.reload, None, dtype=torch.bfloat16)
+            yield Scenario("save and load", _with(action, halved, "both"), precision=torch.bfloat16)
         if self.explore:
             yield from self._reconfigured()
 
@@ -141,13 +145,18 @@ class Plan:
     def _converted(self, dtype: torch.dtype) -> Scenario:
         sample = self._sample() if dtype != torch.float64 else self._sample()[:2]
         steps = [*sample, *self._decoding()[: None if dtype == torch.bfloat16 else 1]]
-        steps = [dataclasses.replace(s, call=s.call.cast(dtype), core=not i) for i, s in enumerate(steps)]
-        convert: Change = lambda model: model.to(dtype)  # noqa: E731
+        # An operator that lacks the type is no rejection worth keeping.
+        steps = [
+            dataclasses.replace(step, call=step.call.cast(dtype), core=not index, needs="original")
+            for index, step in enumerate(steps)
+        ]
+        convert = partial(actions.convert, dtype)
         changes = (convert,) if self.brief or self.subject.precision in HALF else (self._shake, convert)
         return Scenario(str(dtype).removeprefix("torch."), steps, changes, dtype)
 
     def _changed_midway(self, change: Change, label: str, dtype: torch.dtype | None = None) -> list[Step]:
-        base = self.subject.base
+        # Below every limit: a model may round a table that it grew for a long call, and another work it out anew.
+        base = self.subject.make(length=3) if self.subject.inputs else self.subject.base
         later = Step(f"a call after {label}", base.cast(dtype) if dtype else base, partial(actions.after, change))
         return [Step("an ordinary call", base), later]
 

@@ -15,7 +15,7 @@ from rewriter.loading.cloning import clone
 from rewriter.loading.failures import one_line
 from rewriter.loading.inputs import Inputs, Traits, infer_inputs
 
-SLOW = 5e9
+SLOW = 2e9
 """Multiplications in one call, above which a model gets the core of the plan alone."""
 _LONG_CALL = 1e11
 _LONGEST = 4200
@@ -24,6 +24,7 @@ _LONGEST = 4200
 @dataclasses.dataclass(frozen=True)
 class Subject:
     original: torch.nn.Module
+    rewritten_class: type
     traits: Traits
     inputs: Inputs | None
     """The recipe for the checker's own calls, if the user gave none."""
@@ -71,6 +72,7 @@ def study(original: torch.nn.Module, rewritten: torch.nn.Module, given: list[Cal
     floats = (t.dtype for t in (*original.parameters(), *base.tensors) if t.is_floating_point())
     return Subject(
         original,
+        type(rewritten),
         Traits(original),
         inputs,
         tuple(given or ()),

@@ -24,7 +24,7 @@ def image_parts(traits: Traits) -> Iterator[Part]:
     channels = channels if isinstance(channels, int) else 3
     patch = _pair(traits.setting("patch_size spatial_patch_size", 16, _VISION))[0]
     sizes = [_pair(size) for size in traits.settings("image_size crop_size img_size", _VISION)[:2]]
-    sizes = sizes or ([(256, 256)] if traits.setting("backbone_config") else [(64, 64), (224, 224)])
+    sizes = sizes or ([(96, 96), (256, 256)] if traits.setting("backbone_config") else [(64, 64), (224, 224)])
     if grid := next((n for n in traits.parameters if n.endswith(("grid_thw", "grid_hw", "grid_hws"))), None):
         yield from _gridded(traits, name, grid, channels, patch)
     if any(map(traits.takes, ("spatial_shapes", "image_position_ids", "pixel_position_ids"))):

@@ -24,13 +24,13 @@ class Cuts:
     """What to shrink. Fields depend on each other in ways that no name shows, so the builder tries several."""
 
     width: Literal["heads", "ratio", "keep"] = "heads"
-    """`heads` keeps two heads of the same size; `ratio` divides every width alike."""
+    """`heads` keeps two heads; `ratio` divides every width alike."""
     depth: bool = True
     extent: bool = True
     """Image sizes, attention windows and position limits."""
     vocabulary: bool = True
     head_size: int | None = None
-    """Some default rotary settings fit one head size only, which is not the default's own."""
+    """The largest size of a head. Rotary settings often fit one size only."""
 
 
 def shrink(fields: Fields, cuts: Cuts) -> Fields:

@@ -21,14 +21,14 @@ _CAPS = (
     (re.compile(r"^(q|kv|o)_lora_rank$"), 32),
     (re.compile(r"^(mamba_d_state|mamba_chunk_size|ssm_state_size)$"), 8),
     (re.compile(r"^entity_vocab_size$|hash.*vocab"), VOCABULARY),
-    (re.compile(r"^(base_channels|num_latents|num_query_tokens|latent_query_num)$"), 32),
+    (re.compile(r"^(conv_dim|base_channels|num_latents|num_query_tokens|latent_query_num)$"), 32),
     (re.compile(r"^num_filters$"), 4),
     (re.compile(r"^d_latents$"), 256),
     (_FEED_FORWARD, 64),
 )
 _EXTENT_CAPS = {
     "max_position_embeddings": 512,
-    "max_source_positions": 48,
+    "max_source_positions": 50,
     "sliding_window": 16,
     "attention_chunk_size": 16,
     "mm_tokens_per_image": 4,
@@ -67,5 +67,7 @@ def cut_extent(fields: Fields) -> None:
         side = fields["image_size"] // patch
         following = {"image_embedding_size": side, "num_image_tokens": side * side, "crop_size": side * patch}
         fields.update({key: value for key, value in following.items() if is_int(fields.get(key))})
+    elif is_int(size) and "depths" in fields and "window_size" not in fields:
+        fields["image_size"] = min(size, 64)
     elif is_int(size) and patch is None:
         fields["image_size"] = min(size, 224)

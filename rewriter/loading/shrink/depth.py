@@ -29,7 +29,7 @@ def cut_depth(fields: Fields) -> None:
         layers = sorted(kept if len(kept) > 1 else {0, 1})[:4]
         fields[key], last = len(layers), len(layers) - 1
         fields.update({name: [before[name][i] for i in layers] for name in per_layer})
-        for name, value in before.items():
+        for name, value in fields.items():
             if _LAYER_NUMBERS.search(name) and isinstance(value, (list, tuple)) and name not in per_layer:
                 fields[name] = map_ints(value, lambda n, last=last: max(-last - 1, min(n, last)))
         if special := before.get(PER_LAYER):

@@ -25,6 +25,8 @@ def collect_widths(fields: Fields, widths: dict[int, int], head_size: int | None
 
 def keep_two_heads(fields: Fields, widths: dict[int, int], head_size: int | None) -> None:
     heads = _head_count(fields)
+    if not heads and isinstance(fields.get("depths"), (list, tuple)):
+        _narrow_stages(fields)
     # Of two widths, the smaller is the model's own, and the larger that of the model it feeds.
     own = min((v for k, v in fields.items() if _WIDTH.search(k) and is_int(v) and v), default=0)
     for key, value in fields.items():
@@ -33,8 +35,8 @@ def keep_two_heads(fields: Fields, widths: dict[int, int], head_size: int | None
             fields[key] = min(value, 1 if grouped else 2)
         elif _WIDTH.search(key) and value == own and heads > 2 and value % heads == 0:
             fields[key] = _narrow(value, heads, head_size)
-        elif key == "head_dim" and head_size:
-            fields[key] = head_size
+        elif key == "head_dim" and head_size and is_int(value):
+            fields[key] = min(value, head_size)
         elif _is_width(key):
             fields[key] = map_ints(value, lambda n: widths.get(n, n))
     for layer in (fields.get(PER_LAYER) or {}).values():
@@ -42,6 +44,11 @@ def keep_two_heads(fields: Fields, widths: dict[int, int], head_size: int | None
     if is_int(fields.get("mamba_n_heads")) and "mamba_d_head" in fields:
         inner = fields.get("mamba_d_ssm") or fields.get("mamba_expand", 2) * fields["hidden_size"]
         fields.update(mamba_n_heads=4, mamba_d_head=inner // 4)
+
+
+def _narrow_stages(fields: Fields) -> None:
+    for key in fields.keys() & {"hidden_sizes", "embed_dim", "embedding_size"}:
+        fields[key] = map_ints(fields[key], lambda n: n // 4 if n >= 32 and n % 4 == 0 else n)
 
 
 def common_ratio(fields: Fields) -> int:
@@ -92,7 +99,7 @@ def _head_count(fields: Fields) -> int:
 
 def _narrow(width: int, heads: int, head_size: int | None) -> int:
     if heads > 2 and width % heads == 0:
-        return 2 * (head_size or width // heads)  # keeps the head size, on which rotary settings depend
+        return 2 * min(head_size or width, width // heads)
     return 256 if width > 1024 else width
 
 
