@@ -38,7 +38,6 @@ from rewriter.runtime.state import commit as commit
 from rewriter.runtime.state import is_unset as is_unset
 from rewriter.runtime.state import snapshot as snapshot
 from rewriter.runtime.state import stateful as stateful
-from rewriter.runtime.state import updated as updated
 from rewriter.runtime.structure import UNBOUND as UNBOUND
 from rewriter.runtime.structure import Untraceable as Untraceable
 from rewriter.runtime.tracers import is_tracing as is_tracing

@@ -14,7 +14,7 @@ from rewriter.runtime.control import Arm, run_either, run_if
 from rewriter.runtime.number import Number
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.selection import gated, select
-from rewriter.runtime.structure import StandIn, Untraceable
+from rewriter.runtime.structure import Untraceable
 from rewriter.runtime.tracers import under_jax
 
 
@@ -54,7 +54,9 @@ def where(test: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any] = (), 
     return written_back(select(taken, first, second), operands, mutates)
 
 
-def when(taken: Any, arm: Arm, operands: Sequence[Any] = (), *, mutates: Sequence[int] = (), draws: bool = False) -> Any:
+def when(
+    taken: Any, arm: Arm, operands: Sequence[Any] = (), *, mutates: Sequence[int] = (), draws: bool = False
+) -> Any:
     """Run part of a branch that `taken`, a result of `truth`, guards. Elsewhere the result is a placeholder."""
     if isinstance(taken, bool):
         return arm(*operands)
@@ -78,28 +80,34 @@ def drop(taken: Any, dropout: Arm, tensor: torch.Tensor, *args: Any, **kwargs: A
     return tensor * draw(taken, dropout, torch.ones_like(tensor), *args, **kwargs)
 
 
-def both(first: Any, second: Arm, *, guarded: bool = False) -> Any:
-    """`first and second()`. `guarded` says that `second` may fail, or draws, so it must not run needlessly."""
+def both(first: Any, second: Arm, *, guarded: bool = False, value: bool = False) -> Any:
+    """`first and second()`.
+
+    `guarded` says that `second` must not run needlessly. Unless `value` is set, only the result's truth is kept.
+    """
     taken = truth(first)
     if isinstance(taken, bool):
         return second() if taken else first
-    return _as_flag(taken & _second_truth(taken, second, guarded), first)
+    other = _second_operand(taken, second, guarded, value)
+    if value:
+        return select(taken, other, first)
+    return False if other is False else Number(taken if other is True else taken & other)
 
 
-def either(first: Any, second: Arm, *, guarded: bool = False) -> Any:
+def either(first: Any, second: Arm, *, guarded: bool = False, value: bool = False) -> Any:
     """`first or second()`, as `both` is `and`."""
     taken = truth(first)
     if isinstance(taken, bool):
         return first if taken else second()
-    return _as_flag(taken | _second_truth(opposite(taken), second, guarded), first)
+    other = _second_operand(opposite(taken), second, guarded, value)
+    if value:
+        return select(taken, first, other)
+    return True if other is True else Number(taken if other is False else taken | other)
 
 
-def _second_truth(needed: Any, second: Arm, guarded: bool) -> Any:
-    return run_if(needed, lambda: truth(second()), ()) if guarded else truth(second())
-
-
-def _as_flag(result: Any, first: Any) -> Any:
-    return Number(result) if isinstance(first, StandIn) else result
+def _second_operand(needed: Any, second: Arm, guarded: bool, value: bool) -> Any:
+    compute = second if value else lambda: truth(second())
+    return run_if(needed, compute, ()) if guarded else compute()
 
 
 def on_copies(arm: Arm, mutates: Sequence[int], draws: bool = False) -> Arm:

@@ -20,20 +20,27 @@ from rewriter.runtime.tracers import jax_environment
 
 Arm = Callable[..., Any]
 
-# The arm that runs is traced first and leaves its layout and shapes here, for the arm that fills in for it.
-# Dynamo discards ordinary side effects of an arm, but runs these two functions for real, under its own lock.
-_LAST_RESULT: list[Any] = [None]
+# Only tensors leave an arm, and dynamo discards an arm's side effects. It does run the functions below for real, under
+# its own lock, so constants about a result are filed here and travel as a ticket.
+_TICKETS: dict[str, str] = {}
+_LAST_TICKET = [""]
+
+
+class _Filed:
+    """Holds each description under its ticket. Dynamo reads attributes afresh, where it would snapshot a dict."""
 
 
 @torch.compiler.assume_constant_result
-def _remember_result(description: tuple[Any, ...]) -> bool:
-    _LAST_RESULT[0] = description
-    return True
+def _file_away(description: tuple[Any, ...]) -> str:
+    ticket = _LAST_TICKET[0] = _TICKETS.setdefault(f"{description!r} {hash(description)}", f"result{len(_TICKETS)}")
+    if not hasattr(_Filed, ticket):
+        setattr(_Filed, ticket, description)
+    return ticket
 
 
 @torch.compiler.assume_constant_result
-def _recall_result() -> Any:
-    return _LAST_RESULT[0]
+def _last_ticket() -> str:
+    return _LAST_TICKET[0]
 
 
 def _packed(arm: Arm, operands: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]:
@@ -43,8 +50,8 @@ def _packed(arm: Arm, operands: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]
 
 
 def _unpacked(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
-    ((layout, tensors),) = result.items()
-    return put_together(layout, list(tensors), operands)
+    ((ticket, tensors),) = result.items()
+    return put_together(getattr(_Filed, ticket)[0], list(tensors), operands)
 
 
 def _unaliased(operands: Sequence[Any]) -> Sequence[Any]:
@@ -59,14 +66,14 @@ def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any])
         return _jax_cond(environment, taken, if_true, if_false, operands)
     operands = _unaliased(operands)
 
-    # The layout travels as a dictionary key, so torch.cond itself rejects arms that disagree on it.
+    # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
     def true_arm() -> dict[Any, Any]:
         layout, tensors = _packed(if_true, operands)
-        return {layout: (*tensors, taken.clone())}
+        return {_file_away((layout,)): (*tensors, taken.clone())}
 
     def false_arm() -> dict[Any, Any]:
         layout, tensors = _packed(if_false, operands)
-        return {layout: (*tensors, taken.clone())}
+        return {_file_away((layout,)): (*tensors, taken.clone())}
 
     return _unpacked(torch.cond(taken, true_arm, false_arm, ()), operands)
 
@@ -82,16 +89,15 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
     def run() -> dict[Any, Any]:
         layout, tensors = _packed(arm, operands)
         shapes = [(t.dtype, t.device, tuple([describe_size(n, operands) for n in t.shape])) for t in tensors]
-        _remember_result((layout, tuple(shapes)))
-        return {layout: (*tensors, taken.clone())}
+        return {_file_away((layout, tuple(shapes))): (*tensors, taken.clone())}
 
     def fill_in() -> dict[Any, Any]:
-        layout, shapes = _recall_result()
+        ticket = _last_ticket()  # torch.cond has just traced `run`.
         tensors = [
             torch.ones([resolve_size(n, operands) for n in shape], dtype=dtype, device=device)
-            for dtype, device, shape in shapes
+            for dtype, device, shape in getattr(_Filed, ticket)[1]
         ]
-        return {layout: (*tensors, taken.clone())}
+        return {ticket: (*tensors, taken.clone())}
 
     return _unpacked(torch.cond(taken, run, fill_in, ()), operands)
 

@@ -141,6 +141,8 @@ def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.
 
 
 def _merge_tensors(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a is b:
+        return a
     # torch.where would promote and broadcast, and so hand one side a tensor that it never had.
     if a.dtype != b.dtype or a.dim() != b.dim():
         raise Untraceable(f"tensor values choose between {a.dim()}-d {a.dtype} and {b.dim()}-d {b.dtype}")

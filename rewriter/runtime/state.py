@@ -18,10 +18,10 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rewriter.runtime.buffers import pin_buffers
-from rewriter.runtime.number import Number, scalar_tensor
+from rewriter.runtime.number import scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.selection import select
-from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable
+from rewriter.runtime.structure import StandIn, Untraceable
 from rewriter.runtime.tracers import is_tracing
 
 _CELL, _WRITTEN, _SESSION = "_cell_", "_written_", "_traced_state"
@@ -30,11 +30,12 @@ _CELL, _WRITTEN, _SESSION = "_cell_", "_written_", "_traced_state"
 @dataclasses.dataclass
 class _Cell:
     value: torch.Tensor
-    written: torch.Tensor
+    written: torch.Tensor | None
+    """`None` for a persistent buffer, which is its own cell."""
     wide: torch.Tensor
     """What the attribute held on entry, before it was narrowed to a 16-bit dtype."""
     loaded: Any
-    """The object on the module that `present` describes."""
+    """The latest object on the module that `present` describes. Any other that is not `None` is simply set."""
     present: Any = True
 
 
@@ -45,9 +46,16 @@ class _Session:
     """What each attribute that starts unset holds after a call."""
 
 
-def carry_state(module: torch.nn.Module, *patterns: str) -> None:
-    """Give `module` cells for the attributes that match, as buffers: `run_decompositions` accepts no other state."""
-    for name in _carried_names(module, patterns):
+def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] = ()) -> None:
+    """Give `module` cells for the attributes that match, as buffers: `run_decompositions` accepts no other state.
+
+    The numbers that match `tensors` will become tensors. They do so now, which spares a compiled model a recompile.
+    """
+    for name in _carried_names(module, tensors):
+        if not isinstance(getattr(module, name), torch.Tensor):
+            setattr(module, name, scalar_tensor(getattr(module, name), "cpu"))
+            getattr(module, name).stands_for_number = True
+    for name in (name for name in _carried_names(module, patterns) if not _is_persistent(module, name)):
         value, written = _new_cell(getattr(module, name))
         vars(module).update({_CELL + name: value, _WRITTEN + name: written})
         pin_buffers(module, _CELL + name, _WRITTEN + name)
@@ -65,9 +73,10 @@ def stateful(*patterns: str, lazy: bool = False) -> Callable[[Callable[..., Any]
             if torch.compiler.is_dynamo_compiling():
                 if not (patterns and torch.compiler.is_exporting()):
                     return method(self, *args, **kwargs)
-                if lazy or not [name for name in self._buffers if name.startswith(_CELL)]:
+                if lazy or [n for n in patterns if "*" not in n and not _has_buffer_cell(self, n)]:
                     raise Untraceable("strict export would drop this module's state; export with strict=False")
-                return _run_with_cells(self, _Session({}, {}), (), lambda: method(self, *args, **kwargs))
+                names = [name for name in patterns if _is_persistent(self, name)]
+                return _run_with_cells(self, _Session({}, {}), names, lambda: method(self, *args, **kwargs))
             if not is_tracing() or _SESSION in vars(self):
                 return method(self, *args, **kwargs)
             return _run_traced(self, patterns, lazy, lambda: method(self, *args, **kwargs))
@@ -109,7 +118,7 @@ def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: 
     for name, start in before.items():
         value, written = _cell_of(module, name, start)
         start = start if isinstance(start, torch.Tensor) else scalar_tensor(start, value.device)
-        wide = torch.where(written, value, start.to(value.dtype))
+        wide = value.clone() if written is None else torch.where(written, value, start.to(value.device, value.dtype))
         session.cells[name] = _Cell(value, written, wide, wide.to(start.dtype))
         setattr(module, name, session.cells[name].loaded)
     result = call()
@@ -122,7 +131,10 @@ def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: 
 
 def _save(name: str, cell: _Cell, value: Any) -> None:
     present = cell.present if value is cell.loaded else value is not None
-    cell.written.copy_(scalar_tensor(present, cell.written.device) if isinstance(present, bool) else present)
+    if value is None and cell.present is True:
+        raise Untraceable(f"`{name}` is set to None for the next call, which an exported program cannot keep")
+    if cell.written is not None:
+        cell.written.copy_(scalar_tensor(present, cell.written.device) if isinstance(present, bool) else present)
     if value is None:
         return
     value = value if isinstance(value, torch.Tensor) else scalar_tensor(value, cell.value.device)
@@ -141,7 +153,17 @@ def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
     ]
 
 
-def _cell_of(module: Any, name: str, like: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _is_persistent(module: Any, name: str) -> bool:
+    return name in module._buffers and name not in module._non_persistent_buffers_set
+
+
+def _has_buffer_cell(module: Any, name: str) -> bool:
+    return _CELL + name in module._buffers or _is_persistent(module, name)
+
+
+def _cell_of(module: Any, name: str, like: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if _is_persistent(module, name):
+        return like, None
     if _CELL + name in module._buffers:
         return module._buffers[_CELL + name], module._buffers[_WRITTEN + name]
     return _new_cell(like)
@@ -174,38 +196,40 @@ def is_unset(module: Any, name: str) -> Any:
     return opposite(cell.present) if cell is not None and value is cell.loaded else value is None
 
 
-def updated(taken: Any, owner: Any, name: str, value: Any) -> Any:
-    """What to store in an attribute from inside a branch: `value` where `taken` holds, else what it holds now."""
-    return value if taken is True else _chosen(taken, owner, name, value, getattr(owner, name, None))
-
-
 def snapshot(owner: Any, *names: str) -> dict[str, Any]:
-    """The attributes that a call inside a branch is about to write, for `commit`."""
-    return {name: getattr(owner, name, None) for name in names}
+    """The attributes that a branch is about to write, for `commit`."""
+    return {name: _held(owner, name) for name in names}
 
 
 def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
-    """Undo the writes since `snapshot` where `taken` does not hold."""
-    if taken is not True:
-        for name, old in before.items():
-            setattr(owner, name, _chosen(taken, owner, name, getattr(owner, name, None), old))
+    """Undo the writes since `snapshot` where `taken`, a result of `truth`, does not hold."""
+    if taken is True:
+        return
+    for name, (old, was_set, wide) in before.items():
+        new, is_set, _ = _held(owner, name)
+        cell = _cell_in_use(owner, name)
+        if (new is None) != (old is None) and (cell is None or cell.present is True):
+            raise Untraceable(f"tensor values decide whether `{name}` is set, which a graph cannot keep on the module")
+        if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dtype != old.dtype:
+            # A table that `.to(bfloat16)` narrowed is replaced by a wider one. The wider dtype holds both exactly.
+            dtype = torch.promote_types(new.dtype, old.dtype)
+            new, old = new.to(dtype), wide.to(dtype)
+        value = old if new is None else new if old is None else select(taken, new, old)
+        if value is not None:
+            setattr(owner, name, value.plain() if isinstance(value, StandIn) else value)
+        if cell is not None and cell.present is not True:
+            cell.loaded, cell.present = getattr(owner, name), truth(select(taken, is_set, was_set))
+            cell.wide = cell.loaded
 
 
-def _chosen(taken: Any, owner: Any, name: str, new: Any, old: Any) -> Any:
+def _cell_in_use(owner: Any, name: str) -> _Cell | None:
     session = _session_of(owner)
-    cell = None if session is None else session.cells.get(name)
-    if cell is not None and old is not cell.loaded:
-        cell = None
-    if (new is None) != (old is None) and (cell is None or cell.present is True):
-        raise Untraceable(f"tensor values decide whether `{name}` is set, which a graph cannot keep on the module")
-    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dtype != old.dtype:
-        # A table that `.to(bfloat16)` narrowed is replaced by a wider one. The wider dtype holds both exactly.
-        dtype = torch.promote_types(new.dtype, old.dtype)
-        new, old = new.to(dtype), (old if cell is None or cell.wide.dtype == old.dtype else cell.wide).to(dtype)
-    value = select(taken, UNBOUND if new is None and old is not None else new, old)
-    if isinstance(value, StandIn):
-        value = value.tensor if isinstance(value, Number) else value.plain()
-    if cell is not None and cell.present is not True:
-        cell.loaded, cell.wide = value, value
-        cell.present = truth(select(taken, new is not None, Number(cell.present)))
-    return value
+    return None if session is None else session.cells.get(name)
+
+
+def _held(owner: Any, name: str) -> tuple[Any, Any, Any]:
+    """An attribute's value, whether it counts as set, and its value at full precision."""
+    value, cell = getattr(owner, name, None), _cell_in_use(owner, name)
+    if cell is not None and value is cell.loaded:
+        return value, cell.present, cell.wide
+    return value, value is not None, value

@@ -42,7 +42,9 @@ def describe_size(size: Any, known: Sequence[Any]) -> Any:
     """A constant from which `resolve_size` finds `size` again. A symbol that `known` cannot express is pinned."""
     if has_static_value(size):
         return int(size)
-    places = [(i, axis) for i, item in enumerate(known) if isinstance(item, torch.Tensor) for axis in range(item.dim())]
+    places = [
+        (i, axis) for i, item in enumerate(known) if isinstance(item, torch.Tensor) for axis in range(item.dim())
+    ]
     for place in places:
         if statically_known_true(resolve_size((place,), known) == size):
             return (place,)

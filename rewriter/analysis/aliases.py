@@ -1,0 +1,67 @@
+"""Which variables share memory, where that decides whether a branch may work on copies."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rewriter.analysis.facts import Facts, Variables
+from rewriter.analysis.liveness import read_names
+from rewriter.analysis.values import Kind, Value
+
+
+class Aliased(Exception):
+    """Copies would not behave as the originals. The message completes the sentence "The branch ..."."""
+
+
+def storage_of(value: Value) -> frozenset[Any]:
+    return value.storage.union(*(storage_of(part) for part in value.parts()))
+
+
+def outer_storage(tokens: Iterable[Any], inside: Sequence[ast.AST], variables: Variables) -> set[Any]:
+    """Those of `tokens` that stand for memory which exists before the code `inside` runs."""
+    held = frozenset().union(*(storage_of(value) for value in variables.values()))
+    return {token for token in tokens if token in held or (isinstance(token, str) and "." in token)}
+
+
+def mutated_holders(
+    facts: Facts, mutated: list[ast.expr], body: Sequence[ast.stmt], variables: Variables
+) -> list[str]:
+    """The outer variables and attribute paths, as source text, through which `body` changes something in place."""
+    holders: dict[str, None] = {}
+    reads = [name for name in read_names(body) if name in variables]
+    for target in mutated:
+        value = facts.value(target)
+        if not value.storage and set(read_names([target])) & set(reads) and not isinstance(target, ast.Name):
+            raise Aliased(f"changes `{ast.unparse(target)}` in place, inside a container that outlives it")
+        for token in outer_storage(value.storage, body, variables):
+            sharing = [name for name in reads if token in storage_of(variables[name])]
+            paths = [n for s in body for n in ast.walk(s) if isinstance(n, ast.Attribute) and ast.unparse(n) == token]
+            sharing += [token] if paths else []
+            if len(sharing) > 1:
+                raise Aliased(
+                    f"changes `{sharing[0]}` in place and also uses `{sharing[1]}`, which may share its memory"
+                )
+            if not sharing or (sharing[0] in variables and token not in variables[sharing[0]].storage):
+                raise Aliased(f"changes `{ast.unparse(target)}` in place, inside a container that outlives it")
+            if paths and facts.value(paths[0]).may_be(Kind.CONTAINER | Kind.UNKNOWN):
+                raise Aliased(f"changes `{token}` in place, and with it the model's structure")
+            holders[sharing[0]] = None
+    return list(holders)
+
+
+def check_results_may_be_copies(
+    facts: Facts, statement: ast.stmt, results: Iterable[str], live: Iterable[str], later: list[ast.expr]
+) -> None:
+    """A traced branch hands back copies. That shows only if shared memory is then changed in place, by `later`."""
+    before, after = facts.before[statement], facts.after.get(statement, {})
+    changed = frozenset().union(*(facts.value(target).storage for target in later))
+    for name in (name for name in results if name in after):
+        for token in outer_storage(after[name].storage & changed, [statement], before):
+            others = [
+                other for other in live if other != name and other in after and token in storage_of(after[other])
+            ]
+            if others or isinstance(token, str):
+                shared = f"`{others[0]}`" if others else f"`{token}`" if "." in token else "the caller's tensor"
+                raise Aliased(f"decides whether `{name}` shares memory with {shared}, which is then changed in place")

@@ -1,0 +1,247 @@
+"""Evaluates calls: into functions whose source is read, and by contract for the rest."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+
+from rewriter.analysis import contracts, libraries, staging
+from rewriter.analysis.expressions import Evaluator, Path
+from rewriter.analysis.facts import Callee, CallSite, Store
+from rewriter.analysis.references import External, Function, Instance, Nested, Route
+from rewriter.analysis.signatures import bind_arguments, name_patterns
+from rewriter.analysis.values import (
+    ARRAYS,
+    DATA,
+    HOST,
+    NONE,
+    NOTHING,
+    SHAPE,
+    STATIC,
+    UNKNOWN,
+    UNSURE,
+    Kind,
+    Value,
+    choose,
+    constant,
+    container_of,
+    join,
+    join_all,
+    tuple_of,
+)
+
+FLAG = Value(Kind.TENSOR, fed=True)
+
+
+class CallEvaluator(Evaluator):
+    statement: ast.stmt
+
+    def run_nested(self, node: ast.FunctionDef | ast.Lambda, arguments: dict[str, Value]) -> Value:
+        raise NotImplementedError
+
+    def call(self, node: ast.Call) -> Value:
+        callee = self.evaluate(node.func)
+        args = [self.evaluate(arg) for arg in node.args]
+        keywords = {keyword.arg or "**": self.evaluate(keyword.value) for keyword in node.keywords}
+        starred = [index for index, arg in enumerate(node.args) if isinstance(arg, ast.Starred)]
+        owner = self.facts.values.get(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        name = self.facts.external(node.func)
+        site = CallSite(node, name, owner, tuple(args), keywords, bool(starred) or "**" in keywords)
+        self.facts.calls[node] = site
+        if not callee.kind:
+            return NOTHING
+        if (special := self._special(site)) is not None:
+            return special
+        results = [self._call_reference(target, site) for target in callee.references]
+        results = [result for result in results if result is not None]
+        if not results or (callee.may_be(UNSURE) and owner is not None and owner.may_be(ARRAYS)):
+            results.append(self._unread(site))
+        return join_all(results)
+
+    def _unread(self, site: CallSite) -> Value:
+        if site.receiver is None:
+            return UNKNOWN.but(fed=any(value.is_fed() for value in site.inputs))
+        return staging.call_result(site) or libraries.method_result(site, site.receiver)
+
+    def _call_reference(self, target: object, site: CallSite) -> Value | None:
+        if isinstance(target, External):
+            own = dataclasses.replace(site, name=target.name)
+            if target.built:
+                return libraries.tensor_result(own)
+            return staging.call_result(own) or libraries.external_result(own)
+        if isinstance(target, Nested):
+            if target.node not in self.nested:
+                return UNKNOWN
+            return self.run_nested(target.node, bind_arguments(target.node.args, site, None))
+        if isinstance(target, Function) and self.path.excluded == contracts.TRACERS:
+            return UNKNOWN
+        if isinstance(target, Function):
+            func = site.node.func
+            by_name = isinstance(func, ast.Name) and func.id not in self.path.variables and target.receiver is None
+            return self._follow(site.node, target, site, "name" if by_name else "indirect")
+        if isinstance(target, Instance):
+            method = self.program.attribute(self.unit, target, "forward" if target.is_module else "__call__")
+            results = [self._call_reference(part, site) for part in (method or NOTHING).references]
+            return join_all(result or UNKNOWN for result in results) if results else UNKNOWN
+        return self.program.world.construct(target)
+
+    def _follow(self, node: ast.AST, function: Function, site: CallSite | None, route: Route) -> Value:
+        self.facts.callees.setdefault(node, set()).add(Callee(function, "dispatch" if function.dispatched else route))
+        result = self.program.call(self.unit, function, site, self.path.excluded)
+        if site is not None and not site.args and not site.keywords:
+            # With no tensor to look at, a guard cannot see the tracers that show only in tensors.
+            result = result.but(true_under=result.true_under - {"jax", "fx"})
+        return result
+
+    def call_property(self, node: ast.AST, function: Function) -> Value:
+        return self._follow(node, function, None, "dispatch")
+
+    def call_value(self, callee: Value, site: CallSite, args: tuple[Value, ...]) -> Value:
+        """Call a function that was itself passed to the helper at `site`."""
+        inner = CallSite(site.node, "", None, args, {}, False)
+        nested = [target for target in callee.references if isinstance(target, Nested)]
+        return join_all(self._call_reference(target, inner) or UNKNOWN for target in nested) if nested else UNKNOWN
+
+    def store(self, node: ast.AST, owner_node: ast.expr, name: str, value: Value) -> None:
+        own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute) and n.attr == name]
+        accumulates = isinstance(self.statement, ast.AugAssign) or any(isinstance(n.ctx, ast.Load) for n in own)
+        store = Store(node, owner_node, name, value, self.path.decided, accumulates)
+        earlier = self.facts.stores.get((node, name))
+        self.facts.stores[node, name] = (
+            dataclasses.replace(store, value=join(earlier.value, value)) if earlier else store
+        )
+        for target in self.facts.value(owner_node).references:
+            if isinstance(target, Instance):
+                self.program.store(self.unit, target, store)
+
+    # Calls that the interpreter has to see through
+
+    def _special(self, site: CallSite) -> Value | None:
+        package, _, operation = site.name.rpartition(".")
+        if package == "builtins":
+            return self._builtin(operation, site) if site.args else None
+        if package == contracts.RUNTIME:
+            return self._helper(operation, site)
+        if site.receiver is None or site.name or not isinstance(site.node.func, ast.Attribute):
+            return None
+        owner_node, receiver = site.node.func.value, site.receiver
+        if site.operation == "register_buffer" and site.args:
+            value = site.args[1] if len(site.args) > 1 else site.keywords.get("tensor", UNKNOWN)
+            for name in name_patterns(site.node.args[0], site.args[0]):
+                self.store(site.node, owner_node, name, value)
+            return NONE
+        if receiver.may_be(Kind.CONTAINER) and not receiver.may_be(DATA):
+            return self._container_method(site, owner_node, receiver)
+        return None
+
+    def _container_method(self, site: CallSite, owner_node: ast.expr, receiver: Value) -> Value | None:
+        operation = site.operation
+        if operation in ("append", "insert", "add", "extend", "update") and site.args:
+            added = self.element(site.args[-1]) if operation in ("extend", "update") else site.args[-1]
+            self.grow(owner_node, added)
+            return NONE
+        if operation.startswith("get") or operation in ("pop", "setdefault"):
+            found = self.element(receiver, site.args[0] if site.args else UNKNOWN)
+            return join_all([found, *site.args[1:], *([NONE] if operation == "get" and len(site.args) < 2 else [])])
+        if operation == "items":
+            return container_of(tuple_of([STATIC, self.element(receiver, UNKNOWN)]))
+        if operation in ("values", "copy"):
+            return container_of(self.element(receiver, UNKNOWN))
+        return None
+
+    def grow(self, container_node: ast.expr, added: Value) -> None:
+        """Note a new item in a container."""
+        container = self.facts.value(container_node)
+        grown = container.but(items=None, element=container_of(join_all([*container.parts(), added])).element)
+        if isinstance(container_node, ast.Name) and container_node.id in self.path.variables:
+            self.bind(container_node.id, grown)
+        elif isinstance(container_node, ast.Attribute) and self.program.is_constructing:
+            self.store(container_node, container_node.value, container_node.attr, grown)
+
+    def _builtin(self, operation: str, site: CallSite) -> Value | None:
+        first, nodes = site.args[0], site.node.args
+        if operation in ("getattr", "hasattr", "setattr") and len(site.args) > 1:
+            return self._reflection(operation, site)
+        if operation == "isinstance" and len(nodes) == 2:
+            guard = contracts.GUARD_TYPES.get(getattr(nodes[1], "attr", getattr(nodes[1], "id", "")))
+            return STATIC.but(true_under=guard or frozenset())
+        if (staged := staging.call_result(site)) is not None:
+            return staged
+        if operation == "len":
+            return SHAPE if first.may_be(ARRAYS | UNSURE) else STATIC
+        if operation in ("list", "tuple", "reversed", "sorted", "set", "iter", "dict"):
+            return container_of(self.element(first))
+        if operation == "enumerate":
+            return container_of(tuple_of([STATIC, self.element(first)]))
+        if operation == "zip":
+            return container_of(tuple_of(self.element(arg) for arg in site.args))
+        if operation == "range":
+            return container_of(HOST if any(arg.may_be(DATA) for arg in site.args) else STATIC)
+        if operation == "next":
+            return join_all([self.element(first), *site.args[1:]])
+        if operation in ("max", "min", "sum", "any", "all") and len(site.args) == 1:
+            element = self.element(first)
+            if "key" in site.keywords:
+                self.call_value(site.keywords["key"], site, (element,))
+                return element
+            result = libraries.combined(element)
+            return HOST if operation in ("any", "all") and result.may_be(DATA) else result
+        return None
+
+    def _reflection(self, operation: str, site: CallSite) -> Value:
+        owner_node, owner = site.node.args[0], site.args[0]
+        names = name_patterns(site.node.args[1], site.args[1])
+        if operation == "setattr":
+            for name in names:
+                self.store(site.node, owner_node, name, site.args[-1])
+            return NONE
+        found = [self.attribute(site.node, owner_node, owner, name) for name in names]
+        is_exact = self.program.world.is_live and owner.only(Kind.STATIC) and bool(owner.references)
+        missing = [value is None or value.may_be(Kind.UNBOUND) or not is_exact for value in found]
+        if operation == "hasattr":
+            absent = is_exact and all(value is None for value in found)
+            return constant(False) if absent else STATIC if any(missing) else constant(True)
+        value = join_all(value for value in found if value is not None)
+        value = value.but(kind=value.kind & ~Kind.UNBOUND)
+        return (
+            join_all([value, *site.args[2:]])
+            if any(missing) and len(site.args) > 2
+            else value
+            if value.kind
+            else UNKNOWN
+        )
+
+    def _helper(self, operation: str, site: CallSite) -> Value | None:
+        """The runtime's own helpers, in code that was rewritten already."""
+        args, place = site.args, self.place(site.node)
+        if operation in ("truth", "opposite"):
+            return FLAG
+        if operation in ("negate", "contains", "is_none", "is_some", "is_unset"):
+            return HOST
+        if operation in ("rejects", "holds"):
+            return STATIC.but(**{"false_under" if operation == "rejects" else "true_under": contracts.TRACERS})
+        if operation in ("gated", "unwrapped", "attention_mask") and args:
+            return args[-1].but(optional=frozenset())
+        if operation == "select" and len(args) == 3:
+            return choose(args[1], args[2], place)
+        if operation in ("snapshot", "commit", "traced_check"):
+            return STATIC
+        if operation in ("draw", "drop"):
+            return FLAG
+        inside = Path(self.path.variables, self.path.excluded, True)
+        with self.along(inside):
+            if operation in ("both", "either") and len(args) == 2:
+                second = self.call_value(args[1], site, ())
+                return choose(args[0], second, place) if "value" in site.keywords else HOST
+            if operation == "when" and len(args) > 1:
+                return self.call_value(args[1], site, args[2].parts() if len(args) > 2 else ())
+            if operation in ("cond", "where") and len(args) > 2:
+                operands = args[3].parts() if len(args) > 3 else ()
+                return choose(
+                    self.call_value(args[1], site, operands), self.call_value(args[2], site, operands), place
+                )
+            if operation == "while_loop" and len(args) == 3:
+                carried = choose(args[2], self.call_value(args[1], site, args[2].parts()), place)
+                self.call_value(args[0], site, carried.parts())
+                return choose(carried, self.call_value(args[1], site, carried.parts()), place)
+        return None

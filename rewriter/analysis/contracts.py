@@ -1,0 +1,151 @@
+"""What the rewriter knows of other libraries. No other file in the analysis names their functions."""
+
+from __future__ import annotations
+
+import sys
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+TRACERS = words("compile export onnx jax fx")
+DEFAULT_TRACERS = ("compile", "export", "onnx", "jax")
+RUNTIME = "rewriter.runtime"
+
+# Code that is described by the tables below, and never read.
+_OPAQUE = (
+    *words("torch torchax torchvision numpy scipy jax flax einops accelerate kernels huggingface_hub packaging"),
+    *words("rewriter transformers.cache_utils transformers.configuration_utils transformers.utils.logging"),
+)
+
+
+def is_opaque(module: str) -> bool:
+    top = module.partition(".")[0]
+    if top in sys.stdlib_module_names and top not in ("__main__", "test", "code", "types"):
+        return True
+    return any(module == name or module.startswith(f"{name}.") for name in _OPAQUE)
+
+
+# Tests for a tracer, and the tracers under which each is true.
+_COMPILING = words("compile export onnx")
+GUARDS = {
+    "torch.compiler.is_compiling": _COMPILING,
+    "torch._dynamo.is_compiling": _COMPILING,
+    "torch._dynamo.external_utils.is_compiling": _COMPILING,
+    "torch._utils.is_compiling": _COMPILING,
+    "torch.compiler.is_dynamo_compiling": words("compile"),
+    "torch.compiler.is_exporting": words("export onnx"),
+    "torch.onnx.is_in_onnx_export": words("onnx"),
+    f"{RUNTIME}.is_tracing": TRACERS,
+    f"{RUNTIME}.under_jax": words("jax"),
+}
+NEVER_WHEN_TRACED = words("torch.jit.is_tracing torch.jit.is_scripting")
+GUARD_TYPES = {"Proxy": words("fx"), "Tracer": words("jax")}
+
+ARRAY_PACKAGES = ("torch.", "jax.", "einops.")
+STATIC_PREFIXES = tuple(
+    words(
+        "torch.is_ torch.get_ torch.set_ torch.are_ torch.cuda. torch.xpu. torch.mps. torch.backends. torch.jit. "
+        "torch.compiler. torch._dynamo. torch.amp. torch.onnx. torch.distributed.is_ torch.distributed.get_ "
+        "torch._C._get torch._check torch._assert torch.fx. torch.utils._pytree. torch.accelerator."
+    )
+)
+STATIC_FUNCTIONS = words(
+    "finfo iinfo device dtype result_type promote_types can_cast no_grad enable_grad inference_mode autocast "
+    "Generator manual_seed issubdtype"
+)
+SHAPE_FUNCTIONS = words("size numel nelement stride Size sym_int sym_float sym_max sym_min broadcast_shapes shape")
+STATIC_MEMBERS = words(
+    "dtype device ndim dim ndimension requires_grad is_cuda is_meta is_cpu is_nested is_sparse layout is_leaf "
+    "is_floating_point is_complex is_contiguous element_size data_ptr get_device grad_fn training"
+)
+TENSOR_ATTRIBUTES = words("T mT H data real imag values indices")
+
+# Operations by their last name, as functions and as methods.
+# Each of these may return memory that its first argument holds.
+VIEWS = words(
+    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute t movedim swapaxes expand "
+    "expand_as broadcast_to narrow select unbind chunk split diagonal unfold detach contiguous to type type_as float "
+    "double half bfloat16 long int bool cpu cuda as_tensor"
+)
+# These read only the shape, dtype and device of their first argument.
+LIKES = words(
+    "zeros_like ones_like full_like empty_like rand_like randn_like randint_like new_zeros new_ones new_full new_empty "
+    "new_tensor"
+)
+# These read only the shape, dtype and device of their other arguments.
+CASTS = words("to type_as expand_as view_as reshape_as")
+# Cheap, defined for all values, and a zero gradient stays zero: a branch may run them needlessly.
+GENTLE = (
+    VIEWS
+    | (LIKES - words("rand_like randn_like randint_like"))
+    | words(
+        "tensor zeros ones full empty arange linspace eye clone cat concat concatenate stack repeat tile flip roll pad "
+        "tril triu where masked_fill fill zero copy add sub neg abs sum mean cumsum max min amax amin maximum minimum "
+        "clamp clamp_min clamp_max clip relu nan_to_num floor ceil round sign argmax argmin any all eq ne lt le gt ge "
+        "isnan isinf isfinite isclose logical_and logical_or logical_not logical_xor count_nonzero diff array asarray "
+        "astype"
+    )
+)
+# Cheap and defined for all values, but a zero gradient times an infinite slope is NaN.
+STEEP = words(
+    "mul div true_divide pow square sqrt rsqrt reciprocal exp expm1 log log1p log2 log10 sin cos tanh sigmoid softmax "
+    "log_softmax softplus silu gelu lerp norm normalize std var prod outer logspace"
+)
+SAMPLERS = words(
+    "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal poisson uniform "
+    "exponential random gumbel_softmax rrelu"
+)
+DROPOUTS = words("dropout dropout1d dropout2d dropout3d Dropout Dropout1d Dropout2d Dropout3d")
+DROPS_INSIDE = words("MultiheadAttention TransformerEncoderLayer TransformerDecoderLayer LSTM GRU RNN RReLU")
+PASS_THROUGH = DROPOUTS | words("Identity")
+STATEFUL_IN_TRAINING = words("BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm")
+# Methods that say that their receiver is a tensor, whatever else is known of it.
+TENSOR_METHODS = (
+    GENTLE | STEEP | words("item tolist numpy nonzero gather topk argsort bincount unique median")
+) - words("copy add sub split select type pad fill array round")
+SEQUENCE_RESULTS = words("unbind chunk split tensor_split meshgrid broadcast_tensors")
+MODULE_CONTAINERS = words("ModuleList ModuleDict Sequential ParameterList ParameterDict")
+TENSOR_CLASSES = words("Parameter Buffer Tensor LongTensor FloatTensor BoolTensor IntTensor Array ndarray")
+CONTAINER_WRITES = words("append extend insert pop remove clear update setdefault add sort reverse popitem discard")
+
+# Each of torch's checks, and the position of its condition.
+CHECKS = {
+    "torch._check_tensor_all": 0,
+    "torch._check_tensor_all_with": 1,
+    "torch._check": 0,
+    "torch._check_value": 0,
+    "torch._check_index": 0,
+    "torch._check_with": 1,
+    "torch._assert": 0,
+    "torch._assert_async": 0,
+}
+# Calls that give a Python bool from tensor values, and how to ask the same of the graph.
+TENSOR_PREDICATES = words("equal allclose is_nonzero")
+ATTENTION = ("torch.nn.functional.scaled_dot_product_attention", "attn_mask", 3)
+
+LOGGER = "logging.Logger"
+LOGGER_FACTORIES = words("getLogger get_logger")
+LOG_METHODS = words("debug info warning warn error exception critical log warning_once info_once warning_advice")
+LOG_FUNCTIONS = words("builtins.print warnings.warn pprint.pprint sys.stdout.write sys.stderr.write")
+HOST_RANDOM = ("random.", "numpy.random.")
+OUTSIDE_WORLD = tuple(
+    words(
+        "builtins.open builtins.input builtins.exec builtins.eval builtins.locals builtins.vars builtins.next os.path. "
+        "os.listdir os.remove os.system subprocess. shutil. pathlib. pickle. json.load time. torch.load torch.save "
+        "numpy.load numpy.save torch.manual_seed torch.distributed.all_ torch.distributed.barrier"
+    )
+)
+
+# Configuration fields that transformers, or its users, assign after a model is built.
+MUTABLE_CONFIG = words(
+    "use_cache return_dict use_return_dict output_attentions output_hidden_states output_router_logits torchscript "
+    "problem_type num_labels id2label label2id loss_type vocab_size decoder_vocab_size pad_token_id bos_token_id "
+    "eos_token_id sep_token_id decoder_start_token_id image_token_id image_token_index video_token_id "
+    "video_token_index tie_word_embeddings tie_encoder_decoder is_decoder is_encoder_decoder add_cross_attention "
+    "is_causal dtype torch_dtype max_position_embeddings max_length num_beams pruned_heads gradient_checkpointing "
+    "rope_scaling rope_parameters rope_theta partial_rotary_factor original_max_position_embeddings sliding_window "
+    "layer_types cache_implementation pretraining_tp chunk_size_feed_forward apply_spec_augment quantization_config "
+    "name_or_path architectures attention_type num_hidden_layers"
+)

@@ -1,0 +1,259 @@
+"""What a piece of code does besides computing values: what it writes, draws, prints or may fail at."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import enum
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rewriter.analysis import contracts, staging
+from rewriter.analysis.facts import CallSite, Facts, Store
+from rewriter.analysis.libraries import is_in_place
+from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.references import Config, External, Function, Instance, Nested
+from rewriter.analysis.signatures import argument_nodes, parameters_of
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
+
+_HARMLESS_HELPERS = contracts.words(
+    "truth opposite negate contains both either select where gated snapshot commit is_none is_some is_unset "
+    "unwrapped attention_mask is_tracing under_jax"
+)
+
+
+class Draws(enum.IntEnum):
+    NEVER = 0
+    IN_TRAINING = 1
+    ALWAYS = 2
+
+
+@dataclasses.dataclass
+class Effects:
+    stores: list[Store] = dataclasses.field(default_factory=list)
+    """The attribute writes that stand in the code itself."""
+    called_stores: dict[ast.Call, set[tuple[str, str]]] = dataclasses.field(default_factory=dict)
+    """For each call, the owner (as the caller spells it) and the name of each attribute that it writes."""
+    mutated: list[ast.expr] = dataclasses.field(default_factory=list)
+    """Expressions whose tensors or containers are changed in place."""
+    draws: Draws = Draws.NEVER
+    risky: bool = False
+    """It may fail for some values, or is costly, so it must not run needlessly."""
+    steep: bool = False
+    """If its result is not used, its gradient may be NaN and not zero."""
+    reads_weights: bool = False
+    """It reads tensors that are not in local variables."""
+    blockers: list[ast.AST] = dataclasses.field(default_factory=list)
+    """Places in the code itself that still read tensor values."""
+    units: set[Unit] = dataclasses.field(default_factory=set)
+    """All the functions that it calls, at any depth."""
+    obstacles: list[str] = dataclasses.field(default_factory=list)
+    """What no graph can do conditionally. Each completes the sentence "The branch ..."."""
+
+    @property
+    def writes(self) -> bool:
+        return bool(self.stores or self.called_stores or self.mutated)
+
+    @property
+    def may_run_needlessly(self) -> bool:
+        """Provided that its variables are cut off from gradients."""
+        return not (self.risky or self.draws or (self.steep and self.reads_weights))
+
+
+def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST]) -> Effects:
+    """The effects of the parts of `nodes` that some tracer runs."""
+    collector = _Collector(program, facts)
+    seen: set[ast.AST] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node in seen or facts.excluded.get(node) == contracts.TRACERS:
+            continue
+        if isinstance(node, ast.stmt) and node not in facts.excluded and node is not facts.function:
+            continue
+        seen.add(node)
+        collector.visit(node)
+        pending += ast.iter_child_nodes(node)
+        if isinstance(node, ast.Name):
+            pending += [
+                r.node for r in facts.value(node).references if isinstance(r, Nested) and r.node in facts.excluded
+            ]
+    collector.found.stores = [store for (node, _), store in facts.stores.items() if node in seen]
+    return collector.found
+
+
+def unit_effects(program: Program, unit: Unit) -> Effects:
+    key = ("effects", unit)
+    if key not in program.memo:
+        program.memo[key] = Effects(risky=True)  # What a recursive call sees.
+        if unit.facts is not None:
+            program.memo[key] = effects_of(program, unit.facts, unit.source.node.body)
+    return program.memo[key]
+
+
+def callee_units(program: Program, facts: Facts, node: ast.AST) -> Iterator[tuple[Function, Unit]]:
+    for callee in facts.callees.get(node, ()):
+        for layer in callee.function.layers:
+            if layer.source in program.units:
+                yield callee.function, program.units[layer.source]
+
+
+def is_log_call(facts: Facts, node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call):
+        return False
+    name = facts.external(node.func)
+    if name in contracts.LOG_FUNCTIONS:
+        return not any(keyword.arg == "file" and "std" not in ast.unparse(keyword.value) for keyword in node.keywords)
+    if not isinstance(node.func, ast.Attribute) or node.func.attr not in contracts.LOG_METHODS:
+        return False
+    owner = ast.unparse(node.func.value).rpartition(".")[2]
+    return name.startswith("logging.") or (not name and owner.strip("_").lower() in ("logger", "log"))
+
+
+def drawing_call(facts: Facts, node: ast.AST) -> str:
+    """`"sampler"` or `"dropout"` for a call that draws from torch's generator, else empty."""
+    site = facts.calls.get(node)  # type: ignore[call-overload]
+    if site is None:
+        return ""
+    names = [r.name for r in facts.value(site.node.func).references if isinstance(r, External)]
+    if any(name.startswith("torch.") and name.rpartition(".")[2] in contracts.DROPOUTS for name in names):
+        return "dropout"
+    of_tensor = site.name.startswith("torch.") or (not site.name and site.receiver and site.receiver.may_be(ARRAYS))
+    return "sampler" if of_tensor and site.operation.rstrip("_") in contracts.SAMPLERS else ""
+
+
+class _Collector:
+    def __init__(self, program: Program, facts: Facts) -> None:
+        self.program, self.facts, self.found = program, facts, Effects()
+
+    def visit(self, node: Any) -> None:
+        facts, found = self.facts, self.found
+        if node in facts.tests and node not in facts.guesses:
+            found.blockers.append(node)
+        if isinstance(node, ast.Call) and node in facts.calls:
+            self._call(facts.calls[node])
+        elif isinstance(node, ast.Attribute):
+            found.reads_weights |= facts.value(node).may_be(ARRAYS) and not facts.value(node.value).may_be(ARRAYS)
+            self._follow(node)
+        elif isinstance(node, ast.Subscript):
+            found.risky |= facts.value(node.slice).holds(DATA)
+            if not isinstance(node.ctx, ast.Load):
+                found.mutated.append(node.value)
+        elif isinstance(node, ast.BinOp):
+            self._arithmetic(node.op, node.left, node.right)
+        elif isinstance(node, ast.AugAssign):
+            self._arithmetic(node.op, node.target, node.value)
+            if facts.value(node.target).may_be(ARRAYS | UNSURE | Kind.CONTAINER):
+                found.mutated.append(node.target)
+        elif isinstance(node, (ast.Yield, ast.YieldFrom, ast.Await)):
+            found.obstacles.append("yields")
+        elif isinstance(node, (ast.Global, ast.Nonlocal)):
+            found.obstacles.append(f"writes the outer variable `{node.names[0]}`")
+
+    def _arithmetic(self, op: ast.operator, left: ast.expr, right: ast.expr) -> None:
+        varies = [self.facts.value(side).may_be(DATA | UNSURE) for side in (left, right)]
+        if isinstance(op, (ast.FloorDiv, ast.Mod)):
+            self.found.risky |= varies[1]
+        elif isinstance(op, ast.MatMult):
+            self.found.risky = True
+        elif isinstance(op, (ast.Mult, ast.Div, ast.Pow)):
+            by_constant = isinstance(op, (ast.Mult, ast.Div)) and isinstance(right, ast.Constant)
+            self.found.steep |= any(varies) and not by_constant
+            self.found.risky |= not isinstance(op, ast.Mult) and self.facts.value(right).may_be(Kind.HOST)
+
+    def _call(self, site: CallSite) -> None:
+        facts, found, name = self.facts, self.found, site.name
+        references = facts.value(site.node.func).references
+        if staging.reads_values(site):
+            found.blockers.append(site.node)
+        if name.startswith(contracts.OUTSIDE_WORLD):
+            found.obstacles.append(f"calls `{ast.unparse(site.node.func)}`, which no graph can do")
+        elif name.startswith(contracts.HOST_RANDOM):
+            found.obstacles.append("draws from a random generator that is not torch's")
+        elif name.startswith(f"{contracts.RUNTIME}."):
+            found.risky |= site.operation not in _HARMLESS_HELPERS or "guarded" in site.keywords
+            found.draws = max(found.draws, Draws.ALWAYS * (site.operation in ("draw", "drop")))  # type: ignore[arg-type]
+        elif name.startswith(("builtins.", "math.", "numpy.", "operator.", "typing.")):
+            found.risky |= any(value.may_be(DATA) for value in site.args) and name.startswith(("math.", "numpy."))
+        elif self._follow(site.node) or any(isinstance(target, (Nested, Config)) for target in references):
+            pass
+        elif name.startswith(contracts.STATIC_PREFIXES):
+            found.risky |= name in contracts.CHECKS
+        else:
+            self._unread_call(site, references)
+
+    def _unread_call(self, site: CallSite, references: frozenset[Any]) -> None:
+        found, receiver, operation = self.found, site.receiver, site.operation
+        owner = getattr(site.node.func, "value", None)
+        modules = [r for r in references if isinstance(r, Instance) or (isinstance(r, External) and r.built)]
+        if modules:
+            found.risky = found.reads_weights = True
+            found.draws = max(found.draws, Draws.IN_TRAINING if self._may_drop(modules) else Draws.NEVER)
+            return
+        if kind := drawing_call(self.facts, site.node):
+            flag = next((k.value for k in site.node.keywords if k.arg == "training"), None)
+            flag = site.node.args[2] if len(site.node.args) > 2 else flag
+            follows_mode = kind == "dropout" and flag is not None and not isinstance(flag, ast.Constant)
+            found.draws = max(found.draws, Draws.IN_TRAINING if follows_mode else Draws.ALWAYS)
+        found.mutated += [keyword.value for keyword in site.node.keywords if keyword.arg == "out"]
+        if site.name:
+            in_place = is_in_place(operation) or "inplace" in site.keywords
+            found.mutated += site.node.args[:1] if in_place else []
+        elif receiver is not None and owner is not None:
+            is_container = not receiver.only(ARRAYS | Kind.NONE | Kind.UNBOUND)
+            if is_in_place(operation) or (is_container and operation in contracts.CONTAINER_WRITES):
+                found.mutated.append(owner)
+                found.risky |= receiver.may_be(UNSURE)
+            if operation == "register_buffer" or not receiver.may_be(DATA | UNSURE):
+                return
+        operation = operation.rstrip("_")
+        found.steep |= operation in contracts.STEEP
+        cheap = (contracts.GENTLE, contracts.STEEP, contracts.STATIC_MEMBERS, contracts.STATIC_FUNCTIONS)
+        found.risky |= not any(operation in table for table in (*cheap, contracts.SHAPE_FUNCTIONS))
+        found.risky |= any(value.may_be(Kind.RAGGED) for value in site.inputs) or "rounding_mode" in site.keywords
+
+    def _may_drop(self, modules: list[Any]) -> bool:
+        names = [getattr(m, "name", None) or getattr(m.cls, "__name__", "") for m in modules]
+        known = contracts.DROPOUTS | contracts.MODULE_CONTAINERS | contracts.DROPS_INSIDE
+        return any(name.rpartition(".")[2] in known for name in names)
+
+    def _follow(self, node: Any) -> bool:
+        """Add the effects of the functions that `node` calls. Returns whether it calls any."""
+        called = list(callee_units(self.program, self.facts, node))
+        for function, unit in called:
+            inner, found = unit_effects(self.program, unit), self.found
+            found.units |= inner.units | {unit}
+            if unit.source is not function.layers[-1].source and not inner.stores and not inner.called_stores:
+                continue  # A decorator that only passes the call on.
+            found.draws = max(found.draws, inner.draws)
+            found.risky |= inner.risky
+            found.steep |= inner.steep
+            found.reads_weights |= inner.reads_weights
+            found.obstacles += [f"calls `{unit.source.qualname}`, which {reason}" for reason in inner.obstacles[:1]]
+            if isinstance(node, ast.Call) and unit.facts is not None:
+                self._translate(node, function, unit, unit.facts, inner)
+        return bool(called)
+
+    def _translate(self, node: ast.Call, function: Function, unit: Unit, facts: Facts, inner: Effects) -> None:
+        """Spell what a callee writes in the caller's terms."""
+        signature = unit.source.node.args
+        passed = argument_nodes(signature, node, function.receiver is not None)
+        if function.receiver is not None and parameters_of(signature):
+            is_method = any(isinstance(r, Function) for r in self.facts.value(node.func).references)
+            passed[parameters_of(signature)[0].arg] = (
+                getattr(node.func, "value", node.func) if is_method else node.func
+            )
+        written = {(ast.unparse(store.owner), store.name) for store in inner.stores if _outlives(facts, store)}
+        for owner, name in written.union(*inner.called_stores.values()):
+            root, dot, rest = owner.partition(".")
+            spelled = ast.unparse(passed[root]) + dot + rest if root in passed else "?"
+            self.found.called_stores.setdefault(node, set()).add((spelled, name))
+        for token in {token for target in inner.mutated for token in facts.value(target).storage}:
+            if token in passed:
+                self.found.mutated.append(passed[token])
+            elif isinstance(token, str) and "." in token and facts is not self.facts:
+                self.found.obstacles.append(f"calls `{unit.source.qualname}`, which changes `{token}` in place")
+
+
+def _outlives(facts: Facts, store: Store) -> bool:
+    return any(isinstance(target, Instance) and target.is_module for target in facts.value(store.owner).references)

@@ -1,0 +1,174 @@
+"""One eager run on example inputs, watched for what the text cannot show. It leaves the model as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import random
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rewriter.analysis import contracts
+from rewriter.analysis.program import Evidence
+from rewriter.analysis.values import NOTHING, STATIC, UNKNOWN, Kind, Place, Value, container_of, join, join_all
+from rewriter.errors import UsageError
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def as_call(example: Any) -> Call:
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if isinstance(example, (tuple, list, torch.Tensor)):
+        return (example,) if isinstance(example, torch.Tensor) else tuple(example), {}
+    kind = type(example).__name__
+    raise UsageError(f"example_inputs must be a dict of keyword arguments or a tuple of positional ones, not {kind}")
+
+
+def observe(model: torch.nn.Module, example: Any) -> Evidence:
+    watcher = _Watcher()
+    for with_gradients in (False, True):  # A forward pass may itself take gradients.
+        try:
+            with trial(model), torch.set_grad_enabled(with_gradients), watcher.watching():
+                run_copy(model, example)
+            break
+        except UsageError:
+            raise
+        except Exception as error:
+            if any(parameter.is_meta for parameter in model.parameters()):
+                break  # With no values to read, the run ends at the first read. What it showed so far holds.
+            if with_gradients:
+                raise UsageError(f"the model fails on example_inputs: {type(error).__name__}: {error}") from error
+    return Evidence(watcher.arguments, frozenset(watcher.tested))
+
+
+def run_copy(model: torch.nn.Module, example: Any) -> Any:
+    """Call the model on a copy of the example, which a call may change."""
+    args, kwargs = as_call(example)
+    tensors = [leaf for leaf in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    args, kwargs = copy.deepcopy((args, kwargs), {id(tensor): tensor.detach().clone() for tensor in tensors})
+    return model(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def trial(model: torch.nn.Module) -> Iterator[None]:
+    """Undo whatever the block does to the model and to the random generators. Forward hooks do not run."""
+    holders: list[tuple[Any, Any]] = []
+    tensors: list[torch.Tensor] = []
+    _collect(model, holders, tensors, set(), 0)
+    contents = [
+        (t, t.data, None if isinstance(t, torch.nn.Parameter) or t.is_meta else t.detach().clone()) for t in tensors
+    ]
+    guard = _WeightGuard({_address(t) for t, _, saved in contents if saved is None and not t.is_meta})
+    states = random.getstate(), np.random.get_state()
+    try:
+        for module in model.modules():
+            module._forward_hooks.clear()
+        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        with torch.random.fork_rng(devices=devices), torch.compiler.set_stance("force_eager"), guard:
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        for holder, items in holders:
+            holder.clear()
+            (holder.extend if isinstance(holder, list) else holder.update)(items)
+        for tensor, saved in guard.saved[::-1]:
+            tensor.data.copy_(saved)
+        for tensor, data, saved in contents:
+            tensor.data = data
+            if saved is not None and not torch.equal(data, saved):
+                data.copy_(saved)
+
+
+def _collect(thing: Any, holders: list[Any], tensors: list[torch.Tensor], seen: set[int], depth: int) -> None:
+    if id(thing) in seen or depth > 4 or isinstance(thing, (type, types.ModuleType, types.FunctionType, str, int)):
+        return
+    seen.add(id(thing))
+    if type(thing) in (torch.Tensor, torch.nn.Parameter):
+        tensors += [thing] if thing.layout == torch.strided else []
+    elif isinstance(thing, torch.nn.Module):
+        _collect(vars(thing), holders, tensors, seen, 0)
+    elif type(thing).__module__ in ("builtins", "collections") and isinstance(thing, (dict, list, set, tuple)):
+        holders += [] if isinstance(thing, tuple) else [(thing, thing.copy())]
+        for item in list(thing.values() if isinstance(thing, dict) else thing):
+            _collect(item, holders, tensors, seen, depth + 1)
+    elif isinstance(thing, types.SimpleNamespace) or not type(thing).__module__.startswith(("torch", "logging")):
+        _collect(getattr(thing, "__dict__", None), holders, tensors, seen, depth + 1)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class _WeightGuard(TorchFunctionMode):
+    """Saves a weight just before an operation changes it in place, so that the others need no copy."""
+
+    def __init__(self, addresses: set[int]) -> None:
+        super().__init__()
+        self.addresses = addresses
+        self.saved: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        writes = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__setitem")))
+        targets = [*args[:1]] if writes else [args[1]] if kwargs.get("max_norm") else [kwargs.get("out")]
+        for target in targets:
+            if type(target) in (torch.Tensor, torch.nn.Parameter) and target.layout == torch.strided:
+                if _address(target) in self.addresses:
+                    self.saved.append((target.detach(), target.detach().clone()))
+        return func(*args, **kwargs)
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.arguments: dict[Place, dict[str, Value]] = {}
+        self.tested: set[Place] = set()
+        self._is_read: dict[types.CodeType, bool] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        earlier = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            with self:
+                yield
+        finally:
+            sys.setprofile(earlier)
+
+    def _reads(self, frame: types.FrameType) -> bool:
+        if frame.f_code not in self._is_read:
+            self._is_read[frame.f_code] = not contracts.is_opaque(frame.f_globals.get("__name__") or "")
+        return self._is_read[frame.f_code]
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        code = frame.f_code
+        if event == "call" and self._reads(frame) and not code.co_flags & inspect.CO_GENERATOR:
+            seen, variables = self.arguments.setdefault((code.co_filename, code.co_firstlineno), {}), frame.f_locals
+            for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+                if (value := _described(variables.get(name))) is not UNKNOWN:
+                    seen[name] = join(seen.get(name, NOTHING), value)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("__bool__", "__contains__"):
+            frame = sys._getframe(1)
+            while frame.f_back is not None and not self._reads(frame):
+                frame = frame.f_back
+            self.tested.add((frame.f_code.co_filename, frame.f_lineno))
+        return func(*args, **(kwargs or {}))
+
+
+def _described(thing: Any, depth: int = 0) -> Value:
+    if isinstance(thing, torch.Tensor):
+        return Value(Kind.TENSOR, fed=True)
+    if type(thing) in (tuple, list) and thing and depth < 2:
+        return container_of(join_all(_described(item, depth + 1) for item in thing[:8]))
+    return Value(Kind.NONE) if thing is None else STATIC if isinstance(thing, (bool, int, float, str)) else UNKNOWN

@@ -1,0 +1,431 @@
+"""Evaluates expressions to what is known of them."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import dataclasses
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rewriter.analysis import contracts, libraries, staging
+from rewriter.analysis.facts import Facts, Variables
+from rewriter.analysis.references import Config, External, Function, Instance, Nested
+from rewriter.analysis.values import (
+    ARRAYS,
+    DATA,
+    HOST,
+    NONE,
+    NOTHING,
+    NUMBERS,
+    STATIC,
+    UNKNOWN,
+    UNSURE,
+    Kind,
+    Place,
+    Value,
+    choose,
+    constant,
+    container_of,
+    join,
+    join_all,
+    reference,
+    tuple_of,
+)
+
+if TYPE_CHECKING:
+    from rewriter.analysis.program import Program, Unit
+
+_COMPARISONS = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Is: lambda a, b: type(a) is type(b) and a == b,
+    ast.IsNot: lambda a, b: type(a) is not type(b) or a != b,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda a, b: a in b,
+    ast.NotIn: lambda a, b: a not in b,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Path:
+    """What holds on one way through a function."""
+
+    variables: Variables
+    excluded: frozenset[str] = frozenset()
+    decided: bool = False
+    """Whether tensor values decide that this way is taken."""
+
+
+class Evaluator:
+    """The expression half of the interpreter. `statements.Interpreter` completes it."""
+
+    def __init__(self, program: Program, unit: Unit, facts: Facts, origins: list[int] | None) -> None:
+        self.program, self.unit, self.facts, self.origins = program, unit, facts, origins
+        self.path = Path({}, unit.excluded)
+        self.nested: dict[ast.AST, bool] = {}
+        """Each nested function, and whether a call to it was seen."""
+
+    def call(self, node: ast.Call) -> Value:
+        raise NotImplementedError
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        raise NotImplementedError
+
+    def call_property(self, node: ast.AST, function: Function) -> Value:
+        raise NotImplementedError
+
+    def place(self, node: Any) -> Place:
+        return self.unit.source.module.path, node.lineno if self.origins is None else self.origins[node.lineno]
+
+    def bind(self, name: str, value: Value) -> None:
+        self.path = Path({**self.path.variables, name: value}, self.path.excluded, self.path.decided)
+
+    @contextlib.contextmanager
+    def along(self, path: Path) -> Iterator[None]:
+        before, self.path = self.path, path
+        try:
+            yield
+        finally:
+            self.path = before
+
+    def mark(self, node: ast.AST) -> None:
+        excluded = self.facts.excluded
+        excluded[node] = excluded[node] & self.path.excluded if node in excluded else self.path.excluded
+
+    def record(self, node: ast.AST, value: Value) -> Value:
+        self.mark(node)
+        self.facts.values[node] = join(self.facts.values.get(node, NOTHING), value)
+        return value
+
+    def evaluate(self, node: ast.expr) -> Value:
+        handler = getattr(self, f"_{type(node).__name__}", self._other)
+        return self.record(node, handler(node))
+
+    # Tests
+
+    def test(self, node: ast.expr) -> Value:
+        """Evaluate an expression whose truth is asked for."""
+        value = self.record(node, self._BoolOp(node, True)) if isinstance(node, ast.BoolOp) else self.evaluate(node)
+        if isinstance(node, ast.BoolOp):
+            parts = [part for part in node.values if part in self.facts.tests]
+            decided, guess = bool(parts), all(part in self.facts.guesses for part in parts)
+        elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            decided, guess = node.operand in self.facts.tests, node.operand in self.facts.guesses
+        else:
+            # `if cache:` and `if mask:` ask whether something was passed, whatever its annotation says.
+            is_bare = isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))
+            presence = is_bare and value.may_be(Kind.NONE | Kind.CONTAINER) and not value.may_be(Kind.HOST)
+            sure = (value.may_be(DATA) and not presence) or (value.may_be(UNSURE | DATA) and self._seen_tested(node))
+            guess = not sure and value.may_be(Kind.INPUT) and not presence
+            decided = sure or guess
+        if decided and "compile" in self.path.excluded:
+            self.facts.guarded_tests.update([] if guess else [node])
+        elif decided:
+            self.facts.tests.add(node)
+            (self.facts.guesses.add if guess else self.facts.guesses.discard)(node)
+        return value
+
+    def _seen_tested(self, node: ast.expr) -> bool:
+        return self.place(node) in self.program.evidence.tested
+
+    def split(self, node: ast.expr, value: Value) -> tuple[Path | None, Path | None]:
+        """The ways on which the evaluated test `node` is true and false. `None` for one that cannot be taken."""
+        known = value.known_truth() if self.program.world.is_live or isinstance(node, ast.Constant) else None
+        decided = self.path.decided or self.decides(node, value)
+        true, false = (
+            Path(self._narrowed(node, side, self.path.variables), self.path.excluded | kept_away, decided)
+            for side, kept_away in ((True, value.false_under), (False, value.true_under))
+        )
+        return None if known is False else true, None if known is True else false
+
+    def decides(self, node: ast.expr, value: Value) -> bool:
+        """Whether a compiled model has to choose by tensor values here."""
+        return node in self.facts.tests and "compile" not in value.false_under | value.true_under
+
+    def _narrowed(self, node: ast.expr, truth: bool, variables: Variables) -> Variables:
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return self._narrowed(node.operand, not truth, variables)
+        if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And) == truth:
+            for part in node.values:
+                variables = self._narrowed(part, truth, variables)
+            return variables
+        subject, kind = None, Kind.NONE
+        match node:
+            case ast.Compare(left=ast.Name() as name, ops=[ast.Is() | ast.IsNot() as op], comparators=[other]):
+                if isinstance(other, ast.Constant) and other.value is None:
+                    subject, truth = name, truth == isinstance(op, ast.Is)
+            case ast.Call(func=function, args=[ast.Name() as name, *rest]):
+                callee = self.facts.external(function)
+                if callee in (f"{contracts.RUNTIME}.is_none", f"{contracts.RUNTIME}.is_some"):
+                    subject, truth = name, truth == callee.endswith("none")
+                elif callee == "torch.is_tensor" or (callee == "builtins.isinstance" and self._is_tensor_class(rest)):
+                    subject, kind = name, ARRAYS
+                elif callee == "builtins.isinstance" and truth and ast.unparse(rest[0]) in ("int", "float", "str"):
+                    subject, kind, truth = name, ARRAYS | UNSURE | Kind.CONTAINER | Kind.NONE, False
+        if subject is None or subject.id not in variables:
+            return variables
+        value = variables[subject.id]
+        if truth and kind is Kind.NONE:
+            value = NONE.but(optional=value.optional)
+        elif truth:
+            value = Value(value.kind & ARRAYS or Kind.TENSOR, fed=value.fed, storage=value.storage)
+        elif value.kind:
+            options = None if value.constants is None else value.constants - ({None} if Kind.NONE in kind else set())
+            value = value.but(kind=value.kind & ~kind or Kind.STATIC, constants=options or None)
+        return {**variables, subject.id: value}
+
+    def _is_tensor_class(self, nodes: list[ast.expr]) -> bool:
+        return bool(nodes) and self.facts.external(nodes[0]) == "torch.Tensor"
+
+    # Names, attributes and items
+
+    def _Name(self, node: ast.Name) -> Value:
+        if node.id in self.path.variables:
+            return self.path.variables[node.id]
+        found = self.program.free_variable(self.unit, node.id)
+        return found or (reference(External(f"builtins.{node.id}")) if hasattr(builtins, node.id) else UNKNOWN)
+
+    def _Attribute(self, node: ast.Attribute) -> Value:
+        if isinstance(node.value, ast.Call) and getattr(node.value.func, "id", "") == "super":
+            self.evaluate(node.value)
+            return self.program.inherited(self.unit, node.attr)
+        return self.attribute(node, node.value, self.evaluate(node.value), node.attr) or UNKNOWN
+
+    def attribute(self, node: ast.expr, owner_node: ast.expr, owner: Value, name: str) -> Value | None:
+        """`None` where the owner is known not to have it."""
+        if not owner.kind:
+            return NOTHING
+        found: list[Value | None] = []
+        for target in owner.references:
+            if isinstance(target, External):
+                found.append(_external_attribute(target, name))
+            elif isinstance(target, Config):
+                found.append(reference(target))
+            elif not isinstance(target, Nested):
+                found.append(self.program.attribute(self.unit, target, name))
+            if isinstance(target, Instance):
+                self.facts.loads[node, name] = owner_node
+        if not found or owner.may_be(DATA | UNSURE):
+            found.append(staging.attribute_result(owner, name) or libraries.attribute_result(owner, name))
+        if all(value is None for value in found):
+            return None
+        value = join_all(value or Value(Kind.UNBOUND) for value in found)
+        getters = [r for r in value.references if isinstance(r, Function) and r.is_property]
+        if getters:
+            return join_all(self.call_property(node, getter) for getter in getters)
+        if value.may_be(ARRAYS | Kind.CONTAINER | Kind.UNKNOWN) and not value.storage:
+            return value.but(storage=frozenset([f"{ast.unparse(owner_node)}.{name}"]))
+        return value
+
+    def _Subscript(self, node: ast.Subscript) -> Value:
+        container, index = self.evaluate(node.value), self.evaluate(node.slice)
+        if (staged := staging.subscript_result(node, container, index)) is not None:
+            return staged
+        if isinstance(node.slice, ast.Slice) and container.may_be(Kind.CONTAINER):
+            return container.but(items=None, element=self.element(container), constants=None, storage=frozenset())
+        positions = [option for option in index.constants or () if isinstance(option, int)]
+        if container.items and len(positions) == 1 and -len(container.items) <= positions[0] < len(container.items):
+            return join(container.items[positions[0]], self.element(container.but(items=()), index))
+        if container.constants is not None and container.names() and not positions:
+            return STATIC if isinstance(node.slice, ast.Slice) else NOTHING  # A string takes no other key.
+        result = self.element(container, index)
+        return result.but(fed=True) if index.is_fed() and result.kind else result
+
+    def element(self, container: Value, key: Value | None = None) -> Value:
+        """An item of `container`."""
+        if key is None and (staged := staging.iteration_result(container)) is not None:
+            return staged
+        found = [self.program.world.item(target, key) for target in container.references]
+        values = [*container.parts(), *(value for value in found if value is not None)]
+        if kind := container.kind & (DATA | UNSURE):
+            values.append(Value(kind, fed=container.fed, storage=container.storage))
+        if not values and container.may_be(NUMBERS):
+            return Value(container.kind & NUMBERS)
+        return join_all(values)
+
+    def _Slice(self, node: ast.Slice) -> Value:
+        return libraries.combined(STATIC, *(self.evaluate(end) for end in (node.lower, node.upper, node.step) if end))
+
+    # Literals
+
+    def _Constant(self, node: ast.Constant) -> Value:
+        return constant(node.value)
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> Value:
+        parts = [self.evaluate(part) for part in node.values]
+        options = [part.constants or () for part in parts]
+        if not all(options) or len(parts) > 4 or any(getattr(part, "format_spec", None) for part in node.values):
+            return STATIC
+        return constant(*("".join(map(str, pieces)) for pieces in itertools.product(*options)))
+
+    def _FormattedValue(self, node: ast.FormattedValue) -> Value:
+        return self.evaluate(node.value)
+
+    def _Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
+        items = [self.evaluate(item) for item in node.elts]
+        if isinstance(node, ast.Tuple) and not any(isinstance(item, ast.Starred) for item in node.elts):
+            return tuple_of(items)
+        return container_of(join_all(items))
+
+    _List = _Set = _Tuple
+
+    def _Starred(self, node: ast.Starred) -> Value:
+        return self.element(self.evaluate(node.value))
+
+    def _Dict(self, node: ast.Dict) -> Value:
+        entries = [
+            (key and self.evaluate(key), self.evaluate(v)) for key, v in zip(node.keys, node.values, strict=True)
+        ]
+        return container_of(join_all(value if key else self.element(value) for key, value in entries))
+
+    def _ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
+        with self.along(self.path):
+            for loop in node.generators:
+                self.assign(loop.target, self.element(self.evaluate(loop.iter)))
+                for test in loop.ifs:
+                    self.path = self.split(test, self.test(test))[0] or self.path
+            if isinstance(node, ast.DictComp):
+                self.evaluate(node.key)
+            return container_of(self.evaluate(node.value if isinstance(node, ast.DictComp) else node.elt))
+
+    _SetComp = _GeneratorExp = _DictComp = _ListComp
+
+    def _Lambda(self, node: ast.Lambda) -> Value:
+        self.nested.setdefault(node, False)
+        return reference(Nested(node))
+
+    # Operators
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Value:
+        value = self.evaluate(node.value)
+        self.assign(node.target, value)
+        return value
+
+    def _Call(self, node: ast.Call) -> Value:
+        return self.call(node)
+
+    def _BinOp(self, node: ast.BinOp) -> Value:
+        return self.arithmetic(node.op, self.evaluate(node.left), self.evaluate(node.right))
+
+    def arithmetic(self, op: ast.operator, left: Value, right: Value) -> Value:
+        sides = (left, right)
+        if any(s.only(Kind.CONTAINER | Kind.NONE | Kind.UNBOUND) and s.may_be(Kind.CONTAINER) for s in sides):
+            if not any(side.only(ARRAYS) for side in sides):
+                return container_of(join_all(self.element(s) for s in sides if s.may_be(Kind.CONTAINER | UNSURE)))
+        if isinstance(op, ast.Add) and left.names() and right.names():
+            return constant(*(a + b for a in left.names() for b in right.names()))
+        result = libraries.combined(left, right)
+        if isinstance(op, ast.BitOr) and left.true_under | right.true_under:
+            return STATIC.but(true_under=left.true_under | right.true_under)
+        return result
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Value:
+        if not isinstance(node.op, ast.Not):
+            value = self.evaluate(node.operand)
+            if isinstance(node.op, ast.USub) and isinstance(getattr(node.operand, "value", None), (int, float)):
+                return constant(-node.operand.value)  # type: ignore[attr-defined]
+            return libraries.combined(value)
+        value = self.test(node.operand)
+        known = value.known_truth()
+        result = HOST if node.operand in self.facts.tests else STATIC if known is None else constant(not known)
+        if value.only(NUMBERS) and value.may_be(Kind.SHAPE):
+            result = Value(Kind.SHAPE)
+        return result.but(true_under=value.false_under, false_under=value.true_under)
+
+    def _Compare(self, node: ast.Compare) -> Value:
+        operands = [self.evaluate(operand) for operand in (node.left, *node.comparators)]
+        left, right, op = operands[0], operands[1], node.ops[0]
+        options = right.constants
+        if isinstance(op, (ast.In, ast.NotIn)) and isinstance(node.comparators[0], (ast.Tuple, ast.List, ast.Set)):
+            members = join_all(right.parts()).constants
+            exact = all(isinstance(member, ast.Constant) for member in node.comparators[0].elts)
+            options = frozenset([members]) if members and exact else None
+        if len(node.ops) == 1 and left.constants and options:
+            with contextlib.suppress(TypeError):
+                return constant(*(_COMPARISONS[type(op)](a, b) for a in left.constants for b in options))
+        if isinstance(op, (ast.Is, ast.IsNot)):
+            decided = left.optional and left.may_be(Kind.NONE) and right.only(Kind.NONE)
+            return HOST if decided else STATIC
+        if isinstance(op, (ast.In, ast.NotIn)):
+            is_key = bool(left.names()) or right.may_be(Kind.CONTAINER) and not left.only(DATA)
+            if not is_key and (left.only(DATA) or right.may_be(DATA)):
+                return HOST
+            return Value(Kind.INPUT) if not is_key and right.may_be(Kind.INPUT) else STATIC
+        if any(operand.names() or operand.only(Kind.NONE) for operand in operands):
+            return STATIC
+        return libraries.combined(
+            *(join_all(side.parts()) if side.only(Kind.CONTAINER) and side.parts() else side for side in operands)
+        )
+
+    def _BoolOp(self, node: ast.BoolOp, is_test: bool = False) -> Value:
+        conjunction = isinstance(node.op, ast.And)
+        values: list[Value] = []
+        start, stops = self.path, False
+        for part in node.values:
+            value = self.test(part) if is_test or part is not node.values[-1] else self.evaluate(part)
+            true, false = self.split(part, value)
+            onward, back = (true, false) if conjunction else (false, true)
+            if back is not None or part is node.values[-1]:
+                values.append(value if part is node.values[-1] else _short_circuited(value, not conjunction))
+            if onward is None:
+                stops = True
+                break
+            self.path = onward
+        assigned = {n.target.id for n in ast.walk(node) if isinstance(n, ast.NamedExpr)}
+        kept = {name: value for name, value in self.path.variables.items() if name in assigned}
+        self.path = dataclasses.replace(start, variables={**start.variables, **kept}) if kept else start
+        return self._joined_operands(node, values, stops, is_test)
+
+    def _joined_operands(self, node: ast.BoolOp, values: list[Value], stops: bool, is_test: bool) -> Value:
+        conjunction = isinstance(node.op, ast.And)
+        result = join_all(values)
+        # `x is not None and is_tracing(x)` is as good a guard for the values of `x` as the call alone.
+        parts = [self.facts.value(part) for part in node.values if not (conjunction and _is_presence_test(part))]
+        true_under = [part.true_under for part in parts] or [frozenset()]
+        false_under = [part.false_under for part in parts] or [frozenset()]
+        some, every = frozenset.union, frozenset.intersection
+        return result.but(
+            constants=frozenset([not conjunction]) if stops and is_test else result.constants,
+            true_under=(every if conjunction else some)(*true_under),
+            false_under=(some if conjunction else every)(*false_under),
+        )
+
+    def _IfExp(self, node: ast.IfExp) -> Value:
+        test = self.test(node.test)
+        sides = []
+        for path, arm in zip(self.split(node.test, test), (node.body, node.orelse), strict=True):
+            with self.along(path or self.path):
+                sides.append(NOTHING if path is None else self.evaluate(arm))
+        return choose(*sides, self.place(node)) if self.decides(node.test, test) else join(*sides)  # type: ignore[call-arg]
+
+    def _other(self, node: ast.expr) -> Value:
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr):
+                self.evaluate(child)
+        return UNKNOWN
+
+
+def _external_attribute(target: External, name: str) -> Value:
+    if (target.name, name) == (contracts.RUNTIME, "UNBOUND"):
+        return Value(Kind.UNBOUND)
+    if not target.built:
+        return reference(External(f"{target.name}.{name}"))
+    return Value(Kind.TENSOR) if name in ("weight", "bias") else STATIC
+
+
+def _short_circuited(value: Value, truth: bool) -> Value:
+    """An operand of `and` or `or`, given that it ends the evaluation."""
+    options = None if value.constants is None else frozenset(c for c in value.constants if bool(c) == truth)
+    kind = value.kind & ~Kind.NONE if truth else value.kind
+    return value.but(kind=kind, constants=options or None) if kind else NOTHING
+
+
+def _is_presence_test(node: ast.expr) -> bool:
+    return isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.IsNot)

@@ -1,0 +1,92 @@
+"""The result of analysing one function."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from typing import Any
+
+from rewriter.analysis.references import External, Function, Route
+from rewriter.analysis.values import NOTHING, UNKNOWN, Value
+
+Variables = dict[str, Value]
+"""Never changed in place, so a reference to one is a snapshot."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """A write to an attribute, through `=`, `setattr` or `register_buffer`."""
+
+    node: ast.AST
+    owner: ast.expr
+    name: str
+    """A glob pattern where the name is computed."""
+    value: Value
+    decided: bool
+    """Whether tensor values decide that it runs."""
+    accumulates: bool
+    """Whether the new value is computed from the old one, as in `self.steps += 1`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Callee:
+    function: Function
+    route: Route
+
+
+@dataclasses.dataclass(frozen=True)
+class CallSite:
+    """A call, with its arguments evaluated."""
+
+    node: ast.Call
+    name: str
+    """The dotted name of a library function, such as `torch.where` or `builtins.len`, else empty."""
+    receiver: Value | None
+    """For `receiver.method(...)`."""
+    args: tuple[Value, ...]
+    keywords: dict[str, Value]
+    open_ended: bool
+    """Whether `*args` or `**kwargs` may pass more."""
+
+    @property
+    def operation(self) -> str:
+        """The last name: `where` for `torch.where(...)` and for `x.where(...)`."""
+        return self.name.rpartition(".")[2] or getattr(self.node.func, "attr", "")
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        own = () if self.name or self.receiver is None else (self.receiver,)
+        return (*own, *self.args, *self.keywords.values())
+
+
+@dataclasses.dataclass
+class Facts:
+    """Code that cannot run with the model's present settings appears in none of these tables."""
+
+    function: ast.FunctionDef
+    excluded: dict[Any, frozenset[str]] = dataclasses.field(default_factory=dict)
+    """For each statement and expression, the tracers that a guard keeps away from it."""
+    values: dict[ast.AST, Value] = dataclasses.field(default_factory=dict)
+    tests: set[ast.expr] = dataclasses.field(default_factory=set)
+    """Expressions whose truth is asked for, and depends on tensor values."""
+    guesses: set[ast.expr] = dataclasses.field(default_factory=set)
+    """Those of `tests` that rest only on an input being a tensor."""
+    guarded_tests: set[ast.expr] = dataclasses.field(default_factory=set)
+    """Like `tests`, for those that a guard keeps away from torch.compile."""
+    before: dict[ast.stmt, Variables] = dataclasses.field(default_factory=dict)
+    after: dict[ast.stmt, Variables] = dataclasses.field(default_factory=dict)
+    calls: dict[ast.Call, CallSite] = dataclasses.field(default_factory=dict)
+    callees: dict[ast.AST, set[Callee]] = dataclasses.field(default_factory=dict)
+    stores: dict[tuple[ast.AST, str], Store] = dataclasses.field(default_factory=dict)
+    loads: dict[tuple[ast.AST, str], ast.expr] = dataclasses.field(default_factory=dict)
+    """Each read of an attribute of an instance, by node and name pattern, and the expression for the instance."""
+    result: Value = NOTHING
+
+    def value(self, node: ast.AST) -> Value:
+        return self.values.get(node, UNKNOWN)
+
+    def external(self, node: ast.AST) -> str:
+        """The dotted name of the library object that `node` is, else empty."""
+        references = self.value(node).references
+        target = next(iter(references)) if len(references) == 1 else None
+        return target.name if isinstance(target, External) and not target.built else ""

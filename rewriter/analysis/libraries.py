@@ -1,0 +1,123 @@
+"""The results of operators, built-ins and tensor operations."""
+
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis import contracts
+from rewriter.analysis.facts import CallSite
+from rewriter.analysis.references import External
+from rewriter.analysis.values import (
+    ARRAYS,
+    DATA,
+    NOTHING,
+    SHAPE,
+    STATIC,
+    UNKNOWN,
+    UNSURE,
+    Kind,
+    Value,
+    container_of,
+    join_all,
+    reference,
+)
+
+_RANKED = (Kind.RAGGED, Kind.TENSOR, Kind.HOST, Kind.INPUT, Kind.UNKNOWN, Kind.SHAPE)
+_STATIC_BUILTINS = contracts.words("isinstance issubclass callable type id hasattr str repr format print setattr")
+SIZES = container_of(SHAPE)
+
+
+def combined(*operands: Value) -> Value:
+    """The result of arithmetic or a comparison."""
+    if not all(operand.kind for operand in operands):
+        return NOTHING
+    kind = next((kind for kind in _RANKED if any(operand.may_be(kind) for operand in operands)), Kind.STATIC)
+    return Value(kind, fed=any(operand.is_fed() for operand in operands))
+
+
+def tensor_result(call: CallSite) -> Value:
+    """The result of a torch function, a tensor's method, or one of torch's own modules."""
+    operation, inputs = call.operation, call.inputs
+    if operation in contracts.STATIC_FUNCTIONS | contracts.STATIC_MEMBERS or (operation == "type" and len(inputs) < 2):
+        return STATIC
+    if operation in contracts.SHAPE_FUNCTIONS:
+        is_number = operation in ("numel", "nelement") or operation.startswith("sym_") or len(inputs) > 1
+        return SHAPE if is_number else SIZES
+    sources = inputs[1:] if operation in contracts.LIKES else inputs[:1] if operation in contracts.CASTS else inputs
+    shares = operation in contracts.VIEWS | contracts.PASS_THROUGH or is_in_place(operation)
+    result = Value(
+        Kind.RAGGED if any(source.holds(Kind.RAGGED) for source in inputs[:1]) else Kind.TENSOR,
+        fed=any(source.is_fed() for source in sources) or operation in contracts.SAMPLERS,
+        storage=inputs[0].storage if shares and inputs else frozenset(),
+    )
+    return container_of(result) if operation in contracts.SEQUENCE_RESULTS else result
+
+
+def is_in_place(operation: str) -> bool:
+    return operation.endswith("_") and not operation.endswith("__") and operation != "requires_grad_"
+
+
+def external_result(call: CallSite) -> Value:
+    name, operation = call.name, call.operation
+    if name in contracts.GUARDS:
+        return STATIC.but(true_under=contracts.GUARDS[name])
+    if name in contracts.NEVER_WHEN_TRACED:
+        return STATIC.but(false_under=contracts.TRACERS)
+    if operation in contracts.LOGGER_FACTORIES:
+        return reference(External(contracts.LOGGER))
+    if name.startswith(contracts.STATIC_PREFIXES):
+        return STATIC
+    if name.startswith("torch.nn.") and operation[:1].isupper() and operation not in contracts.TENSOR_CLASSES:
+        built = reference(External(name, built=True))
+        if operation not in contracts.MODULE_CONTAINERS:
+            return built
+        members = join_all(part for value in call.inputs for part in value.parts() or (value,))
+        return built.but(kind=Kind.STATIC | Kind.CONTAINER, element=members if members.kind else UNKNOWN)
+    if name.startswith(contracts.ARRAY_PACKAGES):
+        return tensor_result(call)
+    if name in ("copy.copy", "copy.deepcopy", "typing.cast") and call.args:
+        return call.args[-1 if operation == "cast" else 0].but(storage=frozenset())
+    if name.startswith(("math.", "numpy.", "operator.", "builtins.", "os.", *contracts.HOST_RANDOM)):
+        if name.startswith("builtins.") and operation in _STATIC_BUILTINS:
+            return STATIC
+        return combined(STATIC, *(part for value in call.inputs for part in value.parts() or (value,)))
+    return UNKNOWN.but(fed=any(value.is_fed() for value in call.inputs))
+
+
+def method_result(call: CallSite, receiver: Value) -> Value:
+    """The result of a method whose source is not read."""
+    operation = call.operation
+    if receiver.may_be(ARRAYS) or (receiver.may_be(UNSURE) and operation in contracts.TENSOR_METHODS):
+        return tensor_result(call)
+    if operation in contracts.SHAPE_FUNCTIONS | contracts.STATIC_MEMBERS:
+        return tensor_result(call)
+    if receiver.only(Kind.STATIC | Kind.NONE) and not any(value.holds(DATA | UNSURE) for value in call.inputs):
+        return STATIC
+    return UNKNOWN.but(fed=any(value.is_fed() for value in call.inputs))
+
+
+def attribute_result(owner: Value, name: str) -> Value:
+    """The value of an attribute of an object whose class is not read."""
+    if name == "shape":
+        return SIZES
+    if name in contracts.STATIC_MEMBERS or owner.only(Kind.STATIC | Kind.SHAPE | Kind.NONE):
+        return STATIC
+    if name in contracts.TENSOR_ATTRIBUTES and owner.may_be(ARRAYS):
+        return Value(owner.kind & ARRAYS, fed=owner.fed, storage=owner.storage)
+    return UNKNOWN.but(fed=owner.is_fed())
+
+
+def declared(annotation: ast.expr | None) -> Value:
+    """What a parameter's annotation says."""
+    if annotation is None:
+        return NOTHING
+    text = ast.unparse(annotation)
+    names = set(text.translate(str.maketrans("[].,|'\"", "       ")).split())
+    tensors = Value(Kind.TENSOR, fed=True) if names & contracts.TENSOR_CLASSES else NOTHING
+    numbers = STATIC if names & contracts.words("int float bool str dtype device") else NOTHING
+    value = join_all([tensors, numbers])
+    if {name.lower() for name in names} & contracts.words("list tuple dict sequence mapping size"):
+        value = container_of(value if value.kind else UNKNOWN)
+    elif not value.kind:
+        return NOTHING
+    return value.but(kind=value.kind | Kind.NONE) if names & {"Optional", "None"} else value

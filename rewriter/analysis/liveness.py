@@ -1,0 +1,153 @@
+"""Which local names code reads and binds, and which of them matter afterwards."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+
+from rewriter.analysis.signatures import parameters_of
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes and all below them, in source order, without the insides of nested functions and classes."""
+    pending = list(nodes)[::-1]
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            pending += list(ast.iter_child_nodes(node))[::-1]
+
+
+def assigned_names(nodes: Iterable[ast.AST]) -> list[str]:
+    """The names that the code may bind, in order of appearance."""
+    names: dict[str, None] = {}
+    private: set[ast.AST] = set()
+    for node in in_scope(nodes):
+        if isinstance(node, _COMPREHENSIONS):
+            private.update(inner for loop in node.generators for inner in ast.walk(loop.target))
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load) and node not in private:
+            names[node.id] = None
+        elif isinstance(node, ast.alias):
+            names[node.asname or node.name.partition(".")[0]] = None
+        elif (
+            isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar))
+            and node.name
+        ):
+            names[node.name] = None
+    return list(names)
+
+
+def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[str]:
+    arguments = function.args
+    parameters = [*parameters_of(arguments), *filter(None, (arguments.vararg, arguments.kwarg))]
+    body = function.body if isinstance(function.body, list) else [function.body]
+    shared = {name for n in in_scope(body) if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names}
+    return [
+        name for name in dict.fromkeys([*(p.arg for p in parameters), *assigned_names(body)]) if name not in shared
+    ]
+
+
+def read_names(nodes: Iterable[ast.AST]) -> list[str]:
+    """The names of this scope or beyond that the code may read, nested functions included."""
+    names: dict[str, None] = {}
+    for node in nodes:
+        if isinstance(node, ast.Name):
+            found = [] if isinstance(node.ctx, ast.Store) else [node.id]
+        else:
+            found = read_names(ast.iter_child_nodes(node))
+            if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                found.insert(0, node.target.id)
+            elif isinstance(node, _FUNCTIONS):
+                own = set(local_names(node)) - set(read_names([node.args]))
+                found = [name for name in found if name not in own]
+            elif isinstance(node, _COMPREHENSIONS):
+                own = set(assigned_names(loop.target for loop in node.generators))
+                found = [name for name in found if name not in own or name in read_names([node.generators[0].iter])]
+        names |= dict.fromkeys(found)
+    return list(names)
+
+
+def always_leaves(body: Sequence[ast.stmt], exits: tuple[type, ...]) -> bool:
+    """Whether every way through `body` ends in one of the statement types `exits`."""
+    last = body[-1] if body else None
+    if isinstance(last, ast.If):
+        return always_leaves(last.body, exits) and always_leaves(last.orelse, exits)
+    return always_leaves(last.body, exits) if isinstance(last, ast.With) else isinstance(last, exits)
+
+
+class Liveness:
+    """For each statement of one body, the names whose values may still be read after it."""
+
+    def __init__(self, body: Sequence[ast.stmt], at_end: Iterable[str] = ()) -> None:
+        self.after: dict[ast.stmt, frozenset[str]] = {}
+        self._loop: tuple[frozenset[str], frozenset[str]] = (frozenset(), frozenset())
+        self._always: frozenset[str] = frozenset()
+        # A nested function reads its free variables where it is called, not where it is defined.
+        self._closures = {n.name: read_names([n]) for n in in_scope(body) if isinstance(n, ast.FunctionDef)}
+        for node in in_scope(body):
+            if isinstance(node, ast.Assign) and isinstance(node.value, (ast.Lambda, ast.GeneratorExp)):
+                self._closures |= dict.fromkeys(assigned_names(node.targets), read_names([node.value]))
+        self.at_start = self._block(body, frozenset(at_end))
+
+    def captured(self, names: Iterable[str]) -> frozenset[str]:
+        """The variables that the nested functions among `names` read."""
+        found: set[str] = set()
+        pending = list(names)
+        while pending:
+            fresh = set(self._closures.get(pending.pop(), ())) - found
+            found |= fresh
+            pending += fresh
+        return frozenset(found)
+
+    def _reads(self, nodes: Iterable[ast.AST | None]) -> frozenset[str]:
+        names = read_names(node for node in nodes if node is not None)
+        return self.captured(names).union(names)
+
+    def _block(self, body: Sequence[ast.stmt], live: frozenset[str]) -> frozenset[str]:
+        for statement in reversed(body):
+            self.after[statement] = live | self._always
+            live = self._before(statement, live)
+        return live
+
+    def _before(self, node: ast.stmt, live: frozenset[str]) -> frozenset[str]:
+        if isinstance(node, ast.If):
+            inside = self._block(node.body, live) | self._block(node.orelse, live)
+            first = node.test.left if isinstance(node.test, ast.Compare) else node.test
+            bound = assigned_names([first.target]) if isinstance(first, ast.NamedExpr) else []
+            return inside.difference(bound) | self._reads([node.test])
+        if isinstance(node, (ast.For, ast.While)):
+            return self._before_loop(node, live)
+        if isinstance(node, (ast.Break, ast.Continue)):
+            return self._loop[isinstance(node, ast.Continue)]
+        if isinstance(node, (ast.Return, ast.Raise)):
+            return self._reads([node]) | self._always
+        if isinstance(node, ast.With):
+            return self._block(node.body, live) | self._reads(node.items)
+        if isinstance(node, ast.Try):
+            live = self._block(node.finalbody, live)
+            caught = live.union(*(self._block(handler.body, live) for handler in node.handlers))
+            outer, self._always = self._always, self._always | caught
+            live = self._block(node.body, self._block(node.orelse, live))
+            self._always = outer
+            return live | caught
+        if isinstance(node, ast.Match):
+            return live.union(*(self._block(case.body, live) for case in node.cases)) | self._reads([node])
+        if isinstance(node, ast.FunctionDef):
+            return live - {node.name} | self._reads([node.args, *node.decorator_list])
+        certain = getattr(node, "targets", [node.target] if isinstance(node, ast.AnnAssign) and node.value else [])
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            certain = [node]
+        return live.difference(assigned_names(certain)) | self._reads([node])
+
+    def _before_loop(self, node: ast.For | ast.While, live: frozenset[str]) -> frozenset[str]:
+        is_for = isinstance(node, ast.For)
+        head = self._block(node.orelse, live) | self._reads([getattr(node, "test", None)])
+        outer = self._loop
+        for _ in range(2):
+            self._loop = (live, head)
+            head |= self._block(node.body, head).difference(assigned_names([node.target]) if is_for else ())  # type: ignore[union-attr]
+        self._loop = outer
+        return head | self._reads([getattr(node, "iter", None)])

@@ -1,0 +1,252 @@
+"""Analyses every function that a forward pass can reach, until what each passes to the others is settled."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rewriter.analysis import contracts, libraries
+from rewriter.analysis.facts import CallSite, Facts, Store
+from rewriter.analysis.references import External, Function, Instance, Layer, World
+from rewriter.analysis.signatures import bind_arguments, defaults_of, parameters_of
+from rewriter.analysis.statements import Interpreter
+from rewriter.analysis.values import (
+    ARRAYS,
+    NOTHING,
+    NUMBERS,
+    UNKNOWN,
+    UNSURE,
+    Kind,
+    Place,
+    Value,
+    constant,
+    join,
+    join_all,
+    map_parts,
+    reference,
+    without_storage,
+)
+from rewriter.sources.module import MAX_NESTING, SourceFunction, nesting_of
+
+MAX_VISITS = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """What one eager run showed. It sharpens kinds, and never decides a branch."""
+
+    arguments: dict[Place, dict[str, Value]] = dataclasses.field(default_factory=dict)
+    """By the file and first line of a function."""
+    tested: frozenset[Place] = frozenset()
+    """The lines that asked for a tensor's truth."""
+
+
+@dataclasses.dataclass(eq=False)
+class Unit:
+    """A function, with all that its callers pass to it."""
+
+    source: SourceFunction
+    layers: list[Layer] = dataclasses.field(default_factory=list)
+    arguments: dict[str, Value] = dataclasses.field(default_factory=dict)
+    excluded: frozenset[str] = contracts.TRACERS
+    """The tracers that guards keep away from every call of it."""
+    callers: dict[Unit, None] = dataclasses.field(default_factory=dict)
+    decorates: Value = NOTHING
+    """For a decorator that is read from text, the instances whose methods it wraps."""
+    is_root: bool = False
+    result: Value = NOTHING
+    facts: Facts | None = None
+    failure: str = ""
+    """Why it could not be analysed."""
+    visits: int = 0
+
+    def receivers(self) -> list[Instance]:
+        """The instances that its first parameter can be."""
+        first = next(iter(self.arguments.values()), NOTHING)
+        return [target for target in first.references if isinstance(target, Instance)]
+
+
+class Program:
+    """`editable` says which functions the rewrite at hand may change."""
+
+    def __init__(
+        self,
+        world: World,
+        evidence: Evidence | None = None,
+        editable: Callable[[SourceFunction], bool] = lambda source: True,
+        is_constructing: bool = False,
+    ) -> None:
+        self.world, self.evidence, self.editable = world, evidence or Evidence(), editable
+        self.is_constructing = is_constructing
+        """Follow calls only into the methods of one instance, as is enough to learn what `__init__` sets."""
+        self.units: dict[SourceFunction, Unit] = {}
+        self.stored: dict[Instance, dict[str, Value]] = collections.defaultdict(dict)
+        """What the analysed code writes to the attributes of each class."""
+        self.aliases: dict[str, Value] = {}
+        """Names that rewritten code may use before its module imports them."""
+        self.memo: dict[Any, Any] = {}
+        """For answers that are derived from the settled program."""
+        self._readers: dict[Instance, dict[tuple[Unit, str], None]] = collections.defaultdict(dict)
+        self._queue: dict[Unit, None] = {}
+        self._settled = False
+
+    def add_root(self, function: Function, takes_inputs: bool) -> None:
+        """Analyse `function` as called from outside. With `takes_inputs`, by a user who passes it tensors."""
+        receiver = None if function.receiver is None else reference(function.receiver)
+        for layer in function.layers:
+            signature = layer.source.node.args
+            arguments = bind_arguments(signature, None, receiver)
+            defaults = defaults_of(signature)
+            for parameter in parameters_of(signature)[receiver is not None :]:
+                value = libraries.declared(parameter.annotation)
+                default = defaults.get(parameter.arg)
+                if default is not None and getattr(default, "value", 0) is not None:
+                    value = value if value.kind else Value(Kind.STATIC)
+                elif not value.kind:
+                    value = Value(Kind.INPUT if takes_inputs else Kind.UNKNOWN, fed=True)
+                arguments[parameter.arg] = value if default is None else join(value, _default_value(default))
+            self._enter(layer, function, arguments, frozenset()).is_root = True
+
+    def settle(self) -> None:
+        while self._queue:
+            unit, _ = self._queue.popitem()
+            unit.visits += 1
+            if unit.failure or unit.visits > MAX_VISITS:
+                continue
+            try:
+                unit.facts = self._interpret(unit, unit.source.node, None)
+                result = without_storage(unit.facts.result)
+            except RecursionError:
+                unit.facts, unit.failure, result = None, "it is nested too deeply", UNKNOWN
+            result = join(unit.result, result)
+            if result != unit.result:
+                unit.result = result
+                self._queue = unit.callers | self._queue
+
+    def analyse_again(self, unit: Unit, node: ast.FunctionDef, origins: list[int]) -> Facts:
+        """The facts of an edited version of the unit. What is known of all other functions stays as it is."""
+        self._settled = True
+        return self._interpret(unit, node, origins)
+
+    def analysed(self) -> Iterator[tuple[Unit, Facts]]:
+        return ((unit, unit.facts) for unit in list(self.units.values()) if unit.facts is not None)
+
+    def _interpret(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None) -> Facts:
+        arguments = dict(unit.arguments)
+        seen = self.evidence.arguments.get((unit.source.module.path, unit.source.first_line), {})
+        for parameter in parameters_of(node.args):
+            value = arguments.get(parameter.arg, UNKNOWN)
+            known = join(seen.get(parameter.arg, NOTHING), libraries.declared(parameter.annotation))
+            if value.may_be(UNSURE) and known.kind & ~Kind.NONE:
+                value = join(value.but(kind=value.kind & ~UNSURE), known.but(fed=known.fed or value.fed))
+            elif parameter.arg in seen and seen[parameter.arg].may_be(ARRAYS) and not value.may_be(ARRAYS):
+                value = join(value, seen[parameter.arg])
+            arguments[parameter.arg] = value
+        return Interpreter(self, unit, Facts(node), origins).run(arguments)
+
+    def _enter(self, layer: Layer, function: Function, arguments: dict[str, Value], excluded: frozenset[str]) -> Unit:
+        unit = self.units.get(layer.source)
+        if unit is None:
+            unit = self.units[layer.source] = Unit(layer.source)
+            if nesting_of(layer.source.node) > MAX_NESTING:
+                unit.failure, unit.result = f"it is nested more than {MAX_NESTING} levels deep", UNKNOWN
+        if layer.source.node.name == "forward":  # Anyone may call a module, with any flags.
+            arguments = {name: value.but(constants=None) for name, value in arguments.items()}
+        is_decorator = layer.live is None and layer is not function.layers[-1]
+        decorates = reference(function.receiver) if is_decorator and function.receiver else NOTHING
+        if is_decorator:
+            arguments = bind_arguments(layer.source.node.args, None, None)
+        merged = {name: join(unit.arguments.get(name, NOTHING), without_storage(v)) for name, v in arguments.items()}
+        state = (merged, unit.excluded & excluded, join(unit.decorates, decorates))
+        if state != (unit.arguments, unit.excluded, unit.decorates) or layer not in unit.layers:
+            unit.arguments, unit.excluded, unit.decorates = state
+            unit.layers += [layer] * (layer not in unit.layers)
+            self._queue.pop(unit, None)
+            self._queue[unit] = None
+        return unit
+
+    # What the interpreter asks for
+
+    def call(self, caller: Unit, function: Function, site: CallSite | None, excluded: frozenset[str]) -> Value:
+        if not function.layers or (self.is_constructing and function.receiver not in caller.receivers()):
+            return UNKNOWN
+        receiver = None if function.receiver is None else reference(function.receiver)
+        for layer in function.layers:
+            arguments = bind_arguments(layer.source.node.args, site, receiver)
+            unit = self.units.get(layer.source) if self._settled else self._enter(layer, function, arguments, excluded)
+            if unit is not None:
+                unit.callers[caller] = None
+        if unit is None:
+            return UNKNOWN
+        is_fed = any(value.is_fed() for value in arguments.values())
+        shared = [arguments[name].storage for name in _returned_parameters(unit) if name in arguments]
+        return _at_call(unit.result, is_fed).but(storage=frozenset().union(*shared))
+
+    def free_variable(self, unit: Unit, name: str) -> Value | None:
+        found = [self.world.free_variable(layer, name) for layer in unit.layers]
+        return join_all(value for value in found if value) if any(found) else self.aliases.get(name)
+
+    def inherited(self, unit: Unit, name: str) -> Value:
+        found = [self.world.inherited(unit.layers[0], receiver, name) for receiver in unit.receivers()]
+        return join_all(found) if found else UNKNOWN
+
+    def decorated_receiver(self, unit: Unit) -> Value:
+        return unit.decorates if unit.decorates.kind else reference(Instance(unit.source, is_module=True))
+
+    def attribute(self, reader: Unit, target: Any, name: str) -> Value | None:
+        initial = None if self.is_constructing and self._is_own(target, name) else self.world.attribute(target, name)
+        if not isinstance(target, Instance):
+            return initial
+        self._readers[target][reader, name] = None
+        written = [value for pattern, value in self.stored[target].items() if names_overlap(pattern, name)]
+        if not written:
+            return initial
+        value = join_all([initial or Value(Kind.UNBOUND), *written]).but(constants=None)
+        return value.but(kind=value.kind & ~Kind.HOST) if value.may_be(ARRAYS) else value
+
+    def _is_own(self, target: Any, name: str) -> bool:
+        return isinstance(target, Instance) and name in self.stored[target]
+
+    def store(self, writer: Unit, target: Instance, store: Store) -> None:
+        value = without_storage(store.value).but(optional=frozenset())
+        initial = None if self.is_constructing else self.world.attribute(target, store.name)
+        if initial is not None and len(value.constants or ()) == 1 and value.constants == initial.constants:
+            return
+        is_counter = store.value.only(NUMBERS) and not value.references and not value.names()
+        if is_counter and target.is_module and not self.is_constructing and (store.decided or store.accumulates):
+            value = value.but(kind=value.kind | Kind.HOST)
+        old = self.stored[target].get(store.name, NOTHING)
+        if self._settled or store.name == "*" or join(old, value) == old:
+            return
+        self.stored[target][store.name] = join(old, value)
+        readers = [unit for unit, name in self._readers[target] if names_overlap(store.name, name)]
+        self._queue = dict.fromkeys(readers) | self._queue
+
+    def use_runtime_as(self, alias: str) -> None:
+        self.aliases[alias] = reference(External(contracts.RUNTIME))
+
+
+def names_overlap(first: str, second: str) -> bool:
+    """Whether two attribute names, either of which may be a pattern, can be the same."""
+    if "*" not in first and "*" not in second:
+        return first == second
+    return fnmatch.fnmatchcase(first, second) or fnmatch.fnmatchcase(second, first)
+
+
+def _default_value(node: ast.expr) -> Value:
+    return constant(node.value).but(constants=None) if isinstance(node, ast.Constant) else Value(Kind.STATIC)
+
+
+def _returned_parameters(unit: Unit) -> frozenset[Any]:
+    return frozenset() if unit.facts is None else unit.facts.result.storage
+
+
+def _at_call(result: Value, is_fed: bool) -> Value:
+    """A summary joins all callers. Where this one passes no input values, none come back."""
+    if is_fed or not result.is_fed():
+        return result
+    return map_parts(result.but(fed=False), lambda part: _at_call(part, False))

@@ -1,0 +1,160 @@
+"""Which attributes one forward pass writes for the next to read."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from rewriter.analysis.effects import callee_units
+from rewriter.analysis.facts import Facts, Store
+from rewriter.analysis.liveness import in_scope
+from rewriter.analysis.program import Program, Unit, names_overlap
+from rewriter.analysis.references import Instance, Nested
+from rewriter.analysis.values import ARRAYS, NUMBERS, UNSURE, Kind
+from rewriter.sources.module import blocks_of
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    carried: tuple[str, ...] = ()
+    """Attributes whose value depends on earlier inputs, and is read before it is written again."""
+    tensors: tuple[str, ...] = ()
+    """Those of `carried` that are given tensors."""
+    cached: tuple[str, ...] = ()
+    """Other attributes that are given tensors, and read."""
+
+
+def modules_of(facts: Facts, owner: ast.AST) -> set[Instance]:
+    return {target for target in facts.value(owner).references if isinstance(target, Instance) and target.is_module}
+
+
+def absence_test(node: ast.AST) -> tuple[ast.expr, str, bool] | None:
+    """For a test of whether an attribute is unset: the owner, the name, and the answer if it is unset."""
+    match node:
+        case ast.UnaryOp(op=ast.Not(), operand=inner) if found := absence_test(inner):
+            return found[0], found[1], not found[2]
+        case ast.Call(func=ast.Name(id="hasattr"), args=[owner, ast.Constant(value=str(name))]):
+            return owner, name, False
+        case ast.Compare(left=left, ops=[ast.Is() | ast.IsNot() as op], comparators=[ast.Constant(value=None)]):
+            match left:
+                case ast.Attribute(value=owner, attr=name):
+                    return owner, name, isinstance(op, ast.Is)
+                case ast.Call(
+                    func=ast.Name(id="getattr"), args=[owner, ast.Constant(value=str(name)), ast.Constant(value=None)]
+                ):
+                    return owner, name, isinstance(op, ast.Is)
+    return None
+
+
+def changes_nothing(facts: Facts, store: Store) -> bool:
+    """Whether the write only moves an attribute, or fills a cache with what no input's values decide."""
+    if store.value.is_fed() or (store.accumulates and store.value.may_be(NUMBERS)):
+        return False
+    if f"{ast.unparse(store.owner)}.{store.name}" in store.value.storage and not store.value.may_be(NUMBERS):
+        return True
+    fills = [
+        n
+        for n in ast.walk(facts.function)
+        if isinstance(n, ast.If) and (absence_test(n.test) or "..")[1] == store.name
+    ]
+    return any(store.node in ast.walk(statement) for node in fills for statement in node.body)
+
+
+def state_of(program: Program, modules: set[Instance]) -> State:
+    key = ("state", frozenset(modules))
+    if key not in program.memo:
+        program.memo[key] = _state_of(program, modules)
+    return program.memo[key]
+
+
+def _state_of(program: Program, modules: set[Instance]) -> State:
+    stores = [(f, s) for _, f in program.analysed() for s in f.stores.values() if modules_of(f, s.owner) & modules]
+    stores = [(facts, store) for facts, store in stores if any(store.name in program.stored[m] for m in modules)]
+    if not stores:
+        return State()
+    loads = {n for _, f in program.analysed() for (_, n), owner in f.loads.items() if modules_of(f, owner) & modules}
+    exposed = _Exposure(program, modules).of_program()
+    carried, tensors, cached = set(), set(), set()
+    for facts, store in stores:
+        value = store.value
+        counts = store.accumulates and value.only(NUMBERS | Kind.HOST) and not value.names()
+        remembers = (store.decided or value.is_fed() or counts) and not changes_nothing(facts, store)
+        if remembers and _among(store.name, exposed):
+            carried.add(store.name)
+            tensors |= {store.name} if value.only(ARRAYS) else set()
+        elif value.holds(ARRAYS | UNSURE) and _among(store.name, loads):
+            cached.add(store.name)
+    return State(*(tuple(sorted(names)) for names in (carried, tensors, cached - carried)))
+
+
+def _among(name: str, names: Iterable[str]) -> bool:
+    return any(names_overlap(name, other) for other in names)
+
+
+class _Exposure:
+    """Finds the attributes that a call may read before it has written them."""
+
+    def __init__(self, program: Program, modules: set[Instance]) -> None:
+        self.program, self.modules = program, modules
+        self.exposed: set[str] = set()
+        self.visited: set[ast.AST] = set()
+        self.running: list[ast.AST] = []
+
+    def of_program(self) -> set[str]:
+        units = [(u, f) for u, f in self.program.analysed() if self._concerns(u, f)]
+        # A decorator's wrapper runs before the method inside it, and was entered first.
+        written: frozenset[str] = frozenset()
+        for unit, facts in sorted(units, key=lambda pair: any(u in pair[0].callers for u, _ in units)):
+            scopes = [n for n in ast.walk(facts.function) if isinstance(n, ast.FunctionDef)]
+            for scope in (scopes[0], *scopes[:0:-1]):
+                if scope not in self.visited:
+                    after = self._function(facts, scope, written if scope.name == "forward" else frozenset())
+                    written = after if unit.source.is_nested and not written else written
+        return self.exposed
+
+    def _concerns(self, unit: Unit, facts: Facts) -> bool:
+        owners = [*facts.loads.values(), *(store.owner for store in facts.stores.values())]
+        return any(modules_of(facts, owner) & self.modules for owner in owners)
+
+    def _function(self, facts: Facts, node: ast.FunctionDef, written: frozenset[str]) -> frozenset[str]:
+        if node in self.running:
+            return written
+        self.visited.add(node)
+        self.running.append(node)
+        after = self._block(facts, node.body, written)
+        self.running.pop()
+        returns_early = any(isinstance(n, ast.Return) and n in facts.excluded for n in in_scope(node.body[:-1]))
+        return written if returns_early else after
+
+    def _block(self, facts: Facts, body: Sequence[ast.stmt], written: frozenset[str]) -> frozenset[str]:
+        for statement in (s for s in body if s in facts.excluded and not isinstance(s, ast.FunctionDef)):
+            own = [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
+            written = self._expressions(facts, {n for child in own for n in ast.walk(child)}, written)
+            blocks = [block for block in blocks_of(statement) if block[0] in facts.excluded]
+            ends = [self._block(facts, block, written) for block in blocks]
+            if isinstance(statement, ast.If):
+                is_certain = len(blocks) == 2 or (self.program.world.is_live and self._is_known(facts, statement))
+                written = frozenset.intersection(*ends) if ends and is_certain else written
+            elif isinstance(statement, ast.With) and ends:
+                written = ends[0]
+        return written
+
+    def _is_known(self, facts: Facts, statement: ast.If) -> bool:
+        return facts.value(statement.test).known_truth() is not None
+
+    def _expressions(self, facts: Facts, nodes: set[ast.AST], written: frozenset[str]) -> frozenset[str]:
+        for (node, name), owner in facts.loads.items():
+            if node in nodes and name not in written and modules_of(facts, owner) & self.modules:
+                self.exposed.add(name)
+        for call in (node for node in nodes if isinstance(node, ast.Call)):
+            ends = [
+                self._function(unit.facts, unit.source.node, written)
+                for _, unit in callee_units(self.program, facts, call)
+                if unit.facts is not None and self._concerns(unit, unit.facts)
+            ]
+            nested = [r.node for r in facts.value(call.func).references if isinstance(r, Nested)]
+            ends += [self._function(facts, node, written) for node in nested if isinstance(node, ast.FunctionDef)]
+            written = frozenset.intersection(*ends) if ends else written
+        own = [s for (n, _), s in facts.stores.items() if n in nodes and modules_of(facts, s.owner) & self.modules]
+        return written.union(store.name for store in own)

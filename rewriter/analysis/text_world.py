@@ -1,0 +1,228 @@
+"""Looks names up in source text alone."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from rewriter.analysis import contracts
+from rewriter.analysis.program import Program
+from rewriter.analysis.references import Config, External, Function, Instance, Layer
+from rewriter.analysis.values import (
+    STATIC,
+    UNKNOWN,
+    Kind,
+    Value,
+    constant,
+    container_of,
+    join_all,
+    reference,
+)
+from rewriter.sources.library import Library
+from rewriter.sources.module import SourceFunction, SourceModule, definitions_in, flat_statements
+
+
+@dataclasses.dataclass(frozen=True)
+class TextClass:
+    module: SourceModule
+    node: ast.ClassDef
+
+
+class TextWorld:
+    is_live = False
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._globals: dict[tuple[SourceModule, str], Value | None] = {}
+        self._lineages: dict[TextClass, list[Any]] = {}
+        self._members: dict[TextClass, dict[str, ast.AST]] = {}
+        self._initial: dict[TextClass, dict[str, Value]] = {}
+
+    def free_variable(self, layer: Layer, name: str) -> Value | None:
+        return self.global_value(layer.source.module, name)
+
+    def global_value(self, module: SourceModule, name: str) -> Value | None:
+        if (module, name) not in self._globals:
+            self._globals[module, name] = None  # Imports may be circular.
+            if isinstance(module.definitions.get(name), (ast.FunctionDef, ast.ClassDef)) or name not in module.imports:
+                node = module.definitions.get(name)
+                self._globals[module, name] = node and self.definition(module, node)
+            else:
+                self._globals[module, name] = self.imported(module.imports[name])
+        return self._globals[module, name]
+
+    def imported(self, name: str) -> Value:
+        parent, _, last = name.rpartition(".")
+        if not contracts.is_opaque(name):
+            if (module := self._library.find(name)) is not None:
+                return reference(module)
+            if parent and (module := self._library.find(parent)) is not None:
+                return self.global_value(module, last) or UNKNOWN
+        return reference(External(name))
+
+    def definition(self, module: SourceModule, node: ast.AST, receiver: Any = None) -> Value:
+        """The value of a definition, or of an expression at module or class level."""
+        if isinstance(node, ast.FunctionDef):
+            return reference(self.function(module.functions[node], receiver))
+        if isinstance(node, ast.ClassDef):
+            return reference(TextClass(module, node))
+        if isinstance(node, ast.Name):
+            return self.global_value(module, node.id) or UNKNOWN
+        if isinstance(node, ast.Attribute):
+            owners = self.definition(module, node.value).references
+            return join_all([self.attribute(owner, node.attr) or UNKNOWN for owner in owners] or [UNKNOWN])
+        if isinstance(node, (ast.Dict, ast.List, ast.Tuple, ast.Set)):
+            items = node.values if isinstance(node, ast.Dict) else node.elts
+            return container_of(join_all(self.definition(module, item) for item in items))
+        if isinstance(node, ast.Call):
+            return self._called(module, node)
+        return constant(node.value) if isinstance(node, ast.Constant) else STATIC
+
+    def _called(self, module: SourceModule, node: ast.Call) -> Value:
+        if getattr(node.func, "attr", getattr(node.func, "id", "")) in contracts.LOGGER_FACTORIES:
+            return reference(External(contracts.LOGGER))
+        for target in self.definition(module, node.func).references:
+            if (
+                isinstance(target, External)
+                and target.name.startswith("torch.")
+                and target.name[6:] in contracts.GENTLE
+            ):
+                return Value(Kind.TENSOR)
+            if isinstance(target, TextClass):  # A registry keeps its functions in a class-level dictionary.
+                tables = [m for m in self.members(target).values() if isinstance(m, ast.Dict)]
+                if tables:
+                    return self.definition(target.module, tables[0])
+        return STATIC
+
+    def function(self, source: SourceFunction, receiver: Any = None) -> Function:
+        """`receiver` is the instance or class on which a method is looked up."""
+        marks = {ast.unparse(decorator).rpartition(".")[2] for decorator in source.node.decorator_list}
+        if "staticmethod" in marks or (not isinstance(receiver, Instance) and "classmethod" not in marks):
+            receiver = None
+        wrappers = [
+            target.layers[-1]
+            for decorator in source.node.decorator_list
+            for target in self.definition(source.module, getattr(decorator, "func", decorator)).references
+            if isinstance(target, Function)
+        ]
+        is_property = receiver is not None and bool(marks & {"property", "cached_property"})
+        return Function((*wrappers, Layer(source)), receiver, is_property=is_property)
+
+    def attribute(self, target: Any, name: str) -> Value | None:
+        if isinstance(target, External):
+            return reference(External(f"{target.name}.{name}"))
+        if isinstance(target, SourceModule):
+            return self.global_value(target, name) or self.imported(f"{target.name}.{name}")
+        cls = target.cls if isinstance(target, Instance) else target
+        if isinstance(target, Instance) and name == "config":
+            return reference(Config())
+        if not isinstance(cls, TextClass):
+            return UNKNOWN if name not in contracts.STATIC_MEMBERS else STATIC
+        if name in contracts.STATIC_MEMBERS:
+            return STATIC
+        found = self._member(self.lineage(cls), target, name)
+        is_method = found is not None and any(isinstance(part, Function) for part in found.references)
+        if isinstance(target, Instance) and not is_method and name in self.initial_attributes(cls):
+            return self.initial_attributes(cls)[name]
+        return found or UNKNOWN
+
+    def _member(self, lineage: Iterable[Any], receiver: Any, name: str) -> Value | None:
+        for cls in lineage:
+            if isinstance(cls, TextClass) and name in self.members(cls):
+                return self.definition(cls.module, self.members(cls)[name], receiver)
+        return None
+
+    def members(self, cls: TextClass) -> dict[str, ast.AST]:
+        if cls not in self._members:
+            self._members[cls] = definitions_in(list(flat_statements(cls.node.body)))
+        return self._members[cls]
+
+    def lineage(self, cls: TextClass) -> list[Any]:
+        """The class and its bases, nearest first."""
+        if cls not in self._lineages:
+            found = self._lineages[cls] = [cls]
+            for base in (part for node in cls.node.bases for part in self.definition(cls.module, node).references):
+                ancestors = list(self.lineage(base)) if isinstance(base, TextClass) else [base]
+                found[:] = [known for known in found if known == cls or known not in ancestors] + ancestors
+        return self._lineages[cls]
+
+    def initial_attributes(self, cls: TextClass) -> dict[str, Value]:
+        """What `__init__` sets."""
+        if cls not in self._initial:
+            self._initial[cls] = {}
+            instance, program = self.instance(cls), Program(self, is_constructing=True)
+            for function in (self._member(self.lineage(cls), instance, "__init__") or UNKNOWN).references:
+                if isinstance(function, Function):
+                    program.add_root(dataclasses.replace(function, layers=function.layers[-1:]), takes_inputs=False)
+            program.settle()
+            self._initial[cls] = {name: _as_built(value) for name, value in program.stored[instance].items()}
+        return self._initial[cls]
+
+    def instance(self, cls: TextClass) -> Instance:
+        lineage = self.lineage(cls)
+        is_module = any(isinstance(base, External) and base.name.startswith("torch.nn.") for base in lineage)
+        return Instance(
+            cls, is_module or any(isinstance(c, TextClass) and "forward" in self.members(c) for c in lineage)
+        )
+
+    def inherited(self, layer: Layer, receiver: Any, name: str) -> Value:
+        if layer.source.owner is None:
+            return UNKNOWN
+        bases = self.lineage(TextClass(layer.source.module, layer.source.owner))[1:]
+        return self._member(bases, receiver, name) or UNKNOWN
+
+    def item(self, target: Any, key: Value | None) -> Value | None:
+        return reference(target) if isinstance(target, Config) else None
+
+    def construct(self, target: Any) -> Value | None:
+        return reference(self.instance(target)) if isinstance(target, TextClass) else None
+
+
+def _as_built(value: Value) -> Value:
+    """What `__init__` computes from its own arguments is a setting, unless it is seen to be a tensor."""
+    kind = value.kind & ~(Kind.HOST | Kind.RAGGED | Kind.UNBOUND | Kind.SHAPE)
+    kind |= Kind.TENSOR if value.may_be(Kind.RAGGED) else Kind.STATIC if value.may_be(Kind.HOST | Kind.SHAPE) else kind
+    return value.but(kind=kind or Kind.UNKNOWN, fed=False, constants=None, optional=frozenset())
+
+
+def analyse_text(modules: list[SourceModule], everything: bool = False, editable: Any = None) -> Program:
+    """Analyse all that the models in `modules` can reach.
+
+    With `everything`, a module that defines no model, such as a file of helpers, counts as reached in full.
+    """
+    world = TextWorld(Library(modules))
+    program = Program(world, editable=editable or (lambda source: source.module in modules))
+    for module in modules:
+        entries = _entries(world, module)
+        if not entries and (everything or module.dialect == "jax"):
+            entries = [_unbound(world, source) for source in module.functions.values() if not source.is_nested]
+        # Outer models come last in a file. What they pass on says more about their layers than a signature does.
+        for function in reversed(entries):
+            if function.layers[-1].source not in program.units or function.receiver is not None:
+                unit = program.units.get(function.layers[-1].source)
+                if unit is None or function.receiver not in unit.receivers():
+                    program.add_root(function, takes_inputs=function.layers[-1].source.node.name == "forward")
+                    program.settle()
+    return program
+
+
+def _entries(world: TextWorld, module: SourceModule) -> list[Function]:
+    classes = (
+        [node for node in ast.walk(module.tree) if isinstance(node, ast.ClassDef)] if "class" in module.text else []
+    )
+    found = []
+    for cls in (TextClass(module, node) for node in sorted(classes, key=lambda node: node.lineno)):
+        instance = world.instance(cls)
+        if any(
+            name in world.members(c) for c in world.lineage(cls) if isinstance(c, TextClass) for name in ["forward"]
+        ):
+            forward = world.attribute(instance, "forward") or UNKNOWN
+            found += [target for target in forward.references if isinstance(target, Function) and target.receiver]
+    return [] if module.dialect == "jax" else found
+
+
+def _unbound(world: TextWorld, source: SourceFunction) -> Function:
+    owner = None if source.owner is None else world.instance(TextClass(source.module, source.owner))
+    return world.function(source, owner)

@@ -1,0 +1,179 @@
+"""What the analysis knows about one value."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+MAX_CONSTANTS, MAX_REFERENCES, MAX_DEPTH = 8, 64, 3
+Place = tuple[str, int]
+
+
+class Kind(enum.Flag):
+    """What a value may be. Several flags mean that it depends on the path or the caller."""
+
+    NONE = enum.auto()
+    STATIC = enum.auto()
+    """A Python value that no tensor decides."""
+    SHAPE = enum.auto()
+    """A Python number that comes from the sizes of tensors."""
+    TENSOR = enum.auto()
+    HOST = enum.auto()
+    """A Python number, list or NumPy array that tensor values decide."""
+    RAGGED = enum.auto()
+    """A tensor whose shape tensor values decide."""
+    CONTAINER = enum.auto()
+    INPUT = enum.auto()
+    """Comes from a model input of which nothing is known. It is probably a tensor."""
+    UNKNOWN = enum.auto()
+    UNBOUND = enum.auto()
+
+
+NO_KIND = Kind(0)
+ARRAYS = Kind.TENSOR | Kind.RAGGED
+DATA = ARRAYS | Kind.HOST
+NUMBERS = Kind.STATIC | Kind.SHAPE
+UNSURE = Kind.INPUT | Kind.UNKNOWN
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Value:
+    kind: Kind = NO_KIND
+    references: frozenset[Any] = frozenset()
+    """The functions, classes, modules and objects that it may be."""
+    constants: frozenset[Any] | None = None
+    """Every value that it can have, where those are known."""
+    items: tuple[Value, ...] | None = None
+    """For a tuple of known length."""
+    element: Value | None = None
+    """For any other container."""
+    fed: bool = False
+    """Whether the values of the model's inputs flow into it."""
+    storage: frozenset[Any] = frozenset()
+    """Tokens for the memory that it may share: a parameter's name, an attribute's path, or the node that made it."""
+    true_under: frozenset[str] = frozenset()
+    """The tracers under which it is true, for the result of a test such as `is_compiling()`."""
+    false_under: frozenset[str] = frozenset()
+    optional: frozenset[Place] = frozenset()
+    """The branches on tensor values that decide whether it is `None`."""
+
+    def may_be(self, kind: Kind) -> bool:
+        return bool(self.kind & kind)
+
+    def only(self, kind: Kind) -> bool:
+        return bool(self.kind) and not self.kind & ~kind
+
+    def but(self, **changes: Any) -> Value:
+        return dataclasses.replace(self, **changes)
+
+    def parts(self) -> tuple[Value, ...]:
+        return self.items if self.items is not None else () if self.element is None else (self.element,)
+
+    def holds(self, kind: Kind) -> bool:
+        """Whether it, or anything inside it, may be of `kind`."""
+        return self.may_be(kind) or any(part.holds(kind) for part in self.parts())
+
+    def is_fed(self) -> bool:
+        return self.fed or any(part.is_fed() for part in self.parts())
+
+    def known_truth(self) -> bool | None:
+        truths = {bool(option) for option in self.constants or ()}
+        return truths.pop() if len(truths) == 1 else None
+
+    def names(self) -> list[str]:
+        """The strings that it can be."""
+        return sorted(option for option in self.constants or () if isinstance(option, str))
+
+
+NOTHING = Value()
+"""The value of code that has not been seen to finish."""
+STATIC, SHAPE, TENSOR, HOST = Value(Kind.STATIC), Value(Kind.SHAPE), Value(Kind.TENSOR), Value(Kind.HOST, fed=True)
+UNKNOWN, UNBOUND = Value(Kind.UNKNOWN), Value(Kind.UNBOUND)
+NONE = Value(Kind.NONE, constants=frozenset([None]))
+
+
+def constant(*options: Any) -> Value:
+    kind = (Kind.NONE if None in options else NO_KIND) | (Kind.STATIC if set(options) - {None} else NO_KIND)
+    return Value(kind, constants=frozenset(options) if len(set(options)) <= MAX_CONSTANTS else None)
+
+
+def reference(target: Any) -> Value:
+    return Value(Kind.STATIC, frozenset([target]))
+
+
+def tuple_of(items: Iterable[Value]) -> Value:
+    return Value(Kind.CONTAINER, items=tuple(_shallow(item, MAX_DEPTH - 1) for item in items))
+
+
+def container_of(element: Value) -> Value:
+    return Value(Kind.CONTAINER, element=_shallow(element, MAX_DEPTH - 1))
+
+
+def _shallow(value: Value, depth: int) -> Value:
+    if not value.parts():
+        return value
+    if depth == 0:
+        return value.but(kind=value.kind | Kind.UNKNOWN, items=None, element=None, fed=value.is_fed())
+    return map_parts(value, lambda part: _shallow(part, depth - 1))
+
+
+def map_parts(value: Value, change: Any) -> Value:
+    if value.items is not None:
+        return value.but(items=tuple(change(item) for item in value.items))
+    return value if value.element is None else value.but(element=change(value.element))
+
+
+def without_storage(value: Value) -> Value:
+    return map_parts(value.but(storage=frozenset()) if value.storage else value, without_storage)
+
+
+def join(a: Value, b: Value) -> Value:
+    """A value that is either `a` or `b`."""
+    if a is b or not b.kind or a == b:
+        return a
+    if not a.kind:
+        return b
+    items, element = a.items, a.element
+    if a.items is not None and b.items is not None and len(a.items) == len(b.items):
+        items = tuple(map(join, a.items, b.items))
+    elif not a.may_be(Kind.CONTAINER):
+        items, element = b.items, b.element
+    elif b.may_be(Kind.CONTAINER):
+        items, element = None, join_all([*a.parts(), *b.parts()])
+    options = [side.constants for side in (a, b) if side.kind is not Kind.UNBOUND]
+    constants = None if None in options else frozenset().union(*options)  # type: ignore[arg-type]
+    references = a.references | b.references
+    return Value(
+        a.kind | b.kind,
+        references if len(references) <= MAX_REFERENCES else a.references,
+        constants if constants is not None and 0 < len(constants) <= MAX_CONSTANTS else None,
+        items,
+        element,
+        a.fed or b.fed,
+        a.storage | b.storage,
+        a.true_under | b.true_under,
+        a.false_under | b.false_under,
+        a.optional | b.optional,
+    )
+
+
+def join_all(values: Iterable[Value]) -> Value:
+    return functools.reduce(join, values, NOTHING)
+
+
+def choose(a: Value, b: Value, place: Place) -> Value:
+    """A value that is either `a` or `b`, where the branch on tensor values at `place` decides which."""
+    if a.items is not None and b.items is not None and len(a.items) == len(b.items):
+        return join(a, b).but(items=tuple(choose(x, y, place) for x, y in zip(a.items, b.items, strict=True)))
+    value = join(a, b)
+    if a.kind in (NO_KIND, Kind.UNBOUND) or b.kind in (NO_KIND, Kind.UNBOUND) or len(value.constants or ()) == 1:
+        return value
+    kind, optional = value.kind, value.optional
+    if (a.may_be(Kind.NONE), a.only(Kind.NONE)) != (b.may_be(Kind.NONE), b.only(Kind.NONE)):
+        optional |= {place}
+    if value.may_be(NUMBERS) and not value.may_be(ARRAYS) and not value.references and not value.names():
+        kind |= Kind.HOST
+    return value.but(kind=kind, optional=optional, constants=value.constants if value.names() else None, fed=True)

@@ -1,0 +1,29 @@
+"""`rewriter rules [NAME]`."""
+
+from __future__ import annotations
+
+import argparse
+
+HELP = "list the rules, or explain one"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="the rule to explain")
+    parser.add_argument("--markdown", action="store_true", help="explain every rule, as one Markdown page")
+
+
+def run(args: argparse.Namespace) -> int:
+    from rewriter.delivery.manual import explain, manual
+    from rewriter.engine.options import Options
+    from rewriter.engine.registry import all_rules
+
+    if args.markdown:
+        print(manual(), end="")
+    elif args.name is not None:
+        for name in Options.checked(only=[args.name]).only or ():
+            print(explain(all_rules()[name]), end="")
+    else:
+        width = max(map(len, all_rules()))
+        for name, rule in sorted(all_rules().items()):
+            print(f"{name:{width}}  {rule.summary}")
+    return 0

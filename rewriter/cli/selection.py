@@ -1,0 +1,21 @@
+"""The options by which every command chooses its rules."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("choosing rules")
+    targets = ("compile", "export", "onnx", "jax", "fx")
+    group.add_argument("--target", choices=targets, help="serve this tracer alone (default: all but fx)")
+    group.add_argument("--only", action="append", metavar="RULE", help="apply these rules alone")
+    group.add_argument("--skip", action="append", metavar="NAME", help="leave out a rule, a function or a class")
+    group.add_argument("--unsafe", action="store_true", help="also make the edits that rest on an assumption")
+
+
+def selection(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `rewriter.rewrite` or `Options.checked`. Names may be repeated, or joined by commas."""
+    only, skip = (None if names is None else ",".join(names) for names in (args.only, args.skip))
+    return {"target": args.target, "only": only, "skip": skip, "unsafe": args.unsafe}

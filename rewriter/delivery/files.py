@@ -1,0 +1,109 @@
+"""Rewrites source files: splices the edited functions, and what `__init__` gains, into each module's text."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import dataclasses
+import re
+import shlex
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rewriter.analysis.construction import initialiser_of
+from rewriter.analysis.text_world import analyse_text
+from rewriter.engine.draft import Draft, Splice
+from rewriter.engine.driver import Outcome, rewrite_program, runtime_alias, survey
+from rewriter.engine.formatting import formatted
+from rewriter.engine.options import Options
+from rewriter.findings import Finding
+from rewriter.sources.module import SourceFunction, SourceModule
+
+
+class Rewritten(NamedTuple):
+    text: str
+    findings: tuple[Finding, ...]
+    """Those whose `path` is another file's are blockers in code that this one calls."""
+
+
+def rewrite_module(module: SourceModule, options: Options, look_elsewhere: bool = True) -> Rewritten:
+    program = analyse_text([module], everything=True)
+    outcomes = list(rewrite_program(program, options))
+    findings = sorted((finding for outcome in outcomes for finding in outcome.findings), key=lambda f: f.line)
+    for unit, _ in program.analysed() if look_elsewhere else ():
+        if unit.source.module is not module:
+            findings += [_elsewhere(finding) for finding in survey(program, unit, options)]
+    return Rewritten(with_runtime_import(module, edited_text(module, outcomes, options)), tuple(findings))
+
+
+def _elsewhere(finding: Finding) -> Finding:
+    command = f"rewriter rewrite {shlex.quote(finding.path)} --in-place"
+    advice = f"It is in another file: run `{command}`, or `rewriter package` on the model."
+    return dataclasses.replace(finding, status="refused", advice=advice) if finding.status == "fixed" else finding
+
+
+def edited_text(module: SourceModule, outcomes: Iterable[Outcome], options: Options) -> str:
+    """The module with its functions edited. It does not import the runtime yet."""
+    drafts: dict[SourceFunction, Draft] = {}
+    setups: dict[SourceFunction, dict[str, None]] = collections.defaultdict(dict)
+    for outcome in (outcome for outcome in outcomes if outcome.unit.source.module is module):
+        if outcome.is_edited:
+            drafts[outcome.unit.source] = outcome.draft
+        if outcome.setup and (initialiser := initialiser_of(outcome.unit.source)) is not None:
+            setups[initialiser] |= dict.fromkeys(outcome.setup)
+    for initialiser, added in setups.items():
+        drafts[initialiser] = _extended(drafts.get(initialiser, Draft.of(initialiser)), list(added), options)
+    lines, floor = list(module.lines), len(module.lines) + 1
+    for source in sorted(drafts, key=lambda source: -source.first_line):
+        if (last := source.node.end_lineno or 0) < floor:
+            lines[source.first_line - 1 : last], floor = drafts[source].own_lines, source.first_line
+    return "\n".join(lines)
+
+
+def _extended(draft: Draft, added: list[str], options: Options) -> Draft:
+    body = draft.node.body
+    indent = draft.indent_at(draft.node.lineno) + draft.indent_unit
+    splices = []
+    if draft.lines[body[0].lineno - 1][: draft.start_of(body[0])[1]].strip():  # `def __init__(self): ...` on one line
+        splices.append(Splice(draft.start_of(body[0]), draft.start_of(body[0]), f"\n{indent}"))
+    end = (draft.last, len(draft.lines[draft.last - 1]))
+    splices.append(Splice(end, end, "".join(f"\n{indent}{line}" for text in added for line in text.split("\n"))))
+    return formatted(draft.spliced(splices), draft, options.line_length)
+
+
+def with_runtime_import(module: SourceModule, text: str, statement: str = "from rewriter import runtime as {}") -> str:
+    """`text` is `module`'s, edited. The statement goes below the imports that open the file."""
+    alias = runtime_alias(module)
+    if text == module.text or alias in module.imports or not re.search(rf"\b{alias}\.", text):
+        return text
+    line = module.tree.body[0].end_lineno or 0 if ast.get_docstring(module.tree) is not None else 0
+    for node in module.tree.body:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            break
+        line = node.end_lineno or line if isinstance(node, (ast.Import, ast.ImportFrom)) else line
+    lines = text.split("\n")
+    while not line and lines[line].startswith("#"):
+        line = next(index for index, content in enumerate(lines) if not content.startswith("#"))
+    return "\n".join([*lines[:line], statement.format(alias), *lines[line:]])
+
+
+def with_absolute_imports(module: SourceModule, text: str) -> str:
+    """For a copy that lives outside `module`'s package. An import that leaves the package stays as it is."""
+    lines, package = text.split("\n"), module.name.split(".") + ["__init__"] * module.path.endswith("__init__.py")
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom) and 0 < node.level < len(package):
+            name = ".".join([*package[: -node.level], *filter(None, [node.module])])
+            head, tail = lines[node.lineno - 1][: node.col_offset], lines[node.lineno - 1][node.col_offset :]
+            lines[node.lineno - 1] = head + re.sub(r"from\s*\.[.\w]*", f"from {name}", tail, count=1)
+    return "\n".join(lines)
+
+
+def with_notice(text: str) -> str:
+    """Licences such as Apache's ask a changed copy to say so, below the header that it keeps."""
+    notice = "# Modified by trace-rewriter, so that the model can be traced."
+    lines = text.split("\n")
+    end = next((index for index, line in enumerate(lines) if line.strip() and not line.startswith("#")), len(lines))
+    header = [index for index in range(end) if lines[index].startswith("#")]
+    if notice in lines[:end] or not re.search("copyright|licen[cs]e", "\n".join(lines[:end]), re.IGNORECASE):
+        return text
+    return "\n".join([*lines[: header[-1] + 1], notice, *lines[header[-1] + 1 :]])

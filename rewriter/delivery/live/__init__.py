@@ -1,0 +1,1 @@
+"""Rewrites a built model in place, without touching any class or function that others share."""

@@ -1,0 +1,107 @@
+"""Builds the rewritten copies of functions. A copy keeps its real globals, and finds replaced callees in cells."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import types
+from collections.abc import Callable
+from typing import Any
+
+from rewriter import runtime
+from rewriter.analysis.live_world import closure_of, wrapped_function
+from rewriter.delivery.live.plan import FunctionPlan, Plan, at_address, digest, function_key
+from rewriter.sources.live import compile_definition
+
+ORIGINAL = "__rewritten_from__"
+_REDIRECT = "rewritten_callee"
+
+
+class Cloner:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._names = {key.rsplit(":", 2)[0] for key in plan.functions}
+        self._clones: dict[types.FunctionType, types.FunctionType] = {}
+
+    def _plan_for(self, function: types.FunctionType) -> FunctionPlan | None:
+        is_named = function.__code__.co_qualname in self._names
+        return self.plan.functions.get(function_key(function)) if is_named else None
+
+    def replaces(self, function: Any) -> bool:
+        if not isinstance(function, types.FunctionType):
+            return False
+        return self._plan_for(function) is not None or self.replaces(wrapped_function(function))
+
+    def clone(self, function: Any) -> Any:
+        """The function itself, where the plan does not replace it."""
+        if not self.replaces(function):
+            return function
+        if function not in self._clones:
+            self._build(function)
+        return self._clones[function]
+
+    def _build(self, function: types.FunctionType) -> None:
+        plan, inner = self._plan_for(function), wrapped_function(function)
+        own = closure_of(function)
+        callees = {name: own.get(name, function.__globals__.get(name)) for name in (plan.callees if plan else ())}
+        callees |= {name: value for name, value in own.items() if inner is not None and value is inner}
+        callees = {name: callee for name, callee in callees.items() if self.replaces(callee)}
+        # Cells bind by position in the code object, so they are kept by name until that exists.
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        cells |= {name: types.CellType() for name in callees}
+        pairs: list[tuple[Any, Any]] = []
+        decorators: list[Any] = []
+        if plan is None:
+            code = function.__code__.replace()  # Dynamo caches by code object.
+        else:
+            cells |= {plan.runtime: types.CellType(runtime), _REDIRECT: types.CellType(_redirection(pairs))}
+            code, decorators = _compiled(plan, function.__code__, tuple(cells))
+        closure = tuple(cells[name] for name in code.co_freevars)
+        clone = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+        clone.__kwdefaults__ = function.__kwdefaults__
+        functools.update_wrapper(clone, function)
+        vars(clone).pop("__wrapped__")
+        vars(clone).update(vars(function))
+        bare = clone
+        for decorator in decorators[::-1]:
+            clone = decorator(clone)
+        setattr(clone, ORIGINAL, function)
+        self._clones[function] = clone
+        for name, callee in callees.items():
+            cells[name].cell_contents = self.clone(callee)
+        if inner is not None:
+            bare.__wrapped__ = self.clone(inner)  # type: ignore[attr-defined]
+        targets = [at_address(address) for address in (plan.targets if plan else ())]
+        pairs += [(target, self.clone(target)) for target in targets if self.replaces(target)]
+
+
+def _redirection(pairs: list[tuple[Any, Any]]) -> Callable[[Any], Any]:
+    """For callees that no name reaches: those in tables, on helper objects, and behind `super()`."""
+
+    def redirect(callee: Any) -> Any:
+        is_method = isinstance(callee, types.MethodType)
+        function = callee.__func__ if is_method else callee
+        if isinstance(function, types.FunctionType):
+            for original, clone in pairs:
+                if function is original:
+                    return functools.partial(clone, callee.__self__) if is_method else clone
+        return callee
+
+    return redirect
+
+
+def _compiled(plan: FunctionPlan, like: types.CodeType, free: tuple[str, ...]) -> tuple[types.CodeType, list[Any]]:
+    """The code, and the decorators that rules added. The original's decorators never run again."""
+    path = f"<rewritten {plan.path}:{like.co_qualname} {digest(plan.text)[:6]}>"
+    linecache.cache[path] = (len(plan.text), None, [line + "\n" for line in plan.text.split("\n")], path)
+    tree = ast.parse(plan.text)
+    for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)] if plan.redirects else ():
+        callee = call.func
+        if (callee.lineno, callee.col_offset, callee.end_lineno, callee.end_col_offset) in plan.redirects:
+            name = ast.copy_location(ast.Name(_REDIRECT, ast.Load()), callee)
+            call.func = ast.copy_location(ast.Call(name, [callee], []), callee)
+    node = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    added = [d for d in node.decorator_list if ast.unparse(d).startswith(f"{plan.runtime}.")]
+    decorators = [eval(compile(ast.Expression(d), path, "eval"), {plan.runtime: runtime}) for d in added]
+    return compile_definition(node, like, free, path), decorators

@@ -1,0 +1,132 @@
+"""Puts a plan's functions on a model's modules, and takes them off again."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rewriter import runtime
+from rewriter.delivery.live.cloning import ORIGINAL, Cloner
+from rewriter.delivery.live.plan import Plan, at_address, plan_from_json
+from rewriter.errors import RewriteWarning
+
+_STOCK, _PLAN, _UNDO = "_rewriter_stock_class", "_rewriter_plan", "_rewriter_undo"
+
+
+def plans_in(model: torch.nn.Module) -> list[tuple[torch.nn.Module, Plan]]:
+    """Each module that was given to `rewrite`, with its plan."""
+    return [(module, vars(module)[_PLAN]) for module in model.modules() if _PLAN in vars(module)]
+
+
+def graft(model: torch.nn.Module, plan: Plan) -> None:
+    plan = plan_from_json(plan.as_json)  # Equal plans are one object, and so share their classes.
+    setups = {at_address(address): [_compiled(*setup) for setup in found] for address, found in plan.setups.items()}
+    try:
+        for module in list(model.modules()):
+            _set_up(module, setups.get(type(module), []))
+            _rebind_methods(module, _cloner(plan).clone)
+            if (variant := _variant(type(module), plan)) is not type(module):
+                module.__class__ = variant
+        vars(model)[_PLAN] = plan
+    except BaseException:
+        ungraft(model)
+        raise
+
+
+def ungraft(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if _STOCK in vars(type(module)):
+            module.__class__ = vars(type(module))[_STOCK]
+        _rebind_methods(module, lambda function: getattr(function, ORIGINAL, function))
+        vars(module).pop(_PLAN, None)
+        if _UNDO in vars(module):
+            _tear_down(module, **vars(module).pop(_UNDO))
+
+
+@functools.lru_cache(maxsize=32)
+def _cloner(plan: Plan) -> Cloner:
+    return Cloner(plan)
+
+
+@functools.lru_cache(maxsize=1024)
+def _variant(cls: Any, plan: Plan) -> Any:
+    """A subclass that passes for `cls`: transformers keys its registries on a class's name and module."""
+    members = {name: member for base in cls.__mro__[::-1] for name, member in vars(base).items()}
+    clones = {name: clone for name, m in members.items() if (clone := _cloned_member(m, _cloner(plan))) is not m}
+    if not clones:
+        return cls
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        recipe = cls.__reduce_ex__(self, max(protocol, 2))
+        return (new_instance, (cls, plan), *recipe[2:]) if recipe[0] is copyreg.__newobj__ else recipe  # type: ignore[attr-defined]
+
+    identity = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    variant = type(cls)(cls.__name__, (cls,), identity)
+    for name in [name for name in vars(variant) if name in members and not name.startswith(("__", "_abc_"))]:
+        delattr(variant, name)  # `__init_subclass__` has run for the original already.
+    for name, member in {**clones, _STOCK: cls, "__reduce_ex__": reduce}.items():
+        setattr(variant, name, member)
+    return variant
+
+
+def _cloned_member(member: Any, cloner: Cloner) -> Any:
+    if isinstance(member, (staticmethod, classmethod)) and cloner.replaces(member.__func__):
+        return type(member)(cloner.clone(member.__func__))
+    if isinstance(member, property) and cloner.replaces(member.fget):
+        return member.getter(cloner.clone(member.fget))
+    return cloner.clone(member)
+
+
+def new_instance(cls: Any, plan: Plan) -> Any:
+    """Pickles name this function, so its module and its name are part of the format."""
+    variant = _variant(cls, plan)
+    if variant is cls:
+        message = f"{cls.__name__} has changed since this model was rewritten: call rewriter.rewrite on it again"
+        warnings.warn(message, RewriteWarning, stacklevel=2)
+    return variant.__new__(variant)
+
+
+def _rebind_methods(module: torch.nn.Module, replace: Callable[[Any], Any]) -> None:
+    """An instance may hold bound methods, as accelerate's hooks hold the `forward` that they wrap."""
+    for name, value in list(vars(module).items()):
+        if isinstance(value, types.MethodType) and (function := replace(value.__func__)) is not value.__func__:
+            vars(module)[name] = types.MethodType(function, value.__self__)
+
+
+def _compiled(text: str, alias: str) -> Callable[[Any], None]:
+    code = compile(text, "<rewritten __init__>", "exec")
+    return lambda module: exec(code, {alias: runtime, "torch": torch, "self": module})
+
+
+def _set_up(module: torch.nn.Module, setups: list[Callable[[Any], None]]) -> None:
+    if not setups:
+        return
+    attributes, buffers = dict(vars(module)), set(module._buffers)
+    try:
+        for setup in setups:
+            setup(module)
+    finally:
+        now = {**vars(module), **module._buffers}
+        vars(module)[_UNDO] = {
+            "added": [name for name in now if name not in attributes and name not in buffers],
+            "registered": [name for name in attributes if name in module._buffers],
+            "numbers": [n for n, old in attributes.items() if isinstance(old, (int, float)) and now.get(n) is not old],
+        }
+
+
+def _tear_down(module: torch.nn.Module, added: list[str], registered: list[str], numbers: list[str]) -> None:
+    for name in (*added, *registered):
+        value = module._buffers.pop(name) if name in module._buffers else vars(module).pop(name, None)
+        module._non_persistent_buffers_set.discard(name)
+        if name in registered:
+            vars(module)[name] = value
+    for name in numbers:
+        # A tensor that a forward pass stored is what the original would hold too.
+        if getattr(vars(module).get(name), "stands_for_number", False):
+            vars(module)[name] = vars(module)[name].item()

@@ -1,0 +1,81 @@
+"""Analyses a built model, runs the rules, and works out which functions have to be cloned."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rewriter.analysis.facts import Callee
+from rewriter.analysis.live_world import analyse_model
+from rewriter.analysis.program import Evidence
+from rewriter.delivery.live.plan import FunctionPlan, Plan, address_of, function_key
+from rewriter.engine.driver import Outcome, rewrite_program, runtime_alias
+from rewriter.engine.options import Options
+from rewriter.engine.rule import EVERY_TRACER
+from rewriter.findings import Finding
+from rewriter.sources.module import SourceFunction
+
+
+def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Options) -> Plan:
+    program, world = analyse_model(model, evidence)
+    outcomes = list(rewrite_program(program, options))
+    cloned = {outcome.unit.source for outcome in outcomes if outcome.is_edited}
+    while more := {o.unit.source for o in outcomes if o.unit.source not in cloned and any(_calls_into(o, cloned))}:
+        cloned |= more
+    functions = {
+        function_key(layer.live): _function_plan(outcome, cloned)
+        for outcome in outcomes
+        for layer in outcome.unit.layers[:1]
+        if outcome.unit.source in cloned and layer.live is not None
+    }
+    setups: dict[str, dict[tuple[str, str], None]] = collections.defaultdict(dict)
+    for outcome in (outcome for outcome in outcomes if outcome.setup):
+        runtime = runtime_alias(outcome.unit.source.module)
+        for receiver in outcome.unit.receivers():
+            setups[address_of(receiver.cls)] |= dict.fromkeys((text, runtime) for text in outcome.setup)
+    findings = [finding for outcome in outcomes for finding in outcome.findings]
+    findings += [_no_source(function) for function in world.unreadable if _is_forward_code(function, world.modules)]
+    findings.sort(key=lambda finding: (finding.path, finding.line, finding.rule))
+    return Plan(functions, {address: tuple(found) for address, found in setups.items()}, tuple(findings))
+
+
+def _calls_into(outcome: Outcome, cloned: set[SourceFunction]) -> Iterator[tuple[ast.Call, Callee]]:
+    """The calls that would reach the original of a cloned function, if the caller were left as it is."""
+    for node, callees in outcome.facts.callees.items() if outcome.facts else ():
+        for callee in callees:
+            if callee.route != "dispatch" and any(layer.source in cloned for layer in callee.function.layers):
+                yield node, callee  # type: ignore[misc]
+
+
+def _function_plan(outcome: Outcome, cloned: set[SourceFunction]) -> FunctionPlan:
+    draft, calls = outcome.draft, list(_calls_into(outcome, cloned))
+    lines = draft.own_lines
+    shift = 2 - draft.first
+    indirect = [(node.func, callee.function.live) for node, callee in calls if callee.route == "indirect"]
+    spans = {(f.lineno + shift, f.col_offset, (f.end_lineno or 0) + shift, f.end_col_offset or 0) for f, _ in indirect}
+    return FunctionPlan(
+        "\n".join(["if True:" if lines[0][:1].isspace() else "", *lines, ""]),
+        outcome.unit.source.module.path,
+        runtime_alias(outcome.unit.source.module),
+        tuple(sorted({ast.unparse(node.func) for node, callee in calls if callee.route == "name"})),
+        tuple(sorted(spans)),
+        tuple(sorted({address_of(function) for _, function in indirect})),
+    )
+
+
+def _is_forward_code(function: types.FunctionType, classes: Any) -> bool:
+    """Libraries generate small helpers at run time. Only a module's own methods are worth a refusal."""
+    return any(function is vars(base).get(function.__name__) for cls in classes for base in cls.__mro__)
+
+
+def _no_source(function: types.FunctionType) -> Finding:
+    code = function.__code__
+    reason = f"The source of `{function.__qualname__}` cannot be read, or has changed since it was imported."
+    advice = "Define it in a file or a notebook cell, and import it again."
+    place = (code.co_filename, code.co_firstlineno, 0, function.__qualname__)
+    return Finding("no-source", *place, "refused", reason, advice, blocks=EVERY_TRACER)

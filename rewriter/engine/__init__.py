@@ -1,0 +1,1 @@
+"""Runs rules over functions until nothing more changes."""

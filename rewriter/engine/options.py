@@ -1,0 +1,70 @@
+"""What the user asked of one rewrite."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Iterable
+
+from rewriter.analysis.contracts import DEFAULT_TRACERS
+from rewriter.engine.registry import all_rules
+from rewriter.engine.rule import EVERY_TRACER, Rule
+from rewriter.errors import UsageError
+from rewriter.sources.module import SourceFunction
+
+Names = Iterable[str] | str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    target: str | None = None
+    only: tuple[str, ...] | None = None
+    skip: tuple[str, ...] = ()
+    """Names of rules, and qualified names of functions or classes."""
+    unsafe: bool = False
+    tidy: bool = True
+    """Whether rules that fix no blocker run too."""
+    line_length: int = 119
+
+    @classmethod
+    def checked(
+        cls,
+        target: str | None = None,
+        only: Names = None,
+        skip: Names = None,
+        unsafe: bool = False,
+        tidy: bool = True,
+        line_length: int = 119,
+    ) -> Options:
+        if target is not None and target not in EVERY_TRACER:
+            raise UsageError(f"unknown target {target!r}: choose from {', '.join(EVERY_TRACER)}")
+        options = cls(target, None if only is None else _names(only), _names(skip or ()), unsafe, tidy, line_length)
+        # Whatever else is skipped may be a function, whose name cannot hold a hyphen.
+        for name in (*(options.only or ()), *(name for name in options.skip if "-" in name)):
+            if name not in all_rules():
+                close = difflib.get_close_matches(name, all_rules(), n=1)
+                raise UsageError(f"unknown rule {name!r}" + (f": did you mean {close[0]!r}?" if close else ""))
+        return options
+
+    @property
+    def tracers(self) -> frozenset[str]:
+        return frozenset(DEFAULT_TRACERS if self.target is None else [self.target])
+
+    def rules_for(self, source: SourceFunction) -> list[Rule]:
+        dotted = f".{source.module.name}.{source.qualname}.".replace(".<locals>", "")
+        if any(f".{name}.".replace(".<locals>", "") in dotted for name in self.skip):
+            return []
+        return [rule for rule in all_rules().values() if rule.dialect == source.module.dialect and self._wants(rule)]
+
+    def _wants(self, rule: Rule) -> bool:
+        if rule.name in self.skip or (self.only is not None and rule.name not in self.only):
+            return False
+        return bool(self.tracers & set(rule.blocks)) if rule.blocks else self.tidy or self.only is not None
+
+
+def _names(given: Iterable[str] | str) -> tuple[str, ...]:
+    names = given.split(",") if isinstance(given, str) else list(given)
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError("`only` and `skip` take names, as strings")
+    spelled = [name.strip() for name in names if name.strip()]
+    return tuple(name.replace("_", "-") if name.replace("_", "-") in all_rules() else name for name in spelled)

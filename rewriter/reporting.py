@@ -1,0 +1,42 @@
+"""What `rewriter.report` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import textwrap
+from collections.abc import Iterator
+
+from rewriter.findings import Finding
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Each edit and each refusal. Printed, it shows them function by function, with the diff."""
+
+    findings: tuple[Finding, ...]
+
+    @property
+    def edits(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.status == "fixed")
+
+    @property
+    def refusals(self) -> tuple[Finding, ...]:
+        """The blockers that remain."""
+        return tuple(finding for finding in self.findings if finding.status != "fixed" and finding.blocks)
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __str__(self) -> str:
+        sections = [f"{len(self.edits)} edited, {len(self.refusals)} refused"]
+        for (path, function), group in itertools.groupby(self.findings, key=lambda f: (f.path, f.function)):
+            findings, lines = list(group), [f"{function} ({path})"]
+            for finding in findings:
+                lines.append(f"  {finding.place}: {finding.status} [{finding.rule}] {finding.reason}")
+                lines += [f"      {text}" for text in (finding.advice, finding.note) if text]
+            diff = next((finding.diff for finding in findings if finding.diff), "")
+            sections.append("\n".join(lines) + textwrap.indent(f"\n\n{diff}".rstrip(), "  "))
+        return "\n\n".join(sections)
+
+    __repr__ = __str__

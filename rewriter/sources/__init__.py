@@ -1,0 +1,1 @@
+"""Finds and parses Python source, without running it."""

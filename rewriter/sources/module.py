@@ -1,0 +1,134 @@
+"""One parsed file, and the functions in it."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from rewriter.errors import UsageError
+
+MAX_CHARACTERS = 20_000_000
+MAX_NESTING = 120
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SourceFunction:
+    module: SourceModule
+    node: ast.FunctionDef
+    qualname: str
+    owner: ast.ClassDef | None
+    """The class whose body holds the definition."""
+
+    @property
+    def first_line(self) -> int:
+        """The line of the first decorator, as in `co_firstlineno`."""
+        return min([self.node.lineno, *(decorator.lineno for decorator in self.node.decorator_list)])
+
+    @property
+    def is_nested(self) -> bool:
+        return "<locals>" in self.qualname
+
+    def __repr__(self) -> str:
+        return f"<{self.module.name}.{self.qualname}>"
+
+
+class SourceModule:
+    """`text` has `\\n` line ends. `name` is the dotted name under which it is imported."""
+
+    def __init__(self, text: str, path: str, name: str = "") -> None:
+        self.text, self.path, self.name = text, path, name
+        if len(text) > MAX_CHARACTERS:
+            raise UsageError(f"{path}: longer than the limit of {MAX_CHARACTERS:,} characters")
+        try:
+            self.tree = ast.parse(text, path)
+        except SyntaxError as error:
+            raise UsageError(f"{path}:{error.lineno or 1}: not valid Python: {error.msg}") from error
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise UsageError(f"{path}: not valid Python: {error or 'nested too deeply'}") from error
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @functools.cached_property
+    def statements(self) -> list[ast.stmt]:
+        """The module-level statements, those under `if` and `try` included."""
+        return list(flat_statements(self.tree.body))
+
+    @functools.cached_property
+    def imports(self) -> dict[str, str]:
+        """Each imported name, and the dotted name that it stands for."""
+        found: dict[str, str] = {}
+        for statement in self.statements:
+            if isinstance(statement, (ast.Import, ast.ImportFrom)):
+                found = self.imported_by(statement) | found
+        return found
+
+    def imported_by(self, statement: ast.Import | ast.ImportFrom) -> dict[str, str]:
+        if isinstance(statement, ast.Import):
+            tops = [(alias, alias.name.partition(".")[0]) for alias in statement.names]
+            return {alias.asname or top: alias.name if alias.asname else top for alias, top in tops}
+        parts = self.name.split(".") + ["__init__"] * self.path.endswith("__init__.py")
+        base = (parts[: -statement.level] if statement.level else []) + [statement.module or ""]
+        return {a.asname or a.name: ".".join(filter(None, [*base, a.name])) for a in statement.names}
+
+    @functools.cached_property
+    def definitions(self) -> dict[str, ast.AST]:
+        return definitions_in(self.statements)
+
+    @functools.cached_property
+    def functions(self) -> dict[ast.FunctionDef, SourceFunction]:
+        return {function.node: function for function in self._functions_in(self.tree.body, "", None)}
+
+    @functools.cached_property
+    def dialect(self) -> str:
+        """`"jax"` for code that is written in JAX, else `"torch"`."""
+        packages = {name.partition(".")[0] for name in self.imports.values()}
+        return "jax" if packages & {"jax", "flax", "trax"} and "torch" not in packages else "torch"
+
+    def _functions_in(self, body: list[ast.stmt], prefix: str, owner: ast.ClassDef | None) -> Iterator[SourceFunction]:
+        for node in flat_statements(body):
+            if isinstance(node, ast.ClassDef):
+                yield from self._functions_in(node.body, f"{prefix}{node.name}.", node)
+            elif isinstance(node, ast.FunctionDef):
+                yield SourceFunction(self, node, prefix + node.name, owner)
+                yield from self._functions_in(node.body, f"{prefix}{node.name}.<locals>.", None)
+
+
+def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:
+    """The statement lists directly inside a compound statement."""
+    blocks = [getattr(statement, field, None) for field in ("body", "orelse", "finalbody")]
+    blocks += [part.body for part in (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))]
+    return [block for block in blocks if isinstance(block, list) and block]
+
+
+def flat_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Every statement of one scope, in source order."""
+    pending = body[::-1]
+    while pending:
+        statement = pending.pop()
+        yield statement
+        if not isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            pending += [inner for block in blocks_of(statement) for inner in block][::-1]
+
+
+def definitions_in(statements: list[ast.stmt]) -> dict[str, ast.AST]:
+    """Each name that the statements bind to a function, a class or an expression."""
+    found: dict[str, ast.AST] = {}
+    for statement in statements:
+        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+            found[statement.name] = statement
+        elif isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
+            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+                if isinstance(target, ast.Name):
+                    found[target.id] = statement.value
+    return found
+
+
+def nesting_of(node: ast.AST) -> int:
+    level, depth = [node], 0
+    while level:
+        level, depth = [child for parent in level for child in ast.iter_child_nodes(parent)], depth + 1
+    return depth

@@ -1,0 +1,79 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.liveness import always_leaves
+from rewriter.engine.code import Change, Moved, Replace, expression, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.exits import Flattening, deciding_branch, ends_function, exits_in
+from rewriter.transforms.branches.predication import needs_predication
+
+
+@rule(
+    Stage.NORMALISE,
+    fixes=[
+        Example(
+            "if x.sum() < 0:\n    return x * 0\nx = self.dense(x)\nreturn x.tanh()", "self.dense = nn.Linear(4, 4)"
+        ),
+        Example("with torch.no_grad():\n    if x.max() > 2:\n        return x.sign()\nreturn x.sin().detach()"),
+        Example("for _ in range(3):\n    x = x * 2\n    if x.max() > 4:\n        return x\nreturn -x"),
+    ],
+    leaves=[Example("if x.dim() == 1:\n    return x\nreturn x + 1")],
+)
+def early_return(subject: Subject) -> Outcomes:
+    """A `return` that tensor values decide is restructured, so that the branch around it can be lowered.
+
+    The rest of the function becomes the other side of the branch. Inside `with`, a loop or another branch, the result
+    goes into a variable, and a flag keeps the remaining code from running.
+    """
+    for jump in subject.find(ast.Return):
+        scope = subject.scope_of(jump)
+        branch = deciding_branch(subject, jump, scope)
+        if branch is None:
+            continue
+        block = subject.draft.block_of(branch)
+        rest = block[block.index(branch) + 1 :]
+        code = [branch, *rest]
+        is_pure = not needs_predication(subject, code, subject.effects(code)) and isinstance(branch, ast.If)
+        if is_pure and not rest and ends_function(subject, branch):
+            continue
+        leaves = [always_leaves(arm, (ast.Return, ast.Raise)) for arm in (branch.body, branch.orelse)]
+        if is_pure and any(leaves) and ends_function(subject, block[-1]):
+            body, orelse = (
+                [Moved(arm, {}), Moved([] if left else rest, {})]
+                for arm, left in zip((branch.body, branch.orelse), leaves, strict=True)
+            )
+            folded = statements(
+                "if {test}:\n    {body}\nelse:\n    {orelse}", test=branch.test, body=body, orelse=orelse
+            )
+            change: Change = Replace(code, folded)
+        else:
+            change = _with_flag(subject, scope, branch)
+        yield Edit(branch, "Tensor values decide whether the function returns here.", [change], prepares=[branch.test])
+        return
+
+
+def _with_flag(subject: Subject, scope: ast.FunctionDef, branch: ast.stmt) -> Change:
+    top = next(outer for outer in (branch, *subject.ancestors(branch)) if outer in scope.body)
+    body = scope.body[scope.body.index(top) :]
+    result, pending = subject.fresh("result"), subject.fresh("pending")
+    flattening = Flattening(
+        ast.Return,
+        lambda jump: [statements("{result} = {value}", result=result, value=jump.value or "None")],
+        statements("{pending} = False", pending=pending),
+        expression("{pending}", pending=pending),
+    )
+    code = flattening.block(body, flagged=False)
+    gives_value = always_leaves(body, (ast.Return, ast.Raise)) or _never_falls_out(body[-1])
+    start = [statements("{result} = {rt}.UNBOUND" if gives_value else "{result} = None", result=result)]
+    start += [statements("{pending} = True", pending=pending)] * flattening.needs_flag
+    return Replace(body, [*start, *code, statements("return {result}", result=result)])
+
+
+def _never_falls_out(last: ast.stmt) -> bool:
+    if not isinstance(last, (ast.For, ast.While)) or exits_in(last.body, ast.Break):
+        return False
+    return getattr(getattr(last, "test", None), "value", None) is True or always_leaves(
+        last.orelse, (ast.Return, ast.Raise)
+    )

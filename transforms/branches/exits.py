@@ -1,0 +1,119 @@
+"""Restructures code so that `return`, `break` or `continue` no longer jump out of a branch."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from rewriter.analysis.liveness import always_leaves
+from rewriter.engine.code import Moved, statements
+from rewriter.engine.subject import Subject
+from rewriter.sources.module import blocks_of
+
+
+def exits_in(body: Iterable[ast.stmt], *kinds: type) -> list[Any]:
+    """The statements of `kinds` that leave `body`. A `break` or `continue` of a loop inside it does not."""
+    found: list[Any] = []
+    for statement in body:
+        if isinstance(statement, kinds):
+            found.append(statement)
+        elif isinstance(statement, (ast.For, ast.While)):
+            found += exits_in(statement.body, *(kind for kind in kinds if kind is ast.Return))
+            found += exits_in(statement.orelse, *kinds)
+        elif not isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+            found += [found for block in blocks_of(statement) for found in exits_in(block, *kinds)]
+    return found
+
+
+def ends_function(subject: Subject, statement: ast.stmt) -> bool:
+    """Whether nothing runs after `statement`."""
+    parent = subject.parent(statement)
+    if subject.draft.block_of(statement)[-1] is not statement:
+        return False
+    return isinstance(parent, ast.FunctionDef) or (
+        isinstance(parent, (ast.If, ast.With)) and ends_function(subject, parent)
+    )
+
+
+def deciding_branch(subject: Subject, jump: ast.stmt, within: ast.AST) -> ast.If | ast.While | None:
+    """The innermost statement, inside `within`, by which tensor values decide that `jump` runs."""
+    for outer in subject.ancestors(jump):
+        if outer is within:
+            break
+        if isinstance(outer, (ast.If, ast.While)) and subject.decides(outer.test):
+            return outer
+    return None
+
+
+@dataclasses.dataclass
+class Flattening:
+    """Replaces each exit of one kind by assignments, and keeps what follows it from running."""
+
+    kind: type
+    replacement: Callable[[Any], list[Any]]
+    """The statements that take an exit's place, without the one that sets the flag."""
+    set_flag: Any
+    goes_on: Any
+    """The test that no exit was taken."""
+    needs_flag: bool = False
+
+    def block(self, body: Sequence[ast.stmt], flagged: bool) -> list[Any]:
+        """`flagged` says that code after `body` has to know whether it was left."""
+        for index, statement in enumerate(body):
+            if exits_in([statement], self.kind):
+                return [*_moved(body[:index]), *self._from(statement, list(body[index + 1 :]), flagged)]
+        return _moved(body)
+
+    def _from(self, statement: ast.stmt, rest: list[ast.stmt], flagged: bool) -> list[Any]:
+        if isinstance(statement, self.kind):
+            self.needs_flag |= flagged
+            return [*self.replacement(statement), *[self.set_flag] * flagged]
+        if isinstance(statement, ast.If):
+            leaves = [always_leaves(arm, (self.kind, ast.Raise)) for arm in (statement.body, statement.orelse)]
+            if any(leaves) or not rest:
+                body, orelse = (
+                    self._arm(arm, [] if left else rest, flagged)
+                    for arm, left in zip((statement.body, statement.orelse), leaves, strict=True)
+                )
+                template = "if {test}:\n    {body}" + "\nelse:\n    {orelse}" * bool(orelse)
+                return [statements(template, test=statement.test, body=body or [statements("pass")], orelse=orelse)]
+        inner = flagged or bool(rest)
+        if isinstance(statement, (ast.For, ast.While)) and self.kind is ast.Return:
+            replacing = self._leaving_loop(statement)
+        else:
+            blocks = [block for block in blocks_of(statement) if exits_in(block, self.kind)]
+            replacing = {tuple(block): self.block(block, inner) or [statements("pass")] for block in blocks}
+        after = self.block(rest, flagged)
+        guarded = [statements("if {test}:\n    {body}", test=self.goes_on, body=after)] if after else []
+        return [Moved([statement], replacing), *guarded]
+
+    def _arm(self, arm: list[ast.stmt], rest: list[ast.stmt], flagged: bool) -> list[Any]:
+        if not exits_in(arm, self.kind):
+            return [*_moved(arm), *self.block(rest, flagged)]
+        after = self.block(rest, flagged)
+        guarded = [statements("if {test}:\n    {body}", test=self.goes_on, body=after)] if after else []
+        return [*self.block(arm, flagged or bool(after)), *guarded]
+
+    def _leaving_loop(self, loop: ast.For | ast.While) -> dict[Any, Any]:
+        """Inside a loop a `return` becomes a `break`, which the loop's own rule takes on."""
+        self.needs_flag = True
+        replacing: dict[Any, Any] = {}
+        pending = list(loop.body)
+        while pending:
+            statement = pending.pop()
+            if isinstance(statement, ast.Return):
+                replacing[statement] = [*self.replacement(statement), self.set_flag, statements("break")]
+            elif isinstance(statement, (ast.For, ast.While)) and exits_in([statement], ast.Return):
+                leave = statements("if not {test}:\n    break", test=self.goes_on)
+                replacing[statement] = [Moved([statement], self._leaving_loop(statement)), leave]
+            elif exits_in([statement], ast.Return):
+                pending += [inner for block in blocks_of(statement) for inner in block]
+        if exits_in(loop.orelse, ast.Return):
+            replacing[tuple(loop.orelse)] = self.block(loop.orelse, True)
+        return replacing
+
+
+def _moved(body: Sequence[ast.stmt]) -> list[Any]:
+    return [Moved(list(body), {})] if body else []

@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.optionals import escaping_optionals, use_of
+from rewriter.analysis.values import Kind
+from rewriter.engine.code import Moved, Replace, call, expression
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+
+
+@rule(
+    Stage.OPTIONAL,
+    fixes=[
+        Example("bias = None\nif x.min() < 0:\n    bias = x.abs()\nif bias is not None:\n    x = x + bias\nreturn x"),
+        Example("bias = x[0] if x.sum() > 0 else None\nreturn F.linear(x, torch.eye(4), bias)"),
+    ],
+    leaves=[Example("bias = x if self.training else None\nreturn x if bias is None else x + bias")],
+)
+def optional_tensor(subject: Subject) -> Outcomes:
+    """Where tensor values decide whether a variable is `None`, the tests and uses of that variable follow suit.
+
+    While tracing, such a variable holds the tensor and a flag. `is None` reads the flag, also in callers and callees.
+    """
+    escaping = escaping_optionals(subject.program)
+    for node in subject.find(ast.Name, ast.Call, ast.NamedExpr):
+        value, parent = subject.value(node), subject.parent(node)
+        if not value.optional - escaping.keys():
+            continue
+        use = use_of(subject.program, subject.unit, subject.facts, subject.draft.parents, node)
+        if use == "tested" and value.may_be(Kind.NONE):
+            change = Replace(
+                parent, call("{rt}.is_none" if isinstance(parent.ops[0], ast.Is) else "{rt}.is_some", node)
+            )
+        elif use == "present" and not isinstance(parent, ast.AugAssign):
+            change = Replace(node, call("{rt}.unwrapped", node))
+        elif use == "attention mask":
+            change = Replace(node, call("{rt}.attention_mask", node))
+        elif use == "library argument":
+            whole = subject.parent(parent) if isinstance(parent, ast.keyword) else parent
+            both = expression(
+                "{bare} if {name} is None else {whole}", bare=Moved(whole, {node: "None"}), name=node, whole=whole
+            )
+            change = Replace(whole, both)
+        else:
+            continue
+        yield Edit(node, "Tensor values decide whether this is None.", [change])

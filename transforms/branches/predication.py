@@ -1,0 +1,215 @@
+"""Lowers a branch that writes attributes or draws random numbers, neither of which `torch.cond` can hold.
+
+While tracing, both arms run in turn. Whatever must not run needlessly is wrapped, and each write is undone where its
+arm was not the one taken.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from rewriter.analysis.effects import Draws, Effects, drawing_call
+from rewriter.analysis.facts import Store
+from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, read_names
+from rewriter.analysis.state import changes_nothing
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind
+from rewriter.engine.code import Change, Moved, Replace, call, expression, literal, statements
+from rewriter.engine.subject import Subject
+from rewriter.sources.module import blocks_of
+from rewriter.transforms.branches.arms import (
+    Operands,
+    Unlowerable,
+    assignment,
+    attribute_writes,
+    bound_for_certain,
+    draws_keyword,
+    variables_at,
+)
+
+
+def needs_predication(subject: Subject, nodes: Sequence[ast.AST], effects: Effects) -> bool:
+    draws = effects.draws and any(drawing_call(subject.facts, node) for node in in_scope(nodes))
+    return bool(attribute_writes(subject, effects) or effects.called_stores or draws)
+
+
+def predicated(subject: Subject, node: ast.If, results: Sequence[str]) -> list[Change]:
+    taken, variables = subject.fresh("taken"), variables_at(subject, node)
+    code = [statements("{taken} = {rt}.truth({test})", taken=taken, test=node.test)]
+    preamble: list[Change] = []
+    later = Liveness(node.orelse, results).at_start
+    shared = (
+        [n for n in assigned_names(node.body) if n in later],
+        [n for n in assigned_names(node.orelse) if n in results],
+    )
+    for name in dict.fromkeys([*shared[0], *shared[1], *(n for n in assigned_names(node.body) if n in results)]):
+        if name not in variables:
+            code.insert(0, statements("{name} = {rt}.UNBOUND", name=name))
+        elif variables[name].may_be(Kind.UNBOUND):
+            preamble += bound_for_certain(subject, node, name)
+    first = _Arm(subject, taken, preamble).lowered(
+        node.body, [n for n in assigned_names(node.body) if n in {*later, *results}]
+    )
+    code.append(statements("if {taken} is not False:\n    {body}", taken=taken, body=first))
+    if node.orelse:
+        other = subject.fresh("not_taken")
+        second = _Arm(subject, other, preamble).lowered(node.orelse, shared[1])
+        template = "if {taken} is not True:\n    {other} = {rt}.opposite({taken})\n    {body}"
+        code.append(statements(template, taken=taken, other=other, body=second))
+    return [*preamble, Replace(node, code)]
+
+
+class _Arm:
+    def __init__(self, subject: Subject, taken: str, preamble: list[Change]) -> None:
+        self.subject, self.taken, self.preamble = subject, taken, preamble
+
+    def lowered(self, body: list[ast.stmt], shared: Sequence[str]) -> list[Any]:
+        """`shared` are the variables that it sets and that code after it reads."""
+        subject, opening, closing = self.subject, [], []
+        for owner, names in self._written(body).items():
+            before = subject.fresh("before")
+            opening.append(assignment([before], call("{rt}.snapshot", owner, *names.values())))
+            closing.append(call("{rt}.commit", self.taken, owner, before))
+        for name in shared:
+            before = subject.fresh(f"{name}_before")
+            opening.append(assignment([before], name))
+            closing.append(assignment([name], call("{rt}.select", self.taken, name, before)))
+        return [*opening, self._block(body), *closing]
+
+    def _written(self, body: list[ast.stmt]) -> dict[str, dict[str, Any]]:
+        """For each owner, the code that names each attribute."""
+        subject, effects = self.subject, self.subject.effects(body)
+        if effects.called_stores and not subject.effects(effects.called_stores).may_run_needlessly:
+            raise Unlowerable("calls code that both writes attributes and may fail", "Return the new values instead.")
+        found: dict[str, dict[str, Any]] = {}
+        for store in attribute_writes(subject, effects):
+            if not changes_nothing(subject.facts, store) or store.name in _plainly_written(body):
+                name = _name_expression(store)
+                found.setdefault(ast.unparse(store.owner), {})[
+                    ast.unparse(name) if isinstance(name, ast.AST) else store.name
+                ] = name
+        for owner, name in sorted(set().union(*effects.called_stores.values())):
+            if owner == "?" or "*" in name or not all(part.isidentifier() for part in owner.split(".")):
+                raise Unlowerable("calls code that writes attributes which cannot be named here")
+            found.setdefault(owner, {})[name] = literal(name)
+        for owner, names in found.items():
+            uses = read_names([ast.parse(owner), *(name for name in names.values() if isinstance(name, ast.AST))])
+            if set(uses) & set(assigned_names(body)):
+                raise Unlowerable("computes the name or the owner of an attribute that it writes")
+        return found
+
+    def _block(self, body: list[ast.stmt]) -> Moved:
+        replacing: dict[Any, Any] = {}
+        for statement in body:
+            self._statement(statement, replacing)
+        return Moved(body, replacing)
+
+    def _statement(self, statement: ast.stmt, replacing: dict[Any, Any]) -> None:
+        subject = self.subject
+        if isinstance(statement, (ast.FunctionDef, ast.Raise)):
+            return
+        effects = subject.effects([statement])
+        in_place = [
+            node for node in effects.mutated if not isinstance(node, ast.Attribute) or subject.value(node).only(ARRAYS)
+        ]
+        opens_up = needs_predication(subject, [statement], effects)
+        if blocks_of(statement) and (opens_up or (effects.may_run_needlessly and not in_place)):
+            heads = [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
+            if not subject.effects(heads).may_run_needlessly:
+                raise Unlowerable("writes attributes under a condition that may fail")
+            for inner in (inner for block in blocks_of(statement) for inner in block):
+                self._statement(inner, replacing)
+        elif opens_up and in_place:
+            raise Unlowerable("draws or writes an attribute in a statement that also changes a tensor in place")
+        elif in_place or (not effects.may_run_needlessly and not opens_up and not isinstance(statement, ast.Assign)):
+            replacing[statement] = self._segment(statement, effects)
+        elif (value := getattr(statement, "value", None)) is not None:
+            is_write = any(store.node is value for store in effects.stores)
+            for part in [*value.args, *(k.value for k in value.keywords)] if is_write else [value]:
+                self._expression(part, replacing)
+
+    def _segment(self, statement: ast.stmt, effects: Effects) -> list[Any]:
+        subject = self.subject
+        results = [name for name in assigned_names([statement]) if name in subject.live_after(statement)]
+        operands, name = Operands.of(subject, statement, [[statement]], results, effects), subject.fresh("step")
+        self.preamble += operands.preamble
+        keywords = {"mutates": operands.mutates_keyword(), "draws": draws_keyword(subject, statement, effects)}
+        run = call("{rt}.when", self.taken, name, *operands.passed(), **keywords)
+        return [operands.function(name, [statement], results or None), assignment(results, run)]
+
+    def _expression(self, node: ast.expr, replacing: dict[Any, Any]) -> None:
+        subject, effects = self.subject, self.subject.effects([node])
+        kind = drawing_call(subject.facts, node)
+        if (
+            isinstance(node, ast.Call)
+            and (kind == "sampler" or (kind and node.args))
+            and _is_plain_draw(subject, node)
+        ):
+            inner: dict[Any, Any] = {}
+            for argument in node.args:
+                self._expression(argument, inner)
+            arguments = [Moved(a, {n: c for n, c in inner.items() if n in ast.walk(a)}) for a in node.args]
+            helper = "{rt}.draw" if kind == "sampler" else "{rt}.drop"
+            replacing[node] = call(
+                helper, self.taken, node.func, *arguments, **{k.arg: k.value for k in node.keywords if k.arg}
+            )
+        elif effects.draws and isinstance(node, (ast.BinOp, ast.Compare)) and not effects.risky:
+            for child in (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)):
+                self._expression(child, replacing)
+                if (
+                    effects.steep
+                    and not subject.effects([child]).draws
+                    and subject.value(child).may_be(ARRAYS | UNSURE)
+                ):
+                    inside = {n: replacing.pop(n) for n in list(replacing) if n in ast.walk(child)}
+                    replacing[child] = call("{rt}.gated", self.taken, Moved(child, inside))
+        elif not effects.may_run_needlessly:
+            operands = Operands.of(subject, node, [[node]], (), effects)
+            draws = draws_keyword(subject, node, effects) if effects.draws is not Draws.NEVER else None
+            replacing[node] = call("{rt}.when", self.taken, operands.lambda_of(node), *operands.passed(), draws=draws)
+        elif effects.steep:
+            for name in (n for n in in_scope([node]) if isinstance(n, ast.Name) and self._may_carry_gradient(n)):
+                replacing[name] = expression("{rt}.gated({taken}, {name})", taken=self.taken, name=name.id)
+
+    def _may_carry_gradient(self, name: ast.Name) -> bool:
+        is_inspected = isinstance(self.subject.parent(name), ast.Attribute) and not self.subject.value(
+            self.subject.parent(name)
+        ).may_be(ARRAYS | UNSURE)
+        value = self.subject.value(name)
+        return (
+            isinstance(name.ctx, ast.Load)
+            and not is_inspected
+            and (value.holds(ARRAYS) or (value.may_be(UNSURE) and value.fed))
+        )
+
+
+def _is_plain_draw(subject: Subject, node: ast.Call) -> bool:
+    """A draw whose result has no gradient, or for dropout only that of a product."""
+    site = subject.facts.calls[node]
+    is_method = not site.name and not subject.value(node.func).references
+    return (
+        not is_method
+        and not site.open_ended
+        and "inplace" not in site.keywords
+        and site.operation not in ("gumbel_softmax", "rrelu")
+    )
+
+
+def _name_expression(store: Store) -> Any:
+    if isinstance(store.node, ast.Call):
+        name = store.node.args[getattr(store.node.func, "id", "") == "setattr"]
+        return literal(store.name) if isinstance(name, ast.Constant) else name
+    return literal(store.name)
+
+
+def _plainly_written(body: list[ast.stmt]) -> set[str]:
+    """Attributes that the arm itself fills. For them its test is the test of whether they are unset."""
+    targets = [t for s in body if isinstance(s, ast.Assign) and not _reads_own_target(s) for t in s.targets]
+    return {n.attr for target in targets for n in ast.walk(target) if isinstance(n, ast.Attribute)}
+
+
+def _reads_own_target(statement: ast.Assign) -> bool:
+    return ast.unparse(statement.targets[0]) in {
+        ast.unparse(node) for node in ast.walk(statement.value) if isinstance(node, ast.Attribute)
+    }

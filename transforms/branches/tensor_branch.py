@@ -1,0 +1,209 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from rewriter.analysis.aliases import Aliased, check_results_may_be_copies
+from rewriter.analysis.effects import Effects
+from rewriter.analysis.liveness import assigned_names, in_scope
+from rewriter.analysis.values import NONE, UNBOUND, Kind, Value, join_all
+from rewriter.engine.code import Change, Replace, call, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.arms import (
+    Operands,
+    Unlowerable,
+    assignment,
+    draws_keyword,
+    require_traceable,
+    variables_at,
+)
+from rewriter.transforms.branches.exits import ends_function, exits_in
+from rewriter.transforms.branches.predication import needs_predication, predicated
+from rewriter.transforms.branches.results import are_plain_tensors, require_same_form
+
+LINEAR = "self.dense = nn.Linear(4, 4)"
+
+
+@rule(
+    Stage.LOWER,
+    fixes=[
+        Example("if x.sum() > 0:\n    x = self.dense(x)\nelse:\n    x = x.tanh()\nreturn x", LINEAR),
+        Example("if x.abs().max() > 2:\n    x = x.clamp(-2, 2)\nreturn x"),
+        Example(
+            "if x.max() > self.peak:\n    self.peak = x.max().detach()\nreturn x / self.peak",
+            "self.peak = torch.ones(())",
+        ),
+        Example("y = x * 2\nalias = y\nif x.sum() > 0:\n    y += 1\nreturn y + alias"),
+        Example("if x.sum() > 0:\n    x = F.dropout(x, 0.5, True)\nreturn x + torch.rand_like(x)"),
+    ],
+    leaves=[
+        Example("if x.shape[0] > 2:\n    x = x + 1\nreturn x"),
+        Example("if self.training and x.dim() == 2:\n    x = x + 1\nreturn x"),
+    ],
+    refuses=[
+        Example("if x.sum() > 0:\n    return x.mean(dim=1)\nelse:\n    return x"),
+        Example("y = x * 2\nz = y\nif x.sum() > 0:\n    y = y + 1\ny += 1\nreturn y + z"),
+    ],
+)
+def tensor_branch(subject: Subject) -> Outcomes:
+    """An `if` on tensor values becomes `torch.where` or `torch.cond`, and stays a Python `if` in eager mode.
+
+    Arms that are cheap and cannot fail go through `rt.where`: both run, and `torch.where` picks. All others go through
+    `rt.cond`, which is `torch.cond` when compiling and `jax.lax.cond` under torchax, so the arm that is not taken
+    never runs. Arms that write attributes or draw random numbers stay in place, and their writes are undone where
+    they were not taken.
+    """
+    for node in subject.find(ast.If):
+        if subject.decides(node.test):
+            try:
+                yield Edit(node, "The branch depends on tensor values.", _lowered(subject, node))
+            except Unlowerable as error:
+                yield error.refusal(node)
+
+
+def _lowered(subject: Subject, node: ast.If) -> list[Change]:
+    arms = [node.body, node.orelse]
+    body = [*node.body, *node.orelse]
+    effects = subject.effects(body)
+    require_traceable(subject, node, body, effects)
+    _require_equal_growth(subject, node)
+    returns, in_place = bool(exits_in(body, ast.Return)), needs_predication(subject, body, effects)
+    if exits_in(body, ast.Break, ast.Continue) or (returns and (in_place or not ends_function(subject, node))):
+        raise Unlowerable("leaves a loop or the function in a way that cannot be restructured")
+    results = [] if returns else [name for name in assigned_names(body) if name in subject.live_after(node)]
+    pairs = _returned(subject, node) if returns else _assigned(subject, node, results)
+    require_same_form(subject, node, pairs, _final_expressions(node))
+    _require_copies_do(subject, node, results)
+    if in_place:
+        return predicated(subject, node, results)
+    operands = Operands.of(subject, node, arms, results, effects)
+    if (picked := _picked(subject, node)) is not None:
+        return [Replace(node, picked)]
+    code, functions = [], []
+    for arm, name in zip(arms, ("if_true", "if_false"), strict=True):
+        if (value := _only_expression(arm, results, returns)) is not None:
+            functions.append(operands.lambda_of(value))
+        elif not all(isinstance(statement, ast.Pass) for statement in arm):
+            functions.append(subject.fresh(name))
+            code.append(operands.function(functions[-1], arm, results or None))
+        else:
+            functions.append(operands.lambda_of(results or "None"))
+    run = dispatch(subject, node, functions, operands, effects, pairs)
+    code.append(statements("return {run}", run=run) if returns else assignment(results, run))
+    return [*operands.preamble, Replace(node, code)]
+
+
+def _only_expression(arm: list[ast.stmt], results: list[str], returns: bool) -> ast.expr | None:
+    """For an arm that is short enough to be a lambda."""
+    match arm:
+        case [ast.Return(value=value)] if returns:
+            pass
+        case [ast.Assign(targets=[ast.Name(id=name)], value=value)] if results == [name]:
+            pass
+        case _:
+            return None
+    return value if value is not None and len(ast.unparse(value)) <= 40 and not assigned_names([value]) else None
+
+
+def dispatch(
+    subject: Subject, node: ast.If | ast.IfExp, arms: list[Any], operands: Operands, effects: Effects, pairs: Sequence
+) -> Any:
+    """The call that runs one of the arms."""
+    arguments = [node.test, *arms, *operands.passed()]
+    if effects.may_run_needlessly:
+        return call("{rt}.where", *arguments, mutates=operands.mutates_keyword())
+    is_even = are_plain_tensors(pairs) and all(subject.value(target).only(Kind.TENSOR) for target in effects.mutated)
+    draws = draws_keyword(subject, node, effects)
+    return call(
+        "{rt}.cond", *arguments, mutates=operands.mutates_keyword(), uneven=None if is_even else "True", draws=draws
+    )
+
+
+def is_at_hand(subject: Subject, node: ast.expr) -> bool:
+    """Whether evaluating `node` on the side that is not taken is free, and cannot raise."""
+    if isinstance(node, ast.Attribute):
+        return (
+            subject.value(node).only(Kind.TENSOR | Kind.STATIC)
+            and subject.value(node.value).only(Kind.STATIC)
+            and isinstance(node.value, ast.Name)
+            and subject.value(node).only(Kind.TENSOR)
+        )
+    return isinstance(node, ast.Constant) or (
+        isinstance(node, ast.Name) and not subject.value(node).may_be(Kind.UNBOUND)
+    )
+
+
+def _picked(subject: Subject, node: ast.If) -> Any:
+    """`rt.select`, where each side only names a value."""
+    match node.body, node.orelse:
+        case [ast.Assign(targets=[ast.Name() as a], value=first)], [
+            ast.Assign(targets=[ast.Name() as b], value=second)
+        ]:
+            if a.id == b.id and is_at_hand(subject, first) and is_at_hand(subject, second):
+                return assignment([a.id], call("{rt}.select", node.test, first, second))
+        case [ast.Assign(targets=[ast.Name() as a], value=first)], []:
+            if is_at_hand(subject, first) and not variables_at(subject, node).get(a.id, UNBOUND).may_be(Kind.UNBOUND):
+                return assignment([a.id], call("{rt}.select", node.test, first, a.id))
+    return None
+
+
+def _assigned(subject: Subject, node: ast.If, results: list[str]) -> list[tuple[Value, Value]]:
+    start = variables_at(subject, node)
+    ends = [subject.facts.after.get(arm[-1], {}) if arm else start for arm in (node.body, node.orelse)]
+    return [(ends[0].get(name, UNBOUND), ends[1].get(name, UNBOUND)) for name in results]
+
+
+def _returned(subject: Subject, node: ast.If) -> list[tuple[Value, Value]]:
+    sides = []
+    for arm in (node.body, node.orelse):
+        values = [
+            subject.value(r.value) if r.value else NONE
+            for r in exits_in(arm, ast.Return)
+            if r in subject.facts.excluded
+        ]
+        sides.append(join_all([*values, *([NONE] if not arm or arm[-1] in subject.facts.after else [])]))
+    return [(sides[0], sides[1])]
+
+
+def _final_expressions(node: ast.If) -> list[tuple[ast.expr, ast.expr]]:
+    """Where each side is one statement, their expressions are in terms of the same variables."""
+    match node.body, node.orelse:
+        case [ast.Return(value=ast.expr() as first)], [ast.Return(value=ast.expr() as second)]:
+            return [(first, second)]
+        case [ast.Assign(targets=[a], value=first)], [ast.Assign(targets=[b], value=second)] if ast.dump(
+            a
+        ) == ast.dump(b):
+            return [(first, second)]
+        case [ast.Assign(targets=[ast.Name() as a], value=first)], []:
+            return [(first, a)]
+    return []
+
+
+def _require_equal_growth(subject: Subject, node: ast.If) -> None:
+    grown = [
+        sorted(
+            ast.unparse(s.value.func.value)
+            for s in arm
+            if isinstance(s, ast.Expr)
+            and isinstance(s.value, ast.Call)
+            and getattr(s.value.func, "attr", "") == "append"
+            if ast.unparse(s.value.func.value) not in assigned_names(arm)
+        )
+        for arm in (node.body, node.orelse)
+    ]
+    if grown[0] != grown[1]:
+        name = min(set(grown[0]) ^ set(grown[1]) or grown[0])
+        raise Unlowerable(f"decides how long `{name}` is", "Append on both sides, and mask what is not wanted.")
+
+
+def _require_copies_do(subject: Subject, node: ast.If, results: list[str]) -> None:
+    loops = [outer for outer in subject.ancestors(node) if isinstance(outer, (ast.For, ast.While))]
+    start, inside = (loops[-1] if loops else node).lineno, set(in_scope([node]))
+    mutated = subject.effects(subject.scope_of(node).body).mutated
+    later = [target for target in mutated if target.lineno > start and target not in inside]
+    try:
+        check_results_may_be_copies(subject.facts, node, results, subject.live_after(node), later)
+    except Aliased as error:
+        raise Unlowerable(str(error), "Compute a new tensor there, and do not change one in place.") from error

@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from rewriter.engine.code import Moved, Replace, call, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.arms import Operands, Unlowerable, require_traceable
+from rewriter.transforms.branches.predication import needs_predication
+from rewriter.transforms.branches.results import require_same_form
+from rewriter.transforms.branches.tensor_branch import dispatch, is_at_hand
+
+REASON = "The conditional expression depends on tensor values."
+
+
+@rule(
+    Stage.LOWER,
+    fixes=[
+        Example("return x / 255 if x.max() > 1.5 else x"),
+        Example("return x - (0.0 if x.min() < 0 else 0.5)"),
+        Example(
+            "layer = self.first if x.sum() > 0 else self.second\nreturn layer(x)",
+            "self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)",
+        ),
+    ],
+    leaves=[Example("return x if self.training else -x")],
+)
+def tensor_ternary(subject: Subject) -> Outcomes:
+    """`a if test else b` on tensor values becomes `torch.where` or `torch.cond`, as an `if` statement does."""
+    for node in subject.find(ast.IfExp):
+        if subject.decides(node.test):
+            try:
+                yield _lowered(subject, node)
+            except Unlowerable as error:
+                yield error.refusal(node)
+
+
+def _lowered(subject: Subject, node: ast.IfExp) -> Edit:
+    arms = [node.body, node.orelse]
+    effects, statement = subject.effects(arms), subject.statement_of(node)
+    binds = any(isinstance(inner, ast.NamedExpr) for arm in arms for inner in ast.walk(arm))
+    if (binds or effects.writes or needs_predication(subject, arms, effects)) and getattr(
+        statement, "value", None
+    ) is node:
+        body, orelse = (Moved([statement], {node: arm}) for arm in arms)
+        spelled_out = statements(
+            "if {test}:\n    {body}\nelse:\n    {orelse}", test=node.test, body=body, orelse=orelse
+        )
+        return Edit(node, REASON, [Replace(statement, spelled_out)], prepares=[statement])
+    if binds or effects.stores or effects.called_stores:
+        raise Unlowerable("assigns inside an expression", "Write it as an `if` statement.")
+    require_traceable(subject, node, arms, effects)
+    pairs = [(subject.value(node.body), subject.value(node.orelse))]
+    require_same_form(subject, node, pairs, [(node.body, node.orelse)])
+    if all(is_at_hand(subject, arm) for arm in arms):
+        code: Any = call("{rt}.select", node.test, *arms)
+    else:
+        operands = Operands.of(subject, node, [[arm] for arm in arms], (), effects)
+        code = dispatch(subject, node, [operands.lambda_of(arm) for arm in arms], operands, effects, pairs)
+    return Edit(node, REASON, [Replace(node, code)])

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.contracts import CHECKS
+from rewriter.analysis.values import DATA, UNSURE
+from rewriter.engine.code import Replace, call, literal
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+
+
+@rule(
+    Stage.NORMALISE,
+    fixes=[Example("torch._check_tensor_all(x < 100)\nreturn x + 1")],
+    leaves=[Example("torch._check(x.shape[0] > 1)\nreturn x + 1")],
+)
+def torch_check(subject: Subject) -> Outcomes:
+    """torch's own `_check` functions on tensor values, which break a graph or stop jax, become `torch._assert_async`."""
+    for node in subject.find(ast.Call, guarded=True):
+        name = subject.facts.external(node.func)
+        position = CHECKS.get(name)
+        if position is None or position >= len(node.args):
+            continue
+        if subject.value(node.args[position]).may_be(DATA | (UNSURE if "tensor" in name else DATA)):
+            wrapped = call("{rt}.traced_check", node.func, *[literal(position)] * bool(position))
+            blocks = ("jax",) if name.endswith("async") else None
+            if blocks is None or "jax" in subject.options.tracers:
+                reason = "The check reads tensor values."
+                yield Edit(node, reason, [Replace(node.func, wrapped)], "ONNX and jax drop the check.", blocks=blocks)

@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from rewriter.analysis.liveness import always_leaves
+from rewriter.engine.code import Replace, call, expression, literal
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.arms import is_in_try
+from rewriter.transforms.branches.exits import exits_in
+
+REASON = "The check depends on tensor values."
+NOTE = "Compiled and exported models reject the input with a RuntimeError. ONNX and jax drop the check."
+
+
+@rule(
+    Stage.GUARD,
+    fixes=[
+        Example('if x.max() > 100:\n    raise ValueError(f"{x.max()} is too large")\nreturn x + 1'),
+        Example('assert not x.isnan().any(), "the input holds NaN"\nreturn x + 1'),
+    ],
+    leaves=[Example('if x.dim() != 2:\n    raise ValueError("expected a matrix")\nreturn x + 1')],
+    refuses=[Example("try:\n    assert x.sum() > 0\nexcept AssertionError:\n    x = -x\nreturn x")],
+)
+def value_check(subject: Subject) -> Outcomes:
+    """`assert` and `if ...: raise` on tensor values become assertions in the graph.
+
+    Eager mode raises the same exception with the same message.
+    """
+    for node in subject.find(ast.If, ast.Assert):
+        if not subject.decides(node.test):
+            continue
+        if isinstance(node, ast.Assert):
+            must_hold, message = True, node.msg
+        elif (raising := next((arm for arm in (node.body, node.orelse) if _only_raises(arm)), None)) is not None:
+            must_hold, message = raising is node.orelse, exits_in(raising, ast.Raise)[-1].exc
+        else:
+            continue
+        if is_in_try(subject, node):
+            yield Refusal(
+                node, f"{REASON} It stands in a `try`, and a graph cannot catch errors.", "Use `if` and `else`."
+            )
+        else:
+            code = _checked(
+                node.test, must_hold, literal(_text_of(message) or f"check failed: {ast.unparse(node.test)}")
+            )
+            yield Edit(node, REASON, [Replace(node.test, code)], NOTE, prepares=[node.test])
+
+
+def _only_raises(arm: list[ast.stmt]) -> bool:
+    return always_leaves(arm, (ast.Raise,)) and not exits_in(arm, ast.Return, ast.Break, ast.Continue)
+
+
+def _checked(test: ast.expr, must_hold: bool, message: Any) -> Any:
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return expression("not {inner}", inner=_checked(test.operand, not must_hold, message))
+    return call("{rt}.holds" if must_hold else "{rt}.rejects", test, message)
+
+
+def _text_of(node: ast.AST | None) -> str:
+    """The fixed part of a message."""
+    if isinstance(node, ast.Call):
+        is_format = isinstance(node.func, ast.Attribute) and node.func.attr == "format"
+        return _text_of(node.func.value if is_format else next(iter(node.args), None))  # type: ignore[attr-defined]
+    if isinstance(node, ast.JoinedStr):
+        return "".join(_text_of(part) or "..." for part in node.values)
+    if isinstance(node, ast.BinOp):
+        return _text_of(node.left)
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""

@@ -1,0 +1,1 @@
+"""Code that runs, or should run, only in eager mode."""

@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.contracts import HOST_RANDOM
+from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.values import DATA, UNSURE
+from rewriter.engine.code import Replace, expression
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+
+LAYERS = "self.rate = 0.5\nself.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))"
+
+
+@rule(
+    Stage.GUARD,
+    fixes=[
+        Example(
+            "for layer in self.layers:\n    unlucky = np.random.rand() < self.rate\n"
+            "    if not (unlucky and self.training):\n        x = layer(x)\nreturn x",
+            LAYERS,
+        ),
+        Example(
+            "for layer in self.layers:\n    if torch.rand(()) < self.rate:\n        continue\n    x = layer(x)\nreturn x",
+            LAYERS,
+        ),
+    ],
+    leaves=[Example("return x + torch.rand(())")],
+    refuses=[Example("return x * np.random.rand()")],
+)
+def layer_drop(subject: Subject) -> Outcomes:
+    """Layer drop stops blocking a tracer where it can drop nothing: in evaluation mode, and at a rate of zero.
+
+    A tracer would freeze a number from Python's or NumPy's generator, so that is refused wherever it has an effect.
+    A draw from torch's generator is a tensor like any other.
+    """
+    for node in subject.find(ast.Call):
+        if subject.facts.external(node.func).startswith(HOST_RANDOM) and not _is_skipped(subject, node):
+            own = subject.receiver_name(node)
+            if own is not None and _only_in_training(subject, node, set()):
+                if not _under_training(subject, node):
+                    code = expression(
+                        "0.0 if {rt}.is_tracing() and not {own}.training else {draw}", own=own, draw=node
+                    )
+                    note = "A traced model in evaluation mode does not advance that generator."
+                    yield Edit(
+                        node, "The random number is drawn even where it has no effect.", [Replace(node, code)], note
+                    )
+            else:
+                yield Refusal(node, "A tracer freezes this random number.", "Draw it with `torch.rand`.")
+    for test in subject.find(ast.Compare):
+        rate = test.comparators[0]
+        is_static = not subject.value(rate).may_be(DATA | UNSURE) and isinstance(rate, (ast.Name, ast.Attribute))
+        if (
+            isinstance(test.ops[0], ast.Lt)
+            and len(test.ops) == 1
+            and is_static
+            and (draw := _uniform_draw(subject, test.left))
+        ):
+            text = f"{ast.unparse(rate)} > 0"
+            is_done = any(
+                text in ast.unparse(outer) for outer in subject.ancestors(test) if isinstance(outer, ast.expr)
+            )
+            if not is_done and (subject.decides(test) or isinstance(subject.parent(test), (ast.BoolOp, ast.Assign))):
+                template = "{test} and {rate} > 0" if draw is test.left else "{rate} > 0 and {test}"
+                code = expression(template, rate=rate, test=test)
+                yield Edit(test, "At a rate of zero, no layer is dropped.", [Replace(test, code)], prepares=[test])
+
+
+def _uniform_draw(subject: Subject, node: ast.expr) -> ast.expr | None:
+    """The call `torch.rand(())` that gives `node`."""
+    sources = [node]
+    if isinstance(node, ast.Name):
+        sources = [s.value for s in subject.find(ast.Assign) if node.id in assigned_names(s.targets)]
+    is_draw = [
+        isinstance(s, ast.Call)
+        and subject.facts.external(s.func) == "torch.rand"
+        and ast.unparse(s.args) in ("[]", "()", "1")
+        for s in sources
+    ]  # type: ignore[arg-type]
+    return sources[0] if sources and all(is_draw) else None
+
+
+def _asks_training(node: ast.AST) -> bool:
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+        return any(_asks_training(part) for part in node.values)
+    return isinstance(node, ast.Attribute) and node.attr == "training"
+
+
+def _is_skipped(subject: Subject, node: ast.AST) -> bool:
+    parent = subject.parent(node)
+    return isinstance(parent, ast.IfExp) and any(subject.helper(inner) for inner in ast.walk(parent.test))
+
+
+def _under_training(subject: Subject, node: ast.AST) -> bool:
+    """Whether `node` is evaluated in training mode only."""
+    chain = [node, *subject.ancestors(node)]
+    for inner, outer in zip(chain, chain[1:], strict=False):
+        if isinstance(outer, ast.BoolOp) and isinstance(outer.op, ast.And):
+            if any(_asks_training(part) for part in outer.values[: outer.values.index(inner)]):
+                return True
+        elif isinstance(outer, (ast.If, ast.IfExp)) and _asks_training(outer.test):
+            if inner is outer.body or (isinstance(outer.body, list) and inner in outer.body):
+                return True
+    return False
+
+
+def _only_in_training(subject: Subject, node: ast.AST, seen: set[str]) -> bool:
+    """Whether the value of `node` has an effect in training mode only."""
+    if _under_training(subject, node) or any(_asks_training(outer) for outer in subject.ancestors(node)):
+        return True
+    statement = subject.statement_of(node)
+    if not isinstance(statement, ast.Assign) or not all(isinstance(target, ast.Name) for target in statement.targets):
+        return False
+    names = set(assigned_names(statement.targets)) - seen
+    uses = [name for name in subject.find(ast.Name) if name.id in names and isinstance(name.ctx, ast.Load)]
+    return all(_only_in_training(subject, use, seen | names) for use in uses)

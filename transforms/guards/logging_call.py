@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.effects import is_log_call
+from rewriter.analysis.liveness import assigned_names
+from rewriter.engine.code import Replace, expression, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.guards.shapes import eager_only, only_logs
+
+NOTE = "Only eager mode logs."
+LOGGER = "import logging\nimport warnings\n\nlogger = logging.getLogger(__name__)"
+
+
+@rule(
+    Stage.GUARD,
+    fixes=[
+        Example('logger.debug("shape %s", x.shape)\nreturn x + 1', outside=LOGGER),
+        Example(
+            'if x.max() > 100:\n    warnings.warn(f"large input: {x.max().item()}")\nreturn x + 1', outside=LOGGER
+        ),
+    ],
+    leaves=[Example('if not torch.compiler.is_compiling():\n    print("eager")\nreturn x + 1')],
+)
+def logging_call(subject: Subject) -> Outcomes:
+    """Logging, `warnings.warn` and `print` run in eager mode only, and so does a test that only decides whether to log."""
+    covered: set[ast.AST] = set()
+    for node in subject.find(ast.If, ast.Expr):
+        if node in covered:
+            continue
+        if isinstance(node, ast.If):
+            reads = subject.decides(node.test) or subject.effects([node.test]).blockers
+            is_idle = not assigned_names([node.test]) or not set(assigned_names([node.test])) & subject.live_after(
+                node
+            )
+            if reads and is_idle and not subject.effects([node.test]).draws:
+                if not node.orelse and only_logs(subject, node, node.body):
+                    covered.update(ast.walk(node))
+                    yield Edit(
+                        node, "Tensor values decide whether to log.", [Replace(node.test, eager_only(node.test))], NOTE
+                    )
+        elif is_log_call(subject.facts, node.value):
+            effects = subject.effects([node])
+            blocks = None if effects.blockers else ("compile",)
+            if effects.writes or effects.draws or assigned_names([node]):
+                yield Refusal(
+                    node, "The message is computed with side effects.", "Compute it first, then log it.", blocks
+                )
+            elif blocks is None or "compile" in subject.options.tracers:
+                yield Edit(node, "Logging breaks the graph.", [_guarded(subject, node)], NOTE, blocks=blocks)
+
+
+def _guarded(subject: Subject, node: ast.Expr) -> Replace:
+    parent = subject.parent(node)
+    if isinstance(parent, ast.If) and parent.body == [node] and not parent.orelse and not subject.decides(parent.test):
+        return Replace(parent.test, expression("{test} and not {rt}.is_tracing()", test=parent.test))
+    return Replace(node, statements("if not {rt}.is_tracing():\n    {log}", log=node))

@@ -1,0 +1,93 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from rewriter.analysis import staging
+from rewriter.analysis.effects import callee_units, unit_effects
+from rewriter.analysis.facts import Facts
+from rewriter.analysis.optionals import escaping_optionals
+from rewriter.analysis.values import Kind
+from rewriter.engine.code import Replace, expression
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.guards.shapes import eager_only
+
+NOTE = (
+    "Every tracer now takes the path that the code already takes under torch.compile. Eager mode keeps the shortcut."
+)
+
+
+@rule(
+    Stage.GUARD,
+    fixes=[
+        Example(
+            "bias = padding_bias(x)\nreturn x if bias is None else x + bias",
+            outside="""
+            def padding_bias(x):
+                if not torch.compiler.is_compiling() and (x > -100).all():
+                    return None
+                return torch.where(x > -100, 0.0, -1e4)
+            """,
+        )
+    ],
+    leaves=[Example("return x + 1 if torch.compiler.is_compiling() else 1 + x")],
+)
+def value_shortcut(subject: Subject) -> Outcomes:
+    """A shortcut that tests tensor values, such as dropping a mask of all ones, is left to eager mode.
+
+    Where the code already skips the test under torch.compile, that guard is widened to every tracer. Where it does not,
+    and the `None` that the shortcut gives reaches code which cannot be rewritten, taking the general path is unsafe.
+    """
+    missing = frozenset().union(*(subject.options.tracers - tracers for tracers in _guarded_reads(subject)))
+    for guard in _guards(subject) if missing else ():
+        if blocks := tuple(sorted(missing - subject.value(guard).true_under)):
+            wider = expression("{guard} or {rt}.is_tracing()", guard=guard)
+            reason = f"The guard does not keep {' and '.join(blocks)} from a test of tensor values."
+            yield Edit(guard, reason, [Replace(guard, wider)], NOTE, blocks=blocks)
+    for node in subject.find(ast.If, ast.IfExp):
+        if subject.decides(node.test) and subject.place(node) in escaping_optionals(subject.program):
+            last = node.body[-1] if isinstance(node, ast.If) else node.body
+            gives_none = subject.value(getattr(last, "value", last) if isinstance(last, ast.stmt) else last).only(
+                Kind.NONE
+            )
+            test = eager_only(node.test) if gives_none else expression("{rt}.is_tracing() or {test}", test=node.test)
+            reason = "Tensor values decide whether a value is None."
+            yield Edit(
+                node, reason, [Replace(node.test, test)], assumes="None has the same effect as the general value"
+            )
+
+
+def _reads(facts: Facts) -> Iterator[ast.AST]:
+    yield from facts.guarded_tests
+    yield from (node for node, site in facts.calls.items() if staging.reads_values(site))
+
+
+def _guarded_reads(subject: Subject) -> Iterator[frozenset[str]]:
+    """For each read of tensor values behind a guard of this function, the tracers that are kept from it."""
+    facts, program = subject.facts, subject.program
+    nodes = list(_reads(facts))
+    for call in (call for call in facts.callees if "compile" in facts.excluded.get(call, ())):
+        units = {
+            inner
+            for _, unit in callee_units(program, facts, call)
+            for inner in (unit, *unit_effects(program, unit).units)
+        }
+        if any(
+            u.facts and any(u.facts.excluded[n] == u.excluded for n in (*_reads(u.facts), *u.facts.tests))
+            for u in units
+        ):
+            nodes.append(call)
+    return (facts.excluded[node] for node in nodes if "compile" in facts.excluded[node] - subject.unit.excluded)
+
+
+def _guards(subject: Subject) -> Iterator[ast.expr]:
+    """The outermost expressions that ask whether a tracer runs."""
+    for node in subject.find(ast.BoolOp, ast.Call, guarded=True):
+        is_own = any(isinstance(inner, ast.Call) for inner in ast.walk(node)) and not subject.helper(node)
+        is_inner = (
+            isinstance(subject.parent(node), ast.BoolOp)
+            and "compile" in subject.value(subject.parent(node)).true_under
+        )
+        if "compile" in subject.value(node).true_under and is_own and not is_inner:
+            yield node

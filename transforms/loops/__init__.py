@@ -1,0 +1,1 @@
+"""Loops whose course depends on tensor values."""

@@ -1,0 +1,79 @@
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from rewriter.analysis.liveness import assigned_names
+from rewriter.engine.code import Moved, Replace, expression, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.exits import Flattening, deciding_branch, exits_in
+
+LAYERS = "self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
+
+
+@rule(
+    Stage.NORMALISE,
+    fixes=[
+        Example(
+            "for layer in self.layers:\n    x = x + layer(x)\n    if x.max() > 2:\n        break\nreturn x", LAYERS
+        ),
+        Example(
+            "for layer in self.layers:\n    if x.sum() < 0:\n        continue\n    x = layer(x)\nreturn x", LAYERS
+        ),
+        Example("for row in x:\n    if row.sum() > 1:\n        break\nelse:\n    row = row * 0\nreturn row"),
+    ],
+    leaves=[
+        Example(
+            "for index, layer in enumerate(self.layers):\n    if index == 2:\n        break\n    x = layer(x)\nreturn x",
+            LAYERS,
+        )
+    ],
+)
+def loop_exit(subject: Subject) -> Outcomes:
+    """A `break` or `continue` that tensor values decide becomes a flag, and the code it skips becomes a branch.
+
+    Eager mode still leaves the loop. A traced `for` loop is unrolled to its full length, and each later step is skipped
+    by `torch.cond`.
+    """
+    for loop in subject.find(ast.For, ast.While):
+        jumps = [jump for jump in exits_in(loop.body, ast.Break, ast.Continue) if jump in subject.facts.excluded]
+        branches = [branch for jump in jumps if (branch := deciding_branch(subject, jump, loop))]
+        if isinstance(loop, ast.While) and subject.decides(loop.test) and jumps:
+            branches.append(loop)
+        if not branches:
+            continue
+        reason = "Tensor values decide how this loop goes on."
+        if isinstance(loop, ast.For) and subject.facts.external(getattr(loop.iter, "func", loop.iter)).startswith(
+            "itertools.c"
+        ):
+            yield Refusal(branches[0], f"{reason} It has no last step to unroll to.", "Write it as a `while` loop.")
+        elif exits_in(loop.body, ast.Continue):
+            yield Edit(branches[0], reason, [Replace(loop.body, _without_continue(subject, loop))], prepares=[loop])
+        else:
+            yield Edit(branches[0], reason, [Replace(loop, _without_break(subject, loop))], prepares=[loop])
+
+
+def _without_continue(subject: Subject, loop: ast.For | ast.While) -> list[Any]:
+    flag = subject.fresh("in_step")
+    flattening = Flattening(ast.Continue, lambda jump: [], statements("{flag} = False", flag=flag), flag)
+    body = flattening.block(loop.body, flagged=False)
+    return [statements("{flag} = True", flag=flag)] * flattening.needs_flag + body
+
+
+def _without_break(subject: Subject, loop: ast.For | ast.While) -> list[Any]:
+    flag = subject.fresh("running")
+    body = Flattening(ast.Break, lambda jump: [], statements("{flag} = False", flag=flag), flag).block(loop.body, True)
+    if isinstance(loop, ast.While):
+        is_endless = getattr(loop.test, "value", None) is True
+        test = flag if is_endless else expression("{flag} and {test}", flag=flag, test=loop.test)
+        new = statements("while {test}:\n    {body}", test=test, body=body)
+    else:
+        target: Any = loop.target
+        if set(assigned_names([loop.target])) & subject.live_after(loop):  # It must keep the item of the last step.
+            target = subject.fresh("item")
+            body.insert(0, statements("{own} = {item}", own=loop.target, item=target))
+        template = "for {target} in {items}:\n    if {flag}:\n        {body}\n    if {flag} is False:\n        break"
+        new = statements(template, target=target, items=loop.iter, flag=flag, body=body)
+    otherwise = [statements("if {flag}:\n    {body}", flag=flag, body=Moved(loop.orelse, {}))] if loop.orelse else []
+    return [statements("{flag} = True", flag=flag), new, *otherwise]

@@ -1,0 +1,1 @@
+"""Attributes that a forward pass writes."""

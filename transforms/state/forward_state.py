@@ -1,0 +1,101 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.construction import can_set_up
+from rewriter.analysis.effects import effects_of
+from rewriter.analysis.references import Instance
+from rewriter.analysis.state import state_of
+from rewriter.analysis.values import Kind
+from rewriter.engine.code import Decorate, call, literal, tuple_of
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+
+BLOCKS = ("export", "onnx", "jax")
+
+
+@rule(
+    Stage.STATE,
+    BLOCKS,
+    fixes=[
+        Example(
+            "self.average = 0.9 * self.average + 0.1 * x.detach().mean()\nreturn x - self.average",
+            "self.average = torch.zeros(())",
+        ),
+        Example("self.calls += 1\nreturn x * self.calls", "self.calls = 0"),
+    ],
+    leaves=[
+        Example("self.last_input = x\nreturn x + 1"),
+        Example(
+            "self.total.add_(x.detach().sum())\nreturn x + self.total",
+            'self.register_buffer("total", torch.zeros(()))',
+        ),
+    ],
+)
+def forward_state(subject: Subject) -> Outcomes:
+    """Attributes that `forward` writes for the next call are kept by an exported program too.
+
+    torch.export silently drops such writes. The method gets a decorator that, during export alone, keeps each attribute
+    in a buffer. ONNX and jax keep no state: each of their calls starts from the state at the time of tracing, and the
+    module is left as it was.
+    """
+    for scope in (subject.node, *subject.find(ast.FunctionDef)):
+        own = scope.args.args[0].arg if scope.args.args else ""
+        if not own or subject.receiver_name(scope) != own or not _is_entry(subject, scope, own):
+            continue
+        modules = {r for r in subject.facts.before[scope.body[0]][own].references if isinstance(r, Instance)}
+        state, effects = state_of(subject.program, modules), subject.effects(scope.body)
+        writes = [
+            store.node
+            for store in effects.stores
+            if ast.unparse(store.owner) == own and store.name in (*state.carried, *state.cached)
+        ]
+        writes += [node for node, names in effects.called_stores.items() if any(o == own for o, _ in names)]
+        if not writes or not (state.carried or state.cached):
+            continue
+        at = min(writes, key=lambda node: node.lineno)  # type: ignore[attr-defined]
+        values = [
+            subject.program.attribute(subject.unit, module, name)
+            for module in modules
+            for name in state.carried
+            if "*" not in name
+        ]
+        if any(value is not None and value.may_be(Kind.CONTAINER) for value in values):
+            yield Refusal(
+                at, "A list or a tuple is kept for the next call, which export drops.", "Keep it in buffers."
+            )
+            continue
+        is_lazy = subject.program.memo.get(("lazy", frozenset(modules)), False)
+        names = [literal(name) for name in state.carried]
+        tensors = tuple_of([literal(name) for name in state.tensors]) if state.tensors else None
+        setup = (
+            [call("{rt}.carry_state", "self", *names, tensors=tensors)]
+            if names and scope is subject.node and can_set_up(subject.program, subject.unit)
+            else []
+        )
+        decorator = Decorate(scope, call("{rt}.stateful", *names, lazy="True" if is_lazy else None))
+        listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
+        note = f"ONNX and jax do not keep {listed} from call to call." if names else ""
+        yield Edit(
+            at, f"The forward pass writes {listed}.", [decorator], note, setup, blocks=None if names else ("jax",)
+        )
+
+
+def _is_entry(subject: Subject, scope: ast.FunctionDef, own: str) -> bool:
+    """Whether a call of the module may start here, and not in another method that gets the decorator."""
+    if any(
+        ast.unparse(getattr(decorator, "func", decorator)).endswith(".stateful") for decorator in scope.decorator_list
+    ):
+        return False
+    if scope is not subject.node:
+        called = {getattr(node.func, "id", "") for node in subject.find(ast.Call, guarded=True)}
+        return scope.name not in called and own not in subject.facts.before[scope]
+    unit = subject.unit
+    for caller in (
+        caller for caller in unit.callers if caller.facts and set(caller.receivers()) & set(unit.receivers())
+    ):
+        if caller is not unit and subject.program.editable(caller.source) and scope.name != "forward":
+            assert caller.facts is not None
+            if unit in effects_of(subject.program, caller.facts, caller.source.node.body).units:
+                return False
+    return True

@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.state import absence_test, modules_of, state_of
+from rewriter.analysis.values import Kind
+from rewriter.engine.code import Replace, call, expression, literal
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+
+
+@rule(
+    Stage.OPTIONAL,
+    ("export",),
+    fixes=[
+        Example(
+            "if self.centre is None:\n    self.centre = x.detach().mean(0)\nreturn x - self.centre",
+            "self.centre = None",
+        ),
+        Example("y = x if self.last is None else x - self.last\nself.last = x.detach()\nreturn y", "self.last = None"),
+    ],
+    leaves=[
+        Example("if self.ramp is None:\n    self.ramp = torch.arange(4)\nreturn x + self.ramp", "self.ramp = None")
+    ],
+)
+def lazy_state(subject: Subject) -> Outcomes:
+    """A test of whether an attribute is still unset asks the exported program's state, and not the module's.
+
+    Without that, an exported model takes each call for its first. A cache that no input's values fill needs nothing.
+    """
+    for node in subject.find(ast.Compare, ast.Call):
+        owner, name, when_unset = absence_test(node) or (node, "", False)
+        modules = modules_of(subject.facts, owner) if name else set()
+        if not modules or name not in state_of(subject.program, modules).carried:
+            continue
+        values = [subject.program.attribute(subject.unit, module, name) for module in modules]
+        reason = f"An exported program would not see that an earlier call set `{name}`."
+        if isinstance(subject.parent(node), ast.BoolOp) and len(subject.parent(node).values) > 2:
+            yield Refusal(node, reason, "Pass it in as an argument, or keep it in a buffer.")
+        elif not (isinstance(node, ast.Call) and any(value and value.may_be(Kind.NONE) for value in values)):
+            subject.program.memo["lazy", frozenset(modules)] = True
+            test, whole = call("{rt}.is_unset", owner, literal(name)), node
+            if absence_test(subject.parent(node)):
+                whole, when_unset = subject.parent(node), not when_unset
+            code = test if when_unset else expression("not {test}", test=test)
+            yield Edit(node, reason, [Replace(whole, code)], prepares=[node])

@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis import staging
+from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+
+
+@rule(
+    Stage.REPORT,
+    refuses=[Example("return torch.stack([row for row in x if row.max() > -100])")],
+    leaves=[Example("return x + 1")],
+)
+def unhandled(subject: Subject) -> Outcomes:
+    """Reports each read of tensor values that no other rule took on."""
+    facts = subject.facts
+    for test in sorted(facts.tests - facts.guesses, key=lambda node: (node.lineno, node.col_offset)):
+        if subject.parent(test) not in facts.tests:
+            statement = subject.statement_of(test)
+            at = statement if getattr(statement, "test", None) is test else test
+            yield Refusal(at, "Python asks for the truth of a tensor.", "Compute both outcomes, and mask one.")
+    for node in subject.find(ast.Call):
+        if node in facts.calls and staging.reads_values(facts.calls[node]):
+            reason = f"`{facts.calls[node].operation}` takes tensor values out of the graph."
+            yield Refusal(node, reason, "Keep the value in a tensor of fixed shape.")
