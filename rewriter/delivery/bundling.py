@@ -1,0 +1,183 @@
+"""The runtime as one flat module, for code that must work where the rewriter is not installed."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import dataclasses
+import functools
+import graphlib
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rewriter.sources.module import SourceModule, flat_statements
+
+_PACKAGE = "rewriter.runtime"
+_FOLDER = Path(__file__).parent.parent / "runtime"
+_DOCSTRING = '"""Helpers that rewritten code calls, from trace-rewriter. In eager mode each one is plain Python."""'
+_FUTURE = "from __future__ import annotations"
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    imports: list[str]
+    """One line each. The first is `from __future__ import annotations`."""
+    definitions: str
+    names: frozenset[str]
+    """The top-level names that `definitions` binds."""
+
+    @property
+    def text(self) -> str:
+        """A whole module."""
+        groups = collections.defaultdict(list)
+        for line in self.imports:
+            groups[_section(line)].append(line)
+        head = "\n\n".join([_DOCSTRING, *("\n".join(lines) for lines in groups.values())])
+        return f"{head}\n\n\n{self.definitions}" if self.definitions else f"{head}\n"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Piece:
+    """One top-level statement, with the comments above it and the docstring below it."""
+
+    text: str
+    is_block: bool
+    binds: frozenset[str]
+    serves: frozenset[str]
+    """The piece is needed as soon as one of these names is."""
+    uses: frozenset[str]
+    imports: frozenset[tuple[str, str]]
+    """The module after `from`, or `""`, and what follows `import`."""
+
+
+def bundle(names: Iterable[str] | None = None) -> Bundle:
+    """The given names of the runtime, and all that they need. `None` asks for the whole of it."""
+    pieces = _pieces()
+    kept = set(pieces) if names is None else _needed(set(names))
+    ordered = [piece for piece in pieces if piece in kept]
+    text = ""
+    for index, piece in enumerate(ordered):
+        gap = "\n\n" if piece.is_block or ordered[index - 1].is_block else ""
+        text += f"{gap if index else ''}{piece.text}\n"
+    imports = _import_lines({entry for piece in ordered for entry in piece.imports})
+    return Bundle(imports, text, frozenset(name for piece in ordered for name in piece.binds))
+
+
+def _needed(names: set[str]) -> set[_Piece]:
+    serving = collections.defaultdict(list)
+    for piece in _pieces():
+        for name in piece.serves:
+            serving[name].append(piece)
+    if unknown := names - set(serving):
+        raise ValueError(f"the runtime has no {', '.join(sorted(unknown))}")
+    kept: set[_Piece] = set()
+    while names:
+        found = {piece for name in names for piece in serving[name]} - kept
+        kept |= found
+        names = {name for piece in found for name in piece.uses}
+    return kept
+
+
+@functools.cache
+def _pieces() -> list[_Piece]:
+    """Every module comes after those that it imports."""
+    modules = {}
+    for path in sorted(path for path in _FOLDER.rglob("*.py") if path.stem != "__init__"):
+        name = ".".join([_PACKAGE, *path.relative_to(_FOLDER).with_suffix("").parts])
+        modules[name] = SourceModule(path.read_text(encoding="utf-8"), str(path), name)
+    graph = {
+        name: sorted({origin.rpartition(".")[0] for origin in module.imports.values()} & set(modules))
+        for name, module in modules.items()
+    }
+    pieces: list[_Piece] = []
+    for name in graphlib.TopologicalSorter(graph).static_order():
+        pieces += _pieces_of(_apart_from(modules[name], {bound for piece in pieces for bound in piece.binds}))
+    return pieces
+
+
+def _apart_from(module: SourceModule, taken: set[str]) -> SourceModule:
+    """Gives the module's private names a suffix where another module has them. No other module imports those."""
+    clashes = {name for name in taken.intersection(module.definitions) if name.startswith("_")}
+    ends = set()
+    for node in ast.walk(module.tree) if clashes else ():
+        if isinstance(node, ast.Name) and node.id in clashes:
+            ends.add((node.lineno - 1, node.col_offset + len(node.id)))
+        elif isinstance(node, (ast.FunctionDef, ast.ClassDef)) and node.name in clashes and not node.col_offset:
+            ends.add((node.lineno - 1, module.lines[node.lineno - 1].index(node.name) + len(node.name)))
+    lines, suffix = [line.encode() for line in module.lines], f"_in_{module.name.rpartition('.')[2]}".encode()
+    for line, end in sorted(ends, reverse=True):
+        lines[line] = lines[line][:end] + suffix + lines[line][end:]
+    return SourceModule(b"\n".join(lines).decode(), module.path, module.name) if clashes else module
+
+
+def _pieces_of(module: SourceModule) -> Iterator[_Piece]:
+    body = module.tree.body
+    defined = {name for statement in body for name in _bound_by(statement)}
+    visible = defined | {name for name, origin in module.imports.items() if origin.startswith(f"{_PACKAGE}.")}
+    external = list(_external_imports(module))
+    floor = 0
+    for index, statement in enumerate(body):
+        start, floor = floor, statement.end_lineno or 0
+        if isinstance(statement, (ast.Import, ast.ImportFrom)) or _is_docstring(statement):
+            continue
+        last = body[index + 1] if body[index + 1 :] and _is_docstring(body[index + 1]) else statement
+        mentioned = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        binds = _bound_by(statement)
+        yield _Piece(
+            "\n".join(module.lines[start : last.end_lineno]).strip("\n"),
+            isinstance(statement, (ast.FunctionDef, ast.ClassDef)),
+            frozenset(binds),
+            frozenset(binds or _changed_by(statement) & visible or defined),
+            frozenset(mentioned & visible),
+            frozenset(entry for name, entry in external if name in mentioned),
+        )
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    names = set()
+    for node in flat_statements([statement]):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            names.add(node.name)
+        elif isinstance(node, (ast.Assign, ast.AnnAssign)):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            parts = [part for target in targets for part in ast.walk(target)]
+            names |= {part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+    return names
+
+
+def _changed_by(statement: ast.stmt) -> set[str]:
+    """What a statement that binds nothing is there for, as in `TABLE.update(...)` or `torch.fx.wrap("name")`."""
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.value, ast.Name):
+            names.add(node.value.id)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names.add(node.value)
+    return names
+
+
+def _external_imports(module: SourceModule) -> Iterator[tuple[str, tuple[str, str]]]:
+    for node in module.tree.body:
+        origin = node.module or "" if isinstance(node, ast.ImportFrom) else ""
+        if isinstance(node, (ast.Import, ast.ImportFrom)) and not origin.startswith(_PACKAGE):
+            for alias in node.names:
+                yield alias.asname or alias.name.partition(".")[0], (origin, ast.unparse(alias))
+
+
+def _import_lines(entries: set[tuple[str, str]]) -> list[str]:
+    by_module = collections.defaultdict(list)
+    for origin, name in sorted(entries):
+        by_module[origin].append(name)
+    lines = [_FUTURE, *(f"import {name}" for name in by_module.pop("", []))]
+    lines += [f"from {origin} import {', '.join(names)}" for origin, names in by_module.items()]
+    return sorted(lines, key=_section)
+
+
+def _section(line: str) -> int:
+    package = line.split()[1].partition(".")[0]
+    return 0 if line == _FUTURE else 1 if package in sys.stdlib_module_names else 2
