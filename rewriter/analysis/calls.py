@@ -21,6 +21,7 @@ from rewriter.analysis.values import (
     UNKNOWN,
     UNSURE,
     Kind,
+    Mark,
     Value,
     choose,
     constant,
@@ -61,14 +62,14 @@ class CallEvaluator(Evaluator):
     def _unread(self, site: CallSite) -> Value:
         if site.receiver is None:
             return UNKNOWN.but(fed=any(value.is_fed() for value in site.inputs))
-        return staging.call_result(site) or libraries.method_result(site, site.receiver)
+        return libraries.method_result(site, site.receiver)
 
     def _call_reference(self, target: object, site: CallSite) -> Value | None:
         if isinstance(target, External):
             own = dataclasses.replace(site, name=target.name)
             if target.built:
                 return libraries.tensor_result(own)
-            return staging.call_result(own) or libraries.external_result(own)
+            return libraries.external_result(own)
         if isinstance(target, Nested):
             if target.node not in self.nested:
                 return UNKNOWN
@@ -138,9 +139,9 @@ class CallEvaluator(Evaluator):
         operation = site.operation
         if operation in ("append", "insert", "add", "extend", "update") and site.args:
             added = self.element(site.args[-1]) if operation in ("extend", "update") else site.args[-1]
-            self.grow(owner_node, added)
+            self.grow(owner_node, added, is_uneven=self.path.decided and operation == "append")
             return NONE
-        if operation.startswith("get") or operation in ("pop", "setdefault"):
+        if operation in ("get", "pop", "setdefault") or (operation.startswith("get_") and self._is_table(receiver)):
             found = self.element(receiver, site.args[0] if site.args else UNKNOWN)
             return join_all([found, *site.args[1:], *([NONE] if operation == "get" and len(site.args) < 2 else [])])
         if operation == "items":
@@ -149,10 +150,15 @@ class CallEvaluator(Evaluator):
             return container_of(self.element(receiver, UNKNOWN))
         return None
 
-    def grow(self, container_node: ast.expr, added: Value) -> None:
+    def _is_table(self, container: Value) -> bool:
+        """Whether it is a registry of functions, which may have getters of its own."""
+        return any(isinstance(target, Function) for target in self.element(container, UNKNOWN).references)
+
+    def grow(self, container_node: ast.expr, added: Value, is_uneven: bool = False) -> None:
         """Note a new item in a container."""
         container = self.facts.value(container_node)
         grown = container.but(items=None, element=container_of(join_all([*container.parts(), added])).element)
+        grown = staging.marked(grown, Mark.UNEVEN) if is_uneven else grown
         if isinstance(container_node, ast.Name) and container_node.id in self.path.variables:
             self.bind(container_node.id, grown)
         elif isinstance(container_node, ast.Attribute) and self.program.is_constructing:
@@ -165,10 +171,10 @@ class CallEvaluator(Evaluator):
         if operation == "isinstance" and len(nodes) == 2:
             guard = contracts.GUARD_TYPES.get(getattr(nodes[1], "attr", getattr(nodes[1], "id", "")))
             return STATIC.but(true_under=guard or frozenset())
-        if (staged := staging.call_result(site)) is not None:
-            return staged
         if operation == "len":
             return SHAPE if first.may_be(ARRAYS | UNSURE) else STATIC
+        if operation == "sorted" and "key" in site.keywords:
+            self.call_value(site.keywords["key"], site, (self.element(first),))
         if operation in ("list", "tuple", "reversed", "sorted", "set", "iter", "dict"):
             return container_of(self.element(first))
         if operation == "enumerate":
@@ -214,6 +220,8 @@ class CallEvaluator(Evaluator):
     def _helper(self, operation: str, site: CallSite) -> Value | None:
         """The runtime's own helpers, in code that was rewritten already."""
         args, place = site.args, self.place(site.node)
+        if staged := staging.helper_result(site, self.element, lambda f, given: self.call_value(f, site, given)):
+            return staged
         if operation in ("truth", "opposite"):
             return FLAG
         if operation in ("negate", "contains", "is_none", "is_some", "is_unset"):

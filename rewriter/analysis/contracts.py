@@ -149,3 +149,42 @@ MUTABLE_CONFIG = words(
     "layer_types cache_implementation pretraining_tp chunk_size_feed_forward apply_spec_augment quantization_config "
     "name_or_path architectures attention_type num_hidden_layers"
 )
+
+# Where values leave the graph, and where shapes come from values.
+READERS = words("item tolist numpy")
+FINDERS = words("nonzero argwhere unique unique_consecutive flatnonzero")
+SELECTORS = FINDERS | words("masked_select")
+# Which arguments are sizes or positions, not counting the tensor operated on: a first position, and keywords.
+_SIZES = (0, words("size shape"))
+SIZE_ARGUMENTS = {
+    **dict.fromkeys(words("zeros ones empty rand randn new_zeros new_ones new_empty full new_full"), _SIZES),
+    **dict.fromkeys(words("view reshape expand repeat pad"), _SIZES),
+    **dict.fromkeys(words("split tensor_split"), (0, words("split_size split_size_or_sections"))),
+    **dict.fromkeys(words("topk kthvalue"), (0, words("k"))),
+    **dict.fromkeys(words("tril triu"), (0, words("diagonal"))),
+    "arange": (0, words("start end")),
+    "roll": (0, words("shifts")),
+    "narrow": (1, words("start length")),
+    "select": (1, words("index")),
+    "repeat_interleave": (0, words("repeats")),
+}
+SAME_SHAPE = words("tril triu roll select kthvalue")
+"""Those of `SIZE_ARGUMENTS` whose result has a static shape all the same."""
+FACTORIES = words("zeros ones empty rand randn full arange tensor as_tensor LongTensor FloatTensor IntTensor")
+FULL_REDUCTIONS = words("sum mean max min amax amin argmax argmin prod any all std var norm median count_nonzero")
+INTO_FIRST = words(
+    "index_add index_copy index_fill index_put scatter scatter_add scatter_reduce masked_scatter to type_as type"
+)
+"""Their result has the shape of their first argument."""
+MASK_MAKERS = words(
+    "bool eq ne lt le gt ge greater greater_equal less less_equal not_equal isnan isinf isfinite isin isclose isneginf "
+    "isposinf any all logical_and logical_or logical_not logical_xor BoolTensor"
+)
+KEEP_DTYPE = VIEWS - words("float double half bfloat16 long int type_as") | words(
+    "clone repeat tile cat concat stack flip roll tril triu gather index_select pad masked_fill scatter numpy copy "
+    "zeros_like ones_like full_like new_zeros new_ones new_full from_numpy"
+)
+NUMBER_BUILTINS = words("int float bool round max min any all sorted set divmod pow")
+SEQUENCE_BUILTINS = words("len sum list tuple reversed enumerate zip next")
+PLAIN_PYTHON = ("builtins.", "itertools.", "operator.", "functools.", "typing.", "copy.")
+"""Library code that treats a stand-in as it treats what that stands for."""

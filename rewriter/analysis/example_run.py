@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from rewriter.analysis import contracts
 from rewriter.analysis.program import Evidence
-from rewriter.analysis.values import NOTHING, STATIC, UNKNOWN, Kind, Place, Value, container_of, join, join_all
+from rewriter.analysis.values import NO_MARK, NOTHING, STATIC, UNKNOWN, Kind, Mark, Place, Value, container_of, join, join_all
 from rewriter.errors import UsageError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -168,7 +168,7 @@ class _Watcher(TorchFunctionMode):
 
 def _described(thing: Any, depth: int = 0) -> Value:
     if isinstance(thing, torch.Tensor):
-        return Value(Kind.TENSOR, fed=True)
+        return Value(Kind.TENSOR, fed=True, marks=Mark.MASK if thing.dtype == torch.bool else NO_MARK)
     if type(thing) in (tuple, list) and thing and depth < 2:
         return container_of(join_all(_described(item, depth + 1) for item in thing[:8]))
     return Value(Kind.NONE) if thing is None else STATIC if isinstance(thing, (bool, int, float, str)) else UNKNOWN

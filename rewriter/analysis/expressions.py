@@ -25,6 +25,7 @@ from rewriter.analysis.values import (
     UNKNOWN,
     UNSURE,
     Kind,
+    Mark,
     Place,
     Value,
     choose,
@@ -95,6 +96,11 @@ class Evaluator:
         finally:
             self.path = before
 
+    def as_traced(self, value: Value) -> Value:
+        """What only eager mode computes is no tracer's concern."""
+        is_eager = self.path.excluded == contracts.TRACERS and self.unit.excluded != contracts.TRACERS
+        return Value(Kind.STATIC) if is_eager and value.may_be(DATA) else value
+
     def mark(self, node: ast.AST) -> None:
         excluded = self.facts.excluded
         excluded[node] = excluded[node] & self.path.excluded if node in excluded else self.path.excluded
@@ -106,7 +112,7 @@ class Evaluator:
 
     def evaluate(self, node: ast.expr) -> Value:
         handler = getattr(self, f"_{type(node).__name__}", self._other)
-        return self.record(node, handler(node))
+        return self.record(node, staging.refined(node, handler(node), self.facts))
 
     # Tests
 
@@ -213,7 +219,7 @@ class Evaluator:
             if isinstance(target, Instance):
                 self.facts.loads[node, name] = owner_node
         if not found or owner.may_be(DATA | UNSURE):
-            found.append(staging.attribute_result(owner, name) or libraries.attribute_result(owner, name))
+            found.append(libraries.attribute_result(owner, name))
         if all(value is None for value in found):
             return None
         value = join_all(value or Value(Kind.UNBOUND) for value in found)
@@ -226,8 +232,6 @@ class Evaluator:
 
     def _Subscript(self, node: ast.Subscript) -> Value:
         container, index = self.evaluate(node.value), self.evaluate(node.slice)
-        if (staged := staging.subscript_result(node, container, index)) is not None:
-            return staged
         if isinstance(node.slice, ast.Slice) and container.may_be(Kind.CONTAINER):
             return container.but(items=None, element=self.element(container), constants=None, storage=frozenset())
         positions = [option for option in index.constants or () if isinstance(option, int)]
@@ -288,7 +292,8 @@ class Evaluator:
     def _ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
         with self.along(self.path):
             for loop in node.generators:
-                self.assign(loop.target, self.element(self.evaluate(loop.iter)))
+                items = self.evaluate(loop.iter)
+                self.assign(loop.target, staging.loop_element(items, self.element(items)))
                 for test in loop.ifs:
                     self.path = self.split(test, self.test(test))[0] or self.path
             if isinstance(node, ast.DictComp):
@@ -350,6 +355,8 @@ class Evaluator:
         if len(node.ops) == 1 and left.constants and options:
             with contextlib.suppress(TypeError):
                 return constant(*(_COMPARISONS[type(op)](a, b) for a in left.constants for b in options))
+        if isinstance(op, ast.Lt) and Mark.UNIFORM in left.marks and right.constants == {0}:
+            return constant(False)
         if isinstance(op, (ast.Is, ast.IsNot)):
             decided = left.optional and left.may_be(Kind.NONE) and right.only(Kind.NONE)
             return HOST if decided else STATIC
@@ -402,7 +409,7 @@ class Evaluator:
         sides = []
         for path, arm in zip(self.split(node.test, test), (node.body, node.orelse), strict=True):
             with self.along(path or self.path):
-                sides.append(NOTHING if path is None else self.evaluate(arm))
+                sides.append(NOTHING if path is None else self.as_traced(self.evaluate(arm)))
         return choose(*sides, self.place(node)) if self.decides(node.test, test) else join(*sides)  # type: ignore[call-arg]
 
     def _other(self, node: ast.expr) -> Value:

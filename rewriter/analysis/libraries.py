@@ -16,6 +16,8 @@ from rewriter.analysis.values import (
     UNKNOWN,
     UNSURE,
     Kind,
+    Mark,
+    Mark,
     Value,
     container_of,
     join_all,
@@ -50,6 +52,7 @@ def tensor_result(call: CallSite) -> Value:
         fed=any(source.is_fed() for source in sources) or operation in contracts.SAMPLERS,
         storage=inputs[0].storage if shares and inputs else frozenset(),
     )
+    result = result.but(marks=Mark.UNIFORM) if operation == "rand" else result
     return container_of(result) if operation in contracts.SEQUENCE_RESULTS else result
 
 
@@ -87,6 +90,8 @@ def external_result(call: CallSite) -> Value:
 def method_result(call: CallSite, receiver: Value) -> Value:
     """The result of a method whose source is not read."""
     operation = call.operation
+    if operation.startswith("get_") and operation not in contracts.STATIC_MEMBERS:
+        return UNKNOWN  # A cache, whatever its annotation says.
     if receiver.may_be(ARRAYS) or (receiver.may_be(UNSURE) and operation in contracts.TENSOR_METHODS):
         return tensor_result(call)
     if operation in contracts.SHAPE_FUNCTIONS | contracts.STATIC_MEMBERS:
@@ -114,6 +119,7 @@ def declared(annotation: ast.expr | None) -> Value:
     text = ast.unparse(annotation)
     names = set(text.translate(str.maketrans("[].,|'\"", "       ")).split())
     tensors = Value(Kind.TENSOR, fed=True) if names & contracts.TENSOR_CLASSES else NOTHING
+    tensors = tensors.but(marks=Mark.MASK) if "BoolTensor" in names else tensors
     numbers = STATIC if names & contracts.words("int float bool str dtype device") else NOTHING
     value = join_all([tensors, numbers])
     if {name.lower() for name in names} & contracts.words("list tuple dict sequence mapping size"):

@@ -24,6 +24,7 @@ from rewriter.analysis.values import (
     TENSOR,
     UNKNOWN,
     Kind,
+    Mark,
     Value,
     constant,
     container_of,
@@ -95,7 +96,7 @@ class LiveWorld:
         if thing is None or type(thing) in (bool, int, float, str):
             return constant(thing)
         if isinstance(thing, torch.Tensor):
-            return TENSOR
+            return TENSOR.but(marks=Mark.MASK) if thing.dtype == torch.bool else TENSOR
         if isinstance(thing, (Mapping, *_CONTAINERS)) or hasattr(type(thing), "_global_mapping"):
             return self._table(thing)
         if isinstance(thing, torch.nn.Module):
@@ -171,7 +172,7 @@ class LiveWorld:
 
     def _look_up(self, target: Any, name: str) -> Value | None:
         if isinstance(target, Instance):
-            return STATIC if name in contracts.STATIC_MEMBERS else self._of_instances(target, name)
+            return STATIC if name in contracts.STATIC_MEMBERS - {"training"} else self._of_instances(target, name)
         if not isinstance(target, LiveObject):
             return UNKNOWN
         thing = target.target

@@ -6,6 +6,8 @@ import ast
 import collections
 import dataclasses
 import fnmatch
+import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +34,7 @@ from rewriter.analysis.values import (
 )
 from rewriter.sources.module import MAX_NESTING, SourceFunction, nesting_of
 
-MAX_VISITS = 40
+MAX_VISITS, MAX_CALL_DEPTH, RECURSION_LIMIT = 60, 40, 6000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,7 @@ class Program:
         """For answers that are derived from the settled program."""
         self._readers: dict[Instance, dict[tuple[Unit, str], None]] = collections.defaultdict(dict)
         self._queue: dict[Unit, None] = {}
+        self._running: list[Unit] = []
         self._settled = False
 
     def add_root(self, function: Function, takes_inputs: bool) -> None:
@@ -112,25 +115,40 @@ class Program:
             self._enter(layer, function, arguments, frozenset()).is_root = True
 
     def settle(self) -> None:
-        while self._queue:
-            unit, _ = self._queue.popitem()
-            unit.visits += 1
-            if unit.failure or unit.visits > MAX_VISITS:
-                continue
-            try:
-                unit.facts = self._interpret(unit, unit.source.node, None)
-                result = without_storage(unit.facts.result)
-            except RecursionError:
-                unit.facts, unit.failure, result = None, "it is nested too deeply", UNKNOWN
-            result = join(unit.result, result)
-            if result != unit.result:
-                unit.result = result
-                self._queue = unit.callers | self._queue
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
+        try:
+            while self._queue:
+                self._visit(self._queue.popitem()[0])
+        finally:
+            sys.setrecursionlimit(limit)
+
+    def _visit(self, unit: Unit) -> None:
+        unit.visits += 1
+        if unit.failure or unit.visits > MAX_VISITS:
+            return
+        self._running.append(unit)
+        try:
+            unit.facts = self._interpret(unit, unit.source.node, None)
+            result = without_storage(unit.facts.result)
+        except Exception as error:  # A fault in the analysis costs this function, and no more.
+            if os.environ.get("REWRITER_DEBUG"):
+                raise
+            unit.facts, unit.failure, result = None, f"the analysis failed ({type(error).__name__}: {error})", UNKNOWN
+        finally:
+            self._running.pop()
+        result = join(unit.result, result)
+        if result != unit.result:
+            unit.result = result
+            self._queue = unit.callers | self._queue
 
     def analyse_again(self, unit: Unit, node: ast.FunctionDef, origins: list[int]) -> Facts:
         """The facts of an edited version of the unit. What is known of all other functions stays as it is."""
         self._settled = True
         return self._interpret(unit, node, origins)
+
+    def unit_of(self, source: SourceFunction) -> Unit | None:
+        return self.units.get(source)
 
     def analysed(self) -> Iterator[tuple[Unit, Facts]]:
         return ((unit, unit.facts) for unit in list(self.units.values()) if unit.facts is not None)
@@ -145,7 +163,7 @@ class Program:
                 value = join(value.but(kind=value.kind & ~UNSURE), known.but(fed=known.fed or value.fed))
             elif parameter.arg in seen and seen[parameter.arg].may_be(ARRAYS) and not value.may_be(ARRAYS):
                 value = join(value, seen[parameter.arg])
-            arguments[parameter.arg] = value
+            arguments[parameter.arg] = value.but(marks=value.marks | known.marks) if known.marks else value
         return Interpreter(self, unit, Facts(node), origins).run(arguments)
 
     def _enter(self, layer: Layer, function: Function, arguments: dict[str, Value], excluded: frozenset[str]) -> Unit:
@@ -178,6 +196,10 @@ class Program:
         for layer in function.layers:
             arguments = bind_arguments(layer.source.node.args, site, receiver)
             unit = self.units.get(layer.source) if self._settled else self._enter(layer, function, arguments, excluded)
+            # Callees come first: a caller that went on without their result would take a guard for an ordinary test.
+            while unit in self._queue and unit not in self._running and len(self._running) < MAX_CALL_DEPTH:
+                del self._queue[unit]
+                self._visit(unit)
             if unit is not None:
                 unit.callers[caller] = None
         if unit is None:

@@ -6,7 +6,7 @@ import ast
 import dataclasses
 from collections.abc import Iterable
 
-from rewriter.analysis import contracts, libraries
+from rewriter.analysis import contracts, libraries, staging
 from rewriter.analysis.calls import CallEvaluator
 from rewriter.analysis.expressions import Path
 from rewriter.analysis.facts import Facts
@@ -203,7 +203,7 @@ class Interpreter(CallEvaluator):
     # Control flow
 
     def _Return(self, node: ast.Return) -> bool:
-        self._finish(NONE if node.value is None else self.evaluate(node.value))
+        self._finish(NONE if node.value is None else self.as_traced(self.evaluate(node.value)))
         return False
 
     def _Raise(self, node: ast.Raise) -> bool:
@@ -235,14 +235,15 @@ class Interpreter(CallEvaluator):
     def _For(self, node: ast.For | ast.While) -> bool:
         exits, start = self._exits, self.path
         outer = exits.breaks, exits.continues
-        element = self.element(self.evaluate(node.iter)) if isinstance(node, ast.For) else NOTHING
+        items = self.evaluate(node.iter) if isinstance(node, ast.For) else NOTHING
+        element = staging.loop_element(items, self.element(items))
         for _ in range(MAX_PASSES):
             exits.breaks, exits.continues, head = [], [], self.path
             if isinstance(node, ast.For):
                 done: Path | None = head
                 self.assign(node.target, element if element.kind else UNKNOWN)
-                inside: Path | None = self.path
-                decides = False
+                decides = staging.is_uneven(items)
+                inside: Path | None = dataclasses.replace(self.path, decided=self.path.decided or decides)
             else:
                 test = self.test(node.test)
                 decides, (inside, done) = self.decides(node.test, test), self.split(node.test, test)

@@ -32,6 +32,28 @@ class Kind(enum.Flag):
     UNBOUND = enum.auto()
 
 
+class Mark(enum.Flag):
+    """What else may be true of a value that tensors decide."""
+
+    MASK = enum.auto()
+    """Its dtype is bool, so that as an index it selects."""
+    NUMPY = enum.auto()
+    LIST = enum.auto()
+    UNEVEN = enum.auto()
+    """A list or an array whose length tensor values decide."""
+    SIZE = enum.auto()
+    """The size of such a value, which has a static bound."""
+    FOUND = enum.auto()
+    """What `nonzero` or `unique` found."""
+    MEMBER = enum.auto()
+    """The item of a loop over a tensor whose length depends on data."""
+    TEXT = enum.auto()
+    """A string with a tensor's value in it."""
+    UNIFORM = enum.auto()
+    """Drawn from 0 to 1, so never below 0."""
+
+
+NO_MARK = Mark(0)
 NO_KIND = Kind(0)
 ARRAYS = Kind.TENSOR | Kind.RAGGED
 DATA = ARRAYS | Kind.HOST
@@ -59,6 +81,7 @@ class Value:
     false_under: frozenset[str] = frozenset()
     optional: frozenset[Place] = frozenset()
     """The branches on tensor values that decide whether it is `None`."""
+    marks: Mark = NO_MARK
 
     def may_be(self, kind: Kind) -> bool:
         return bool(self.kind & kind)
@@ -157,6 +180,7 @@ def join(a: Value, b: Value) -> Value:
         a.true_under | b.true_under,
         a.false_under | b.false_under,
         a.optional | b.optional,
+        a.marks | b.marks if b.marks else a.marks,
     )
 
 

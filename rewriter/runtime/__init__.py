@@ -25,14 +25,17 @@ from rewriter.runtime.selection import is_none as is_none
 from rewriter.runtime.selection import is_some as is_some
 from rewriter.runtime.selection import select as select
 from rewriter.runtime.selection import unwrapped as unwrapped
+from rewriter.runtime.staging.indexing import sized as sized
 from rewriter.runtime.staging.iteration import appended as appended
 from rewriter.runtime.staging.iteration import collect as collect
 from rewriter.runtime.staging.iteration import members as members
+from rewriter.runtime.staging.iteration import steps as steps
 from rewriter.runtime.staging.staged import invert as invert
 from rewriter.runtime.staging.staged import plain as plain
 from rewriter.runtime.staging.staged import returned as returned
 from rewriter.runtime.staging.staged import sparse as sparse
 from rewriter.runtime.staging.staged import staged as staged
+from rewriter.runtime.staging.staged import view as view
 from rewriter.runtime.state import carry_state as carry_state
 from rewriter.runtime.state import commit as commit
 from rewriter.runtime.state import is_unset as is_unset

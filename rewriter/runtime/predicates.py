@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.number import Number
+from rewriter.runtime.number import Number, scalar_tensor
+from rewriter.runtime.staging.dispatch import Operand, holds_stand_in, stand_ins_in
 from rewriter.runtime.structure import StandIn
 from rewriter.runtime.tracers import is_abstract
 
@@ -38,8 +39,12 @@ def negate(test: Any) -> Any:
 
 def contains(container: Any, item: Any) -> Any:
     """`item in container`, where either may hold tensor values."""
-    if isinstance(item, Number):
-        item = item.tensor
+    if isinstance(container, Operand):
+        return container.has_member(item)
+    if isinstance(container, (list, tuple)) and holds_stand_in(container) and isinstance(item, (bool, int, float)):
+        item = scalar_tensor(item, stand_ins_in(container)[0].plain().device)
+    if isinstance(item, Operand):
+        item = item.plain()
     if is_abstract(container):
         return Number((container == item).any())
     if not is_abstract(item):

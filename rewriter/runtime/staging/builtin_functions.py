@@ -15,7 +15,7 @@ from rewriter.runtime.staging.constructors import device_in, stacked_numbers
 from rewriter.runtime.staging.discovery import distinct
 from rewriter.runtime.staging.dispatch import DECLINED, Operand, holds_stand_in, require
 from rewriter.runtime.staging.indexing import as_size
-from rewriter.runtime.staging.iteration import enumerated, ranged, zipped
+from rewriter.runtime.staging.iteration import enumerated, steps, zipped
 from rewriter.runtime.staging.lists import RaggedList, are_numbers, entries_of, is_ragged_sequence, listed
 from rewriter.runtime.staging.lookups import attribute_of, formatted, picked
 from rewriter.runtime.staging.ordering import sorted_along
@@ -224,6 +224,20 @@ def _container(kind: type) -> Callable[..., Any]:
     return run
 
 
+def _next(items: Any, *default: Any) -> Any:
+    """The first item. A traced generator that filters by values has been collected into a list."""
+    if not isinstance(items, (RaggedList, list)):
+        return next(items, *default)
+    pairs = presence_pairs(items) + [(True, item) for item in default]
+    if not pairs:
+        raise StopIteration
+    first, found = pairs[-1][1], pairs[-1][0]
+    for present, item in pairs[-2::-1]:
+        first, found = _either(present, item, first), _any_of(found, present)
+    require(found, "no item passes the filter")
+    return first
+
+
 def _reversed(items: Any) -> Any:
     if isinstance(items, Padded):
         return items.flip(0)
@@ -272,10 +286,11 @@ BUILTIN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "list": _container(list),
     "tuple": _container(tuple),
     "reversed": _reversed,
+    "next": _next,
     "map": _map,
     "zip": zipped,
     "enumerate": enumerated,
-    "range": ranged,
+    "range": steps,
     "slice": lambda *bounds: slice(*bounds),
     "isinstance": _isinstance,
     "getattr": attribute_of,

@@ -148,6 +148,10 @@ class Operand(StandIn):
         """The form in which handlers take this value."""
         return self
 
+    def has_member(self, item: Any) -> Any:
+        """`item in self`."""
+        return perform_method("item", perform_method("any", self.operand() == item))
+
     def as_sequence(self) -> Any:
         """What a loop over this value runs through."""
         return self

@@ -24,6 +24,7 @@ from rewriter.runtime.staging.padded import (
     size_product,
     view_of,
 )
+from rewriter.runtime.structure import StandIn
 from rewriter.runtime.tracers import is_abstract, under_jax
 
 _EVERYTHING = slice(None, None, None)
@@ -49,7 +50,24 @@ def _is_everything(part: Any) -> bool:
     return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
 
 
+class _Width(StandIn):
+    def __init__(self, stop: Any, width: Any) -> None:
+        self.stop = stop
+        self.width = width
+
+    def plain(self) -> Any:
+        return self.stop
+
+
+def sized(stop: Any, width: Any) -> Any:
+    """`stop`, the end of a slice, with the knowledge that it lies `width` after the slice's start."""
+    return _Width(stop, width) if is_abstract(stop) and isinstance(width, (int, torch.SymInt)) else stop
+
+
 def _normal_part(part: Any, device: Any) -> Any:
+    if isinstance(part, slice) and isinstance(part.stop, _Width):
+        start = as_size(part.start)
+        return slice(start, start + part.stop.width, as_size(part.step))
     if isinstance(part, slice):
         return slice(as_size(part.start), as_size(part.stop), as_size(part.step))
     if isinstance(part, Known) and part.rank == 0:

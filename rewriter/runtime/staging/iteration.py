@@ -16,15 +16,15 @@ from rewriter.runtime.staging.joining import Entry
 from rewriter.runtime.staging.known import Known
 from rewriter.runtime.staging.lists import RaggedList, entries_of, is_ragged_sequence
 from rewriter.runtime.staging.padded import Padded
+from rewriter.runtime.tracers import is_tracing
 
 
 def members(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
     """Pairs `(present, item)` for a loop over `items`. In eager mode every item is present.
 
-    `within` is a container that each item indexes. It bounds the values that `unique` can have found.
+    `within` is a container that each item indexes, or its size. It bounds the values that `unique` can have found.
     """
-    if isinstance(items, Operand) and not isinstance(items, RaggedList):
-        items = items.as_sequence()
+    items = _as_sequence(items)
     if not is_ragged_sequence(items):
         return ((True, item) for item in items)
     source = items.source if isinstance(items, RaggedList) and items.ordered else items
@@ -36,14 +36,21 @@ def members(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
     return list(zip(mask.unbind(0), [item.tolist() for item in known] if source is not items else known, strict=True))
 
 
+def _limit(within: Any) -> Any:
+    if isinstance(within, (list, tuple, torch.nn.ModuleList, torch.nn.ParameterList, torch.Tensor)):
+        return len(within)
+    return within if isinstance(within, (int, torch.SymInt)) else None
+
+
 def _candidates(source: Padded, within: Any) -> Any:
     if source.members is not True:
         return source.members
-    if not isinstance(within, (list, tuple, torch.nn.ModuleList, torch.Tensor)):
+    limit = _limit(within)
+    if limit is None:
         return None
     values = source.reshape(-1)
-    require((values.data >= 0) & (values.data < len(within)), "index out of range")
-    return (values[:, None] == torch.arange(len(within), device=source.device)).any(0)
+    require((values.data >= 0) & (values.data < limit), "index out of range")
+    return (values[:, None] == torch.arange(limit, device=source.device)).any(0)
 
 
 def appended(items: Any, taken: Any, item: Any) -> Any:
@@ -57,9 +64,22 @@ def appended(items: Any, taken: Any, item: Any) -> Any:
 
 
 def collect(
-    items: Any, element: Callable[..., Any], test: Any = None, *, spread: bool = False, within: Any = None
+    items: Any,
+    element: Callable[..., Any],
+    test: Any = None,
+    *,
+    within: Any = None,
+    spread: bool = False,
+    lazy: bool = False,
 ) -> Any:
-    """`[element(item) for item in items if test(item)]`. With `spread`, each item is unpacked into arguments."""
+    """`[element(item) for item in items if test(item)]`.
+
+    With `spread`, each item is unpacked into arguments. With `lazy`, eager mode gives a generator.
+    """
+    if not is_tracing() and not isinstance(items, Operand):
+        given = (tuple(item) if spread else (item,) for item in items)
+        values = (element(*arguments) for arguments in given if test is None or test(*arguments))
+        return values if lazy else list(values)
     result: Any = []
     for present, item in members(items, within):
         arguments = tuple(item) if spread else (item,)
@@ -90,7 +110,7 @@ def zipped(*sequences: Any, **options: Any) -> Any:
     sequences = tuple([_as_sequence(items) for items in sequences])
     ragged = [items for items in sequences if is_ragged_sequence(items)]
     if not ragged:
-        return zip(*sequences, **options)
+        return zip(*sequences, strict=options.get("strict", False))
     columns = [_compact_entries(items, ragged[0].device) for items in sequences]
     if options.get("strict"):
         lengths = torch.stack([torch.stack([entry.present for entry in column]).sum() for column in columns])
@@ -113,7 +133,7 @@ def enumerated(items: Any, start: Any = 0) -> Any:
     return RaggedList([Entry(e.present, (start + place, e.value)) for place, e in zip(places, entries, strict=True)])
 
 
-def ranged(*bounds: Any, within: Any = None) -> Any:
+def steps(*bounds: Any, within: Any = None) -> Any:
     """`range(*bounds)`. It needs a static limit: a known width, the bound of a size, or the container `within`."""
     bounds = tuple([as_size(bound) for bound in bounds])
     if not holds_stand_in(bounds):
@@ -121,12 +141,9 @@ def ranged(*bounds: Any, within: Any = None) -> Any:
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
     device = stand_ins_in(bounds)[0].tensor.device
     limit = stop.bound if isinstance(stop, Number) else stop
-    if limit is None and isinstance(within, (list, tuple, torch.nn.ModuleList, torch.Tensor)):
-        limit = len(within)
-        require(
-            (stop.tensor <= limit) | (stop.tensor <= scalar_tensor(start, device)) if step == 1 else False,
-            "index out of range",
-        )
+    if limit is None and step == 1 and _limit(within) is not None:
+        limit = _limit(within)
+        require((stop.tensor <= limit) | (stop.tensor <= scalar_tensor(start, device)), "index out of range")
     if not isinstance(step, Number) and distance(start, stop) is not None:
         return [start + offset for offset in range(0, distance(start, stop), step)]
     if limit is None or isinstance(step, Number) or step < 0 or isinstance(start, Number) and step != 1:

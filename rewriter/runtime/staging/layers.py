@@ -11,6 +11,7 @@ from rewriter.runtime.number import Number
 from rewriter.runtime.staging.dispatch import DECLINED, Operation, holds_stand_in, require
 from rewriter.runtime.staging.padded import (
     Padded,
+    SliceLength,
     broadcast_data,
     broadcast_labels,
     counts_of,
@@ -130,7 +131,10 @@ def _conv1d(operation: Operation) -> Any:
         if stride != 1 or growth != 0:
             length = (length + growth - 1) // stride + 1
             require(length.tensor > 0, "the kernel is larger than the input")
-    return padded(operation.run(source.data), [*source.counts[:-1], length])
+    result = operation.run(source.data)
+    if length is not source.counts[-1]:
+        length = SliceLength(length.tensor, result.shape[-1], None, getattr(source.counts[-1], "window", False))
+    return padded(result, [*source.counts[:-1], length])
 
 
 def _attention(operation: Operation) -> Any:

@@ -71,6 +71,9 @@ class RaggedList(Operand):
             return self.source.counts[0]
         return Number(torch.stack([entry.present for entry in self.entries]).sum(), len(self.entries))
 
+    def has_member(self, item: Any) -> Any:
+        return count_in(self, item) > 0
+
     def as_test(self) -> Any:
         return self.length().tensor > 0
 

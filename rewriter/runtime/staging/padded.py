@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,11 @@ class SliceLength(Number):
         super().__init__(tensor, bound)
         self.cut = cut
         self.window = window
+
+    def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        result = super().combine(name, function, operands)
+        scales = name == "mul" and all([item is self or isinstance(item, (int, torch.SymInt)) for item in operands])
+        return SliceLength(result.tensor, result.bound, None, True) if self.window and scales else result
 
 
 class Padded(Operand):

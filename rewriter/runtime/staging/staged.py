@@ -79,6 +79,11 @@ def sparse(value: Any) -> Any:
     return Staged(value, True) if is_tracing() or _dynamo_callback() else value
 
 
+def view(value: Any) -> Any:
+    """Like `staged`, for a subscript whose result must share memory with `value`: its bounds are real numbers."""
+    return _Viewed(value) if is_tracing() or _dynamo_callback() else value
+
+
 def plain(value: Any) -> Any:
     """`value` for code that is not rewritten: with real sizes, real numbers and real arrays."""
     return realize(value) if is_tracing() or _dynamo_callback() else value
@@ -96,6 +101,18 @@ def returned(value: Any) -> Any:
 def invert(value: Any) -> Any:
     """`~value`, which dynamo does not trace on a stand-in."""
     return value.__invert__() if isinstance(value, Operand) else ~value
+
+
+class _Viewed:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(self.value, torch.Tensor):
+            return Staged(self.value)[key]
+        parts = key if isinstance(key, tuple) else (key,)
+        parts = [part.value if isinstance(part, Known) and part.rank == 0 else realize(part) for part in parts]
+        return self.value[tuple(parts)]
 
 
 class _StandInsFirst(TorchFunctionMode):

@@ -108,6 +108,8 @@ class Unsized(Deferred):
                 first = self.build(cut.stop)
                 shown = Number(self.count.tensor.clamp(max=cut.stop))
                 return padded(first.data, [shown if n is not None else None for n in first.counts])[key]
+            if not all([part is None or part is Ellipsis or isinstance(part, slice) for part in key]):
+                return DECLINED
         capacity = self._capacity_in(operation)
         if capacity is not None:
             return _performed(operation, lambda item: item.within(capacity))

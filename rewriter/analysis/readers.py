@@ -1,0 +1,95 @@
+"""Recognises the calls and subscripts at which tensor values leave the graph, or decide a shape."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from rewriter.analysis import contracts
+from rewriter.analysis.facts import CallSite, Facts
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
+
+WRAPPERS = ("staged", "sparse", "view")
+
+
+def is_wrapped(node: Any) -> bool:
+    """Whether `node` is `rt.staged(...)` or one of its kin."""
+    function = getattr(node, "func", None)
+    owner = getattr(getattr(function, "value", None), "id", "")
+    return (
+        isinstance(function, ast.Attribute)
+        and function.attr in WRAPPERS
+        and owner.rstrip("_0123456789") in ("rt", "trace_rt")
+    )
+
+
+def subject_of(call: CallSite) -> Value:
+    """The receiver of a method, or the first argument of a function."""
+    return call.inputs[0] if call.inputs else Value()
+
+
+def is_of_tensor(call: CallSite) -> bool:
+    """Whether this calls a torch function or a tensor's method."""
+    if call.name:
+        return call.name.startswith("torch.") and not call.name.startswith(contracts.STATIC_PREFIXES)
+    if call.receiver is None:
+        return False
+    known = contracts.TENSOR_METHODS | contracts.SELECTORS | contracts.TENSOR_PREDICATES | {"repeat_interleave"}
+    return call.receiver.may_be(ARRAYS) or (call.receiver.may_be(UNSURE) and call.operation in known)
+
+
+def reads_number(call: CallSite) -> bool:
+    """Whether the call turns tensor values into Python or NumPy values."""
+    if call.name in ("builtins.int", "builtins.float", "builtins.bool", "builtins.round"):
+        return subject_of(call).may_be(DATA | Kind.INPUT)
+    if call.name.startswith(("math.", "numpy.")):
+        return any(value.may_be(DATA | Kind.INPUT) for value in call.inputs)
+    return is_of_tensor(call) and call.operation in contracts.READERS | contracts.TENSOR_PREDICATES
+
+
+def size_arguments(call: CallSite) -> list[Value]:
+    """The arguments of a tensor operation that Python reads as sizes or positions."""
+    operation = call.operation
+    if operation not in contracts.SIZE_ARGUMENTS or not is_of_tensor(call):
+        return []
+    first, keywords = contracts.SIZE_ARGUMENTS[operation]
+    has_subject = bool(call.name) and operation not in contracts.FACTORIES
+    given = call.args[first + (has_subject and not (operation == "repeat_interleave" and len(call.args) == 1)) :]
+    given = given[:1] if operation in ("full", "new_full", "pad") else given
+    return [*given, *(value for name, value in call.keywords.items() if name in keywords)]
+
+
+def makes_ragged(call: CallSite) -> bool:
+    """Whether the values of the arguments decide the shape of the result, or make a tracer think so."""
+    if not is_of_tensor(call):
+        return False
+    operation = call.operation
+    if operation in contracts.SELECTORS or operation == "bincount" or (operation == "where" and len(call.inputs) == 1):
+        return True
+    sizes = size_arguments(call)
+    sizes = sizes[1:] if operation == "narrow" and "length" not in call.keywords else sizes
+    return operation not in contracts.SAME_SHAPE and any(size.holds(DATA) for size in sizes)
+
+
+def index_parts(node: ast.Subscript) -> list[ast.expr]:
+    return node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+
+
+def may_be_mask(node: ast.expr, facts: Facts) -> bool:
+    value = facts.value(node)
+    if not value.may_be(ARRAYS | UNSURE) and Mark.NUMPY not in value.marks:
+        return False
+    if Mark.MASK in value.marks or value.may_be(Kind.INPUT):
+        return True
+    # Nothing says what dtype an annotated input has. A needless wrapper costs nothing, so its name may decide.
+    return isinstance(node, (ast.Name, ast.Attribute)) and "mask" in ast.unparse(node).rpartition(".")[2].lower()
+
+
+def has_value_bounds(part: ast.expr, facts: Facts) -> bool:
+    bounds = (part.lower, part.upper) if isinstance(part, ast.Slice) else ()
+    return any(facts.value(bound).may_be(DATA | Kind.INPUT) for bound in bounds if bound is not None)
+
+
+def selects_by_value(node: ast.Subscript, facts: Facts) -> bool:
+    """Whether the subscript has a boolean mask, or a slice whose bounds come from tensor values."""
+    return any(has_value_bounds(part, facts) or may_be_mask(part, facts) for part in index_parts(node))

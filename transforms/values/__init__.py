@@ -1,0 +1,1 @@
+"""Values that leave the graph, shapes that depend on data, and loops over either."""

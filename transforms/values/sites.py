@@ -1,0 +1,76 @@
+"""What the rules of this folder share: which code they may touch, and how they wrap it."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any, TypeVar
+
+from rewriter.analysis import contracts
+from rewriter.analysis.effects import is_log_call
+from rewriter.analysis.readers import is_wrapped
+from rewriter.analysis.values import Kind, Mark, Value
+from rewriter.engine.code import Replace, call
+from rewriter.engine.rule import Edit
+from rewriter.engine.subject import Subject
+
+Node = TypeVar("Node", bound=ast.AST)
+
+BLOCKED = ("compile", "export", "onnx", "jax")
+PADDED_NOTE = "Traced with static shapes, it is padded to the largest size that it can have, which does more work."
+
+
+def is_stand_in(value: Value) -> bool:
+    """Whether, while tracing, `value` may be or hold one of the runtime's stand-ins."""
+    special = Mark.UNEVEN | Mark.MEMBER | Mark.TEXT
+    return value.holds(Kind.HOST | Kind.RAGGED) or any(part.marks & special for part in (value, *value.parts()))
+
+
+def escapes(subject: Subject) -> list[ast.Call]:
+    """The calls that carry a tensor's value out of the process, or into its host random generator."""
+    return [
+        node
+        for node in subject.find(ast.Call)
+        if (site := subject.facts.calls.get(node)) is not None
+        and site.name.startswith(contracts.OUTSIDE_WORLD)
+        and site.name != "builtins.next"
+        and any(value.holds(Kind.HOST) or Mark.TEXT in value.marks for value in site.inputs)
+    ]
+
+
+def candidates(subject: Subject, *types: type[Node]) -> list[Node]:
+    """Traced nodes outside log calls. None, in a function whose values must reach the host anyway."""
+    if subject.options.target == "fx" or escapes(subject):
+        return []
+    nodes = subject.find(*types, guarded=True)
+    return [node for node in nodes if not any(is_log_call(subject.facts, n) for n in (node, *subject.ancestors(node)))]
+
+
+def wrap(at: ast.AST, target: Any, reason: str, helper: str = "staged", note: str = "") -> list[Edit]:
+    """The edit that puts `rt.helper(...)` around `target`, unless it has a wrapper already."""
+    if is_wrapped(target) or getattr(getattr(target, "func", None), "attr", "") == helper:
+        return []
+    return [Edit(at, reason, [Replace(target, call(f"{{rt}}.{helper}", target))], note)]
+
+
+def operated_on(subject: Subject, node: ast.Call) -> ast.expr:
+    """What to wrap for a call: the receiver of a method, else the callee."""
+    if is_wrapped(node.func) or not isinstance(node.func, ast.Attribute) or subject.facts.calls[node].name:
+        return node.func
+    return (
+        node.func
+        if subject.value(node.func.value).references
+        and not subject.value(node.func.value).may_be(Kind.CONTAINER | Kind.TENSOR | Kind.RAGGED)
+        else node.func.value
+    )
+
+
+def excerpt(node: ast.AST) -> str:
+    """The expression as its author wrote it, for a message."""
+    text = ast.unparse(_Unwrapper().visit(ast.parse(ast.unparse(node), mode="eval")))
+    return f"`{text}`" if len(text) <= 60 else f"`{text[:57]}...`"
+
+
+class _Unwrapper(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        self.generic_visit(node)
+        return node.args[0] if is_wrapped(node) else node
