@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+import sysconfig
 
 import rewriter
 from rewriter.loading import ModelSpec, load_model
@@ -20,7 +21,7 @@ def main() -> int:
     # Of the edits that unblock a tracer, show the ones behind RoPE in full.
     shown = [edit for edit in edits if edit.blocks and "rope" in f"{edit.path} {edit.function}".lower()] or edits
     for diff in dict.fromkeys(edit.diff for edit in shown):
-        print(diff)
+        print(diff.replace(sysconfig.get_path("purelib") + "/", ""))
     print(f"{len(edits)} edits in all; rewriter.report(model) lists each.\n", flush=True)
 
     report = rewriter.check(original, rewritten, progress=lambda part: print(f"checking {part}", file=sys.stderr))

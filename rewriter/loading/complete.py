@@ -27,6 +27,7 @@ _GUESSES = {
     "top_k_experts": 2,
     "moe_intermediate_size": 64,
     "sliding_window": 16,
+    "rope_scaling": {"rope_type": "default"},
     "vocabulary_map": {"<image>": VOCABULARY - 100},
     "index_n_heads": 2,
     "index_kv_heads": 1,
@@ -50,7 +51,21 @@ def complete(fields: Fields, guess: bool = False) -> Fields:
     filled.update({key: complete(child, guess) for key, child in nested(fields).items()})
     filled.pop("quantization_config", None)
     _use_own_backbone(filled)
+    if guess and "spatial_merge_size" in nested(filled).get("vision_config", {}):
+        _add_grid_positions(filled)
     return filled
+
+
+def _add_grid_positions(fields: Fields) -> None:
+    """A model that lays images out on a grid splits its rotary frequencies among time, rows and columns."""
+    for number, name in enumerate(("image_token_id", "video_token_id", "vision_start_token_id")):
+        fields.setdefault(name, VOCABULARY - 110 - number)
+    for text in (fields, nested(fields).get("text_config", {})):
+        if is_int(text.get("hidden_size")) and is_int(text.get("num_attention_heads")):
+            pairs = (text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]) // 2
+            name = "rope_parameters" if "rope_parameters" in text else "rope_scaling"
+            sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+            text[name] = {"rope_type": "default", "mrope_section": sections, **(text.get(name) or {})}
 
 
 def _use_own_backbone(fields: Fields) -> None:

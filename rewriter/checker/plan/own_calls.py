@@ -10,6 +10,7 @@ from rewriter.checker.plan import sequences as seq
 from rewriter.checker.plan.subject import Subject
 from rewriter.checker.steps import Step
 
+WIDE_GAPS = "positions with wide gaps"
 _CHEAP_LENGTH = 600
 
 
@@ -76,7 +77,7 @@ def positions(subject: Subject) -> Iterator[Step]:
     yield Step("falling positions", call.given(position_ids=counted.flip(-1)))
     yield Step("positions with gaps", call.given(position_ids=3 * counted))
     # Rotary attention sees distances alone, so only far-apart tokens show a rounded frequency.
-    yield Step("positions with wide gaps", call.given(position_ids=41 * counted), core=True)
+    yield Step(WIDE_GAPS, call.given(position_ids=41 * counted), core=True)
     yield Step("packed sequences", call.given(position_ids=counted % 5))
     yield Step("packed sequences, no mask", call.given(position_ids=counted % 5).without("attention_mask"), core=True)
     if subject.traits.takes("use_cache"):

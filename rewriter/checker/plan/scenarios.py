@@ -147,7 +147,9 @@ class Plan:
         steps = [*sample, *self._decoding()[: None if dtype == torch.bfloat16 else 1]]
         # An operator that lacks the type is no rejection worth keeping.
         steps = [
-            dataclasses.replace(step, call=step.call.cast(dtype), core=not index, needs="original")
+            dataclasses.replace(
+                step, call=step.call.cast(dtype), core=not index or step.label == own_calls.WIDE_GAPS, needs="original"
+            )
             for index, step in enumerate(steps)
         ]
         convert = partial(actions.convert, dtype)

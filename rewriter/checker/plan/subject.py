@@ -15,7 +15,7 @@ from rewriter.loading.cloning import clone
 from rewriter.loading.failures import one_line
 from rewriter.loading.inputs import Inputs, Traits, infer_inputs
 
-SLOW = 2e9
+SLOW = 1e9
 """Multiplications in one call, above which a model gets the core of the plan alone."""
 _LONG_CALL = 1e11
 _LONGEST = 4200

@@ -6,6 +6,7 @@ Those are the ones defined in `__main__`, inside a function, or in a module that
 from __future__ import annotations
 
 import abc
+import builtins
 import enum
 import functools
 import importlib
@@ -100,6 +101,7 @@ def _reduce_module(module: types.ModuleType) -> Any:
 def _stand_in(name: str, file: str | None) -> types.ModuleType:
     """Dynamo imports the module of each function that it follows, so one of that name must exist."""
     module = sys.modules.setdefault(name, types.ModuleType(name))
+    vars(module).setdefault("__builtins__", vars(builtins))
     if file:
         module.__file__ = file
     if parent := name.rpartition(".")[0]:
