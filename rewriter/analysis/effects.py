@@ -71,6 +71,9 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST]) -> Effe
             continue
         if isinstance(node, ast.stmt) and node not in facts.excluded and node is not facts.function:
             continue
+        if isinstance(node, ast.If) and facts.value(node.test).known_truth() is not None and _asks_mode(node.test):
+            # What the other mode runs was not analysed, and the model may be switched to it.
+            collector.found.risky, collector.found.draws = True, max(collector.found.draws, Draws.IN_TRAINING)
         seen.add(node)
         collector.visit(node)
         pending += ast.iter_child_nodes(node)
@@ -80,6 +83,10 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST]) -> Effe
             ]
     collector.found.stores = [store for (node, _), store in facts.stores.items() if node in seen]
     return collector.found
+
+
+def _asks_mode(test: ast.expr) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr == "training" for node in ast.walk(test))
 
 
 def unit_effects(program: Program, unit: Unit) -> Effects:
@@ -94,8 +101,8 @@ def unit_effects(program: Program, unit: Unit) -> Effects:
 def callee_units(program: Program, facts: Facts, node: ast.AST) -> Iterator[tuple[Function, Unit]]:
     for callee in facts.callees.get(node, ()):
         for layer in callee.function.layers:
-            if layer.source in program.units:
-                yield callee.function, program.units[layer.source]
+            if (unit := program.unit_of(layer.source)) is not None:
+                yield callee.function, unit
 
 
 def is_log_call(facts: Facts, node: ast.AST) -> bool:

@@ -51,7 +51,9 @@ def changes_nothing(facts: Facts, store: Store) -> bool:
     """Whether the write only moves an attribute, or fills a cache with what no input's values decide."""
     if store.value.is_fed() or (store.accumulates and store.value.may_be(NUMBERS)):
         return False
-    if f"{ast.unparse(store.owner)}.{store.name}" in store.value.storage and not store.value.may_be(NUMBERS):
+    own = f"{ast.unparse(store.owner)}.{store.name}"
+    paths = [token for token in store.value.storage if isinstance(token, str)]
+    if any(own.replace("*", "") == path for path in paths) and not store.value.may_be(NUMBERS):
         return True
     fills = [
         n

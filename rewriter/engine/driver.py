@@ -95,7 +95,7 @@ class _Run:
     def outcome(self) -> Outcome:
         unit = self.unit
         if unit.facts is None or not self.rules:
-            failures = [self._failure(f"The function was not analysed: {unit.failure}.", "Split it.")] * bool(
+            failures = [self._failure(f"The function was not analysed: {unit.failure}.", "Please report this, unless splitting it helps.")] * bool(
                 unit.failure
             )
             return Outcome(unit, self.original, unit.facts, tuple(failures))

@@ -82,7 +82,8 @@ def gated(taken: Any, value: Any) -> Any:
         return type(value)([gated(taken, item) for item in value])
     if isinstance(value, torch.Tensor) and value.is_floating_point() and (value.requires_grad or under_jax()):
         return _merge_tensors(taken, value, torch.ones_like(value))
-    return value
+    # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.
+    return value.view_as(value) if isinstance(value, torch.nn.Buffer) else value
 
 
 def _merge(taken: Any, a: Any, b: Any) -> Any:

@@ -125,8 +125,15 @@ def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: 
     for name, cell in session.cells.items():
         _save(name, cell, getattr(module, name, None))
     for name, start in before.items():
-        setattr(module, name, start)
+        _assign(module, name, start)
     return result
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if name in getattr(owner, "_buffers", ()):
+        owner._buffers[name] = value
+    else:
+        setattr(owner, name, value)
 
 
 def _save(name: str, cell: _Cell, value: Any) -> None:
@@ -216,7 +223,7 @@ def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             new, old = new.to(dtype), wide.to(dtype)
         value = old if new is None else new if old is None else select(taken, new, old)
         if value is not None:
-            setattr(owner, name, value.plain() if isinstance(value, StandIn) else value)
+            _assign(owner, name, value.plain() if isinstance(value, StandIn) else value)
         if cell is not None and cell.present is not True:
             cell.loaded, cell.present = getattr(owner, name), truth(select(taken, is_set, was_set))
             cell.wide = cell.loaded

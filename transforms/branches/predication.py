@@ -128,6 +128,13 @@ class _Arm:
             is_write = any(store.node is value for store in effects.stores)
             for part in [*value.args, *(k.value for k in value.keywords)] if is_write else [value]:
                 self._expression(part, replacing)
+                if effects.stores and part not in replacing and self._is_attribute_alias(part):
+                    replacing[part] = call("{rt}.gated", self.taken, part)
+
+    def _is_attribute_alias(self, node: ast.expr) -> bool:
+        value = self.subject.value(node)
+        is_held = any(isinstance(token, str) and "." in token for token in value.storage)
+        return isinstance(node, (ast.Name, ast.Attribute)) and value.may_be(ARRAYS) and is_held
 
     def _segment(self, statement: ast.stmt, effects: Effects) -> list[Any]:
         subject = self.subject

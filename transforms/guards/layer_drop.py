@@ -37,7 +37,9 @@ def layer_drop(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Call):
         if subject.facts.external(node.func).startswith(HOST_RANDOM) and not _is_skipped(subject, node):
             own = subject.receiver_name(node)
-            if own is not None and _only_in_training(subject, node, set()):
+            modes = [subject.program.attribute(subject.unit, module, "training") for module in subject.unit.receivers()]
+            is_training = any(mode is not None and True in (mode.constants or ()) for mode in modes)
+            if own is not None and not is_training and _only_in_training(subject, node, set()):
                 if not _under_training(subject, node):
                     code = expression(
                         "0.0 if {rt}.is_tracing() and not {own}.training else {draw}", own=own, draw=node
@@ -61,7 +63,7 @@ def layer_drop(subject: Subject) -> Outcomes:
             is_done = any(
                 text in ast.unparse(outer) for outer in subject.ancestors(test) if isinstance(outer, ast.expr)
             )
-            if not is_done and (subject.decides(test) or isinstance(subject.parent(test), (ast.BoolOp, ast.Assign))):
+            if not is_done and subject.value(rate).constants in (None, {0}):
                 template = "{test} and {rate} > 0" if draw is test.left else "{rate} > 0 and {test}"
                 code = expression(template, rate=rate, test=test)
                 yield Edit(test, "At a rate of zero, no layer is dropped.", [Replace(test, code)], prepares=[test])
