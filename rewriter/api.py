@@ -11,13 +11,13 @@ import torch
 
 from rewriter.analysis.example_run import as_call, observe
 from rewriter.delivery.live.grafting import graft, plans_in, ungraft
-from rewriter.delivery.live.planning import make_plan
+from rewriter.delivery.live.reuse import plan_for
 from rewriter.engine.options import Names, Options
 from rewriter.errors import MismatchError, RefusedError, RewriteWarning, UsageError
 from rewriter.reporting import Report
 
 Model = TypeVar("Model")
-_OPTIONS = ("example_inputs", "target", "only", "skip", "unsafe", "strict", "verify")
+_OPTIONS = ("example_inputs", "target", "only", "skip", "unsafe", "strict", "verify", "cache")
 _LISTED = 5
 
 
@@ -31,6 +31,7 @@ def rewrite(
     unsafe: bool = False,
     strict: bool = False,
     verify: bool = False,
+    cache: bool = True,
 ) -> Model:
     """Rewrite `model` in place so that it can be traced, and return it. Other instances of its class are untouched.
 
@@ -43,13 +44,15 @@ def rewrite(
         unsafe: Also make the edits that rest on an assumption. The report names each assumption.
         strict: Raise `RefusedError`, and change nothing, if a blocker would remain. Otherwise that is one warning.
         verify: Compare the result with the original in eager mode. On a mismatch raise, and change nothing.
+        cache: Reuse the edits for a model that is like one seen before.
     """
     module = _as_module(model)
     options = Options.checked(target, only, skip, unsafe)
     earlier = plans_in(module)
     ungraft(module)
     try:
-        plan = make_plan(module, None if example_inputs is None else observe(module, example_inputs), options)
+        evidence = None if example_inputs is None else observe(module, example_inputs)
+        plan = plan_for(module, evidence, options, cache)
         refusals = Report(plan.findings).refusals
         if strict and refusals:
             raise RefusedError("\n".join(map(str, refusals)))

@@ -20,6 +20,17 @@ _OPAQUE = (
 )
 
 
+# With no live model to say which back end is in use, text is read without these: tools and kernels that no tracer runs.
+UNREAD_IN_TEXT = tuple(
+    words(
+        "safetensors. transformers.model_debugging_utils. transformers.integrations.hub_kernels. "
+        "transformers.integrations.npu_flash_attention. transformers.utils.auto_docstring. transformers.utils.doc."
+    )
+)
+# What these modules do while a model is built sets nothing that a forward pass computes with.
+BOOKKEEPING = words("transformers.modeling_utils")
+
+
 def is_opaque(module: str) -> bool:
     top = module.partition(".")[0]
     if top in sys.stdlib_module_names and top not in ("__main__", "test", "code", "types"):
@@ -138,6 +149,7 @@ OUTSIDE_WORLD = tuple(
     )
 )
 
+CONFIG = "config"
 # Configuration fields that transformers, or its users, assign after a model is built.
 MUTABLE_CONFIG = words(
     "use_cache return_dict use_return_dict output_attentions output_hidden_states output_router_logits torchscript "

@@ -250,6 +250,10 @@ class LiveWorld:
         is_settled = key.constants is not None and all(callable(entry) for entry in values)
         return value if is_settled else value.but(constants=None) if values else STATIC
 
+    def any_config(self) -> Value:
+        found = [self.attribute(Instance(cls, is_module=True), contracts.CONFIG) for cls in self.modules]
+        return join_all(value.but(kind=Kind.STATIC) for value in found if value is not None) if any(found) else UNKNOWN
+
     def construct(self, target: Any) -> Value | None:
         if not isinstance(target, LiveObject) or not isinstance(target.target, type):
             return None

@@ -163,6 +163,8 @@ class Program:
                 value = join(value.but(kind=value.kind & ~UNSURE), known.but(fed=known.fed or value.fed))
             elif parameter.arg in seen and seen[parameter.arg].may_be(ARRAYS) and not value.may_be(ARRAYS):
                 value = join(value, seen[parameter.arg])
+            if parameter.arg == contracts.CONFIG and value.may_be(UNSURE):  # It came through `**kwargs`.
+                value = self.world.any_config()
             arguments[parameter.arg] = value.but(marks=value.marks | known.marks) if known.marks else value
         return Interpreter(self, unit, Facts(node), origins).run(arguments)
 

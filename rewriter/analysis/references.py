@@ -81,5 +81,8 @@ class World(Protocol):
     def item(self, target: Any, key: Value | None) -> Value | None:
         """`target[key]`, or any of its items. `None` where it is no container."""
 
+    def any_config(self) -> Value:
+        """A configuration of the model, where it is not known which."""
+
     def construct(self, target: Any) -> Value | None:
         """The result of calling a class. `None` where `target` is no class."""

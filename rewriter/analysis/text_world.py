@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Iterable
+import functools
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rewriter.analysis import contracts
-from rewriter.analysis.program import Program
+from rewriter.analysis.facts import CallSite
+from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Config, External, Function, Instance, Layer
+from rewriter.analysis.text_program import TextProgram
 from rewriter.analysis.values import (
     STATIC,
     UNKNOWN,
@@ -34,10 +38,11 @@ class TextWorld:
     is_live = False
 
     def __init__(self, library: Library) -> None:
-        self._library = library
+        self.library = library
         self._globals: dict[tuple[SourceModule, str], Value | None] = {}
         self._lineages: dict[TextClass, list[Any]] = {}
         self._members: dict[TextClass, dict[str, ast.AST]] = {}
+        self._instances: dict[TextClass, Instance] = {}
         self._initial: dict[TextClass, dict[str, Value]] = {}
 
     def free_variable(self, layer: Layer, name: str) -> Value | None:
@@ -55,10 +60,10 @@ class TextWorld:
 
     def imported(self, name: str) -> Value:
         parent, _, last = name.rpartition(".")
-        if not contracts.is_opaque(name):
-            if (module := self._library.find(name)) is not None:
+        if not contracts.is_opaque(name) and not f"{name}.".startswith(contracts.UNREAD_IN_TEXT):
+            if (module := self.library.find(name)) is not None:
                 return reference(module)
-            if parent and (module := self._library.find(parent)) is not None:
+            if parent and (module := self.library.find(parent)) is not None:
                 return self.global_value(module, last) or UNKNOWN
         return reference(External(name))
 
@@ -152,20 +157,32 @@ class TextWorld:
         """What `__init__` sets."""
         if cls not in self._initial:
             self._initial[cls] = {}
-            instance, program = self.instance(cls), Program(self, is_constructing=True)
-            for function in (self._member(self.lineage(cls), instance, "__init__") or UNKNOWN).references:
-                if isinstance(function, Function):
+            instance, program = self.instance(cls), _Construction(self, is_constructing=True)
+            for function in self.method(instance, "__init__").references:
+                if isinstance(function, Function) and not _is_bookkeeping(function):
                     program.add_root(dataclasses.replace(function, layers=function.layers[-1:]), takes_inputs=False)
             program.settle()
             self._initial[cls] = {name: _as_built(value) for name, value in program.stored[instance].items()}
         return self._initial[cls]
 
     def instance(self, cls: TextClass) -> Instance:
+        if cls not in self._instances:
+            self._instances[cls] = Instance(cls, self._is_module(cls))
+        return self._instances[cls]
+
+    def _is_module(self, cls: TextClass) -> bool:
+        """Where a base cannot be read, a `forward` decides. A pipeline has one too, but all its bases are known."""
         lineage = self.lineage(cls)
-        is_module = any(isinstance(base, External) and base.name.startswith("torch.nn.") for base in lineage)
-        return Instance(
-            cls, is_module or any(isinstance(c, TextClass) and "forward" in self.members(c) for c in lineage)
-        )
+        names = [base.name for base in lineage if isinstance(base, External)]
+        if any(name.startswith("torch.nn.") for name in names):
+            return True
+        classes = [base for base in lineage if isinstance(base, TextClass)]
+        bases = [self.definition(c.module, node) for c in classes for node in c.node.bases]
+        is_open = any(not base.references for base in bases) or any(not _is_standard(name) for name in names)
+        return is_open and any("forward" in self.members(c) for c in classes)
+
+    def method(self, instance: Instance, name: str) -> Value:
+        return self._member(self.lineage(instance.cls), instance, name) or UNKNOWN
 
     def inherited(self, layer: Layer, receiver: Any, name: str) -> Value:
         if layer.source.owner is None:
@@ -176,8 +193,25 @@ class TextWorld:
     def item(self, target: Any, key: Value | None) -> Value | None:
         return reference(target) if isinstance(target, Config) else None
 
+    def any_config(self) -> Value:
+        return reference(Config())
+
     def construct(self, target: Any) -> Value | None:
         return reference(self.instance(target)) if isinstance(target, TextClass) else None
+
+
+class _Construction(Program):
+    def call(self, caller: Unit, function: Function, site: CallSite | None, excluded: frozenset[str]) -> Value:
+        bare = dataclasses.replace(function, layers=function.layers[-1:])
+        return UNKNOWN if _is_bookkeeping(function) else super().call(caller, bare, site, excluded)
+
+
+def _is_standard(name: str) -> bool:
+    return name.partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_bookkeeping(function: Function) -> bool:
+    return any(layer.source.module.name in contracts.BOOKKEEPING for layer in function.layers[-1:])
 
 
 def _as_built(value: Value) -> Value:
@@ -187,13 +221,13 @@ def _as_built(value: Value) -> Value:
     return value.but(kind=kind or Kind.UNKNOWN, fed=False, constants=None, optional=frozenset())
 
 
-def analyse_text(modules: list[SourceModule], everything: bool = False, editable: Any = None) -> Program:
+def analyse_text(modules: list[SourceModule], everything: bool = False, editable: Any = None) -> TextProgram:
     """Analyse all that the models in `modules` can reach.
 
     With `everything`, a module that defines no model, such as a file of helpers, counts as reached in full.
     """
     world = TextWorld(Library(modules))
-    program = Program(world, editable=editable or (lambda source: source.module in modules))
+    program = TextProgram(world, editable or (lambda source: source.module in modules), _helper_world)
     for module in modules:
         entries = _entries(world, module)
         if not entries and (everything or module.dialect == "jax"):
@@ -208,19 +242,26 @@ def analyse_text(modules: list[SourceModule], everything: bool = False, editable
     return program
 
 
+@functools.lru_cache(maxsize=256)
+def _helper_world(module: SourceModule) -> TextWorld:
+    return TextWorld(Library([module]))
+
+
 def _entries(world: TextWorld, module: SourceModule) -> list[Function]:
-    classes = (
-        [node for node in ast.walk(module.tree) if isinstance(node, ast.ClassDef)] if "class" in module.text else []
-    )
+    """The `forward` of each model that the module defines."""
     found = []
-    for cls in (TextClass(module, node) for node in sorted(classes, key=lambda node: node.lineno)):
-        instance = world.instance(cls)
-        if any(
-            name in world.members(c) for c in world.lineage(cls) if isinstance(c, TextClass) for name in ["forward"]
-        ):
-            forward = world.attribute(instance, "forward") or UNKNOWN
+    for cls in (TextClass(module, node) for node in _classes_in(module.statements) if module.dialect != "jax"):
+        if (instance := world.instance(cls)).is_module:
+            forward = world.method(instance, "forward")
             found += [target for target in forward.references if isinstance(target, Function) and target.receiver]
-    return [] if module.dialect == "jax" else found
+    return found
+
+
+def _classes_in(statements: Iterable[ast.stmt]) -> Iterator[ast.ClassDef]:
+    for node in (node for node in statements if isinstance(node, (ast.ClassDef, ast.FunctionDef))):
+        if isinstance(node, ast.ClassDef):
+            yield node
+        yield from _classes_in(flat_statements(node.body))
 
 
 def _unbound(world: TextWorld, source: SourceFunction) -> Function:

@@ -43,15 +43,23 @@ def _last_ticket() -> str:
     return _LAST_TICKET[0]
 
 
-def _packed(arm: Arm, operands: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]:
-    tensors: list[torch.Tensor] = []
-    layout = take_apart(arm(*operands), tensors, operands)
-    return layout, [private_copy(tensor) for tensor in tensors]
+def _leaving(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The tensors, as they can leave an arm."""
+    kinds = [tensor.is_floating_point() for tensor in tensors]
+    if any(kinds) and not all(kinds) and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        # torch.cond has no backward for a mix of float and other results, so the others pass for floats, bit for bit.
+        tensors = [t if t.is_floating_point() else t.to(torch.int64).view(torch.float64) for t in tensors]
+    return tuple([private_copy(tensor) for tensor in tensors or [taken]])
 
 
-def _unpacked(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
-    ((ticket, tensors),) = result.items()
-    return put_together(getattr(_Filed, ticket)[0], list(tensors), operands)
+def _arrived(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
+    ((ticket, arrived),) = result.items()
+    layout, dtypes = getattr(_Filed, ticket)[:2]
+    tensors = [
+        tensor if tensor.dtype == dtype else tensor.detach().view(torch.int64).to(dtype)
+        for tensor, dtype in zip(arrived, dtypes, strict=False)
+    ]
+    return put_together(layout, tensors, operands)
 
 
 def _unaliased(operands: Sequence[Any]) -> Sequence[Any]:
@@ -66,16 +74,13 @@ def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any])
         return _jax_cond(environment, taken, if_true, if_false, operands)
     operands = _unaliased(operands)
 
-    # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
-    def true_arm() -> dict[Any, Any]:
-        layout, tensors = _packed(if_true, operands)
-        return {_file_away((layout,)): (*tensors, taken.clone())}
+    def run(arm: Arm) -> dict[Any, Any]:
+        tensors: list[torch.Tensor] = []
+        layout = take_apart(arm(*operands), tensors, operands)
+        # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
+        return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]))): _leaving(tensors, taken)}
 
-    def false_arm() -> dict[Any, Any]:
-        layout, tensors = _packed(if_false, operands)
-        return {_file_away((layout,)): (*tensors, taken.clone())}
-
-    return _unpacked(torch.cond(taken, true_arm, false_arm, ()), operands)
+    return _arrived(torch.cond(taken, lambda: run(if_true), lambda: run(if_false), ()), operands)
 
 
 def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
@@ -87,19 +92,21 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
     operands = _unaliased(operands)
 
     def run() -> dict[Any, Any]:
-        layout, tensors = _packed(arm, operands)
-        shapes = [(t.dtype, t.device, tuple([describe_size(n, operands) for n in t.shape])) for t in tensors]
-        return {_file_away((layout, tuple(shapes))): (*tensors, taken.clone())}
+        tensors: list[torch.Tensor] = []
+        layout = take_apart(arm(*operands), tensors, operands)
+        places = tuple([(t.device, tuple([describe_size(size, operands) for size in t.shape])) for t in tensors])
+        return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]), places)): _leaving(tensors, taken)}
 
     def fill_in() -> dict[Any, Any]:
         ticket = _last_ticket()  # torch.cond has just traced `run`.
+        _, dtypes, places = getattr(_Filed, ticket)
         tensors = [
-            torch.ones([resolve_size(n, operands) for n in shape], dtype=dtype, device=device)
-            for dtype, device, shape in getattr(_Filed, ticket)[1]
+            torch.ones([resolve_size(size, operands) for size in shape], dtype=dtype, device=device)
+            for dtype, (device, shape) in zip(dtypes, places, strict=True)
         ]
-        return {ticket: (*tensors, taken.clone())}
+        return {ticket: _leaving(tensors, taken)}
 
-    return _unpacked(torch.cond(taken, run, fill_in, ()), operands)
+    return _arrived(torch.cond(taken, run, fill_in, ()), operands)
 
 
 def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:

@@ -71,7 +71,7 @@ def attention_mask(mask: Any) -> Any:
     """`mask` for `scaled_dot_product_attention`: where it is `None`, a mask that hides nothing."""
     if not isinstance(mask, Maybe):
         return mask
-    return torch.where(mask.present, mask.value, torch.full_like(mask.value, mask.value.dtype == torch.bool))
+    return _picked(mask.present, mask.value, torch.full_like(mask.value, mask.value.dtype == torch.bool))
 
 
 def gated(taken: Any, value: Any) -> Any:
@@ -97,8 +97,8 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         if type(a) is type(b) and not isinstance(a, Number) and statically_known_true(a == b):
             return a
         a, b = scalar_tensor(a, taken.device), scalar_tensor(b, taken.device)
-        dtype = torch.promote_types(a.dtype, b.dtype)
-        return Number(torch.where(taken, a.to(dtype), b.to(dtype)))
+        dtype = a.dtype if a.is_floating_point() or b.dtype == torch.bool else b.dtype
+        return Number(_picked(taken, a.to(dtype), b.to(dtype)))
     if isinstance(a, torch.Tensor) and isinstance(b, _NUMBERS):
         a, b = _as_tensors(a, b)
     elif isinstance(a, _NUMBERS) and isinstance(b, torch.Tensor):
@@ -129,7 +129,7 @@ def _merge_optional(taken: Any, a: Any, b: Any) -> Maybe:
         side.present if isinstance(side, Maybe) else scalar_tensor(side is not None, taken.device) for side in (a, b)
     ]
     values = [UNBOUND if side is None else unwrapped(side) for side in (a, b)]
-    return Maybe(torch.where(taken, present[0], present[1]), _merge(taken, values[0], values[1]))
+    return Maybe(_picked(taken, present[0], present[1]), _merge(taken, values[0], values[1]))
 
 
 def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -154,4 +154,10 @@ def _merge_tensors(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor
         raise Untraceable(f"tensor values choose between the shapes {tuple(a.shape)} and {tuple(b.shape)}")
     elif under_jax():
         a, b = a.to(taken.device), b.to(taken.device)
+    return _picked(taken, a, b)
+
+
+def _picked(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.dtype == torch.bool:  # onnxruntime has no Where for bools.
+        return (taken & a) | (torch.logical_not(taken) & b)
     return torch.where(taken, a, b)

@@ -219,7 +219,7 @@ def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             raise Untraceable(f"tensor values decide whether `{name}` is set, which a graph cannot keep on the module")
         if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dtype != old.dtype:
             # A table that `.to(bfloat16)` narrowed is replaced by a wider one. The wider dtype holds both exactly.
-            dtype = torch.promote_types(new.dtype, old.dtype)
+            dtype = old.dtype if _width(old) > _width(new) else new.dtype
             new, old = new.to(dtype), wide.to(dtype)
         value = old if new is None else new if old is None else select(taken, new, old)
         if value is not None:
@@ -227,6 +227,10 @@ def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
         if cell is not None and cell.present is not True:
             cell.loaded, cell.present = getattr(owner, name), truth(select(taken, is_set, was_set))
             cell.wide = cell.loaded
+
+
+def _width(tensor: torch.Tensor) -> tuple[bool, int]:
+    return tensor.is_floating_point(), tensor.dtype.itemsize
 
 
 def _cell_in_use(owner: Any, name: str) -> _Cell | None:

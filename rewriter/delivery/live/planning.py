@@ -21,7 +21,8 @@ from rewriter.findings import Finding
 from rewriter.sources.module import SourceFunction
 
 
-def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Options) -> Plan:
+def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Options) -> tuple[Plan, set[str]]:
+    """The plan, and the files that it rests on."""
     program, world = analyse_model(model, evidence)
     outcomes = list(rewrite_program(program, options))
     cloned = {outcome.unit.source for outcome in outcomes if outcome.is_edited}
@@ -41,7 +42,8 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     findings += [_no_source(function) for function in world.unreadable if _is_forward_code(function, world.modules)]
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.rule))
-    return Plan(functions, {address: tuple(found) for address, found in setups.items()}, tuple(findings))
+    plan = Plan(functions, {address: tuple(found) for address, found in setups.items()}, tuple(findings))
+    return plan, {source.module.path for source in program.units} | {finding.path for finding in findings}
 
 
 def _calls_into(outcome: Outcome, cloned: set[SourceFunction]) -> Iterator[tuple[ast.Call, Callee]]:
