@@ -9,6 +9,7 @@ import sys
 import warnings
 from pathlib import Path
 
+from rewriter.cli.selection import add_selection, selection
 from rewriter.errors import RewriteWarning, UsageError
 from rewriter.loading import ModelSpec, add_model_arguments, load_model
 
@@ -21,9 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--targets",
         type=_names,
-        default=["compile", "export"],
         metavar="NAMES",
-        help="compile, export, export.strict, onnx, fx, jax, jax.export, all or none (default: compile,export)",
+        help="compile, export, export.strict, onnx, fx, jax, jax.export, all or none (default: that of --target, or compile,export)",
     )
     add("--backend", default="eager", help="the backend of torch.compile, such as inductor (default: eager)")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for one model under one tracer (default: 600)")
@@ -31,10 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-rounding", action="store_true", help="accept other rounding in half precision")
     add("--keep-going", action="store_true", help="do not stop at the first mismatch")
     add("--require-coverage", action="store_true", help="fail if an edit stays unverified")
-    add = parser.add_argument_group("how to rewrite").add_argument
-    add("--only", type=_names, metavar="RULES", help="apply these rules alone")
-    add("--skip", type=_names, metavar="RULES", help="leave these rules out")
-    add("--unsafe", action="store_true", help="also make edits that rest on an assumption")
+    add_selection(parser)
     add = parser.add_argument_group("inputs (the checker makes its own if there are none)").add_argument
     add("--inputs", metavar="FILE", help="a safetensors file of keyword arguments, or the saved calls of a mismatch")
     add("--text", action="append", default=[], help="a text for the model's processor (repeatable)")
@@ -60,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
     from rewriter.checker.tracing.tracers import TRACERS
     from rewriter.loading.cloning import clone
 
-    targets = {("all",): list(TRACERS), ("none",): []}.get(tuple(args.targets), args.targets)
+    named = args.targets or ([args.target] if args.target else ["compile", "export"])
+    targets = {("all",): list(TRACERS), ("none",): []}.get(tuple(named), named)
     validate(targets, args.backend, args.timeout)
     calls = load_calls(args.inputs) if args.inputs else []
     _progress(f"loading {spec.name}")
@@ -69,13 +67,7 @@ def run(args: argparse.Namespace) -> int:
         calls.append(processed_call(original, spec, args.text, args.image, args.audio))
     _progress("rewriting")
     with warnings.catch_warnings(action="ignore", category=RewriteWarning):  # the report lists each refusal
-        rewritten = rewriter.rewrite(
-            clone(original, share_weights=True),
-            target="fx" if targets == ["fx"] else None,
-            only=args.only,
-            skip=args.skip,
-            unsafe=args.unsafe,
-        )
+        rewritten = rewriter.rewrite(clone(original, share_weights=True), **selection(args))
     report = rewriter.check(
         original,
         rewritten,

@@ -122,11 +122,13 @@ SCALE = 2
 class Settings:
     shift: float = 1.0
 
-class Net(by_path.Gate):
+class Net(by_path.Where):
     settings = Settings()
 
     def forward(self, x):
-        return super().forward(x) * SCALE + self.settings.shift
+        if x.max() > 0:
+            x = x * SCALE
+        return super().forward(x) + self.settings.shift
 
 original = Net()
 rewritten = rewriter.rewrite(copy.deepcopy(original))
