@@ -54,7 +54,8 @@ def size_arguments(call: CallSite) -> list[Value]:
         return []
     first, keywords = contracts.SIZE_ARGUMENTS[operation]
     has_subject = bool(call.name) and operation not in contracts.FACTORIES
-    given = call.args[first + (has_subject and not (operation == "repeat_interleave" and len(call.args) == 1)) :]
+    only_repeats = operation == "repeat_interleave" and len(call.args) == 1 and "repeats" not in call.keywords
+    given = call.args[first + (has_subject and not only_repeats) :]
     given = given[:1] if operation in ("full", "new_full", "pad") else given
     return [*given, *(value for name, value in call.keywords.items() if name in keywords)]
 

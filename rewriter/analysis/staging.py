@@ -9,9 +9,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterable
 
-from rewriter.analysis import contracts
+from rewriter.analysis import contracts, libraries
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.readers import (
+    fixed_width,
     is_of_tensor,
     is_wrapped,
     makes_ragged,
@@ -196,7 +197,7 @@ def _call(site: CallSite, value: Value, facts: Facts) -> Value:
     if site.operation == "format" and site.receiver is not None and site.receiver.names():
         return marked(STATIC, Mark.TEXT) if from_data else value
     if is_of_tensor(site):
-        return _tensor_call(site, value)
+        return _tensor_call(site, value, facts)
     if (
         site.receiver is not None
         and not site.name
@@ -250,7 +251,7 @@ def _numpy(site: CallSite) -> Value:
     return marked(HOST, Mark.NUMPY | uneven | (Mark.MASK if is_mask else NO_MARK))
 
 
-def _tensor_call(site: CallSite, value: Value) -> Value:
+def _tensor_call(site: CallSite, value: Value, facts: Facts) -> Value:
     operation, first = site.operation.rstrip("_"), subject_of(site)
     uneven = Mark.UNEVEN if first.may_be(Kind.RAGGED) else NO_MARK
     if operation == "tolist":
@@ -263,7 +264,7 @@ def _tensor_call(site: CallSite, value: Value) -> Value:
         return container_of(marked(HOST, Mark.SIZE)) if value.parts() else marked(HOST, Mark.SIZE)
     if not value.holds(ARRAYS | UNSURE):
         return value
-    if _is_ragged(site, operation):
+    if _is_ragged(site, operation, facts):
         value = _as_kind(value, Kind.RAGGED)
     elif value.holds(Kind.RAGGED):
         value = _as_kind(value, Kind.TENSOR)
@@ -273,18 +274,20 @@ def _tensor_call(site: CallSite, value: Value) -> Value:
     return marked(value, kept | (Mark.MASK if _gives_mask(site, operation, first) else NO_MARK))
 
 
-def _is_ragged(site: CallSite, operation: str) -> bool:
+def _is_ragged(site: CallSite, operation: str, facts: Facts) -> bool:
     if operation == "bincount":
         return "minlength" not in site.keywords and len(site.inputs) < 3
     if operation == "repeat_interleave" and "output_size" in site.keywords:
         return site.keywords["output_size"].may_be(DATA)
+    if operation == "arange" and len(site.node.args) > 1 and fixed_width(*site.node.args[:2], facts):
+        return False
     if makes_ragged(site):
         return True
     if operation in contracts.FULL_REDUCTIONS and len(site.inputs) == 1:
         return False
     sizes = size_arguments(site)
     if operation in ("view", "reshape") and sizes and "-" not in "".join(map(ast.unparse, site.node.args)):
-        return not all(
+        return any(value.holds(Kind.RAGGED | Kind.HOST) for value in site.inputs) and not all(
             size.only(NUMBERS) or size.parts() and all(p.only(NUMBERS) for p in size.parts()) for size in sizes
         )
     if operation in ("view_as", "reshape_as", "expand_as"):
@@ -350,10 +353,12 @@ def helper_result(
 ) -> Value | None:
     """The result of one of the runtime's helpers for values. `call` runs a function that was passed to it."""
     operation, first = site.operation, site.args[0] if site.args else STATIC
-    if operation in ("staged", "sparse", "view", "plain", "returned", "sized"):
+    if operation in ("staged", "sparse", "view", "plain", "returned", "bound"):
         return first
     if operation == "invert":
         return marked(first.but(storage=frozenset()), Mark.MASK)
+    if operation == "product":
+        return libraries.combined(*site.args)
     if operation == "steps":
         return marked(container_of(HOST), Mark.UNEVEN)
     if operation == "members":

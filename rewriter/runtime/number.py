@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._prims_common import get_higher_dtype
 
 from rewriter.runtime.staging.dispatch import Operand, perform, require
 from rewriter.runtime.structure import Untraceable
@@ -57,7 +58,7 @@ class Number(Operand):
         return _with_facts(result, name, operands[0], operands[1])
 
     def bit_length(self) -> Number:
-        powers = torch.tensor([1 << bit for bit in range(31 if under_jax() else 63)], device=self.tensor.device)
+        powers = torch.full_like(self.tensor, 2) ** torch.arange(31 if under_jax() else 63, device=self.tensor.device)
         return Number((self.tensor.abs() >= powers).sum(), 63)
 
     def is_integer(self) -> Any:
@@ -94,10 +95,26 @@ def scalar_tensor(value: Any, device: Any) -> torch.Tensor:
     if isinstance(value, Number):
         return value.tensor
     if isinstance(value, (float, torch.SymFloat)):
-        if torch.compiler.is_exporting() and isinstance(value, float):
-            return torch.tensor(value, dtype=torch.float64, device=device)  # ONNX would round `full` to float32.
+        if torch.compiler.is_exporting() and isinstance(value, float) and 1e-20 < abs(value) < 1e30:
+            pieces = [torch.full((), piece, dtype=torch.float64, device=device) for piece in _float32_pieces(value)]
+            return sum(pieces[1:], pieces[0])
         return torch.full((), value, dtype=torch.float64, device=device)
     return torch.full((), value, dtype=torch.bool if isinstance(value, bool) else torch.int64, device=device)
+
+
+def _float32_pieces(value: float) -> list[float]:
+    """Numbers that add up to `value`, and that float32 holds exactly: ONNX export rounds every scalar to float32."""
+    pieces = []
+    while value != 0:
+        scaled = value * (2**29 + 1)
+        pieces.append(scaled - (scaled - value))
+        value -= pieces[-1]
+    return pieces
+
+
+def common_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """`torch.promote_types`, which torchax takes for an operation that it lacks."""
+    return get_higher_dtype(first, second) if under_jax() else torch.promote_types(first, second)
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from rewriter.runtime.control import run_either, run_if
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
+from rewriter.runtime.staging.dispatch import Operand
 from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable
 from rewriter.runtime.tracers import under_jax
 
@@ -107,6 +108,10 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         return _merge_tensors(taken, a, b)
     if isinstance(a, StandIn) and type(a) is type(b):
         return type(a)(*_merge(taken, a.parts(), b.parts()))
+    if any([isinstance(side, Operand) and not isinstance(side, Number) for side in (a, b)]):
+        simpler = [side.operand() if isinstance(side, Operand) else side for side in (a, b)]
+        if all([isinstance(side, _NUMBERS) for side in simpler]):  # A NumPy scalar, and a number.
+            return _merge(taken, simpler[0], simpler[1])
     if isinstance(a, StandIn) or isinstance(b, StandIn):
         return _merge(taken, a.plain() if isinstance(a, StandIn) else a, b.plain() if isinstance(b, StandIn) else b)
     if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) and len(a) == len(b):

@@ -6,7 +6,7 @@ import ast
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.readers import reads_number
+from rewriter.analysis.readers import is_of_tensor, reads_number
 from rewriter.analysis.staging import is_ranked_by_values
 from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
@@ -43,9 +43,13 @@ def host_value(subject: Subject) -> Outcomes:
     for node in escapes(subject):
         reason = f"{excerpt(node.func)} needs a tensor's value outside the model, where no graph can follow it."
         yield Refusal(node, reason, "Do this before the forward pass, and pass in the result as a tensor.")
-    for node in candidates(subject, ast.Call):
-        site = subject.facts.calls[node]
-        if _reads_tensor(site):
+    sites = [subject.facts.calls[node] for node in candidates(subject, ast.Call)]
+    reads_any = any(map(_reads_tensor, sites))
+    for site in sites:
+        node = site.node
+        if reads_any and _moves_to_host(site):
+            yield from wrap(node, operated_on(subject, node), "")
+        elif _reads_tensor(site):
             yield from wrap(node, operated_on(subject, node), f"{excerpt(node)} reads tensor values into Python.")
         elif _compares_values(subject, site):
             yield from wrap(node, node.func, f"{excerpt(node.func)} asks Python to compare tensor values.")
@@ -53,6 +57,11 @@ def host_value(subject: Subject) -> Outcomes:
 
 def _reads_tensor(site: CallSite) -> bool:
     return reads_number(site) and (not site.name or any(v.may_be(ARRAYS | Kind.INPUT) for v in site.inputs))
+
+
+def _moves_to_host(site: CallSite) -> bool:
+    names_cpu = site.operation == "to" and any(value.names() == ["cpu"] for value in site.inputs[1:])
+    return is_of_tensor(site) and (site.operation == "cpu" or names_cpu)
 
 
 def _compares_values(subject: Subject, site: CallSite) -> bool:

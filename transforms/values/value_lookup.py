@@ -33,18 +33,22 @@ def value_lookup(subject: Subject) -> Outcomes:
     A key may be a name with the value in it, as in `f"expert_{index}"`. A missing key or index is still rejected.
     """
     for node in candidates(subject, ast.Subscript, ast.Call, ast.JoinedStr):
-        reason = f"Tensor values pick the item {excerpt(node)}."
         if isinstance(node, ast.JoinedStr):
             yield from _numbered_name(subject, node)
         elif isinstance(node, ast.Subscript):
             container, key = subject.value(node.value), subject.value(node.slice)
             is_python = container.may_be(Kind.CONTAINER) or container.only(Kind.STATIC | Kind.NONE)
             if is_python and not container.may_be(ARRAYS) and (key.holds(DATA | Kind.INPUT) or Mark.TEXT in key.marks):
-                yield from wrap(node, node.value, reason)
+                yield from wrap(node, node.value, _reason(node))
         elif (site := subject.facts.calls[node]).name == "builtins.getattr":
-            yield from wrap(node, node.func, reason) if any(Mark.TEXT in name.marks for name in site.args[1:2]) else ()
+            if any(Mark.TEXT in name.marks for name in site.args[1:2]):
+                yield from wrap(node, node.func, _reason(node))
         elif Mark.TEXT in subject.value(node).marks and site.operation in ("format", "str") and _is_key(subject, node):
             yield from wrap(node, getattr(node.func, "value", node.func), "")
+
+
+def _reason(node: ast.expr) -> str:
+    return f"Tensor values pick the item {excerpt(node)}."
 
 
 def _numbered_name(subject: Subject, node: ast.JoinedStr) -> Outcomes:

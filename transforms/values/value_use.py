@@ -44,7 +44,7 @@ def value_use(subject: Subject) -> Outcomes:
     edits = [edit for node in candidates(subject, *_HANDLERS) for edit in _HANDLERS[type(node)](subject, node)]
     # Only where the value comes from is worth a finding, unless that is in another function.
     if edits and subject.draft.origins is None and any(map(is_stand_in, subject.unit.arguments.values())):
-        edits[0] = dataclasses.replace(edits[0], reason=_REASON)
+        edits[0] = dataclasses.replace(edits[0], reason=_REASON, blocks=())
     return edits
 
 

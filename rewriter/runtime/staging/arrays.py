@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.number import PYTHON_NUMBERS, Number, read_number, scalar_tensor
+from rewriter.runtime.number import PYTHON_NUMBERS, Number, common_dtype, read_number, scalar_tensor
 from rewriter.runtime.staging.constructors import device_in, stacked_numbers
 from rewriter.runtime.staging.dispatch import DECLINED, Operand, perform, perform_method, realize
 from rewriter.runtime.staging.joining import Entry
@@ -225,8 +225,8 @@ def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     if first.is_floating_point != second.is_floating_point:
         whole = second if first.is_floating_point else first
         needed = torch.float64 if whole.itemsize > 2 else torch.float32 if whole.itemsize == 2 else torch.float16
-        return torch.promote_types(first if first.is_floating_point else second, needed)
-    return torch.promote_types(first, second)
+        return common_dtype(first if first.is_floating_point else second, needed)
+    return common_dtype(first, second)
 
 
 def in_common_dtype(operands: Any, device: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.number import Number, in_doubles, read_number
+from rewriter.runtime.number import Number, common_dtype, in_doubles, read_number
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.selection import select
 from rewriter.runtime.staging.constructors import device_in, stacked_numbers
@@ -131,7 +131,7 @@ def _either(taken: Any, first: Any, second: Any) -> Any:
     if isinstance(taken, bool):
         return first if taken else second
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and first.dtype != second.dtype:
-        dtype = torch.promote_types(first.dtype, second.dtype)
+        dtype = common_dtype(first.dtype, second.dtype)
         return select(taken, first.to(dtype), second.to(dtype))
     if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
         return select(taken, first, second)

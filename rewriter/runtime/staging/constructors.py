@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.number import Number, distance, is_fractional, scalar_tensor
+from rewriter.runtime.number import Number, common_dtype, distance, is_fractional, scalar_tensor
 from rewriter.runtime.staging.dispatch import DECLINED, Operand, Operation, holds_stand_in, require
-from rewriter.runtime.staging.indexing import as_size
+from rewriter.runtime.staging.indexing import Ahead, as_size
 from rewriter.runtime.staging.padded import Padded, is_tensor_like, padded
 from rewriter.runtime.staging.unsized import unsized
 from rewriter.runtime.tracers import under_jax
@@ -24,7 +24,7 @@ def stacked_numbers(value: Any, device: Any) -> Any:
     items = [stacked_numbers(item, device) for item in value]
     dtype = items[0].dtype
     for item in items:
-        dtype = torch.promote_types(dtype, item.dtype)
+        dtype = common_dtype(dtype, item.dtype)
     return torch.stack([item.to(dtype) for item in items])
 
 
@@ -89,6 +89,8 @@ def _filled(operation: Operation) -> Any:
 
 def _arange(operation: Operation) -> Any:
     given = [as_size(item) for item in operation.args]
+    if len(given) > 1 and isinstance(given[1], Ahead):
+        given[1] = given[0] + given[1].width
     if "end" in operation.kwargs or "step" in operation.kwargs or not holds_stand_in(given):
         return DECLINED
     start, stop, step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]

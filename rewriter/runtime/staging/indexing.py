@@ -50,22 +50,26 @@ def _is_everything(part: Any) -> bool:
     return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
 
 
-class _Width(StandIn):
+class Ahead(StandIn):
+    """The end of a range, known to lie `width` after its start."""
+
     def __init__(self, stop: Any, width: Any) -> None:
         self.stop = stop
         self.width = width
 
     def plain(self) -> Any:
-        return self.stop
+        return self.stop.item()
 
 
-def sized(stop: Any, width: Any) -> Any:
-    """`stop`, the end of a slice, with the knowledge that it lies `width` after the slice's start."""
-    return _Width(stop, width) if is_abstract(stop) and isinstance(width, (int, torch.SymInt)) else stop
+def bound(value: Any, width: Any = None) -> Any:
+    """`value` as the bound of a slice: dynamo reads a tensor as soon as Python puts it into one."""
+    if not is_abstract(value):
+        return value
+    return Ahead(value, width) if isinstance(width, (int, torch.SymInt)) else as_size(value)
 
 
 def _normal_part(part: Any, device: Any) -> Any:
-    if isinstance(part, slice) and isinstance(part.stop, _Width):
+    if isinstance(part, slice) and isinstance(part.stop, Ahead):
         start = as_size(part.start)
         return slice(start, start + part.stop.width, as_size(part.step))
     if isinstance(part, slice):
@@ -118,11 +122,11 @@ def checked_index(index: torch.Tensor, size: Any, where: Any = None) -> torch.Te
     return torch.where(inside, torch.where(index < 0, index + size, index), torch.zeros_like(index))
 
 
-def slice_bound(bound: Any, default: Any, size: torch.Tensor) -> torch.Tensor:
-    if bound is None:
+def slice_bound(given: Any, default: Any, size: torch.Tensor) -> torch.Tensor:
+    if given is None:
         return default
-    bound = scalar_tensor(bound, size.device).to(torch.int64)
-    return torch.minimum(torch.where(bound < 0, bound + size, bound).clamp(min=0), size)
+    place = scalar_tensor(given, size.device).to(torch.int64)
+    return torch.minimum(torch.where(place < 0, place + size, place).clamp(min=0), size)
 
 
 def _sliced(data: torch.Tensor, axis: int, count: Any, part: slice) -> tuple[torch.Tensor, Any]:

@@ -17,11 +17,10 @@ from rewriter.runtime.staging.indexing import as_size
 
 def _exact_logarithm(base: int) -> Callable[..., Any]:
     def run(x: torch.Tensor) -> torch.Tensor:
-        # ONNX and XLA divide two logarithms, which can put an exact power just past a whole number.
-        exponents = range(-64, 65) if base == 2 else range(-22, 23)
-        powers = torch.tensor([float(base) ** exponent for exponent in exponents], dtype=x.dtype, device=x.device)
-        estimate = torch.log2(x) if base == 2 else torch.log10(x)
-        return torch.where((powers == x).any(), estimate.round(), estimate)
+        # ONNX and XLA divide two logarithms, which can put an exact power a last digit past a whole number.
+        estimate = x.log() / scalar_tensor(math.log(base), x.device)
+        whole = estimate.round()
+        return torch.where((estimate - whole).abs() <= whole.abs() * 2.0**-51, whole, estimate)
 
     return run
 

@@ -198,7 +198,7 @@ def _transpose(device: Any, a: Any, axes: Any = None) -> Any:
 
 def _dot(device: Any, a: Any, b: Any) -> Any:
     left, right = in_common_dtype((a, b), device)
-    return left @ right if 0 < left.dim() and 0 < right.dim() <= 2 else DECLINED
+    return _torch_call("matmul", left, right) if 0 < left.dim() and 0 < right.dim() <= 2 else DECLINED
 
 
 def _arange(device: Any, *bounds: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.number import PYTHON_NUMBERS, Number, scalar_tensor, weakly_typed
+from rewriter.runtime.number import PYTHON_NUMBERS, Number, common_dtype, scalar_tensor, weakly_typed
 from rewriter.runtime.staging.dispatch import DECLINED, Operation, holds_stand_in, perform_method
 from rewriter.runtime.staging.padded import (
     Padded,
@@ -18,6 +18,7 @@ from rewriter.runtime.staging.padded import (
     rewrapped,
     validity,
 )
+from rewriter.runtime.tracers import under_jax
 
 # Every operand of these may be a tensor in place of a number.
 _ARITHMETIC = """add sub subtract mul multiply radd rsub rmul eq ne lt le gt ge greater greater_equal less less_equal
@@ -72,7 +73,7 @@ def _with_weak_numbers(name: str, operands: list[Any]) -> list[Any]:
         # Two Python numbers give the default dtype, or int64.
         device = operands[0].device
         numbers = [scalar_tensor(operand, device) for operand in operands[1:]]
-        dtype = torch.promote_types(numbers[0].dtype, numbers[1].dtype)
+        dtype = common_dtype(numbers[0].dtype, numbers[1].dtype)
         return [operands[0], *[n.to(torch.get_default_dtype() if dtype.is_floating_point else dtype) for n in numbers]]
     # clamp takes two numbers or two tensors, and never one of each.
     kinds = (Number, *PYTHON_NUMBERS) if name in _BOUNDS else Number
@@ -110,6 +111,10 @@ def _fill(operation: Operation) -> Any:
 
 def _cast(operation: Operation) -> Any:
     source = operation.args[0]
+    places = [item for item in (*operation.args, *operation.kwargs.values()) if isinstance(item, str)]
+    if under_jax() and (operation.name == "cpu" or places == ["cpu"]):
+        dtypes = [item for item in (*operation.args, *operation.kwargs.values()) if isinstance(item, torch.dtype)]
+        return perform_method("to", source, dtypes[0]) if dtypes else source  # A traced value has no copy on the host.
     rest = [data_of(argument) for argument in operation.args[1:]]
     if not isinstance(source, Padded):
         return operation.run(source, *rest) if is_tensor_like(source) else DECLINED

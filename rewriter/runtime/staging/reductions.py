@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rewriter.runtime.number import Number, scalar_tensor
+from rewriter.runtime.number import Number, common_dtype, scalar_tensor
 from rewriter.runtime.staging.compaction import raveled
 from rewriter.runtime.staging.dispatch import DECLINED, Operation, holds_stand_in, perform_method, require
 from rewriter.runtime.staging.padded import (
@@ -91,7 +91,7 @@ def _reduce(operation: Operation) -> Any:
         dtype = operation.kwargs.get("dtype") or source.dtype
         if not dtype.is_floating_point:
             return DECLINED
-        wide = torch.promote_types(dtype, torch.float32)
+        wide = common_dtype(dtype, torch.float32)
         return padded((source.data.to(wide).sum(axes, keepdim) / number.tensor.to(wide)).to(dtype), counts)
     if name in ("median", "nanmedian", "nanmean", "mode"):
         return _median(source, dim, keepdim) if name == "median" else DECLINED
@@ -120,7 +120,7 @@ def _spread(operation: Operation) -> Any:
     unbiased = dim if isinstance(dim, bool) else operation.argument(2, "unbiased", True)
     axes, keepdim = _reduced_axes(source, None if isinstance(dim, bool) else dim), _keepdim(operation, 3)
     correction = operation.kwargs.get("correction", 1 if unbiased else 0)
-    wide = source.to(torch.promote_types(source.dtype, torch.float32))
+    wide = source.to(common_dtype(source.dtype, torch.float32))
     centred = wide - wide.mean(axes, keepdim=True)
     number = scalar_tensor(_number_reduced(source, axes), source.device)
     freedom = (number.to(wide.dtype) - correction).clamp(min=0)

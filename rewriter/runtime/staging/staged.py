@@ -6,6 +6,7 @@ Rewritten code wraps the one object that an operation goes through: `rt.staged(t
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -103,6 +104,13 @@ def invert(value: Any) -> Any:
     return value.__invert__() if isinstance(value, Operand) else ~value
 
 
+def product(left: Any, right: Any) -> Any:
+    """`left @ right`, which dynamo does not trace on a stand-in."""
+    if isinstance(left, Operand) or isinstance(right, Operand):
+        return Staged(left).combine("matmul", operator.matmul, (left, right))
+    return left @ right
+
+
 class _Viewed:
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -155,6 +163,8 @@ class Staged(Operand):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self._value
+        if isinstance(function, functools.partial):
+            function = function.keywords.get("real_callable", function)  # torch.export patches `max` and `min`.
         module, name = f"{getattr(function, '__module__', None)}", f"{getattr(function, '__name__', '')}"
         if isinstance(function, torch.nn.Module) or module.split(".")[0] not in ("builtins", "math", "numpy", "torch"):
             return _user_call(function, args, kwargs)
