@@ -7,20 +7,21 @@ from typing import Any
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite, Facts
-from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
+from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind, Mark, Value
 
 WRAPPERS = ("staged", "sparse", "view")
 
 
 def is_wrapped(node: Any) -> bool:
     """Whether `node` is `rt.staged(...)` or one of its kin."""
-    function = getattr(node, "func", None)
-    owner = getattr(getattr(function, "value", None), "id", "")
-    return (
-        isinstance(function, ast.Attribute)
-        and function.attr in WRAPPERS
-        and owner.rstrip("_0123456789") in ("rt", "trace_rt")
-    )
+    return _calls_helper(node, WRAPPERS)
+
+
+def _calls_helper(node: Any, names: tuple[str, ...]) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(ast.Name(owner), name)):
+            return name in names and owner.rstrip("_0123456789") in ("rt", "trace_rt")
+    return False
 
 
 def subject_of(call: CallSite) -> Value:
@@ -47,6 +48,32 @@ def reads_number(call: CallSite) -> bool:
     return is_of_tensor(call) and call.operation in contracts.READERS | contracts.TENSOR_PREDICATES
 
 
+def is_from_values(size: Value) -> bool:
+    """A size that may as well be a Python number, like the length of a cache, is taken for one."""
+    is_tensor = size.may_be(ARRAYS | Kind.INPUT) and not size.may_be(NUMBERS)
+    return is_tensor or size.may_be(Kind.HOST) or any(map(is_from_values, size.parts()))
+
+
+def fixed_width(lower: ast.expr, upper: ast.expr, facts: Facts) -> ast.expr | None:
+    """An expression for `upper - lower` that holds no tensor, if the text shows one."""
+    lower, upper = [end.args[0] if _calls_helper(end, ("bound",)) else end for end in (lower, upper)]  # type: ignore[attr-defined]
+    width = None
+    match lower, upper:
+        case _, ast.BinOp(left, ast.Add(), right) if _same(left, lower) or _same(right, lower):
+            width = right if _same(left, lower) else left
+        case ast.BinOp(left, ast.Sub(), right), _ if _same(left, upper):
+            width = right
+        case ast.BinOp(index, ast.Mult(), size), ast.BinOp(
+            ast.BinOp(base, ast.Add(), ast.Constant(1)), ast.Mult(), step
+        ):
+            width = size if _same(index, base) and _same(size, step) else None
+    return width if width is not None and facts.value(width).only(NUMBERS) else None
+
+
+def _same(first: ast.expr, second: ast.expr) -> bool:
+    return ast.dump(first) == ast.dump(second)
+
+
 def size_arguments(call: CallSite) -> list[Value]:
     """The arguments of a tensor operation that Python reads as sizes or positions."""
     operation = call.operation
@@ -69,7 +96,7 @@ def makes_ragged(call: CallSite) -> bool:
         return True
     sizes = size_arguments(call)
     sizes = sizes[1:] if operation == "narrow" and "length" not in call.keywords else sizes
-    return operation not in contracts.SAME_SHAPE and any(size.holds(DATA) for size in sizes)
+    return operation not in contracts.SAME_SHAPE and any(is_from_values(size) for size in sizes)
 
 
 def index_parts(node: ast.Subscript) -> list[ast.expr]:
@@ -83,12 +110,12 @@ def may_be_mask(node: ast.expr, facts: Facts) -> bool:
     if Mark.MASK in value.marks or value.may_be(Kind.INPUT):
         return True
     # Nothing says what dtype an annotated input has. A needless wrapper costs nothing, so its name may decide.
-    return isinstance(node, (ast.Name, ast.Attribute)) and "mask" in ast.unparse(node).rpartition(".")[2].lower()
+    return isinstance(node, (ast.Name, ast.Attribute)) and ast.unparse(node).lower().endswith("mask")
 
 
 def has_value_bounds(part: ast.expr, facts: Facts) -> bool:
     bounds = (part.lower, part.upper) if isinstance(part, ast.Slice) else ()
-    return any(facts.value(bound).may_be(DATA | Kind.INPUT) for bound in bounds if bound is not None)
+    return any(is_from_values(facts.value(bound)) for bound in bounds if bound is not None)
 
 
 def selects_by_value(node: ast.Subscript, facts: Facts) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 
 from rewriter.analysis import contracts
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.readers import (
     has_value_bounds,
     index_parts,
+    is_from_values,
     is_wrapped,
     makes_ragged,
     may_be_mask,
@@ -20,7 +22,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.values.sharing import must_be_view
 from rewriter.transforms.values.sites import BLOCKED, PADDED_NOTE, candidates, excerpt, is_stand_in, operated_on, wrap
-from rewriter.transforms.values.windows import width_of
+from rewriter.transforms.values.windows import as_bounds
 
 _SPARSE_NOTE = (
     "Under fullgraph and export it keeps its real size. Under plain torch.compile and JAX it is padded to the "
@@ -55,12 +57,14 @@ def data_shape(subject: Subject) -> Outcomes:
     for node in candidates(subject, ast.Call, ast.Subscript):
         if isinstance(node, ast.Subscript):
             yield from _subscript(subject, node)
-        elif makes_ragged(site := subject.facts.calls[node]) or any(v.holds(ARRAYS) for v in size_arguments(site)):
+        elif makes_ragged(site := subject.facts.calls[node]) or any(map(is_from_values, size_arguments(site))):
             is_source = not any(value.holds(Kind.HOST) for value in size_arguments(site))
             reason = f"Tensor values decide the shape of {excerpt(node)}." * is_source
             is_sparse = site.operation in ("where", "nonzero") and _dispatches(subject, node)
             helper, note = ("sparse", _SPARSE_NOTE) if is_sparse else ("staged", PADDED_NOTE)
-            yield from wrap(node, operated_on(subject, node), reason, helper, note)
+            for edit in wrap(node, operated_on(subject, node), reason, helper, note):
+                hints = as_bounds(subject, *node.args[:2]) if site.operation == "arange" and node.args[1:] else []
+                yield dataclasses.replace(edit, changes=[*edit.changes, *hints])
 
 
 def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
@@ -82,9 +86,13 @@ def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
     elif has_mask and not has_bounds and _dispatches(subject, node):
         yield from wrap(node, node.value, reason, "sparse", _SPARSE_NOTE)
     else:
-        widths = [(part.upper, width_of(subject, part)) for part in parts if isinstance(part, ast.Slice)]
-        hints = [Replace(stop, call("{rt}.sized", stop, width)) for stop, width in widths if stop and width]
-        note = PADDED_NOTE * (isinstance(node.ctx, ast.Load) and not hints)
+        hints = [
+            hint
+            for part in parts
+            if isinstance(part, ast.Slice)
+            for hint in as_bounds(subject, part.lower, part.upper)
+        ]
+        note = PADDED_NOTE * isinstance(node.ctx, ast.Load)
         yield Edit(node, reason, [Replace(node.value, call("{rt}.staged", node.value)), *hints], note)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.values import ARRAYS, DATA, Kind, Mark
+from rewriter.analysis.readers import is_from_values
+from rewriter.analysis.values import ARRAYS, Kind, Mark
 from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
@@ -38,7 +39,7 @@ def value_lookup(subject: Subject) -> Outcomes:
         elif isinstance(node, ast.Subscript):
             container, key = subject.value(node.value), subject.value(node.slice)
             is_python = container.may_be(Kind.CONTAINER) or container.only(Kind.STATIC | Kind.NONE)
-            if is_python and not container.may_be(ARRAYS) and (key.holds(DATA | Kind.INPUT) or Mark.TEXT in key.marks):
+            if is_python and not container.may_be(ARRAYS) and (is_from_values(key) or Mark.TEXT in key.marks):
                 yield from wrap(node, node.value, _reason(node))
         elif (site := subject.facts.calls[node]).name == "builtins.getattr":
             if any(Mark.TEXT in name.marks for name in site.args[1:2]):

@@ -135,6 +135,8 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
         len(node.ops) > 1 or isinstance(node.ops[0], (ast.In, ast.NotIn, ast.Is, ast.IsNot))
     ):
         return []
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and (is_stand_in(left) or is_stand_in(right)):
+        return [Edit(node, "", [Replace(node, call("{rt}.product", node.left, node.right))])]
     if Mark.NUMPY in right.marks and not left.may_be(DATA) and not isinstance(node.left, ast.Constant):
         return wrap(node, node.left, "") if left.constants is None else []
     if isinstance(node, ast.BinOp):

@@ -1,41 +1,33 @@
-"""Finds the fixed width of a slice whose bounds are tensors, as in `x[start : start + 4]`."""
+"""Slice bounds that are tensors, and the fixed width between two of them, as in `x[start : start + 4]`."""
 
 from __future__ import annotations
 
 import ast
 
 from rewriter.analysis.liveness import read_names
-from rewriter.analysis.values import ARRAYS, NUMBERS, Kind
+from rewriter.analysis.readers import fixed_width
+from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.engine.code import Replace, call
 from rewriter.engine.subject import Subject
 
 
-def width_of(subject: Subject, part: ast.Slice) -> ast.expr | None:
-    """An expression for `upper - lower` that holds no tensor, if the text shows one."""
-    if part.lower is None or part.upper is None or not subject.value(part.upper).may_be(ARRAYS | Kind.INPUT):
-        return None
-    for lower in _spellings(subject, part.lower):
-        for upper in _spellings(subject, part.upper):
-            width = _difference(lower, upper)
-            if width is not None and subject.value(width).only(NUMBERS) and _is_pure(subject, [lower, upper]):
+def as_bounds(subject: Subject, lower: ast.expr | None, upper: ast.expr | None) -> list[Replace]:
+    """Hand each bound that is a tensor to the runtime, with the distance between the two if that is fixed."""
+    width = None if lower is None or upper is None else _width(subject, lower, upper)
+    return [
+        Replace(end, call("{rt}.bound", end, width=width if end is upper else None))
+        for end in (lower, upper)
+        if end is not None and subject.value(end).may_be(ARRAYS | Kind.INPUT) and subject.helper(end) != "bound"
+    ]
+
+
+def _width(subject: Subject, lower: ast.expr, upper: ast.expr) -> ast.expr | None:
+    for start in _spellings(subject, lower):
+        for stop in _spellings(subject, upper):
+            width = fixed_width(start, stop, subject.facts)
+            if width is not None and _is_pure(subject, [start, stop]):
                 return width
     return None
-
-
-def _difference(lower: ast.expr, upper: ast.expr) -> ast.expr | None:
-    if isinstance(upper, ast.BinOp) and isinstance(upper.op, ast.Add):
-        return upper.right if _same(upper.left, lower) else upper.left if _same(upper.right, lower) else None
-    if isinstance(lower, ast.BinOp) and isinstance(lower.op, ast.Sub) and _same(lower.left, upper):
-        return lower.right
-    match lower, upper:
-        case ast.BinOp(index, ast.Mult(), width), ast.BinOp(
-            ast.BinOp(base, ast.Add(), ast.Constant(1)), ast.Mult(), step
-        ):
-            return width if _same(index, base) and _same(width, step) else None
-    return None
-
-
-def _same(first: ast.expr, second: ast.expr) -> bool:
-    return ast.dump(first) == ast.dump(second)
 
 
 def _is_pure(subject: Subject, nodes: list[ast.AST]) -> bool:
