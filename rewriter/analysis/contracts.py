@@ -59,7 +59,8 @@ STATIC_PREFIXES = tuple(
     words(
         "torch.is_ torch.get_ torch.set_ torch.are_ torch.cuda. torch.xpu. torch.mps. torch.backends. torch.jit. "
         "torch.compiler. torch._dynamo. torch.amp. torch.onnx. torch.distributed.is_ torch.distributed.get_ "
-        "torch._C._get torch._check torch._assert torch.fx. torch.utils._pytree. torch.accelerator."
+        "torch._C._get torch._check torch._assert torch.fx. torch.utils._pytree. torch.accelerator. "
+        "torch.npu. torch.mlu. torch.musa. torch.hpu. torch.version."
     )
 )
 STATIC_FUNCTIONS = words(
@@ -110,6 +111,9 @@ SAMPLERS = words(
 )
 DROPOUTS = words("dropout dropout1d dropout2d dropout3d Dropout Dropout1d Dropout2d Dropout3d")
 DROPS_INSIDE = words("MultiheadAttention TransformerEncoderLayer TransformerDecoderLayer LSTM GRU RNN RReLU")
+RECURRENT_LAYERS = words("LSTM GRU RNN")
+CONVERSIONS = words("to float half bfloat16 double")
+RESAMPLERS = words("torch.nn.functional.interpolate")
 PASS_THROUGH = DROPOUTS | words("Identity")
 STATEFUL_IN_TRAINING = words("BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm")
 # Methods that say that their receiver is a tensor, whatever else is known of it.
@@ -200,3 +204,24 @@ NUMBER_BUILTINS = words("int float bool round max min any all sorted set divmod 
 SEQUENCE_BUILTINS = words("len sum list tuple reversed enumerate zip next")
 PLAIN_PYTHON = ("builtins.", "itertools.", "operator.", "functools.", "typing.", "copy.")
 """Library code that treats a stand-in as it treats what that stands for."""
+
+# Operations that give a tensor another length.
+RESIZERS = words("pad interpolate adaptive_avg_pool1d adaptive_avg_pool2d")
+JOINERS = words("cat concat concatenate")
+FILLERS = words("zeros ones empty full new_zeros new_ones new_empty new_full expand repeat")
+# These can build a table whose rows do not depend on how many there are.
+ROW_BY_ROW = (
+    JOINERS
+    | STATIC_MEMBERS
+    | STATIC_FUNCTIONS
+    | SHAPE_FUNCTIONS
+    | (VIEWS - words("chunk unfold diagonal"))
+    | (LIKES - words("rand_like randn_like randint_like"))
+    | (STEEP - words("softmax log_softmax norm normalize std var prod logspace"))
+    | (FILLERS - words("repeat"))
+    | words(
+        "arange linspace logspace eye tensor stack einsum ger matmul polar view_as_real view_as_complex tril triu "
+        "where masked_fill fill clone add sub neg abs clamp clamp_min clamp_max minimum maximum floor ceil round sign "
+        "logical_not repeat repeat_interleave register_buffer Parameter Buffer get_default_dtype"
+    )
+)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rewriter.analysis import contracts
+from rewriter.analysis import contracts, libraries
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Config, External, Function, Instance, Layer
@@ -131,7 +131,17 @@ class TextWorld:
         is_method = found is not None and any(isinstance(part, Function) for part in found.references)
         if isinstance(target, Instance) and not is_method and name in self.initial_attributes(cls):
             return self.initial_attributes(cls)[name]
+        if isinstance(target, Instance) and not is_method and not target.is_module:
+            return self._field(cls, name) or found or UNKNOWN
         return found or UNKNOWN
+
+    def _field(self, cls: TextClass, name: str) -> Value | None:
+        """A field of a dataclass holds what it is annotated with, whatever its default."""
+        for node in (node for base in self.lineage(cls) if isinstance(base, TextClass) for node in base.node.body):
+            if isinstance(node, ast.AnnAssign) and getattr(node.target, "id", "") == name:
+                declared = libraries.declared(node.annotation)
+                return None if name.startswith("_") else declared if declared.holds(Kind.TENSOR) else UNKNOWN
+        return None
 
     def _member(self, lineage: Iterable[Any], receiver: Any, name: str) -> Value | None:
         for cls in lineage:
@@ -191,6 +201,8 @@ class TextWorld:
         return self._member(bases, receiver, name) or UNKNOWN
 
     def item(self, target: Any, key: Value | None) -> Value | None:
+        if isinstance(target, Instance):  # An output class, or a container of layers.
+            return UNKNOWN.but(fed=not target.is_module)
         return reference(target) if isinstance(target, Config) else None
 
     def any_config(self) -> Value:

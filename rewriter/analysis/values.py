@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 MAX_CONSTANTS, MAX_REFERENCES, MAX_DEPTH = 8, 64, 3
 Place = tuple[str, int]
+Flags = TypeVar("Flags", bound=enum.Flag)
 
 
+def _quick(flags: type[Flags]) -> type[Flags]:
+    """`enum.Flag` takes a microsecond for each operator, and the analysis spends much of its time in them."""
+    made = functools.cache(flags)
+    operators = {
+        "__or__": lambda a, b: made(a._value_ | b._value_),
+        "__and__": lambda a, b: made(a._value_ & b._value_),
+        "__hash__": object.__hash__,
+    }
+    for name, operator in operators.items():
+        setattr(flags, name, operator)
+    return flags
+
+
+@_quick
 class Kind(enum.Flag):
     """What a value may be. Several flags mean that it depends on the path or the caller."""
 
@@ -32,6 +46,7 @@ class Kind(enum.Flag):
     UNBOUND = enum.auto()
 
 
+@_quick
 class Mark(enum.Flag):
     """What else may be true of a value that tensors decide."""
 
@@ -61,8 +76,7 @@ NUMBERS = Kind.STATIC | Kind.SHAPE
 UNSURE = Kind.INPUT | Kind.UNKNOWN
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Value:
+class Value(NamedTuple):
     kind: Kind = NO_KIND
     references: frozenset[Any] = frozenset()
     """The functions, classes, modules and objects that it may be."""
@@ -84,13 +98,13 @@ class Value:
     marks: Mark = NO_MARK
 
     def may_be(self, kind: Kind) -> bool:
-        return bool(self.kind & kind)
+        return self.kind._value_ & kind._value_ != 0
 
     def only(self, kind: Kind) -> bool:
-        return bool(self.kind) and not self.kind & ~kind
+        return self.kind is not NO_KIND and not self.kind._value_ & ~kind._value_
 
     def but(self, **changes: Any) -> Value:
-        return dataclasses.replace(self, **changes)
+        return self._replace(**changes)
 
     def parts(self) -> tuple[Value, ...]:
         return self.items if self.items is not None else () if self.element is None else (self.element,)
@@ -155,9 +169,9 @@ def without_storage(value: Value) -> Value:
 
 def join(a: Value, b: Value) -> Value:
     """A value that is either `a` or `b`."""
-    if a is b or not b.kind or a == b:
+    if a is b or b.kind is NO_KIND or a == b:
         return a
-    if not a.kind:
+    if a.kind is NO_KIND:
         return b
     items, element = a.items, a.element
     if a.items is not None and b.items is not None and len(a.items) == len(b.items):

@@ -11,12 +11,13 @@ import os
 import re
 from collections.abc import Iterator
 
+from rewriter.analysis.certainty import Certainty
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program, Unit
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.formatting import formatted
 from rewriter.engine.options import Options
-from rewriter.engine.rule import EVERY_TRACER, Edit, Refusal, Rule
+from rewriter.engine.rule import EVERY_TRACER, Edit, Refusal, Rule, Stage
 from rewriter.engine.subject import Subject
 from rewriter.findings import Finding, Status
 from rewriter.sources.module import SourceModule
@@ -104,19 +105,35 @@ class _Run:
             while (outcome := self._attempt(unit.facts)) is None:
                 pass
             return outcome
-        except Exception as error:  # A fault in a rule costs this function, and no more.
-            if os.environ.get("REWRITER_DEBUG"):
-                raise
-            reason = f"The rewriter failed on this function ({type(error).__name__}: {error})."
-            failure = self._failure(reason, "Please report this, with the function's source.")
-            return Outcome(unit, self.original, unit.facts, (failure,))
+        except Exception as error:
+            return Outcome(unit, self.original, unit.facts, (self._crash(error),))
+
+    def _crash(self, error: Exception) -> Finding:
+        """A fault in a rule costs this function, and no more."""
+        if os.environ.get("REWRITER_DEBUG"):
+            raise error
+        reason = f"The rewriter failed on this function ({type(error).__name__}: {error})."
+        return self._failure(reason, "Please report this, with the function's source.")
 
     def survey(self) -> list[Finding]:
-        assert self.unit.facts is not None
+        if self.unit.facts is None:
+            return list(self.outcome().findings)
         subject = Subject(self.program, self.unit, self.original, self.unit.facts, self.options, self.stuck)
-        answers = [(rule, answer) for rule in self.rules if rule.blocks for answer in rule.run(subject)]
-        found = [self._finding(subject, rule, a, "fixed" if isinstance(a, Edit) else "refused") for rule, a in answers]
-        by_line = {f.line: f for f in sorted(found[::-1], key=lambda f: f.status == "fixed") if f.blocks and f.reason}
+        try:
+            answers = [(rule, answer) for rule in self.rules if rule.blocks for answer in rule.run(subject)]
+        except Exception as error:
+            return [self._crash(error)]
+        # Rules come in the order in which they run, so the first to speak of a line is the one that would take it on.
+        by_line: dict[int, Finding] = {}
+        certainty, edited = Certainty(subject.facts), {a.at for _, a in answers if isinstance(a, Edit)}
+        for rule, answer in answers:
+            is_taken = rule.stage is Stage.REPORT and answer.at in edited and answer.blocks is None
+            if answer.reason and not is_taken and certainty.blocks(answer.at):
+                is_safe = isinstance(answer, Edit) and (self.options.unsafe or not answer.assumes)
+                status: Status = "fixed" if is_safe else "unsafe" if isinstance(answer, Edit) else "refused"
+                finding = self._finding(subject, rule, answer, status)
+                if self.options.tracers.intersection(finding.blocks):
+                    by_line.setdefault(finding.line, finding)
         return [finding for line, finding in sorted(by_line.items()) if line not in self.skipped]
 
     def _failure(self, reason: str, advice: str) -> Finding:

@@ -13,6 +13,7 @@ import tokenize
 from pathlib import Path
 
 from rewriter.errors import UsageError
+from rewriter.sources.module import MAX_CHARACTERS
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
@@ -39,9 +40,13 @@ def decode_source(data: bytes, path: str) -> SourceFile:
 
 def read_source(path: str | Path) -> SourceFile:
     try:
-        return decode_source(Path(path).read_bytes(), str(path))
+        with open(path, "rb") as file:
+            data = file.read(MAX_CHARACTERS + 1)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from error
+    if len(data) > MAX_CHARACTERS and b"\0" not in data:
+        raise UsageError(f"{path}: larger than the limit of {MAX_CHARACTERS:,} bytes")
+    return decode_source(data, str(path))
 
 
 def plain_newlines(text: str) -> str:

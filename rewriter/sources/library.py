@@ -32,6 +32,11 @@ def load_module(path: str | Path) -> SourceModule:
 
 @functools.lru_cache(maxsize=64)
 def _parsed(path: str, *version: object) -> SourceModule:
+    return read_module(path)
+
+
+def read_module(path: str) -> SourceModule:
+    """Like `load_module`, for a file that is needed once."""
     return SourceModule(plain_newlines(read_source(path).text), path, package_root(path)[1])
 
 
@@ -42,6 +47,8 @@ class Library:
         self._modules: dict[str, SourceModule | None] = {module.name: module for module in known if module.name}
         roots = [package_root(module.path)[0] for module in known if os.path.isfile(module.path)]
         self._roots = list(dict.fromkeys([*roots, *(Path(entry) for entry in sys.path if entry)]))
+        self.consulted: set[str] = set()
+        """The paths, present or not, on which the answers so far depend."""
 
     def find(self, name: str) -> SourceModule | None:
         if name not in self._modules:
@@ -51,8 +58,11 @@ class Library:
     def _search(self, parts: list[str]) -> SourceModule | None:
         for root in self._roots:
             if not (root / parts[0]).is_dir() and not (root / f"{parts[0]}.py").is_file():
+                self.consulted |= {str(root / parts[0]), str(root / f"{parts[0]}.py")}
                 continue
             for file in (root.joinpath(*parts, "__init__.py"), root.joinpath(*parts[:-1], f"{parts[-1]}.py")):
+                if root.joinpath(*parts[:-1]).is_dir():
+                    self.consulted.add(str(file))
                 if file.is_file():
                     try:
                         return load_module(file)

@@ -44,14 +44,17 @@ def forward_state(subject: Subject) -> Outcomes:
         if not own or subject.receiver_name(scope) != own or not _is_entry(subject, scope, own):
             continue
         modules = {r for r in subject.facts.before[scope.body[0]][own].references if isinstance(r, Instance)}
-        state, effects = state_of(subject.program, modules), subject.effects(scope.body)
+        state = state_of(subject.program, modules)
+        if not (state.carried or state.cached):
+            continue
+        effects = subject.effects(scope.body)
         writes = [
             store.node
             for store in effects.stores
             if ast.unparse(store.owner) == own and store.name in (*state.carried, *state.cached)
         ]
         writes += [node for node, names in effects.called_stores.items() if any(o == own for o, _ in names)]
-        if not writes or not (state.carried or state.cached):
+        if not writes:
             continue
         at = min(writes, key=lambda node: node.lineno)  # type: ignore[attr-defined]
         values = [

@@ -1,0 +1,95 @@
+"""Measures `rewriter scan` on the installed transformers: speed, recall, and a sample from which to judge precision.
+
+python benchmarks/scan.py speed                    # against one libcst parse and visit of the same files
+python benchmarks/scan.py recall BASELINE.json     # {model: {tracer: "fail FILE:LINE ..."}} from a run of stock models
+python benchmarks/scan.py sample [--seed N]        # 100 random findings, with their code, to be read
+python benchmarks/scan.py precision                # from the labels in scan_labels.json
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+PACKAGE = Path(importlib.util.find_spec("transformers").origin).parent
+FILES = sorted(str(path) for path in PACKAGE.glob("models/*/modeling_*.py") if "_tf_" not in path.name)
+LABELS = Path(__file__).with_name("scan_labels.json")
+LIBCST = "import sys, libcst as c\nfor f in sys.argv[1:]: c.parse_module(open(f, 'rb').read()).visit(c.CSTVisitor())"
+TRACERS = ("compile", "export")
+SCAN = ["-m", "rewriter", "scan", "--format", "json", "--follow-imports"]
+
+
+def timed(label, arguments, **environment):
+    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=os.environ | environment)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    if done.returncode > 1 or "Traceback" in done.stderr:
+        sys.exit(done.stderr)
+    used = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    wall, peak = time.perf_counter() - start, after.ru_maxrss / 1024
+    print(
+        f"{label}: {wall:.1f} s, {used:.1f} CPU s, largest process so far {peak:.0f} MB", file=sys.stderr, flush=True
+    )
+    return done.stdout
+
+
+def diagnostics(args):
+    text = args.saved.read_text() if args.saved else timed("scan", [*SCAN, *FILES])
+    rows = json.loads(text)["diagnostics"]
+    return [row | {"place": f"{Path(row['path']).name}:{row['line']}"} for row in rows]
+
+
+def speed(args):
+    print(f"{len(FILES)} files, {sum(Path(file).read_bytes().count(10) for file in FILES):,} lines")
+    with tempfile.TemporaryDirectory() as folder:
+        text = timed("scan, empty cache", [*SCAN, *FILES], REWRITER_CACHE_DIR=folder)
+        timed("scan, full cache", [*SCAN, *FILES], REWRITER_CACHE_DIR=folder)
+    if args.saved:
+        args.saved.write_text(text)
+    timed("libcst parse and visit", ["-c", LIBCST, *FILES])
+
+
+def recall(args):
+    verdicts = [row.get(tracer, "") for row in json.loads(args.baseline.read_text()).values() for tracer in TRACERS]
+    places = {words[1]: verdict for verdict in verdicts if (words := verdict.split())[:1] == ["fail"]}
+    blamed = {place: verdict for place, verdict in places.items() if ".py:" in place}
+    found = {row["place"] for row in diagnostics(args)}
+    for place in sorted(set(blamed) - found):
+        print("missed:", blamed[place][5:120])
+    print(f"{len(found & set(blamed))} of {len(blamed)} blamed lines")
+
+
+def sample(args):
+    for row in random.Random(args.seed).sample(diagnostics(args), 100):
+        lines = Path(row["path"]).read_text().split("\n")
+        print(f"{row['place']} {row['rule']} in {row['function']}: {row['message']}")
+        print("\n".join(lines[max(row["line"] - 1 - args.context, 0) : row["line"]]), end="\n\n")
+
+
+def precision(args):
+    found = {row["place"] for row in diagnostics(args)}
+    labels = {place: label for place, label in json.loads(LABELS.read_text())["labels"].items() if place in found}
+    print(
+        f"{sum(label == 'blocker' for label in labels.values())} of {len(labels)} model-labelled findings are blockers"
+    )
+
+
+if __name__ == "__main__":
+    measures = {measure.__name__: measure for measure in (speed, recall, sample, precision)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("baseline", nargs="?", type=Path)
+    parser.add_argument("--saved", type=Path, help="the scan's JSON: `speed` writes it, and the others read it")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--context", type=int, default=6, help="lines to show above each sampled finding")
+    arguments = parser.parse_args()
+    measures[arguments.measure](arguments)

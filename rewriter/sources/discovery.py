@@ -1,0 +1,87 @@
+"""Which files a command's PATH arguments stand for, and which models import a file of helpers."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rewriter.sources.library import package_root
+
+_NOT_SOURCE = {"__pycache__", "node_modules", "site-packages", "build", "dist"}
+_GENERATED = re.compile(r"^#.*\bgenerated from\s+(?:\S*/)?(modular_\w+\.py)", re.MULTILINE)
+_IMPORT = re.compile(r"^[ \t]*(?:from|import)\s[^(\n]*(?:\([^)]*\))?", re.MULTILINE)
+
+
+def python_files(paths: Sequence[str], exclude: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+    """The files, each once, and a message for each path that cannot be read. `exclude` holds absolute globs."""
+    found: dict[str, str] = {}
+    errors: list[str] = []
+    for path in paths:
+        if not os.path.exists(path):
+            errors.append(f"{path}: No such file or directory")
+            continue
+        for file in _walk(path, errors) if os.path.isdir(path) else [path]:
+            full = os.path.abspath(file)
+            if not any(fnmatch.fnmatch(full, glob) or fnmatch.fnmatch(full, f"{glob}/*") for glob in exclude):
+                found.setdefault(os.path.realpath(file), file)
+    return list(found.values()), errors
+
+
+def modular_source(path: str | Path) -> Path | None:
+    """The `modular_*.py` from which, by its header, the file is generated."""
+    match = _GENERATED.search(_text_of(path, 2000))
+    origin = Path(path).with_name(match[1]) if match else None
+    return origin if origin is not None and origin.is_file() else None
+
+
+def _walk(top: str, errors: list[str]) -> Iterator[str]:
+    def note(error: OSError) -> None:
+        errors.append(f"{error.filename}: {error.strerror}")
+
+    for folder, folders, names in os.walk(top, onerror=note):
+        folders[:] = sorted(name for name in folders if _holds_source(Path(folder, name)))
+        files = [os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")]
+        # A modular file is a recipe. The code that runs is in the files that are generated from it.
+        has_recipes = any(name.startswith("modular_") for name in names)
+        recipes = {modular_source(file) for file in files} if has_recipes else set()
+        yield from (file for file in files if os.path.isfile(file) and Path(file) not in recipes)
+
+
+def _holds_source(folder: Path) -> bool:
+    if folder.name.startswith(".") or os.path.exists(folder / "pyvenv.cfg"):
+        return False
+    return folder.name not in _NOT_SOURCE or os.path.exists(folder / "__init__.py")
+
+
+def importers_of(helpers: Sequence[str]) -> dict[str, list[str]]:
+    """For each file, a few model files of its package or folder that together import all that any of them does."""
+    imports: dict[str, dict[str, list[str]]] = {}
+    found = {}
+    for helper in helpers:
+        root, name = package_root(helper)
+        top = str(root / name.partition(".")[0] if "." in name else root)
+        if top not in imports:
+            texts = ((file, _text_of(file)) for file in _walk(top, []))
+            imports[top] = {file: _IMPORT.findall(text) for file, text in texts if "def forward(" in text}
+        module, covered, found[helper] = name.rpartition(".")[2], set(), []
+        for file, statements in imports[top].items():
+            words = [set(re.findall(r"\w+", statement)) for statement in statements if module in statement]
+            used = {word for group in words if module in group for word in group}
+            if not used <= covered:
+                covered |= used
+                found[helper].append(file)
+    return found
+
+
+def _text_of(path: str | Path, limit: int = 20_000_000) -> str:
+    """For a search only. A file that cannot be read is reported when its turn comes."""
+    try:
+        if os.path.isfile(path):
+            with open(path, encoding="utf-8", errors="replace") as file:
+                return file.read(limit)
+    except OSError:
+        pass
+    return ""

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis import contracts
+from rewriter.analysis.facts import CallSite
+from rewriter.analysis.references import External
+from rewriter.analysis.values import ARRAYS, UNSURE, Value
+from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+
+_ALL = contracts.DEFAULT_TRACERS
+
+
+@rule(
+    Stage.REPORT,
+    _ALL,
+    refuses=[
+        Example("return self.memory(x)[0]", "self.memory = nn.LSTM(4, 4)"),
+        Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
+        Example("return self.dense.to(x.dtype)(x)", "self.dense = nn.Linear(4, 4)"),
+        Example("return F.interpolate(x[None], size=((x[0] > -9).sum(),))"),
+    ],
+    leaves=[
+        Example("return F.interpolate(self.dense(x.to(torch.float32))[None], size=2)", "self.dense = nn.Linear(4, 4)")
+    ],
+)
+def unsupported(subject: Subject) -> Outcomes:
+    """Reports uses of torch that a tracer rejects, and that have no exact replacement."""
+    for node in subject.find(ast.Attribute):
+        if node.attr == "requires_grad" and isinstance(node.ctx, ast.Store):
+            if subject.value(node.value).may_be(ARRAYS | UNSURE):
+                advice = "Set it before the forward pass."
+                yield Refusal(node, "torch.compile cannot set `requires_grad`.", advice, ("compile",))
+    for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
+        if _layers(subject.value(site.node.func)) & contracts.RECURRENT_LAYERS:
+            advice = "Set `torch._dynamo.config.allow_rnn = True`, or loop over a cell."
+            yield Refusal(site.node, "torch.compile does not trace torch's recurrent layers.", advice, ("compile",))
+        elif site.operation in contracts.CONVERSIONS and site.receiver and _layers(site.receiver):
+            advice = "Convert the input, or call the functional form with converted weights."
+            yield Refusal(
+                site.node, "The forward pass converts a layer's weights in place.", advice, ("export", "onnx")
+            )
+        elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
+            advice = "Pass the size as Python numbers, or sample with `grid_sample`."
+            yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)
+
+
+def _layers(value: Value) -> set[str]:
+    """The names of torch's own layers that `value` can be."""
+    targets = [target for target in value.references if isinstance(target, External) and target.built]
+    classes = [cls for target in value.references if isinstance(cls := getattr(target, "cls", None), type)]
+    names = {target.name.rpartition(".")[2] for target in targets}
+    return names | {cls.__name__ for cls in classes if cls.__module__.startswith("torch.nn.")}
+
+
+def _size_of(site: CallSite) -> Value:
+    return site.args[1] if len(site.args) > 1 else site.keywords.get("size", Value())
