@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from rewriter.analysis.example_run import as_call, observe
+from rewriter.delivery.live.fx_entry import with_entries
 from rewriter.delivery.live.grafting import graft, plans_in, ungraft
 from rewriter.delivery.live.reuse import plan_for
 from rewriter.engine.options import Names, Options
@@ -53,6 +54,7 @@ def rewrite(
     try:
         evidence = None if example_inputs is None else observe(module, example_inputs)
         plan = plan_for(module, evidence, options, cache)
+        plan = with_entries(plan, module, example_inputs) if target == "fx" else plan
         refusals = Report(plan.findings).refusals
         if strict and refusals:
             raise RefusedError("\n".join(map(str, refusals)))

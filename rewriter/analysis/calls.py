@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import dataclasses
 
-from rewriter.analysis import contracts, libraries, staging
+from rewriter.analysis import contracts, libraries, proxies, staging
+from rewriter.analysis.capacities import is_capacity
 from rewriter.analysis.expressions import Evaluator, Path
 from rewriter.analysis.facts import Callee, CallSite, Store
 from rewriter.analysis.references import External, Function, Instance, Nested, Route
@@ -106,6 +107,7 @@ class CallEvaluator(Evaluator):
     def store(self, node: ast.AST, owner_node: ast.expr, name: str, value: Value) -> None:
         own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute) and n.attr == name]
         accumulates = isinstance(self.statement, ast.AugAssign) or any(isinstance(n.ctx, ast.Load) for n in own)
+        accumulates = accumulates and not is_capacity(self.facts, node, name)
         store = Store(node, owner_node, name, value, self.path.decided, accumulates)
         earlier = self.facts.stores.get((node, name))
         self.facts.stores[node, name] = (
@@ -222,6 +224,8 @@ class CallEvaluator(Evaluator):
         args, place = site.args, self.place(site.node)
         if staged := staging.helper_result(site, self.element, lambda f, given: self.call_value(f, site, given)):
             return staged
+        if proxied := proxies.helper_result(site, lambda f, given: self.call_value(f, site, given)):
+            return proxied
         if operation in ("truth", "opposite"):
             return FLAG
         if operation in ("negate", "contains", "is_none", "is_some", "is_unset"):
@@ -236,6 +240,8 @@ class CallEvaluator(Evaluator):
             return STATIC
         if operation in ("draw", "drop"):
             return FLAG
+        if (sized := self._size_helper(operation, site)) is not None:
+            return sized
         inside = Path(self.path.variables, self.path.excluded, True)
         with self.along(inside):
             if operation in ("both", "either") and len(args) == 2:
@@ -252,4 +258,18 @@ class CallEvaluator(Evaluator):
                 carried = choose(args[2], self.call_value(args[1], site, args[2].parts()), place)
                 self.call_value(args[0], site, carried.parts())
                 return choose(carried, self.call_value(args[1], site, carried.parts()), place)
+        return None
+
+    def _size_helper(self, operation: str, site: CallSite) -> Value | None:
+        """Helpers that leave the decision to Python, for every tracer but one."""
+        args = site.args
+        if operation in ("any_length", "portable", "placed") and args:
+            return args[0]
+        if operation in ("size_not", "same_sizes", "at_least"):
+            return SHAPE
+        if operation in ("size_and", "size_or", "room_for", "grow_tables") and len(args) > 1:
+            self.call_value(args[1], site, ())
+            return SHAPE
+        if operation == "by_size" and len(args) > 2:
+            return join_all(self.call_value(arm, site, args[3].parts() if len(args) > 3 else ()) for arm in args[1:3])
         return None

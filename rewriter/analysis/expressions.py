@@ -11,7 +11,7 @@ import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from rewriter.analysis import contracts, libraries, staging
+from rewriter.analysis import contracts, libraries, proxies, staging
 from rewriter.analysis.facts import Facts, Variables
 from rewriter.analysis.references import Config, External, Function, Instance, Nested
 from rewriter.analysis.values import (
@@ -422,6 +422,8 @@ class Evaluator:
 def _external_attribute(target: External, name: str) -> Value:
     if (target.name, name) == (contracts.RUNTIME, "UNBOUND"):
         return Value(Kind.UNBOUND)
+    if target.name == contracts.RUNTIME and name in proxies.ALIASES:
+        return reference(External(proxies.ALIASES[name]))
     if not target.built:
         return reference(External(f"{target.name}.{name}"))
     return Value(Kind.TENSOR) if name in ("weight", "bias") else STATIC

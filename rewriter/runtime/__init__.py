@@ -64,3 +64,12 @@ from rewriter.runtime.structure import UNBOUND as UNBOUND
 from rewriter.runtime.structure import Untraceable as Untraceable
 from rewriter.runtime.tracers import is_tracing as is_tracing
 from rewriter.runtime.tracers import under_jax as under_jax
+from rewriter.runtime.lengths import any_length as any_length
+from rewriter.runtime.lengths import at_least as at_least
+from rewriter.runtime.lengths import room_for as room_for
+from rewriter.runtime.size_branches import by_size as by_size
+from rewriter.runtime.size_branches import grow_tables as grow_tables
+from rewriter.runtime.size_branches import same_sizes as same_sizes
+from rewriter.runtime.size_branches import size_and as size_and
+from rewriter.runtime.size_branches import size_not as size_not
+from rewriter.runtime.size_branches import size_or as size_or

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.fx.recording import fx_apply, fx_is_proxy
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.tracers import is_abstract, under_jax
 
@@ -32,7 +33,9 @@ def traced_check(check: Callable[..., None], position: int = 0) -> Callable[...,
 
     def run(*args: Any, **kwargs: Any) -> None:
         condition = args[position]
-        if is_abstract(condition):
+        if fx_is_proxy(condition):
+            holds(fx_apply(torch.as_tensor, condition).all(), "an input check failed")
+        elif is_abstract(condition):
             holds(condition.all(), "an input check failed")
         elif isinstance(condition, torch.Tensor) and under_jax():
             check(*args[:position], torch.tensor(bool(condition.all())), *args[position + 1 :], **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.fx.recording import fx_flag
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.staging.dispatch import Operand, holds_stand_in, stand_ins_in
 from rewriter.runtime.structure import StandIn
@@ -21,7 +22,7 @@ def truth(test: Any) -> Any:
     if not is_abstract(test):
         return True if test else False
     if not isinstance(test, torch.Tensor):
-        return test.bool().reshape(())
+        return fx_flag(test)
     test = test if test.dtype == torch.bool else test != 0
     return test if test.dim() == 0 else test.reshape(())
 

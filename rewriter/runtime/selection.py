@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rewriter.runtime.control import run_either, run_if
+from rewriter.runtime.fx.recording import fx_pick
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.staging.dispatch import Operand
@@ -123,7 +124,7 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
     if type(a) is type(b) and (a == b if isinstance(a, (str, torch.dtype, torch.device)) else a is b):
         return a
     if not torch.compiler.is_compiling() and isinstance(taken, torch.fx.Proxy):
-        return torch.where(taken, a, b)
+        return fx_pick(taken, a, b)
     if callable(a) and callable(b):
         return Choice(taken, a, b)
     raise Untraceable(f"tensor values choose between a {type(a).__name__} and a {type(b).__name__} that differ")

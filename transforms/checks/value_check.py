@@ -33,7 +33,7 @@ def value_check(subject: Subject) -> Outcomes:
             continue
         if isinstance(node, ast.Assert):
             must_hold, message = True, node.msg
-        elif (raising := next((arm for arm in (node.body, node.orelse) if _only_raises(arm)), None)) is not None:
+        elif (raising := next((arm for arm in (node.body, node.orelse) if only_raises(arm)), None)) is not None:
             must_hold, message = raising is node.orelse, exits_in(raising, ast.Raise)[-1].exc
         else:
             continue
@@ -43,12 +43,12 @@ def value_check(subject: Subject) -> Outcomes:
             )
         else:
             code = _checked(
-                node.test, must_hold, literal(_text_of(message) or f"check failed: {ast.unparse(node.test)}")
+                node.test, must_hold, literal(message_text(message) or f"check failed: {ast.unparse(node.test)}")
             )
             yield Edit(node, REASON, [Replace(node.test, code)], NOTE, prepares=[node.test])
 
 
-def _only_raises(arm: list[ast.stmt]) -> bool:
+def only_raises(arm: list[ast.stmt]) -> bool:
     return always_leaves(arm, (ast.Raise,)) and not exits_in(arm, ast.Return, ast.Break, ast.Continue)
 
 
@@ -58,13 +58,13 @@ def _checked(test: ast.expr, must_hold: bool, message: Any) -> Any:
     return call("{rt}.holds" if must_hold else "{rt}.rejects", test, message)
 
 
-def _text_of(node: ast.AST | None) -> str:
+def message_text(node: ast.AST | None) -> str:
     """The fixed part of a message."""
     if isinstance(node, ast.Call):
         is_format = isinstance(node.func, ast.Attribute) and node.func.attr == "format"
-        return _text_of(node.func.value if is_format else next(iter(node.args), None))  # type: ignore[attr-defined]
+        return message_text(node.func.value if is_format else next(iter(node.args), None))  # type: ignore[attr-defined]
     if isinstance(node, ast.JoinedStr):
-        return "".join(_text_of(part) or "..." for part in node.values)
+        return "".join(message_text(part) or "..." for part in node.values)
     if isinstance(node, ast.BinOp):
-        return _text_of(node.left)
+        return message_text(node.left)
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""

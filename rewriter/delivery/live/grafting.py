@@ -13,7 +13,8 @@ import torch
 
 from rewriter import runtime
 from rewriter.delivery.live.cloning import ORIGINAL, Cloner
-from rewriter.delivery.live.plan import Plan, at_address, plan_from_json
+from rewriter.delivery.live.fx_entry import entry
+from rewriter.delivery.live.plan import Plan, address_of, at_address, plan_from_json
 from rewriter.errors import RewriteWarning
 
 _STOCK, _PLAN, _UNDO = "_rewriter_stock_class", "_rewriter_plan", "_rewriter_undo"
@@ -59,6 +60,8 @@ def _variant(cls: Any, plan: Plan) -> Any:
     """A subclass that passes for `cls`: transformers keys its registries on a class's name and module."""
     members = {name: member for base in cls.__mro__[::-1] for name, member in vars(base).items()}
     clones = {name: clone for name, m in members.items() if (clone := _cloned_member(m, _cloner(plan))) is not m}
+    if plan.entries and (examples := plan.entries.get(address_of(cls))) is not None:
+        clones["forward"] = entry(clones.get("forward", members["forward"]), examples)
     if not clones:
         return cls
 

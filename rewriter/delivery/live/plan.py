@@ -41,6 +41,8 @@ class Plan:
     setups: dict[str, tuple[tuple[str, str], ...]]
     """For the address of a class, statements to run on each instance, and the runtime's name in each."""
     findings: tuple[Finding, ...]
+    entries: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """For the address of a class through which torch.fx may enter, what its example inputs are like."""
 
     @functools.cached_property
     def as_json(self) -> str:
@@ -69,6 +71,7 @@ def plan_from_json(text: str) -> Plan:
         {key: FunctionPlan(**_tuples(fields)) for key, fields in data["functions"].items()},
         _tuples(data["setups"]),
         tuple(Finding(**_tuples(fields)) for fields in data["findings"]),
+        _tuples(data.get("entries", {})),
     )
 
 

@@ -1,0 +1,1 @@
+"""Helpers for torch.fx, whose proxies know nothing of the tensors that they stand for."""

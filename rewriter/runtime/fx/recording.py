@@ -1,0 +1,70 @@
+"""Adds nodes to the graph that torch.fx is building."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def fx_is_running() -> bool:
+    return not torch.compiler.is_compiling() and torch.fx._symbolic_trace._is_fx_tracing_flag
+
+
+def fx_is_proxy(value: Any) -> bool:
+    return not torch.compiler.is_compiling() and isinstance(value, torch.fx.Proxy)
+
+
+def fx_tracer_in(*values: Any) -> Any:
+    """The tracer of the first proxy in `values`, at any depth. `None` if there is no proxy."""
+    if torch.compiler.is_compiling():
+        return None
+    for value in values:
+        if isinstance(value, torch.fx.Proxy):
+            return value.tracer
+        if isinstance(value, slice):
+            value = (value.start, value.stop, value.step)
+        if isinstance(value, (tuple, list, dict)):
+            if (tracer := fx_tracer_in(*(value.values() if isinstance(value, dict) else value))) is not None:
+                return tracer
+    return None
+
+
+def fx_running_tracer() -> Any:
+    """For code that has no proxy at hand. torch.fx keeps its tracer nowhere but on the stack."""
+    frame: Any = sys._getframe() if fx_is_running() else None
+    while frame is not None and frame.f_code is not torch.fx.Tracer.trace.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def fx_apply(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, as one node if an argument holds a proxy."""
+    tracer = fx_tracer_in(*args)
+    return function(*args) if tracer is None else tracer.create_proxy("call_function", function, args, {})
+
+
+def fx_recorded(function: Callable[..., Any], *args: Any) -> Any:
+    """For the first line of a function that is a node: that node if an argument holds a proxy, else `None`.
+
+    Unlike `torch.fx.wrap`, this needs no table of names, and still holds when unpickling traces a graph again.
+    """
+    return None if fx_tracer_in(*args) is None else fx_apply(function, *args)
+
+
+def fx_flag(test: Any) -> Any:
+    """`bool(test)` as a tensor, whether `test` turns out to be a tensor or a Python value."""
+    if (node := fx_recorded(fx_flag, test)) is not None:
+        return node
+    return test.bool().reshape(()) if isinstance(test, torch.Tensor) else torch.tensor(bool(test))
+
+
+def fx_pick(test: Any, if_true: Any, if_false: Any) -> Any:
+    """`if_true if test else if_false`. Unlike `torch.where`, it neither broadcasts nor promotes."""
+    if (node := fx_recorded(fx_pick, test, if_true, if_false)) is not None:
+        return node
+    if isinstance(test, torch._subclasses.FakeTensor):
+        return if_true  # Only the form of the result is asked for.
+    return if_true if test else if_false

@@ -1,0 +1,121 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from rewriter.analysis import contracts, proxies
+from rewriter.analysis.facts import CallSite
+from rewriter.analysis.libraries import is_in_place
+from rewriter.analysis.references import External
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind
+from rewriter.engine.code import Replace, call, literal, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.fx.symbolic import FX, Symbolic, helper_name
+
+_AUGMENTED = {
+    ast.Add: "+=",
+    ast.Sub: "-=",
+    ast.Mult: "*=",
+    ast.Div: "/=",
+    ast.FloorDiv: "//=",
+    ast.Mod: "%=",
+    ast.Pow: "**=",
+    ast.BitAnd: "&=",
+    ast.BitOr: "|=",
+    ast.BitXor: "^=",
+}
+
+
+@rule(
+    Stage.RESPELL,
+    FX,
+    fixes=[
+        Example("return x + self.table[: x.shape[1]]", 'self.register_buffer("table", torch.arange(64.0))'),
+        Example("y = torch.zeros(len(x), 4)\ny[:, 0] = torch.finfo(x.dtype).eps\nreturn x + y"),
+        Example("y = x * 2\nview = y[0]\nview += 1\nreturn nn.Softmax(dim=1)(y)"),
+        Example("total = torch.zeros(4)\ntotal.add_(x.sum(0))\nreturn total * 1"),
+    ],
+    leaves=[Example("return x[:, : x.shape[1] // 2].reshape(x.shape[0], -1)")],
+)
+def fx_operation(subject: Subject) -> Outcomes:
+    """Operations that an fx proxy cannot record become nodes: slicing a buffer, `finfo`, `len`, writes in place.
+
+    So do those that torch.fx would get wrong in silence: `+=` on a tensor, a random draw of fixed size, and a new
+    tensor of fixed size that is then changed.
+    """
+    symbolic = Symbolic.of(subject)
+    for node in subject.find(ast.Subscript):
+        if _needs_operand(subject, symbolic, node):
+            yield _wrapped(node.value, "fx_operand", "torch.fx cannot record this subscript.")
+    changed = set(_changed_names(subject))
+    for node in subject.find(ast.Call):
+        if node in subject.facts.calls and not helper_name(node) and not helper_name(node.func):
+            yield from _call(subject, symbolic, subject.facts.calls[node], changed)
+    for update in subject.find(ast.AugAssign):
+        target, symbol = update.target, _AUGMENTED.get(type(update.op))
+        if isinstance(target, ast.Name) and symbol and subject.value(target).may_be(ARRAYS):
+            value = call("{rt}.fx_operate", target.id, literal(symbol), update.value)
+            code = statements("{name} = {value}", name=target.id, value=value)
+            yield Edit(update, f"torch.fx would record `{symbol}` as a new tensor.", [Replace(update, code)])
+
+
+def _wrapped(node: ast.expr, helper: str, reason: str, **keywords: object) -> Edit:
+    return Edit(node, reason, [Replace(node, call(f"{{rt}}.{helper}", node, **keywords))])
+
+
+def _needs_operand(subject: Subject, symbolic: Symbolic, node: ast.Subscript) -> bool:
+    owner, index = subject.value(node.value), subject.value(node.slice)
+    if helper_name(node.value) == "fx_operand" or index.names() or isinstance(node.ctx, ast.Del):
+        return False
+    if isinstance(node.ctx, ast.Store) and owner.may_be(ARRAYS | UNSURE):
+        return True
+    if owner.may_be(Kind.CONTAINER):
+        return symbolic.number(node.slice)
+    return owner.may_be(ARRAYS | UNSURE) and not symbolic.sure_proxy(node.value) and symbolic.size(node.slice)
+
+
+def _changed_names(subject: Subject) -> Iterator[str]:
+    for node in subject.effects(subject.node.body).mutated:
+        yield from (inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name))
+
+
+def _call(subject: Subject, symbolic: Symbolic, site: CallSite, changed: set[str]) -> Iterator[Edit]:
+    node, name = site.node, site.name
+    arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+    reason = f"torch.fx cannot record `{site.operation}` here."
+    if name == "builtins.len":
+        if node.args and (symbolic.sequence(node.args[0]) or symbolic.sure_proxy(node.args[0])):
+            yield Edit(node, reason, [Replace(node.func, call("{rt}.fx_function", node.func))])
+    elif name in proxies.RECORDED_BUILTINS:
+        is_lazy = any(isinstance(argument, (ast.GeneratorExp, ast.Lambda)) for argument in arguments)
+        if not is_lazy and any(symbolic.size(a) or subject.value(a).may_be(ARRAYS) for a in arguments):
+            yield _wrapped(node.func, "fx_function", reason)
+    elif any(isinstance(target, External) and target.built for target in subject.value(node.func).references):
+        if isinstance(node.func, (ast.Name, ast.Call)):
+            yield _wrapped(node.func, "fx_function", "torch.fx has no name for a layer that `forward` builds.")
+    elif name.startswith("torch.") and not name.startswith(contracts.STATIC_PREFIXES):
+        dispatches = any(symbolic.sure_proxy(a) and subject.value(a).only(ARRAYS | Kind.NONE) for a in arguments)
+        if (dispatches and site.operation != "tensor") or (site.operation[:1].isupper() and name != "torch.Size"):
+            return
+        if site.operation in contracts.SAMPLERS or _is_changed_later(subject, node, changed):
+            yield _wrapped(node.func, "fx_function", "torch.fx would keep the result as a constant.", always="True")
+        elif any(map(symbolic.size, arguments)) or (
+            site.operation == "tensor" and site.args and site.args[0].is_fed()
+        ):
+            yield _wrapped(node.func, "fx_function", reason)
+    elif not name and isinstance(node.func, ast.Attribute) and not helper_name(owner := node.func.value):
+        is_real = subject.value(owner).may_be(ARRAYS) and not symbolic.sure_proxy(owner)
+        if is_real and any(
+            symbolic.size(a) or (is_in_place(site.operation) and symbolic.tensor(a)) for a in arguments
+        ):
+            yield _wrapped(owner, "fx_operand", reason)
+
+
+def _is_changed_later(subject: Subject, node: ast.Call, changed: set[str]) -> bool:
+    """Whether a new tensor is changed in place, at once or under the name that its statement gives it."""
+    if subject.facts.calls[node].operation not in proxies.NEW_TENSORS:
+        return False
+    targets = getattr(subject.statement_of(node), "targets", ())
+    is_named = any(getattr(target, "id", None) in changed for target in targets)
+    return is_named or is_in_place(getattr(subject.parent(node), "attr", ""))

@@ -1,0 +1,146 @@
+"""Which expressions may give a proxy under torch.fx. A needless yes costs one call of a helper, and is never wrong."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import functools
+from typing import Any
+
+from rewriter.analysis import contracts, proxies
+from rewriter.analysis.liveness import assigned_names, in_scope
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind
+from rewriter.engine.subject import Subject
+
+FX = ("fx",)
+
+
+def helper_name(node: ast.AST | None) -> str:
+    """The name of the fx helper that `node` calls, else empty."""
+    name = getattr(getattr(node, "func", None), "attr", "")
+    return name if isinstance(node, ast.Call) and name.startswith("fx_") else ""
+
+
+def can_be_deferred(subject: Subject, nodes: list[Any]) -> bool:
+    """Whether the code means the same inside a nested function, and may be traced though it is not taken."""
+    effects = subject.effects(nodes)
+    bound_here = any(
+        isinstance(node, ast.NamedExpr) or getattr(node, "id", "") in ("super", "locals") for node in in_scope(nodes)
+    )
+    return not (bound_here or effects.writes or effects.obstacles or effects.blockers)
+
+
+class Symbolic:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self._definitions: dict[str, list[ast.expr]] = collections.defaultdict(list)
+        self._open: set[tuple[str, Any]] = set()
+        for node in subject.find(ast.Assign, ast.AnnAssign, ast.NamedExpr):
+            for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
+                self._define(target, node.value)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1)
+    def of(subject: Subject) -> Symbolic:
+        return Symbolic(subject)
+
+    def _define(self, target: ast.expr, value: ast.expr | None) -> None:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+            for pair in zip(target.elts, value.elts, strict=True):
+                self._define(*pair)
+        elif isinstance(target, ast.Name) and value is not None:
+            self._definitions[target.id].append(value)
+
+    def _defined_as(self, node: ast.expr, test: Any) -> bool:
+        key = (getattr(node, "id", ""), test)
+        if key in self._open:
+            return False
+        self._open.add(key)
+        try:
+            return any(map(test, self._definitions.get(key[0], ())))
+        finally:
+            self._open.discard(key)
+
+    def tensor(self, node: ast.expr) -> bool:
+        return self.subject.value(node).may_be(ARRAYS | UNSURE)
+
+    def sure_proxy(self, node: ast.expr) -> bool:
+        """A tensor that is computed from the inputs, and so is no buffer and no constant."""
+        value = self.subject.value(node)
+        is_attribute = any(isinstance(token, str) and "." in token for token in value.storage)
+        return value.may_be(ARRAYS | UNSURE) and value.fed and not is_attribute
+
+    def trait(self, node: ast.expr) -> bool:
+        """A tensor's rank, dtype or device, or what follows from those. Other tracers know them as Python values."""
+        if isinstance(node, ast.Name):
+            is_passed = node.id not in assigned_names(self.subject.node.body) and self.subject.value(node).kind
+            named = any(word in node.id.split("_") for word in ("dtype", "device")) and not node.id.endswith("_type")
+            return bool(is_passed and named) or self._defined_as(node, self.trait)
+        if isinstance(node, ast.Attribute):
+            return (node.attr in proxies.TRAITS and self.tensor(node.value)) or self.trait(node.value)
+        if isinstance(node, ast.Call):
+            name = self.subject.facts.external(node.func)
+            if name == "builtins.len":
+                return bool(node.args) and self.sequence(node.args[0]) and not self.tensor(node.args[0])
+            if name in proxies.TRAIT_FUNCTIONS:
+                return any(self.trait(arg) or self.tensor(arg) for arg in node.args)
+            return isinstance(node.func, ast.Attribute) and self.trait(node.func)
+        if isinstance(node, ast.IfExp):
+            return self.trait(node.body) or self.trait(node.orelse)
+        return False
+
+    def number(self, node: ast.expr) -> bool:
+        """Not a tensor, but something computed from the sizes or the traits of one."""
+        value = self.subject.value(node)
+        if helper_name(node) in proxies.ANSWERS or len(value.constants or ()) == 1 or value.only(ARRAYS | Kind.NONE):
+            return False
+        if isinstance(node, ast.Compare):
+            operands = [node.left, *node.comparators]
+            if isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+                return False
+            if any(self.subject.value(operand).names() for operand in operands):
+                return any(map(self.trait, operands))
+            is_lookup = isinstance(node.ops[0], (ast.In, ast.NotIn))
+            return any(map(self.number, operands)) or (not is_lookup and value.may_be(UNSURE))
+        if isinstance(node, (ast.BoolOp, ast.UnaryOp, ast.Tuple, ast.List, ast.Slice, ast.Starred, ast.NamedExpr)):
+            return any(self.number(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+        if isinstance(node, ast.BinOp):
+            return self.number(node.left) or self.number(node.right)
+        if value.holds(Kind.SHAPE | Kind.HOST) or self.trait(node):
+            return True
+        return self._defined_as(node, self.number)
+
+    def size(self, node: ast.expr) -> bool:
+        """Like `number`, at a place that takes sizes, where a value of unknown origin is likely to be one."""
+        if isinstance(node, (ast.Tuple, ast.List, ast.Slice, ast.Starred)):
+            return any(self.size(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+        return self.number(node) or (self.subject.value(node).may_be(UNSURE) and not helper_name(node))
+
+    def test(self, node: ast.expr) -> bool:
+        """Whether asking for its truth may fail. That includes an argument which is no tensor, and is traced as one."""
+        if any(inner in self.subject.facts.tests for inner in ast.walk(node)):
+            return False
+        if isinstance(node, (ast.BoolOp, ast.UnaryOp)):
+            return any(self.test(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+        is_argument = isinstance(node, ast.Name) and self.subject.value(node).may_be(Kind.INPUT)
+        return self.number(node) or is_argument or (self.subject.unit.is_root and self._is_option(node))
+
+    def _is_option(self, node: ast.expr) -> bool:
+        names = [parameter.arg for parameter in self.subject.node.args.args[1:]]
+        is_parameter = isinstance(node, ast.Name) and node.id in names
+        return is_parameter and self.subject.value(node).may_be(UNSURE)
+
+    def sequence(self, node: ast.expr) -> bool:
+        """Something to iterate over that may be one proxy: a shape, a tensor, or the pieces of one."""
+        value = self.subject.value(node)
+        is_written_out = isinstance(node, (ast.Tuple, ast.List, ast.ListComp, ast.GeneratorExp))
+        name = self.subject.facts.external(getattr(node, "func", node))
+        if is_written_out or helper_name(node) in proxies.ANSWERS or name.startswith("builtins."):
+            return False
+        if value.may_be(ARRAYS | Kind.INPUT) or any(part.may_be(Kind.SHAPE) for part in value.parts()):
+            return True
+        if (site := self.subject.facts.calls.get(node)) is not None:  # type: ignore[call-overload]
+            return site.operation in contracts.SEQUENCE_RESULTS and any(v.may_be(ARRAYS | UNSURE) for v in site.inputs)
+        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
+            return self.sequence(node.value)
+        return self._defined_as(node, self.sequence)
