@@ -1,0 +1,118 @@
+"""Compares a package, loaded in a fresh process, with the model that it was made from."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rewriter.checker.calls import Call
+from rewriter.checker.numbers import FULL, HALF, TRACED, Tolerance, compare, leaves_of
+from rewriter.checker.plan.subject import SLOW, Subject, study
+from rewriter.checker.plan.traced_calls import traced_calls
+from rewriter.delivery.package import probe
+from rewriter.delivery.package.code import ENTRY
+from rewriter.errors import MismatchError
+from rewriter.loading.cloning import clone
+
+_NEW_TOKENS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """How the fresh process gets the model."""
+
+    folder: Path
+    module: str
+    loaders: list[str]
+    """Names in `module` that have a `from_pretrained`. The first is compared, and the others are only loaded."""
+    path: list[Path]
+    """Additions to `sys.path`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    name: str
+    passed: bool
+    detail: str
+
+
+def check_package(
+    model: Any, location: Location, given: list[Call] | None, targets: Sequence[str], scratch: Path, timeout: float
+) -> list[Result]:
+    """Raises `MismatchError` unless the package loads and agrees in eager mode. A tracer's failure is a result."""
+    subject = study(model, model, given)
+    calls = traced_calls(subject, brief=subject.cost > SLOW)
+    sizes = [repr(call.map(lambda tensor: tuple(tensor.shape))) for call in calls]
+    traced = {"compile": calls, "export": [call for call, size in zip(calls, sizes, strict=True) if size == sizes[0]]}
+    job = {
+        "folder": str(location.folder),
+        "module": location.module,
+        "loaders": location.loaders,
+        "path": [str(path) for path in location.path],
+        "entry": ENTRY,
+        "calls": _plain(calls),
+        "recorded": _plain([calls[0].given(output_hidden_states=True)]),
+        "prompts": _plain(_prompts(subject)),
+        "traced": {name: _plain(traced[name]) for name in targets},
+    }
+    found = _run_probe(job, scratch, timeout)
+    if found["missing"]:
+        raise MismatchError(f"the checkpoint lacks {len(found['missing'])} weight(s), such as {found['missing'][0]}")
+    results = []
+    with torch.random.fork_rng(devices=[]):
+        for name, expected in probe.observe(clone(model, share_weights=True), job).items():
+            if expected and not isinstance(expected, str):
+                results.append(_judged(name, expected, found[name], HALF.get(subject.precision, FULL)))
+        if fault := next((result for result in results if not result.passed), None):
+            raise MismatchError(f"the package differs from the original in its {fault.name}: {fault.detail}")
+        for name in targets:
+            expected = probe.replay(clone(model, share_weights=True), job["traced"][name])
+            results.append(_judged(name, expected, found[name], HALF.get(subject.precision, TRACED)))
+    return [dataclasses.replace(result, detail=result.detail.replace(str(scratch), "")) for result in results]
+
+
+def _plain(calls: Sequence[Call]) -> list[probe.Arguments]:
+    return [(call.args, dict(call.kwargs)) for call in calls]
+
+
+def _prompts(subject: Subject) -> list[Call]:
+    if subject.base.args or not subject.original.can_generate():
+        return []
+    settings = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "pad_token_id": subject.pad_token or 0}
+    return [subject.base.without("decoder_input_ids", "decoder_attention_mask", "position_ids").given(**settings)]
+
+
+def _judged(name: str, expected: Any, got: Any, tolerance: Tolerance) -> Result:
+    if isinstance(got, str):
+        return Result(name, False, got)
+    verdict = compare(leaves_of(expected, name), leaves_of(got, name), tolerance)
+    count = f"{len(expected)} {'tensor' if isinstance(expected, dict) else 'call'}{'s' * (len(expected) > 1)}"
+    agreement = f"largest relative difference {verdict.difference:.0e}" if verdict.difference else "identical"
+    return Result(name, not verdict.fault, verdict.fault or f"{count}, {agreement}")
+
+
+def _run_probe(job: dict[str, Any], scratch: Path, timeout: float) -> dict[str, Any]:
+    job_file, result_file = scratch / "job.pt", scratch / "result.pt"
+    torch.save(job, job_file)
+    command = [sys.executable, "-P", probe.__file__, str(job_file), str(result_file)]
+    environment = os.environ | {"HF_MODULES_CACHE": str(scratch / "modules"), "HF_HUB_OFFLINE": "1"}
+    try:
+        ended = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
+        )
+    except subprocess.TimeoutExpired as error:
+        raise MismatchError(f"the check of the package took more than {timeout:g} s: raise --timeout") from error
+    log = ended.stderr.decode(errors="replace").strip()
+    if os.environ.get("REWRITER_DEBUG"):
+        print(log, file=sys.stderr)
+    found = torch.load(result_file) if result_file.exists() else f"status {ended.returncode}, {log[-240:]}"
+    if isinstance(found, str):
+        raise MismatchError(f"the package does not load in a fresh process: {found}")
+    return found

@@ -1,0 +1,160 @@
+"""The text of one carried definition: with its edits, and with each name meaning what it means in the stock module."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import functools
+import types
+from collections.abc import Iterator
+
+from rewriter.delivery.live.plan import FunctionPlan
+from rewriter.delivery.package.contents import Contents, Excerpt
+from rewriter.delivery.package.scopes import global_names
+from rewriter.engine.draft import Draft, Splice
+from rewriter.engine.driver import runtime_alias
+from rewriter.sources.module import definitions_in, flat_statements
+
+REMOTE = "transformers_modules."
+"""The package under which transformers imports the code that comes with a checkpoint."""
+
+# Their decorators only write docstrings, from the path of the file among other things.
+_DOCUMENTERS = ("transformers.utils.doc", "transformers.utils.auto_docstring", "transformers.utils.args_doc")
+
+
+class Copier:
+    """Copies definitions out of one module, and notes the names that they need."""
+
+    def __init__(self, excerpt: Excerpt, contents: Contents) -> None:
+        self.excerpt, self.contents, self.source = excerpt, contents, excerpt.source
+        self.runtime = runtime_alias(excerpt.source)
+        self.from_stock: set[str] = set()
+        """Global names to import as the stock module has them."""
+        self.from_package: dict[str, tuple[Excerpt, str]] = {}
+        """Global names that stand for a carried function, with where that is."""
+        self.from_support: set[str] = set()
+        self.helpers: set[str] = set()
+        """The names that are used of the runtime."""
+
+    @functools.cached_property
+    def _taken(self) -> set[str]:
+        words = (getattr(node, field, None) for node in ast.walk(self.source.tree) for field in ("id", "arg", "name"))
+        return {word for word in words if isinstance(word, str)} | set(vars(self.excerpt.module))
+
+    def free(self, name: str) -> str:
+        """`name`, or a variant of it that the stock module does not use."""
+        return self.free(f"{name}_") if name in self._taken else name
+
+    def support(self, name: str) -> str:
+        self.from_support.add(name)
+        return self.free(name)
+
+    def definition(self, node: ast.FunctionDef, owner: ast.ClassDef | None = None) -> list[str]:
+        first = self.source.functions[node].first_line
+        lines, end = self.source.lines[first - 1 : node.end_lineno], 0
+        edited = []
+        for source in self.source.functions.values():  # An edited function includes the edits of those inside it.
+            if end < source.first_line and source.first_line in self.excerpt.plans:
+                if first <= source.first_line <= (node.end_lineno or 0):
+                    end = source.node.end_lineno or 0
+                    edited.append((source.first_line, end))
+        for start, last in edited[::-1]:
+            lines[start - first : last - first + 1] = self._redirected(self.excerpt.plans[start])
+        return self.relinked(lines, owner)
+
+    def relinked(self, lines: list[str], owner: ast.ClassDef | None = None) -> list[str]:
+        draft = _parsed(lines)
+        draft = draft.spliced(list(self._without_documenters(draft)))
+        return draft.spliced([*self._names(draft, owner), *self._statements(draft, owner)]).own_lines
+
+    def _redirected(self, plan: FunctionPlan) -> list[str]:
+        draft, splices = _parsed(plan.text.split("\n")[1:-1]), []
+        for callee in (node.func for node in ast.walk(draft.node) if isinstance(node, ast.Call)):
+            if (callee.lineno, callee.col_offset, callee.end_lineno, callee.end_col_offset) in plan.redirects:
+                start, end = draft.start_of(callee), draft.end_of(callee)
+                splices += [Splice(start, start, f"{self.support('rewritten')}("), Splice(end, end, ")")]
+        return draft.spliced(splices).own_lines
+
+    def _without_documenters(self, draft: Draft) -> Iterator[Splice]:
+        for decorator in draft.node.decorator_list:
+            if getattr(self.excerpt.value_of(decorator), "__module__", None) in _DOCUMENTERS:
+                yield Splice((decorator.lineno, 0), ((decorator.end_lineno or 0) + 1, 0), "")
+
+    def _names(self, draft: Draft, owner: ast.ClassDef | None) -> Iterator[Splice]:
+        stock = self.free("stock")
+        members = set(definitions_in(owner.body if owner else [])) - {draft.node.name}
+        for name in global_names(draft.node):
+            parent, start = draft.parents[name], draft.start_of(name)
+            if owner is not None and name.id in members and start < draft.start_of(draft.node.body[0]):
+                yield Splice(start, start, f"{stock}.{owner.name}.")
+            elif name.id == self.runtime and isinstance(parent, ast.Attribute):
+                self.helpers.add(parent.attr)
+            elif (callee := self._carried_callee(draft, name)) is not None:
+                home = self.contents.homes[self.excerpt.value_of(callee)]
+                alias = name.id if callee is name else self.free(home[1])
+                self.from_package[alias] = home
+                yield Splice(start, draft.end_of(callee), alias)
+            elif self._is_fixed(name.id):
+                self.from_stock.add(name.id)
+            elif name.id in self._bindings or (name.id in vars(self.excerpt.module) and name.id[:2] != "__"):
+                yield Splice(start, start, f"{stock}.")
+            elif name.id == "torch":  # A `finish_init` may use it where the module does not.
+                self.from_stock.add(name.id)
+
+    def _carried_callee(self, draft: Draft, node: ast.expr) -> ast.expr | None:
+        """The dotted name that starts with `node`, if it is a carried function that is called or decorates.
+
+        As a mere value a function stays the stock one, because other code compares such values.
+        """
+        parent = draft.parents[node]
+        value = self.excerpt.value_of(node)
+        if isinstance(parent, ast.Attribute) and isinstance(value, types.ModuleType):
+            return self._carried_callee(draft, parent)
+        is_called = getattr(parent, "func", None) is node or node in getattr(parent, "decorator_list", ())
+        return node if is_called and self._is_carried(value) else None
+
+    def _is_carried(self, value: object) -> bool:
+        return callable(value) and any(value is function for function in self.contents.homes)
+
+    def _is_fixed(self, name: str) -> bool:
+        """Whether an import gives what the stock function would find, on any machine and at any time."""
+        value = vars(self.excerpt.module).get(name)
+        is_overridden = self._is_carried(value) or any(value is cls for cls in self.excerpt.classes)
+        return self._bindings.get(name) == {"always"} and name in vars(self.excerpt.module) and not is_overridden
+
+    @functools.cached_property
+    def _bindings(self) -> dict[str, set[str]]:
+        found = collections.defaultdict(set)
+        for outer in self.source.tree.body:
+            for statement in flat_statements([outer]):
+                is_import = isinstance(statement, (ast.Import, ast.ImportFrom))
+                for name in self.source.imported_by(statement) if is_import else definitions_in([statement]):  # type: ignore[arg-type]
+                    found[name].add("always" if statement is outer else "under a condition")
+        for node in ast.walk(self.source.tree):
+            for name in node.names if isinstance(node, ast.Global) else ():
+                found[name].add("by a function")
+        return dict(found)
+
+    def _statements(self, draft: Draft, owner: ast.ClassDef | None) -> Iterator[Splice]:
+        for node in ast.walk(draft.node):
+            if isinstance(node, ast.Global):
+                yield Splice(draft.start_of(node), draft.end_of(node), "pass")
+            elif isinstance(node, ast.ImportFrom) and node.level and not self.source.name.startswith(REMOTE):
+                absolute = ast.ImportFrom(self.origin_of(node), node.names, 0)
+                yield Splice(draft.start_of(node), draft.end_of(node), ast.unparse(absolute))
+            elif owner is not None and isinstance(node, ast.Call) and ast.unparse(node) == "super()":
+                # The override stands for the stock method, so the next one is that of the stock class's base.
+                receiver = [*draft.node.args.posonlyargs, *draft.node.args.args][0].arg
+                text = f"super({self.free('stock')}.{owner.name}, {receiver})"
+                yield Splice(draft.start_of(node), draft.end_of(node), text)
+
+    def origin_of(self, node: ast.ImportFrom) -> str:
+        """The module after `from`, as a file of the package has to spell it."""
+        if self.source.name.startswith(REMOTE):
+            return "." * node.level + (node.module or "")
+        alias = node.names[0]
+        return self.source.imported_by(node)[alias.asname or alias.name].rpartition(".")[0]
+
+
+def _parsed(lines: list[str]) -> Draft:
+    return Draft.parse(lines, [0] * len(lines))

@@ -1,0 +1,111 @@
+"""Loads a package as its users will, and records what it does. Runs as a script, where `rewriter` cannot be imported.
+
+The rewriter calls `observe` on the original too, so that both go through the same steps.
+"""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else ()
+    return [tensor for item in items for tensor in tensors_in(item)]
+
+
+def replay(function: Callable[..., Any], calls: list[Arguments]) -> list[list[torch.Tensor]]:
+    results = []
+    with torch.no_grad():
+        for args, kwargs in copy.deepcopy(calls):
+            torch.manual_seed(0)
+            results.append([tensor.clone() for tensor in tensors_in(function(*args, **kwargs))])
+    return results
+
+
+def observe(model: Any, job: dict[str, Any]) -> dict[str, Any]:
+    """For each step, its result, or the error as text. The steps share the model's state, so their order matters."""
+    steps: dict[str, Callable[[], Any]] = {
+        "weights": lambda: {name: _checksum(tensor) for name, tensor in model.state_dict().items()},
+        "outputs": lambda: replay(model, job["calls"]),
+        "hidden states": lambda: replay(model, job["recorded"]),
+        "generate": lambda: replay(model.generate, job["prompts"]),
+    }
+    return {name: _attempt(step) for name, step in steps.items()}
+
+
+def _checksum(tensor: Any) -> int:
+    is_plain = isinstance(tensor, torch.Tensor) and tensor.numel() > 0
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) if is_plain else 0
+
+
+def _attempt(step: Callable[[], Any]) -> Any:
+    try:
+        return step()
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:240]
+
+
+class _TensorsOut(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        return tensors_in(self.model(*args, **kwargs))
+
+
+def _compiled(model: Any, calls: list[Arguments]) -> Any:
+    return replay(torch.compile(_TensorsOut(model), fullgraph=True, backend="eager"), calls)
+
+
+def _exported(model: Any, calls: list[Arguments]) -> Any:
+    """One program for each set of sizes would lose the state, so the rewriter passes calls of one size."""
+    with torch.no_grad():
+        program = torch.export.export(_TensorsOut(model), *copy.deepcopy(calls[0]))
+    return replay(program.module(), calls)
+
+
+TRACERS = {"compile": _compiled, "export": _exported}
+
+
+def _load(job: dict[str, Any], name: str) -> tuple[Any, dict[str, Any]]:
+    loader = getattr(importlib.import_module(job["module"]), name)
+    remote = {"trust_remote_code": True} if job["module"] == "transformers" else {}
+    model, info = loader.from_pretrained(job["folder"], output_loading_info=True, **remote)
+    if not type(model).__module__.endswith(job["entry"]):
+        raise RuntimeError(f"{name} gave {type(model)}, which is not the package's class")
+    return model.eval(), info
+
+
+def _run(job: dict[str, Any]) -> dict[str, Any]:
+    for name in job["loaders"][::-1]:
+        model, info = _load(job, name)
+    found = {"missing": sorted(map(str, [*info["missing_keys"], *info["mismatched_keys"]])), **observe(model, job)}
+    del model
+    for name, calls in job["traced"].items():
+        found[name] = _attempt(lambda: TRACERS[name](_load(job, job["loaders"][0])[0], calls))  # noqa: B023
+    return found
+
+
+def main(job_path: str, result_path: str) -> None:
+    sys.modules["rewriter"] = None  # type: ignore[assignment]
+    job = torch.load(job_path)
+    sys.path[:0] = job["path"]
+    torch.save(_attempt(lambda: _run(job)), result_path)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,50 @@
+"""What the user asked of `rewriter package`. Imports neither torch nor transformers."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import shlex
+import unicodedata
+from pathlib import Path
+
+from rewriter.engine.options import Options
+from rewriter.loading import ModelSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    spec: ModelSpec
+    options: Options = Options()
+    format: str = "hub"
+    weights: bool = True
+    targets: tuple[str, ...] = ("compile", "export")
+    inputs: str | None = None
+    timeout: float = 1800
+
+    @property
+    def name(self) -> str:
+        """The model's name as an identifier, which is also safe as the name of a folder or a distribution."""
+        path = Path(self.spec.name)
+        last = unicodedata.normalize("NFKD", path.resolve().name if path.name in ("", "..") else path.name)
+        return "_".join(["traceable", *re.findall("[a-z0-9]+", last.lower()[:80])])
+
+    @property
+    def command(self) -> str:
+        """The command that makes the package again, but for `-o`."""
+        spec, options = self.spec, self.options
+        words = ["rewriter", "package", f"./{spec.name}" if spec.name.startswith("-") else spec.name]
+        words += [word for key, value in spec.overrides.items() for word in ("--config", f"{key}={json.dumps(value)}")]
+        values = {
+            "--format": "" if self.format == "hub" else self.format,
+            "--target": options.target,
+            "--only": ",".join(options.only or ()),
+            "--skip": ",".join(options.skip),
+            "--inputs": self.inputs,
+        }
+        words += [word for option, value in values.items() if value for word in (option, value)]
+        flags = {"--tiny": spec.tiny, "--trust-remote-code": spec.trust_remote_code, "--unsafe": options.unsafe}
+        return shlex.join(
+            words + [flag for flag, is_set in (flags | {"--no-weights": not self.weights}).items() if is_set]
+        )

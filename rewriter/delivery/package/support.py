@@ -1,0 +1,96 @@
+"""Puts the rewritten classes and functions of this package in the place of the stock ones. From trace-rewriter.
+
+Nothing outside the package is changed, so other models in the process keep their stock code.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import transformers.modeling_utils
+
+_CLASSES: dict[type, type] = {}
+_FUNCTIONS: list[tuple[Any, Any]] = []
+
+# transformers answers these from the name or the text of a class's module. For a class that it takes for custom code
+# it skips checkpoint conversion, and loads wrong weights with no error.
+_ASKED_OF_THE_STOCK_CLASS = (
+    "is_custom_code",
+    "can_generate",
+    "_can_set_attn_implementation",
+    "_can_set_experts_implementation",
+)
+
+
+def replaces(cls: Any) -> Any:
+    """Marks a class whose first base is the stock class. Modules of that class get this one."""
+    stock = cls.stock_class = cls.__bases__[0]
+    _CLASSES[stock] = cls
+    for name in _ASKED_OF_THE_STOCK_CLASS:
+        if hasattr(stock, name):
+            setattr(cls, name, staticmethod(getattr(stock, name)))
+    return cls
+
+
+def redirect(original: Any, replacement: Any) -> None:
+    """Makes `rewritten` give `replacement` for `original`."""
+    _FUNCTIONS.append((getattr(original, "__func__", original), getattr(replacement, "__func__", replacement)))
+
+
+def rewritten(callee: Callable[..., Any]) -> Callable[..., Any]:
+    """The package's version of a function that comes from a table, an argument or a helper object, if it has one."""
+    function = callee.__func__ if isinstance(callee, types.MethodType) else callee
+    if isinstance(function, types.FunctionType):
+        for original, replacement in _FUNCTIONS:
+            if function is original:
+                is_method = isinstance(callee, types.MethodType)
+                return functools.partial(replacement, callee.__self__) if is_method else replacement  # type: ignore[attr-defined]
+    return callee
+
+
+class Traceable:
+    """The base of the classes that users load. The stock code builds the model, and its modules then change class."""
+
+    stock_class: Any
+
+    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        own, stock = type(self), self.stock_class
+        if Traceable in own.__bases__:  # A rewritten method must not run before `finish_init` has.
+            self.__class__ = stock
+        stock.__init__(self, config, *args, **kwargs)
+        _change_class(self, own)
+        for module in self.modules():
+            _change_class(module, _CLASSES.get(type(module), type(module)))
+        _finish(self)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+        # The model was built on the meta device, where no buffer can be added.
+        _finish(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
+
+
+def _change_class(module: Any, new: type) -> None:
+    old = type(module)
+    if new is old:
+        return
+    module.__class__ = new
+    # What `output_hidden_states` records is filed under the name of the class that was built.
+    recorded = getattr(transformers.modeling_utils, "_CAN_RECORD_REGISTRY", {})
+    if str(old) in recorded:
+        dict.__setitem__(recorded, str(new), dict.__getitem__(recorded, str(old)))
+    for name, value in list(vars(module).items()):
+        if isinstance(value, types.MethodType) and value.__self__ is module:
+            if value.__func__ is getattr(old, value.__name__, None):
+                vars(module)[name] = types.MethodType(getattr(new, value.__name__), module)
+
+
+def _finish(model: Any) -> None:
+    for module in model.modules():
+        cls = _CLASSES.get(getattr(type(module), "stock_class", type(None)))
+        if cls is not None and "finish_init" in vars(cls):
+            vars(cls)["finish_init"](module)
