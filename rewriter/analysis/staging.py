@@ -100,6 +100,7 @@ def refined(node: ast.expr, value: Value, facts: Facts) -> Value:
 
 def _operator(node: ast.Compare | ast.BinOp | ast.UnaryOp, value: Value, operands: list[Value]) -> Value:
     if value.may_be(Kind.CONTAINER):
+        value = join(value, container_of(HOST)) if any(Mark.LIST in side.marks for side in operands) else value
         return marked(value, _marks_of(operands, Mark.UNEVEN | Mark.LIST))
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
         return HOST if operands[-1].holds(Kind.HOST) or Mark.UNEVEN in operands[-1].marks else value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 
 from rewriter.analysis.readers import is_from_values
 from rewriter.analysis.values import ARRAYS, Kind, Mark
@@ -10,6 +11,7 @@ from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.values.sites import BLOCKED, candidates, excerpt, wrap
+from rewriter.transforms.values.windows import as_bounds
 
 _HEADS = "self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 
@@ -40,7 +42,10 @@ def value_lookup(subject: Subject) -> Outcomes:
             container, key = subject.value(node.value), subject.value(node.slice)
             is_python = container.may_be(Kind.CONTAINER) or container.only(Kind.STATIC | Kind.NONE)
             if is_python and not container.may_be(ARRAYS) and (is_from_values(key) or Mark.TEXT in key.marks):
-                yield from wrap(node, node.value, _reason(node))
+                ends = (node.slice.lower, node.slice.upper) if isinstance(node.slice, ast.Slice) else (None, None)
+                hints = [*as_bounds(subject, ends[0], None), *as_bounds(subject, None, ends[1])]
+                for edit in wrap(node, node.value, _reason(node)):
+                    yield dataclasses.replace(edit, changes=[*edit.changes, *hints])
         elif (site := subject.facts.calls[node]).name == "builtins.getattr":
             if any(Mark.TEXT in name.marks for name in site.args[1:2]):
                 yield from wrap(node, node.func, _reason(node))

@@ -205,7 +205,10 @@ def is_array(value: Any) -> bool:
 def torch_dtype(dtype: Any) -> torch.dtype:
     if isinstance(dtype, ArrayType):
         return dtype.dtype
-    name = dtype if isinstance(dtype, str) else f"{dtype.__name__}" if hasattr(dtype, "__name__") else dtype.name
+    if isinstance(dtype, str):
+        name = dtype
+    else:
+        name = dtype.name if isinstance(dtype, sys.modules["numpy"].dtype) else f"{dtype.__name__}"
     return getattr(torch, _DTYPE_NAMES.get(name, name))
 
 
