@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ Arm = Callable[..., Any]
 # its own lock, so constants about a result are filed here and travel as a ticket.
 _TICKETS: dict[str, str] = {}
 _LAST_TICKET = [""]
+_JAX_BRANCHES = itertools.count()
 
 
 class _Filed:
@@ -140,7 +142,8 @@ def _jax_arrays(environment: Any, tensors: Sequence[torch.Tensor]) -> list[Any]:
 
 def _jax_cond(environment: Any, taken: Any, if_true: Arm, if_false: Arm | None, operands: Sequence[Any]) -> Any:
     jax = sys.modules["jax"]
-    key = environment.get_and_rotate_prng_key()
+    # Rotating the key would leave a tracer in torchax's environment, and the next `jax.jit` would fail on it.
+    key = jax.random.fold_in(environment.prng_key, next(_JAX_BRANCHES))
     layouts: list[Any] = []
     shapes: list[Any] = []
 
