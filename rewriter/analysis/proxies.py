@@ -10,6 +10,8 @@ from rewriter.analysis.facts import CallSite
 from rewriter.analysis.values import SHAPE, STATIC, Kind, Value, container_of, join, join_all, map_parts
 
 TRAITS = contracts.STATIC_MEMBERS - {"training"}
+RANKS = words("dim ndim ndimension")
+TAKE_PYTHON_VALUES = ("numpy.", "torch.is_autocast", "torch.get_autocast", "torch.autocast", "torch.amp.")
 TRAIT_FUNCTIONS = words("torch.finfo torch.iinfo torch.is_floating_point torch.is_complex torch.promote_types")
 PROXIED_TYPES = words(
     "Tensor Parameter Size dtype device int float bool str tuple list Number Integral Sequence Iterable"
@@ -27,7 +29,7 @@ ALIASES = {
     "fx_is_tensor": "torch.is_tensor",
 }
 """The analysis reads each of these helpers as the function that it replaces."""
-ANSWERS = words("fx_bool fx_value fx_items fx_holds fx_rejects")
+ANSWERS = words("fx_bool fx_value fx_known fx_items fx_holds fx_rejects")
 """Helpers whose result is no proxy."""
 
 
@@ -40,7 +42,7 @@ def helper_result(site: CallSite, run: Callable[[Value, tuple[Value, ...]], Valu
         return STATIC.but(**{"true_under" if name == "fx_holds" else "false_under": frozenset(["fx"])})
     if name == "fx_bool":
         return STATIC
-    if name == "fx_value":
+    if name in ("fx_value", "fx_known"):
         return _answered(args[0])
     if name == "fx_not":
         return SHAPE

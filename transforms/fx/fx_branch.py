@@ -76,31 +76,26 @@ def _statement(subject: Subject, node: ast.If) -> Replace | None:
     values = [subject.value(end.value) for end in exits if end.value] + [after[n] for n in results if n in after]
     if not any(value.holds(ARRAYS | UNSURE | Kind.SHAPE) for value in values):
         return None
-    definitions: list[Any] = []
-    functions = [
-        _arm(subject, *arm, operands, results, definitions) for arm in zip(("if_true", "if_false"), arms, strict=True)
-    ]
+    shorts = [_as_expression(arm, results) for arm in arms]
+    operands = operands if None in shorts else []  # A lambda assigns nothing, so it can read them from outside.
+    functions: list[Any] = []
+    definitions = []
+    for name, arm, short in zip(("if_true", "if_false"), arms, shorts, strict=True):
+        if short is None:
+            functions.append(subject.fresh(name))
+            body = [Moved(arm, {}), *[statements("return {results}", results=results)] * bool(results)]
+            template = "def {name}({names}):\n    {body}"
+            definitions.append(statements(template, name=functions[-1], names=operands, body=body))
+        else:
+            functions.append(expression("lambda {names}: {arm}", names=operands, arm=short))
     chosen = call("{rt}.fx_choice", node.test, *functions, *[tuple_of(operands)] * bool(operands))
     last = statements("return {chosen}" if returns else "{results} = {chosen}", results=results, chosen=chosen)
     return Replace([node, *rest], [*definitions, last])
 
 
-def _arm(
-    subject: Subject, name: str, body: list[Any], operands: list[str], results: list[str], definitions: list[Any]
-) -> Any:
-    """A lambda where one expression says it all, else the name of a function that is added to `definitions`."""
-    only = body[0] if len(body) == 1 else None
-    if not body:
-        short: Any = results[0] if len(results) == 1 else tuple_of(results)
-    elif isinstance(only, ast.Return) or [ast.unparse(t) for t in getattr(only, "targets", ())] == results != []:
-        short = only.value if len(results) < 2 else None  # type: ignore[union-attr]
-    else:
-        short = None
-    if short is not None:
-        return expression("lambda {names}: {arm}", names=operands, arm=short)
-    name = subject.fresh(name)
-    ending = [statements("return {results}", results=results)] if results else []
-    definitions.append(
-        statements("def {name}({names}):\n    {body}", name=name, names=operands, body=[Moved(body, {}), *ending])
-    )
-    return name
+def _as_expression(arm: list[Any], results: list[str]) -> Any:
+    """What the arm gives, where one expression says it all."""
+    if not arm:
+        return results[0] if len(results) == 1 else tuple_of(results)
+    assigns_result = len(results) == 1 and [ast.unparse(t) for t in getattr(arm[0], "targets", ())] == results
+    return arm[0].value if len(arm) == 1 and (assigns_result or isinstance(arm[0], ast.Return)) else None

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from rewriter.analysis import contracts, proxies
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.libraries import is_in_place
-from rewriter.analysis.references import External
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 from rewriter.engine.code import Replace, call, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -91,9 +90,8 @@ def _call(subject: Subject, symbolic: Symbolic, site: CallSite, changed: set[str
         is_lazy = any(isinstance(argument, (ast.GeneratorExp, ast.Lambda)) for argument in arguments)
         if not is_lazy and any(symbolic.size(a) or subject.value(a).may_be(ARRAYS) for a in arguments):
             yield _wrapped(node.func, "fx_function", reason)
-    elif any(isinstance(target, External) and target.built for target in subject.value(node.func).references):
-        if isinstance(node.func, (ast.Name, ast.Call)):
-            yield _wrapped(node.func, "fx_function", "torch.fx has no name for a layer that `forward` builds.")
+    elif _may_be_loose_layer(subject, symbolic, node.func):
+        yield _wrapped(node.func, "fx_function", "torch.fx has no name for a layer that is not part of the model.")
     elif name.startswith("torch.") and not name.startswith(contracts.STATIC_PREFIXES):
         dispatches = any(symbolic.sure_proxy(a) and subject.value(a).only(ARRAYS | Kind.NONE) for a in arguments)
         if (dispatches and site.operation != "tensor") or (site.operation[:1].isupper() and name != "torch.Size"):
@@ -119,3 +117,28 @@ def _is_changed_later(subject: Subject, node: ast.Call, changed: set[str]) -> bo
     targets = getattr(subject.statement_of(node), "targets", ())
     is_named = any(getattr(target, "id", None) in changed for target in targets)
     return is_named or is_in_place(getattr(subject.parent(node), "attr", ""))
+
+
+def _may_be_loose_layer(subject: Subject, symbolic: Symbolic, callee: ast.expr) -> bool:
+    """A layer that `forward` builds, takes from a table that builds it, or finds in a global variable."""
+    value = subject.value(callee)
+    is_layer = any(
+        getattr(target, "is_module", False) or getattr(target, "built", False) for target in value.references
+    )
+    if isinstance(callee, ast.Subscript):
+        return (
+            isinstance(callee.value, ast.Name)
+            and _is_global(subject, callee.value)
+            and not subject.facts.callees.get(subject.parent(callee))
+        )
+    if isinstance(callee, ast.Name):
+        return is_layer and (_is_global(subject, callee) or symbolic.defined_as(callee, _is_call))
+    return is_layer and _is_call(callee)
+
+
+def _is_global(subject: Subject, name: ast.Name) -> bool:
+    return name.id not in subject.facts.before.get(subject.statement_of(name), ())
+
+
+def _is_call(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call)

@@ -3,12 +3,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from rewriter.analysis import contracts
+from rewriter.analysis import proxies
+from rewriter.analysis.facts import CallSite
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.fx.symbolic import FX, Symbolic
+from rewriter.transforms.fx.symbolic import FX, Symbolic, helper_name
 
 NOTE = "The example inputs give the answer. The graph checks it, and rejects inputs that would give another."
 _LAYER = "self.layer = nn.Linear(4, 4)"
@@ -34,9 +35,10 @@ def fx_question(subject: Subject) -> Outcomes:
         if symbolic.test(node):
             reason = "Python asks torch.fx for the truth of a value that it only records."
             yield Edit(node, reason, [Replace(node, call("{rt}.fx_bool", node))], NOTE)
-    for node in _asked_for_value(subject, symbolic):
-        reason = "Python asks torch.fx for a value that it only records."
-        yield Edit(node, reason, [Replace(node, call("{rt}.fx_value", node))], NOTE)
+    for helper, nodes in (("fx_value", _asked_for_value), ("fx_known", _handed_on)):
+        for node in nodes(subject, symbolic):
+            reason = "Python asks torch.fx for a value that it only records."
+            yield Edit(node, reason, [Replace(node, call(f"{{rt}}.{helper}", node))], NOTE)
 
 
 def _asked_for_truth(subject: Subject) -> Iterator[ast.expr]:
@@ -61,27 +63,37 @@ def _asked_for_value(subject: Subject, symbolic: Symbolic) -> Iterator[ast.expr]
         operands = [compare.left, *compare.comparators]
         if isinstance(compare.ops[0], (ast.Is, ast.IsNot)) and not any(isinstance(o, ast.Constant) for o in operands):
             yield from filter(symbolic.trait, operands)
-    for attribute in subject.find(ast.Attribute):
-        # Strings go into tables, messages and context managers, where no proxy can follow.
-        is_text = attribute.attr == "type" and symbolic.trait(attribute.value)
-        if is_text and getattr(getattr(subject.parent(attribute), "func", None), "attr", "") != "fx_value":
-            yield attribute
-    for result in subject.find(ast.Return):
-        if result.value is not None and _passes_for_static(subject, symbolic, result.value):
-            yield result.value
-    for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
-        arguments = [*site.node.args, *(keyword.value for keyword in site.node.keywords if keyword.arg)]
-        arguments = [argument for argument in arguments if not isinstance(argument, ast.Starred)]
+    for product in (node for node in subject.find(ast.BinOp) if isinstance(node.op, ast.Mult)):
+        for items, count in ((product.left, product.right), (product.right, product.left)):
+            if isinstance(items, (ast.List, ast.Tuple)) and symbolic.number(count):
+                yield count
+    for site, arguments in _calls(subject):
         if site.name == "builtins.range":
             yield from (a for a in arguments if symbolic.size(a) and not subject.value(a).may_be(ARRAYS))
-        elif site.name.startswith(("numpy.", "torch.is_autocast", "torch.get_autocast", "torch.autocast")):
+        elif site.name.startswith(proxies.TAKE_PYTHON_VALUES):
             yield from filter(symbolic.number, arguments)
-        elif site.node in subject.facts.callees:
-            yield from (argument for argument in arguments if _passes_for_static(subject, symbolic, argument))
 
 
-def _passes_for_static(subject: Subject, symbolic: Symbolic, node: ast.expr) -> bool:
-    """A rank, or a test of a dtype, on its way to a function whose own analysis takes it for a Python value."""
-    is_rank = getattr(getattr(node, "func", node), "attr", "") in contracts.words("dim ndim ndimension")
-    is_test = isinstance(node, ast.Compare) and subject.value(node).only(Kind.STATIC)
-    return (is_rank or is_test) and symbolic.number(node)
+def _calls(subject: Subject) -> Iterator[tuple[CallSite, list[ast.expr]]]:
+    for node in (node for node in subject.find(ast.Call) if node in subject.facts.calls):
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg)]
+        yield subject.facts.calls[node], [argument for argument in arguments if not isinstance(argument, ast.Starred)]
+
+
+def _handed_on(subject: Subject, symbolic: Symbolic) -> Iterator[ast.expr]:
+    """Ranks, tests of dtypes and names of devices, on their way to code that takes them for Python values."""
+    for attribute in subject.find(ast.Attribute):
+        if attribute.attr == "type" and symbolic.trait(attribute.value) and not helper_name(subject.parent(attribute)):
+            yield attribute
+    leaving = [node.value for node in subject.find(ast.Return) if node.value is not None]
+    leaving += [
+        node for site, arguments in _calls(subject) if site.node in subject.facts.callees for node in arguments
+    ]
+    for node in leaving:
+        is_rank = getattr(getattr(node, "func", node), "attr", "") in proxies.RANKS
+        if (
+            (is_rank or isinstance(node, ast.Compare))
+            and subject.value(node).only(Kind.STATIC)
+            and symbolic.number(node)
+        ):
+            yield node

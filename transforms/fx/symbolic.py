@@ -51,7 +51,7 @@ class Symbolic:
         elif isinstance(target, ast.Name) and value is not None:
             self._definitions[target.id].append(value)
 
-    def _defined_as(self, node: ast.expr, test: Any) -> bool:
+    def defined_as(self, node: ast.expr, test: Any) -> bool:
         key = (getattr(node, "id", ""), test)
         if key in self._open:
             return False
@@ -75,7 +75,7 @@ class Symbolic:
         if isinstance(node, ast.Name):
             is_passed = node.id not in assigned_names(self.subject.node.body) and self.subject.value(node).kind
             named = any(word in node.id.split("_") for word in ("dtype", "device")) and not node.id.endswith("_type")
-            return bool(is_passed and named) or self._defined_as(node, self.trait)
+            return bool(is_passed and named) or self.defined_as(node, self.trait)
         if isinstance(node, ast.Attribute):
             return (node.attr in proxies.TRAITS and self.tensor(node.value)) or self.trait(node.value)
         if isinstance(node, ast.Call):
@@ -108,7 +108,7 @@ class Symbolic:
             return self.number(node.left) or self.number(node.right)
         if value.holds(Kind.SHAPE | Kind.HOST) or self.trait(node):
             return True
-        return self._defined_as(node, self.number)
+        return self.defined_as(node, self.number)
 
     def size(self, node: ast.expr) -> bool:
         """Like `number`, at a place that takes sizes, where a value of unknown origin is likely to be one."""
@@ -143,4 +143,4 @@ class Symbolic:
             return site.operation in contracts.SEQUENCE_RESULTS and any(v.may_be(ARRAYS | UNSURE) for v in site.inputs)
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
             return self.sequence(node.value)
-        return self._defined_as(node, self.sequence)
+        return self.defined_as(node, self.sequence)

@@ -14,6 +14,7 @@ import torch
 from rewriter import runtime
 from rewriter.delivery.live.cloning import ORIGINAL, Cloner
 from rewriter.delivery.live.fx_entry import entry
+from rewriter.delivery.live.fx_hooks import rebind_hooks
 from rewriter.delivery.live.plan import Plan, address_of, at_address, plan_from_json
 from rewriter.errors import RewriteWarning
 
@@ -97,6 +98,7 @@ def new_instance(cls: Any, plan: Plan) -> Any:
 
 def _rebind_methods(module: torch.nn.Module, replace: Callable[[Any], Any]) -> None:
     """An instance may hold bound methods, as accelerate's hooks hold the `forward` that they wrap."""
+    rebind_hooks(module, replace)
     for name, value in list(vars(module).items()):
         if isinstance(value, types.MethodType) and (function := replace(value.__func__)) is not value.__func__:
             vars(module)[name] = types.MethodType(function, value.__self__)

@@ -13,6 +13,8 @@ import torch
 from rewriter.analysis.facts import Callee
 from rewriter.analysis.live_world import analyse_model
 from rewriter.analysis.program import Evidence
+from rewriter.analysis.references import Function
+from rewriter.delivery.live.fx_hooks import hooks_in
 from rewriter.delivery.live.plan import FunctionPlan, Plan, address_of, function_key
 from rewriter.engine.driver import Outcome, rewrite_program, runtime_alias
 from rewriter.engine.options import Options
@@ -24,6 +26,10 @@ from rewriter.sources.module import SourceFunction
 def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Options) -> tuple[Plan, set[str]]:
     """The plan, and the files that it rests on."""
     program, world = analyse_model(model, evidence)
+    for hook in hooks_in(model) if options.target == "fx" else ():
+        for function in (target for target in world.value_of(hook).references if isinstance(target, Function)):
+            program.add_root(function, takes_inputs=False)
+            program.settle()
     outcomes = list(rewrite_program(program, options))
     cloned = {outcome.unit.source for outcome in outcomes if outcome.is_edited}
     while more := {o.unit.source for o in outcomes if o.unit.source not in cloned and any(_calls_into(o, cloned))}:

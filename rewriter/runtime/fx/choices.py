@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from rewriter.runtime.fx.questions import fx_bool
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_recorded
+from rewriter.runtime.fx.specimens import fx_specimen
 from rewriter.runtime.structure import Untraceable
 
 
@@ -57,9 +59,16 @@ def _fx_both(test: Any, arms: Sequence[Callable[..., Any]], operands: Sequence[A
     _fx_erase([*bodies[0], *bodies[1]])
     arguments = (test, *[_fx_attached(tracer, graph) for graph in graphs], *map(tracer.proxy, inputs))
     chosen = tracer.create_proxy("call_function", fx_run_arm, arguments, {})
+    if hasattr(type(chosen), "install_metadata"):  # The tracer of transformers 4 keeps an example in each proxy.
+        with contextlib.suppress(Untraceable):
+            chosen.install_metadata(pytree.tree_map_only(torch.Tensor, _fx_on_meta, fx_specimen(chosen)))
     for position, index in enumerate(open_ends):
         leaves[0][index] = chosen[position]
     return pytree.tree_unflatten(leaves[0], layouts[0])
+
+
+def _fx_on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _fx_differ(first: Any, second: Any) -> bool:

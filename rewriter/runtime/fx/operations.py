@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import types
 from collections.abc import Callable
@@ -62,20 +63,30 @@ def fx_function(function: Any, always: bool = False) -> Any:
     """`function`, made to record its calls on proxies. With `always`, all calls: its result is no constant."""
     if not fx_is_running():
         return function
+    home = (getattr(function, "__module__", None) or "").partition(".")[0]
+    if not isinstance(function, torch.nn.Module) and home not in ("torch", "builtins"):
+        return function  # The model's own code is traced through, and never hidden in a node.
 
     def fx_call(*args: Any, **kwargs: Any) -> Any:
         tracer = fx_running_tracer() if always else fx_tracer_in(args, kwargs)
-        if tracer is None:
+        if tracer is None or (function is len and not fx_is_proxy(args[0])):
             return function(*args, **kwargs)
         if isinstance(function, torch.nn.Module):  # torch.fx has no name for a layer that is built on the way.
             is_known = any(function is module for module in tracer.root.modules())
-            return function(*args, **kwargs) if is_known else function.forward(*args, **kwargs)
+            return function(*args, **kwargs) if is_known else _fx_body(function)(*args, **kwargs)
         # A tracer may have put a wrapper of its own in the function's place.
         inner = getattr(function, "__wrapped__", None)
         target = inner if isinstance(inner, (types.BuiltinFunctionType, type)) else function
         return tracer.create_proxy("call_function", target, args, kwargs)
 
     return fx_call
+
+
+def _fx_body(layer: Any) -> Any:
+    """The `kernels` package turns a function into a layer, which calls a second layer that the model hides too."""
+    if getattr(type(layer).forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
+        return inspect.getclosurevars(type(layer).forward).nonlocals.get("func", layer.forward)
+    return layer.forward
 
 
 def fx_operand(value: Any) -> Any:

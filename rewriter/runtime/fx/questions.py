@@ -62,6 +62,14 @@ def fx_value(value: Any) -> Any:
     return _fx_kept(value, answer)
 
 
+def fx_known(value: Any) -> Any:
+    """Like `fx_value`, where a proxy may yet do: without example inputs it stays one."""
+    try:
+        return fx_value(value)
+    except Untraceable:
+        return value
+
+
 def fx_bool(test: Any) -> bool:
     """`bool(test)`."""
     if not fx_is_proxy(test):
