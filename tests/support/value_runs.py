@@ -4,16 +4,19 @@ import contextlib
 import copy
 import importlib.util
 import inspect
+import json
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import torch
+from support.value_programs import MODULE, PROGRAMS, inputs
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rewriter
 from rewriter.runtime.staging import dispatch
-from support.value_programs import MODULE, inputs
 
 
 def build(name, body, folder):
@@ -103,3 +106,11 @@ def _under_jax(model):
     weights, function = import_torchax().extract_jax(model)
     jitted = jax.jit(function)
     return lambda *call: [torch.from_numpy(np.array(a)) for a in flat(jitted(weights, tuple(t.numpy() for t in call)))]
+
+
+if __name__ == "__main__":  # Importing torchax breaks torch.compile, so JAX needs a process of its own.
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:]:
+            original = build(name, PROGRAMS[name], Path(folder))
+            assert_same(original, traced("jax", rewritten(original)), check_dtype=False)
+    print(json.dumps(sys.argv[1:]))

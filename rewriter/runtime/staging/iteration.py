@@ -1,4 +1,4 @@
-"""Loops and comprehensions over sequences whose length depends on data: unrolled to the capacity, each turn guarded."""
+"""Loops and comprehensions over sequences of data-dependent length: unrolled to the capacity, each turn guarded."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ class SliceLength(Number):
 
 
 class Padded(Operand):
-    """`data` holds the values first and zeros after them. `counts` has each axis's real size, or `None` if static.
+    """`data` holds the values, then zeros. `counts` has each axis's real size, or `None` if that is static.
 
     `origin` is `(base, key)` for what eager code holds as the view `base[key]`, and `()` where it cannot be written back.
     `members` is set on ascending, distinct integers: the mask of those present if it is known, else `True`.

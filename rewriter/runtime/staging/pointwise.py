@@ -22,15 +22,16 @@ from rewriter.runtime.tracers import under_jax
 
 # Every operand of these may be a tensor in place of a number.
 _ARITHMETIC = """add sub subtract mul multiply radd rsub rmul eq ne lt le gt ge greater greater_equal less less_equal
-    not_equal and or xor bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor lshift
-    rshift maximum minimum fmax fmin clamp clip clamp_min clamp_max where masked_fill lerp copysign""".split()
+    not_equal and or xor bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor lshift rshift maximum
+    minimum fmax fmin clamp clip clamp_min clamp_max where masked_fill lerp copysign""".split()
 # Zero is outside the domain of these, so the pads are given ones.
-_DIVISIONS = """div divide true_divide truediv rdiv rtruediv floordiv rfloordiv floor_divide mod rmod remainder fmod pow
-    rpow atan2 xlogy hypot logaddexp addcdiv""".split()
-_UNARY = """abs absolute neg negative pos sign sgn invert bitwise_not logical_not exp exp2 expm1 log log2 log10 log1p sqrt
-    rsqrt square reciprocal sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv logit sigmoid
-    floor ceil round trunc frac isnan isinf isfinite isneginf isposinf isclose nan_to_num relu relu6 gelu silu mish elu
-    selu celu leaky_relu softplus softsign hardtanh hardswish hardsigmoid log_sigmoid logsigmoid threshold addcmul""".split()
+_DIVISIONS = """div divide true_divide truediv rdiv rtruediv floordiv rfloordiv floor_divide mod rmod remainder fmod
+    pow rpow atan2 xlogy hypot logaddexp addcdiv""".split()
+_UNARY = """abs absolute neg negative pos sign sgn invert bitwise_not logical_not exp exp2 expm1 log log2 log10 log1p
+    sqrt rsqrt square reciprocal sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv logit
+    sigmoid floor ceil round trunc frac isnan isinf isfinite isneginf isposinf isclose nan_to_num relu relu6 gelu silu
+    mish elu selu celu leaky_relu softplus softsign hardtanh hardswish hardsigmoid log_sigmoid logsigmoid threshold
+    addcmul""".split()
 _CASTS = "to type float double half bfloat16 long int short bool byte cpu cuda clone detach contiguous".split()
 _BOUNDS = ("clamp", "clip")
 _SETTINGS = ("alpha", "rounding_mode", "out")

@@ -1,4 +1,4 @@
-"""Sizes of real tensors that depend on data, as `Number`s: Python cannot branch on the tracer's own symbols for them."""
+"""Data-dependent sizes of real tensors, as `Number`s: Python cannot branch on the tracer's own symbols."""
 
 from __future__ import annotations
 

@@ -35,8 +35,8 @@ from rewriter.runtime.structure import Untraceable
 from rewriter.runtime.tracers import under_jax
 
 # Each place along the axis depends on that place alone, so these can run later, at any capacity.
-_LOCAL = """to type float double half bfloat16 long int bool clone detach contiguous type_as unsqueeze transpose permute
-    expand getitem embedding linear layer_norm one_hot dropout""".split()
+_LOCAL = """to type float double half bfloat16 long int bool clone detach contiguous type_as unsqueeze transpose
+    permute expand getitem embedding linear layer_norm one_hot dropout""".split()
 _MAX_COST = 64
 _PROBE = 2
 
