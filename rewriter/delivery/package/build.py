@@ -15,6 +15,8 @@ import transformers
 
 import rewriter
 from rewriter.checker.call_files import load_calls
+from rewriter.checker.calls import Call
+from rewriter.checker.plan.subject import Subject, study
 from rewriter.delivery.package import folder
 from rewriter.delivery.package.checking import Location, Result, check_package
 from rewriter.delivery.package.checkpoint import Checkpoint, gather
@@ -45,17 +47,24 @@ def build_package(request: Request, destination: Path, notify: Callable[[str], N
             raise UsageError(f"{request.spec.name!r} is a package already: name the model that it was made from")
         checkpoint = gather(request.spec, model, scratch, notify)
         notify("rewriting")
-        autos = auto_classes(model)
-        code = write_code(model, list(dict.fromkeys(autos.values())), request.options, request.command)
+        autos, subject = auto_classes(model), _studied(model, given)
+        code = write_code(model, subject.base, list(dict.fromkeys(autos.values())), request.options, request.command)
         layout = _for_hub if request.format == "hub" else _for_pip
         files, location = layout(request, code, checkpoint, autos, scratch / "check")
         notify("checking the package in a fresh process")
-        results = check_package(model, location, given, request.targets, scratch, request.timeout)
+        results = check_package(subject, location, request.targets, scratch, request.timeout)
         values = _template_values(request, code, checkpoint, autos, results)
         files["README.md"] = render("README.md", usage=render("usage.py", **values), **values).encode()
         files[folder.MANIFEST] = render("manifest.json", files=_listing(files), **values).encode()
         folder.replace(destination, files, scratch)
     return Package(values["report"], results, render("usage.py", **values | {"folder": str(destination)}))
+
+
+def _studied(model: Any, given: list[Call] | None) -> Subject:
+    try:
+        return study(model, model, given)
+    except UsageError as error:
+        raise UsageError(str(error).replace("pass calls", "pass --inputs")) from error
 
 
 def _for_hub(

@@ -14,7 +14,7 @@ import torch
 
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import FULL, HALF, TRACED, Tolerance, compare, leaves_of
-from rewriter.checker.plan.subject import SLOW, Subject, study
+from rewriter.checker.plan.subject import SLOW, Subject
 from rewriter.checker.plan.traced_calls import traced_calls
 from rewriter.delivery.package import probe
 from rewriter.delivery.package.code import ENTRY
@@ -44,11 +44,10 @@ class Result:
 
 
 def check_package(
-    model: Any, location: Location, given: list[Call] | None, targets: Sequence[str], scratch: Path, timeout: float
+    subject: Subject, location: Location, targets: Sequence[str], scratch: Path, timeout: float
 ) -> list[Result]:
     """Raises `MismatchError` unless the package loads and agrees in eager mode. A tracer's failure is a result."""
-    subject = study(model, model, given)
-    calls = traced_calls(subject, brief=subject.cost > SLOW)
+    model, calls = subject.original, traced_calls(subject, brief=subject.cost > SLOW)
     sizes = [repr(call.map(lambda tensor: tuple(tensor.shape))) for call in calls]
     traced = {"compile": calls, "export": [call for call, size in zip(calls, sizes, strict=True) if size == sizes[0]]}
     job = {
@@ -70,6 +69,8 @@ def check_package(
         for name, expected in probe.observe(clone(model, share_weights=True), job).items():
             if expected and not isinstance(expected, str):
                 results.append(_judged(name, expected, found[name], HALF.get(subject.precision, FULL)))
+            elif name == "outputs":
+                raise MismatchError(f"the original fails on the inputs of the check: {expected}")
         if fault := next((result for result in results if not result.passed), None):
             raise MismatchError(f"the package differs from the original in its {fault.name}: {fault.detail}")
         for name in targets:

@@ -11,10 +11,12 @@ from typing import Any
 import transformers
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from rewriter.checker.calls import Call
 from rewriter.delivery.bundling import bundle
 from rewriter.delivery.live.planning import make_plan
 from rewriter.delivery.package.contents import Contents, Excerpt
 from rewriter.delivery.package.copying import REMOTE
+from rewriter.delivery.package.hooks import hook_setups
 from rewriter.delivery.package.overlay import RUNTIME, SUPPORT, licence_header, public_name, write_overlay
 from rewriter.delivery.package.rendering import render
 from rewriter.engine.options import Options
@@ -39,10 +41,10 @@ class Code:
     """The SHA-256 of each stock file that something was taken from, by a path that is the same on every machine."""
 
 
-def write_code(model: Any, entries: list[type], options: Options, command: str) -> Code:
-    """`command` makes the package again."""
+def write_code(model: Any, call: Call, entries: list[type], options: Options, command: str) -> Code:
+    """`call` is an ordinary one, and `command` makes the package again."""
     plan, _ = make_plan(model, None, options)
-    contents = Contents(model, entries, plan)
+    contents = Contents(model, entries, plan, hook_setups(model, call))
     excerpts = [found for _, found in sorted(contents.excerpts.items()) if found.functions or found.classes]
     files = _own_files([type(model.config), *entries])
     stems = _stems(excerpts, {ENTRY, RUNTIME, SUPPORT, "__init__", *(Path(name).stem for name in files)})

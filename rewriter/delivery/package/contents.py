@@ -8,7 +8,7 @@ import functools
 import linecache
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -61,8 +61,8 @@ class Excerpt:
 
 
 class Contents:
-    def __init__(self, model: torch.nn.Module, entries: Iterable[type], plan: Plan) -> None:
-        """`entries` are the classes that users load. Each gets a class in the package, edited or not."""
+    def __init__(self, model: torch.nn.Module, entries: list[type], plan: Plan, extra: dict[type, str]) -> None:
+        """Each of `entries` gets a class in the package, edited or not. `extra` adds to the plan's setups."""
         self.excerpts: dict[str, Excerpt] = {}
         self.homes: dict[Any, tuple[Excerpt, str]] = {}
         """For each module-level function that is carried, where it is and its name."""
@@ -76,6 +76,7 @@ class Contents:
                 if self._replaces(function_in(member)) and not self._add_member(base, name):
                     self._add_gap(function_in(member))
         setups = {at_address(address): tuple(text for text, _ in found) for address, found in plan.setups.items()}
+        setups |= {cls: (*setups.get(cls, ()), text) for cls, text in extra.items()}
         for cls in built:
             if cls in entries or cls in setups or self.overlays_of(cls):
                 if (excerpt := self._class_excerpt(cls)) is not None:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import ast
 import collections
 import functools
+import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rewriter.delivery.live.plan import FunctionPlan
 from rewriter.delivery.package.contents import Contents, Excerpt
 from rewriter.delivery.package.scopes import global_names
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.driver import runtime_alias
+from rewriter.engine.formatting import formatted
 from rewriter.sources.module import definitions_in, flat_statements
 
+WIDTH = 119
 REMOTE = "transformers_modules."
 """The package under which transformers imports the code that comes with a checkpoint."""
 
@@ -60,12 +63,14 @@ class Copier:
                     edited.append((source.first_line, end))
         for start, last in edited[::-1]:
             lines[start - first : last - first + 1] = self._redirected(self.excerpt.plans[start])
-        return self.relinked(lines, owner)
+        return self.relinked(lines, owner, self.source.lines[first - 1 : node.end_lineno])
 
-    def relinked(self, lines: list[str], owner: ast.ClassDef | None = None) -> list[str]:
+    def relinked(self, lines: list[str], owner: ast.ClassDef | None = None, tidy: Sequence[str] = ()) -> list[str]:
+        """`tidy` is a function whose lines are never wrapped again."""
         draft = _parsed(lines)
         draft = draft.spliced(list(self._without_documenters(draft)))
-        return draft.spliced([*self._names(draft, owner), *self._statements(draft, owner)]).own_lines
+        draft = draft.spliced([*self._names(draft, owner), *self._statements(draft, owner)])
+        return formatted(draft, _parsed(list(tidy or lines)), WIDTH).own_lines
 
     def _redirected(self, plan: FunctionPlan) -> list[str]:
         draft, splices = _parsed(plan.text.split("\n")[1:-1]), []
@@ -120,7 +125,14 @@ class Copier:
         """Whether an import gives what the stock function would find, on any machine and at any time."""
         value = vars(self.excerpt.module).get(name)
         is_overridden = self._is_carried(value) or any(value is cls for cls in self.excerpt.classes)
-        return self._bindings.get(name) == {"always"} and name in vars(self.excerpt.module) and not is_overridden
+        # A library that may run without torch imports it under a condition, which holds wherever a model runs.
+        is_torch = isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] == "torch"
+        return (
+            is_torch
+            or self._bindings.get(name) == {"always"}
+            and name in vars(self.excerpt.module)
+            and not is_overridden
+        )
 
     @functools.cached_property
     def _bindings(self) -> dict[str, set[str]]:
@@ -142,6 +154,8 @@ class Copier:
             elif isinstance(node, ast.ImportFrom) and node.level and not self.source.name.startswith(REMOTE):
                 absolute = ast.ImportFrom(self.origin_of(node), node.names, 0)
                 yield Splice(draft.start_of(node), draft.end_of(node), ast.unparse(absolute))
+            elif isinstance(node, (ast.Import, ast.ImportFrom)) and _is_optional(node):
+                yield from _guarded(draft, node)
             elif owner is not None and isinstance(node, ast.Call) and ast.unparse(node) == "super()":
                 # The override stands for the stock method, so the next one is that of the stock class's base.
                 receiver = [*draft.node.args.posonlyargs, *draft.node.args.args][0].arg
@@ -154,6 +168,21 @@ class Copier:
             return "." * node.level + (node.module or "")
         alias = node.names[0]
         return self.source.imported_by(node)[alias.asname or alias.name].rpartition(".")[0]
+
+
+def _is_optional(node: ast.Import | ast.ImportFrom) -> bool:
+    names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+    packages = {name.partition(".")[0] for name in names} - {"torch", "transformers", *sys.stdlib_module_names}
+    return bool(packages) and not getattr(node, "level", 0)
+
+
+def _guarded(draft: Draft, node: ast.stmt) -> Iterator[Splice]:
+    """transformers refuses a file from the Hub that names a missing package outside `try`, used or not."""
+    indent, inner = draft.indent_at(node.lineno), draft.indent_at(node.lineno) + draft.indent_unit
+    rest = draft.lines[(node.end_lineno or 0) - 1][draft.end_of(node)[1] :].lstrip()
+    if node.col_offset == len(indent) and not rest.startswith(";") and not isinstance(draft.parents[node], ast.Try):
+        text = f"try:\n{inner}{ast.unparse(node)}\n{indent}except ImportError:\n{inner}raise"
+        yield Splice(draft.start_of(node), draft.end_of(node), text)
 
 
 def _parsed(lines: list[str]) -> Draft:

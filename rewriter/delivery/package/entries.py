@@ -9,6 +9,8 @@ import transformers
 
 from rewriter.delivery.package.copying import REMOTE
 
+_GENERAL = ("AutoModelWithLMHead", "AutoModelForPreTraining", "AutoModelForMultimodalLM", "AutoModelForVision2Seq")
+
 
 def auto_classes(model: Any) -> dict[str, type]:
     """By the name of an Auto class: the model's own class, and that of its base model."""
@@ -43,4 +45,4 @@ def _known_to_library(config: Any, offered: list[type]) -> dict[str, type]:
 def usual_loader(autos: dict[str, type]) -> str:
     """Several Auto classes may give the model's own class. The most general ones make the worst examples."""
     own = [auto for auto, cls in autos.items() if cls is next(iter(autos.values()))]
-    return min(own, key=lambda auto: auto in ("AutoModelWithLMHead", "AutoModelForPreTraining"))
+    return min(own, key=lambda auto: auto in _GENERAL)

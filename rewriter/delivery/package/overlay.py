@@ -7,16 +7,18 @@ import collections
 import itertools
 import sys
 import textwrap
+import types
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import torch
+
 from rewriter.analysis.live_world import wrapped_chain
 from rewriter.delivery.package.contents import ClassExcerpt, Contents, Excerpt, definitions_of, function_in
-from rewriter.delivery.package.copying import REMOTE, Copier
+from rewriter.delivery.package.copying import REMOTE, WIDTH, Copier
 from rewriter.sources.module import SourceModule
 
 RUNTIME, SUPPORT = "trace_runtime", "trace_support"
-_WIDTH = 119
 _NOTICE = "# Modified by trace-rewriter, so that the model can be traced."
 
 
@@ -35,10 +37,13 @@ def write_overlay(excerpt: Excerpt, contents: Contents, stems: Mapping[str, str]
     if excerpt.targets:
         redirect, stock = copier.support("redirect"), copier.free("stock")
         body.append("\n".join(f"{redirect}({stock}.{name}, {name})" for name in sorted(excerpt.targets)))
+    uses_stock = any(f"{copier.free('stock')}." in block for block in body)
     name = public_name(excerpt.source.name)
     docstring = f'"""What differs from `{name}`. All else is used as it is there."""'
     head = "\n".join([*licence_header(excerpt.source), docstring])
-    return Overlay("\n\n\n".join(["\n\n".join([head, *_imports(copier, stems)]), *body]) + "\n", copier.helpers)
+    return Overlay(
+        "\n\n\n".join(["\n\n".join([head, *_imports(copier, stems, uses_stock)]), *body]) + "\n", copier.helpers
+    )
 
 
 def public_name(module: str) -> str:
@@ -75,7 +80,7 @@ def _class(copier: Copier, cls: type, found: ClassExcerpt) -> list[str]:
     indent = copier.source.lines[node.body[0].lineno - 1][: node.body[0].col_offset] if methods else "    "
     if found.setup:
         statements = textwrap.indent("\n".join(found.setup), indent * 2).split("\n")
-        methods.insert(0, copier.relinked([f"{indent}def finish_init(self):", *statements]))
+        methods.insert(0, copier.relinked([f"{indent}def finish_init(self):", *statements], tidy=["def _(): pass"]))
     decorators = [f"@{copier.support('replaces')}"] if found.is_built else []
     decorators += _wrapping_decorators(copier, cls, found)
     body = [line for method in methods for line in ("", *method)][1:] or [f"{indent}pass"]
@@ -91,7 +96,7 @@ def _wrapping_decorators(copier: Copier, cls: type, found: ClassExcerpt) -> Iter
             yield from copier.relinked([f"@{ast.unparse(decorator)}", "def _(): pass"])[:-1]
 
 
-def _imports(copier: Copier, stems: Mapping[str, str]) -> list[str]:
+def _imports(copier: Copier, stems: Mapping[str, str], uses_stock: bool) -> list[str]:
     """In groups: the future, the standard library, other libraries, and the package itself."""
     source, wanted = copier.source, set(copier.from_stock)
     plain: set[str] = set()
@@ -108,11 +113,15 @@ def _imports(copier: Copier, stems: Mapping[str, str]) -> list[str]:
                 plain.add(f"import {ast.unparse(alias)}")
     own = "." * source.name.startswith(REMOTE) + public_name(source.name)
     for name in wanted:
-        names[own].add(name) if name in vars(copier.excerpt.module) else plain.add(f"import {name}")
+        value = vars(copier.excerpt.module).get(name, torch)
+        if isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] == "torch":
+            plain.add(f"import {_aliased(value.__name__, name)}")
+        else:
+            names[own].add(name)
     parent, dot, last = own.rpartition(".")
-    if dot:
+    if uses_stock and dot:
         names[parent or "."].add(f"{last} as {copier.free('stock')}")
-    else:
+    elif uses_stock:
         plain.add(f"import {own} as {copier.free('stock')}")
     for bound, (home, name) in copier.from_package.items():
         if home is not copier.excerpt:
@@ -132,7 +141,7 @@ def _aliased(name: str, alias: str) -> str:
 
 def _from_import(origin: str, names: list[str]) -> str:
     line = f"from {origin} import {', '.join(names)}"
-    return line if len(line) <= _WIDTH else "\n".join([f"from {origin} import (", *(f"    {n}," for n in names), ")"])
+    return line if len(line) <= WIDTH else "\n".join([f"from {origin} import (", *(f"    {n}," for n in names), ")"])
 
 
 def _section(line: str) -> int:

@@ -9,6 +9,7 @@ import copy
 import importlib
 import sys
 import traceback
+import types
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -40,7 +41,7 @@ def observe(model: Any, job: dict[str, Any]) -> dict[str, Any]:
         "weights": lambda: {name: _checksum(tensor) for name, tensor in model.state_dict().items()},
         "outputs": lambda: replay(model, job["calls"]),
         "hidden states": lambda: replay(model, job["recorded"]),
-        "generate": lambda: replay(model.generate, job["prompts"]),
+        "generate": lambda: job["prompts"] and replay(model.generate, job["prompts"]),
     }
     return {name: _attempt(step) for name, step in steps.items()}
 
@@ -54,7 +55,8 @@ def _attempt(step: Callable[[], Any]) -> Any:
     try:
         return step()
     except Exception as error:
-        traceback.print_exc()
+        if __name__ == "__main__":
+            traceback.print_exc()
         return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:240]
 
 
@@ -87,10 +89,46 @@ def _load(job: dict[str, Any], name: str) -> tuple[Any, dict[str, Any]]:
     model, info = loader.from_pretrained(job["folder"], output_loading_info=True, **remote)
     if not type(model).__module__.endswith(job["entry"]):
         raise RuntimeError(f"{name} gave {type(model)}, which is not the package's class")
+    _compare_wrappers(model)
     return model.eval(), info
 
 
+def _compare_wrappers(model: Any) -> None:
+    """An override gets the decorators that the source shows. It would lack a wrapper that was added in another way."""
+    package = type(model).__module__.rpartition(".")[0]
+    classes = dict.fromkeys(base for module in model.modules() for base in type(module).__mro__[:-1])
+    for cls in (c for c in classes if c.__module__.startswith(package) and c.__bases__[0].__name__ == c.__name__):
+        for name, member in vars(cls).items():
+            if isinstance(member, types.FunctionType) and name != "__init__":
+                if lost := _wrappers(vars(cls.__bases__[0]).get(name)) - _reached_from(member, 12):
+                    raise RuntimeError(f"{cls.__name__}.{name} has lost its wrapper {min(lost)}")
+
+
+def _wrappers(function: Any) -> set[str]:
+    if not (isinstance(function, types.FunctionType) and hasattr(function, "__wrapped__")):
+        return set()
+    return {function.__code__.co_qualname} | _wrappers(function.__wrapped__)
+
+
+def _reached_from(function: Any, depth: int) -> set[str]:
+    """`functools.wraps` hides a wrapper that stands right below it, which then shows only in a closure."""
+    if not (isinstance(function, types.FunctionType) and depth):
+        return set()
+    held = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    return {function.__code__.co_qualname}.union(*(_reached_from(inner, depth - 1) for inner in held))
+
+
+def _check_imports(entry: str) -> None:
+    """From a folder transformers checks the imports of one file, and from the Hub those of every file."""
+    from transformers.dynamic_module_utils import check_imports, get_relative_import_files
+
+    for path in get_relative_import_files(entry):
+        check_imports(path)
+
+
 def _run(job: dict[str, Any]) -> dict[str, Any]:
+    if job["module"] == "transformers":
+        _check_imports(f"{job['folder']}/{job['entry']}.py")
     for name in job["loaders"][::-1]:
         model, info = _load(job, name)
     found = {"missing": sorted(map(str, [*info["missing_keys"], *info["mismatched_keys"]])), **observe(model, job)}

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 
-def render(name: str, **values: Any) -> str:
+def render(name: str, /, **values: Any) -> str:
     template = importlib.resources.files("rewriter.templates").joinpath(f"package/{name}.j2").read_text("utf-8")
     return _environment().from_string(template).render(values)
 

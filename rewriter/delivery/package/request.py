@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import re
 import shlex
 import unicodedata
@@ -45,6 +46,14 @@ class Request:
         }
         words += [word for option, value in values.items() if value for word in (option, value)]
         flags = {"--tiny": spec.tiny, "--trust-remote-code": spec.trust_remote_code, "--unsafe": options.unsafe}
-        return shlex.join(
-            words + [flag for flag, is_set in (flags | {"--no-weights": not self.weights}).items() if is_set]
-        )
+        words += [flag for flag, is_set in (flags | {"--no-weights": not self.weights}).items() if is_set]
+        return " ".join(map(_shell_word, words))
+
+
+def _shell_word(word: str) -> str:
+    """Always on one line."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return (
+        "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
+    )
