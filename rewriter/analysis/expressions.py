@@ -26,6 +26,7 @@ from rewriter.analysis.values import (
     UNSURE,
     Kind,
     Mark,
+    Mark,
     Place,
     Value,
     choose,
@@ -129,6 +130,7 @@ class Evaluator:
             is_bare = isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))
             presence = is_bare and value.may_be(Kind.NONE | Kind.CONTAINER) and not value.may_be(Kind.HOST)
             sure = (value.may_be(DATA) and not presence) or (value.may_be(UNSURE | DATA) and self._seen_tested(node))
+            sure = sure or Mark.UNEVEN in value.marks
             guess = not sure and value.may_be(Kind.INPUT) and not presence
             decided = sure or guess
         if decided and "compile" in self.path.excluded:

@@ -280,7 +280,7 @@ def _is_ragged(site: CallSite, operation: str, facts: Facts) -> bool:
         return "minlength" not in site.keywords and len(site.inputs) < 3
     if operation == "repeat_interleave" and "output_size" in site.keywords:
         return site.keywords["output_size"].may_be(DATA)
-    if operation == "arange" and len(site.node.args) > 1 and fixed_width(*site.node.args[:2], facts):
+    if operation == "arange" and len(site.node.args) > 1 and fixed_width(site.node.args[0], site.node.args[1], facts):
         return False
     if makes_ragged(site):
         return True

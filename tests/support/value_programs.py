@@ -331,6 +331,10 @@ LOOPS = {
             kept.append(x[0, i] * rank)
         return torch.stack(kept).mean(0), x * len(kept)
     """,
+    "empty_list": """
+        kept = [row for row in x if row.sum() > 1]
+        return torch.stack(kept).sum(0) if kept else x[0]
+    """,
     "range_of_layers": "for i in range(int(lengths[0]) - 1):\n    x = self.experts[i](x)\nreturn x",
     "slice_of_layers": "for layer in self.experts[: lengths[0].item()]:\n    x = layer(x)\nreturn x",
     "range_of_steps": """

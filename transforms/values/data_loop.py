@@ -185,7 +185,8 @@ def _comprehension(subject: Subject, node: ast.ListComp | ast.GeneratorExp) -> O
     code = call(
         "{rt}.collect", *items, *functions, **options, **{name: "True" for name, flag in flags.items() if flag}
     )
-    parent, target = subject.parent(node), node
+    parent = subject.parent(node)
+    target: ast.expr = node
     if isinstance(parent, ast.Call) and subject.draft.end_of(parent) == subject.draft.end_of(node):
         target, code = parent, call(parent.func, code)  # A generator that is the only argument owns the parentheses.
     yield Edit(node, f"Tensor values decide how many items {excerpt(node)} has.", [Replace(target, code)], _NOTE)

@@ -63,8 +63,9 @@ def _numbered_name(subject: Subject, node: ast.JoinedStr) -> Outcomes:
         return
     if Mark.TEXT in subject.value(node).marks and _is_key(subject, node):
         pieces = [
-            "{}" if part in fields else str(part.value).replace("{", "{{").replace("}", "}}") for part in node.values
-        ]  # type: ignore[attr-defined]
+            "{}" if part in fields else str(ast.literal_eval(part)).replace("{", "{{").replace("}", "}}")
+            for part in node.values
+        ]
         method = expression("{rt}.staged({text}).format", text=literal("".join(pieces)))
         yield Edit(node, "", [Replace(node, call(method, fields[0].value))])
 

@@ -153,7 +153,7 @@ def _minimum(*given: Any, **options: Any) -> Any:
     best = _extreme(False)(*given, **options)
     if not isinstance(best, Number) or options or len(given) < 2 or not are_numbers(given) or best.is_float():
         return best
-    bounds = [item.bound if isinstance(item, Number) else item if item >= 0 else None for item in given]
+    bounds: list[Any] = [item.bound if isinstance(item, Number) else item if item >= 0 else None for item in given]
     return best if any([bound is None for bound in bounds]) else Number(best.tensor, min(bounds))
 
 

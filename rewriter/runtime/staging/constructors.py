@@ -35,7 +35,7 @@ def device_in(value: Any) -> Any:
         return devices[0] if devices else None
     if isinstance(value, Number):
         return value.tensor.device
-    return value.device if isinstance(value, (torch.Tensor, Operand)) else None
+    return getattr(value, "device", None) if isinstance(value, (torch.Tensor, Operand)) else None
 
 
 def _options(operation: Operation, inputs: Any) -> tuple[Any, Any]:
@@ -105,7 +105,7 @@ def _arange(operation: Operation) -> Any:
     width = distance(start, stop)
     if width is not None:
         return data_at((width + step - 1) // step)
-    count = stop if not isinstance(start, Number) and start == 0 else stop - start
+    count: Any = stop if not isinstance(start, Number) and start == 0 else stop - start
     count = count if step == 1 else (count + (step - 1)) // step
     if (
         count.bound is None

@@ -141,7 +141,7 @@ def steps(*bounds: Any, within: Any = None) -> Any:
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
     device = stand_ins_in(bounds)[0].tensor.device
     limit = stop.bound if isinstance(stop, Number) else stop
-    if limit is None and step == 1 and _limit(within) is not None:
+    if isinstance(stop, Number) and limit is None and step == 1 and _limit(within) is not None:
         limit = _limit(within)
         require((stop.tensor <= limit) | (stop.tensor <= scalar_tensor(start, device)), "index out of range")
     if not isinstance(step, Number) and distance(start, stop) is not None:

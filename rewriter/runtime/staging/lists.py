@@ -72,7 +72,7 @@ class RaggedList(Operand):
         return Number(torch.stack([entry.present for entry in self.entries]).sum(), len(self.entries))
 
     def has_member(self, item: Any) -> Any:
-        return count_in(self, item) > 0
+        return Number(count_in(self, item).tensor > 0)
 
     def as_test(self) -> Any:
         return self.length().tensor > 0

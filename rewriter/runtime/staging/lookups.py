@@ -117,7 +117,8 @@ def picked(options: list[Any], index: torch.Tensor) -> Any:
 
 def _by_key(keys: list[Any], fetch: Callable[[Any], Any], key: Any, default: Any) -> Any:
     if isinstance(key, NumberedName):
-        numbers, key = [key.number_in(name) for name in keys], key.number
+        numbers: list[Any] = [key.number_in(name) for name in keys]
+        key = key.number
     else:
         numbers = [name if isinstance(name, (bool, int, float)) else None for name in keys]
     options = [fetch(name) for name, number in zip(keys, numbers, strict=True) if number is not None]

@@ -35,7 +35,7 @@ class SliceLength(Number):
 class Padded(Operand):
     """`data` holds the values, then zeros. `counts` has each axis's real size, or `None` if that is static.
 
-    `origin` is `(base, key)` for what eager code holds as the view `base[key]`, and `()` where it cannot be written back.
+    `origin` is `(base, key)` where eager code holds the view `base[key]`, and `()` for a view of that.
     `members` is set on ascending, distinct integers: the mask of those present if it is known, else `True`.
     """
 

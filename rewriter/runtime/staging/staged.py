@@ -46,6 +46,7 @@ from rewriter.runtime.staging.pointwise import POINTWISE_HANDLERS
 from rewriter.runtime.staging.reductions import REDUCTION_HANDLERS
 from rewriter.runtime.staging.scatters import SCATTER_HANDLERS
 from rewriter.runtime.staging.sizes import shape_of
+from rewriter.runtime.staging.unsized import Unsized
 from rewriter.runtime.tracers import is_abstract, is_tracing, under_jax
 
 for _table in (
@@ -101,7 +102,7 @@ def returned(value: Any) -> Any:
 
 def invert(value: Any) -> Any:
     """`~value`, which dynamo does not trace on a stand-in."""
-    return value.__invert__() if isinstance(value, Operand) else ~value
+    return value.combine("invert", operator.invert, (value,)) if isinstance(value, Operand) else ~value
 
 
 def product(left: Any, right: Any) -> Any:
@@ -118,8 +119,8 @@ class _Viewed:
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(self.value, torch.Tensor):
             return Staged(self.value)[key]
-        parts = key if isinstance(key, tuple) else (key,)
-        parts = [part.value if isinstance(part, Known) and part.rank == 0 else realize(part) for part in parts]
+        given = key if isinstance(key, tuple) else (key,)
+        parts = [part.value if isinstance(part, Known) and part.rank == 0 else realize(part) for part in given]
         return self.value[tuple(parts)]
 
 
@@ -207,7 +208,7 @@ class Staged(Operand):
             if self._stays_real(key) and not holds_stand_in(key):
                 return value[key]
             return perform("getitem", operator.getitem, (value, key), {})
-        if isinstance(value, Operand) and not isinstance(value, RaggedList):
+        if isinstance(value, (Padded, Known, Array, Unsized)):
             return value[key]
         if is_array(value):
             return (
@@ -223,8 +224,10 @@ class Staged(Operand):
             perform("setitem", assign_item, (value, key, item), {})
         elif isinstance(value, list) and not isinstance(key, slice):
             store_in_list(value, key, item)
-        elif isinstance(value, (Operand, dict)):
-            value[key if isinstance(value, Operand) else realize(key)] = item
+        elif isinstance(value, (Padded, Array)):
+            value[key] = item
+        elif isinstance(value, dict):
+            value[realize(key)] = item
         else:
             value[realize(key)] = realize(item)
 
