@@ -32,7 +32,7 @@ from rewriter.analysis.values import (
     reference,
     without_storage,
 )
-from rewriter.sources.module import MAX_NESTING, SourceFunction, nesting_of
+from rewriter.sources.module import MAX_NESTING, SourceFunction, SourceModule, nesting_of
 
 MAX_VISITS, MAX_CALL_DEPTH, RECURSION_LIMIT = 60, 40, 6000
 
@@ -90,6 +90,8 @@ class Program:
         """What the analysed code writes to the attributes of each class."""
         self.aliases: dict[str, Value] = {}
         """Names that rewritten code may use before its module imports them."""
+        self.jax_modules: list[SourceModule] = []
+        """The files whose JAX code has an analysis of its own."""
         self.memo: dict[Any, Any] = {}
         """For answers that are derived from the settled program."""
         self._readers: dict[Instance, dict[tuple[Unit, str], None]] = collections.defaultdict(dict)

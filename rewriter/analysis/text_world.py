@@ -53,7 +53,10 @@ class TextWorld:
             self._globals[module, name] = None  # Imports may be circular.
             if isinstance(module.definitions.get(name), (ast.FunctionDef, ast.ClassDef)) or name not in module.imports:
                 node = module.definitions.get(name)
-                self._globals[module, name] = node and self.definition(module, node)
+                if node is not None and module.is_carried(node):
+                    self._globals[module, name] = reference(External(f"{contracts.RUNTIME}.{name.lstrip('_')}"))
+                else:
+                    self._globals[module, name] = node and self.definition(module, node)
             else:
                 self._globals[module, name] = self.imported(module.imports[name])
         return self._globals[module, name]
@@ -62,7 +65,7 @@ class TextWorld:
         parent, _, last = name.rpartition(".")
         if not contracts.is_opaque(name) and not f"{name}.".startswith(contracts.UNREAD_IN_TEXT):
             if (module := self.library.find(name)) is not None:
-                return reference(module)
+                return reference(External(contracts.RUNTIME) if module.is_runtime_copy else module)
             if parent and (module := self.library.find(parent)) is not None:
                 return self.global_value(module, last) or UNKNOWN
         return reference(External(name))
@@ -242,8 +245,9 @@ def analyse_text(modules: list[SourceModule], everything: bool = False, editable
     program = TextProgram(world, editable or (lambda source: source.module in modules), _helper_world)
     for module in modules:
         entries = _entries(world, module)
-        if not entries and (everything or module.dialect == "jax"):
-            entries = [_unbound(world, source) for source in module.functions.values() if not source.is_nested]
+        program.jax_modules += [module] * module.uses_jax
+        if not entries and everything:
+            entries = [_unbound(world, s) for s in module.functions.values() if not s.is_nested and s.may_be_torch]
         # Outer models come last in a file. What they pass on says more about their layers than a signature does.
         for function in reversed(entries):
             if function.layers[-1].source not in program.units or function.receiver is not None:

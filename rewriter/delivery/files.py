@@ -53,10 +53,13 @@ def edited_text(module: SourceModule, outcomes: Iterable[Outcome], options: Opti
             setups[initialiser] |= dict.fromkeys(outcome.setup)
     for initialiser, added in setups.items():
         drafts[initialiser] = _extended(drafts.get(initialiser, Draft.of(initialiser)), list(added), options)
-    lines, floor = list(module.lines), len(module.lines) + 1
+    # The JAX rules edit the file as a whole, and leave the lines of torch functions as they are.
+    whole = next((drafts.pop(source) for source in list(drafts) if source.node.body is module.tree.body), None)
+    lines, floor = list(whole.lines if whole else module.lines), len(module.lines) + 1
     for source in sorted(drafts, key=lambda source: -source.first_line):
         if (last := source.node.end_lineno or 0) < floor:
-            lines[source.first_line - 1 : last], floor = drafts[source].own_lines, source.first_line
+            shift = whole.origins.index(last) - last if whole and whole.origins else 0
+            lines[source.first_line - 1 + shift : last + shift], floor = drafts[source].own_lines, source.first_line
     return "\n".join(lines)
 
 

@@ -112,7 +112,7 @@ class Draft:
             known = dict(zip(range(first, last + 1), origins[first : last + 1], strict=True))
             traced = _traced_back(lines[first : last + 1], new, list(known.values()), splice.origin or origins[first])
             lines[first : last + 1], origins[first : last + 1] = new, traced
-        return Draft.parse(lines, origins)
+        return self.parse(lines, origins)
 
 
 def _traced_back(old: list[str], new: list[str], origins: list[int], default: int) -> list[int]:

@@ -58,6 +58,15 @@ def rewrite_program(program: Program, options: Options) -> Iterator[Outcome]:
         if any(f.status != "fixed" and "compile" in f.blocks for f in outcome.findings):
             stuck.add(unit)
         yield outcome
+    yield from jax_outcomes(program, options)
+
+
+def jax_outcomes(program: Program, options: Options) -> Iterator[Outcome]:
+    """An outcome for each file that holds JAX code."""
+    for module in program.jax_modules:
+        from rewriter.engine.jax_driver import rewrite_jax_file  # It builds on this module.
+
+        yield rewrite_jax_file(module, options, program.units)
 
 
 def survey(program: Program, unit: Unit, options: Options) -> list[Finding]:
@@ -141,12 +150,18 @@ class _Run:
         place = (source.module.path, source.node.lineno, source.node.col_offset, source.qualname)
         return Finding("internal", *place, "refused", reason, advice, blocks=EVERY_TRACER)
 
+    def _subject(self, draft: Draft, facts: Facts) -> Subject:
+        return Subject(self.program, self.unit, draft, facts, self.options, self.stuck)
+
+    def _analysed(self, draft: Draft) -> Facts:
+        return self.program.analyse_again(self.unit, draft.node, draft.origins or [])
+
     def _attempt(self, facts: Facts) -> Outcome | None:
         """`None` if some edits have to be taken back, and the attempt made again."""
         draft, fixed, setup, prepared = self.original, [], {}, {}
         done: set[tuple[str, int]] = set()
         for _ in range(MAX_ROUNDS):
-            subject = Subject(self.program, self.unit, draft, facts, self.options, self.stuck)
+            subject = self._subject(draft, facts)
             rule, edits, left = self._next_edits(subject, done)
             if rule is None:
                 break
@@ -160,7 +175,7 @@ class _Run:
             setup |= dict.fromkeys(statements)
             if splices:
                 draft = draft.spliced(splices)
-                facts = self.program.analyse_again(self.unit, draft.node, draft.origins or [])
+                facts = self._analysed(draft)
         else:
             raise RuntimeError(f"the rule {rule and rule.name} does not converge")
         if undone := {at: f for at, lines in prepared.items() for f in left[::-1] if f.line in lines and f.blocks}:
@@ -168,7 +183,7 @@ class _Run:
             return None
         if draft is not self.original:
             draft = formatted(draft, self.original, self.options.line_length)
-            facts = self.program.analyse_again(self.unit, draft.node, draft.origins or [])
+            facts = self._analysed(draft)
         findings = _distinct(fixed, [*self.kept.values(), *left])
         diff = self._diff(draft, list(setup)) if fixed else ""
         findings = [dataclasses.replace(f, diff=diff) if f.status == "fixed" else f for f in findings if f.reason]

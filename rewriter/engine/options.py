@@ -50,11 +50,14 @@ class Options:
     def tracers(self) -> frozenset[str]:
         return frozenset(DEFAULT_TRACERS if self.target is None else [self.target])
 
-    def rules_for(self, source: SourceFunction) -> list[Rule]:
+    def skips(self, source: SourceFunction) -> bool:
         dotted = f".{source.module.name}.{source.qualname}.".replace(".<locals>", "")
-        if any(f".{name}.".replace(".<locals>", "") in dotted for name in self.skip):
+        return any(f".{name}.".replace(".<locals>", "") in dotted for name in self.skip)
+
+    def rules_for(self, source: SourceFunction, dialect: str = "torch") -> list[Rule]:
+        if self.skips(source) or (dialect == "torch" and source.module.dialect == "jax"):
             return []
-        return [rule for rule in all_rules().values() if rule.dialect == source.module.dialect and self._wants(rule)]
+        return [rule for rule in all_rules().values() if rule.dialect == dialect and self._wants(rule)]
 
     def _wants(self, rule: Rule) -> bool:
         if rule.name in self.skip or (self.only is not None and rule.name not in self.only):

@@ -5,12 +5,18 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 
 from rewriter.errors import UsageError
 
 MAX_CHARACTERS = 20_000_000
 MAX_NESTING = 120
+# A patch carries its own copy of the runtime: as a module of this name, or between these two lines.
+CARRIED_MODULE = "trace_helpers"
+CARRIED_START = "# Tracing helpers, from trace-rewriter. In eager mode each one is plain Python."
+CARRIED_END = "# End of the tracing helpers."
+_JAX_IMPORT = re.compile(r"(?:import|from|,) +(?:jax|flax|trax)\b")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +35,14 @@ class SourceFunction:
     @property
     def is_nested(self) -> bool:
         return "<locals>" in self.qualname
+
+    @property
+    def may_be_torch(self) -> bool:
+        """In a file that uses jax, only a function that names torch, and not jax, is taken for torch code."""
+        if not self.module.uses_jax:
+            return True
+        names = {node.id for node in ast.walk(self.node) if isinstance(node, ast.Name)}
+        return bool(names & self.module.aliases_of("torch")) and not names & self.module.aliases_of("jax", "flax")
 
     def __repr__(self) -> str:
         return f"<{self.module.name}.{self.qualname}>"
@@ -83,10 +97,38 @@ class SourceModule:
         return {function.node: function for function in self._functions_in(self.tree.body, "", None)}
 
     @functools.cached_property
+    def all_imports(self) -> dict[str, str]:
+        """`imports`, and those inside functions and classes."""
+        inner = [node for node in ast.walk(self.tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
+        return {alias: name for node in inner for alias, name in self.imported_by(node).items()} | self.imports
+
+    def aliases_of(self, *packages: str) -> set[str]:
+        """The names under which the file imports anything from `packages`."""
+        return {alias for alias, name in self.all_imports.items() if name.partition(".")[0] in packages}
+
+    @functools.cached_property
+    def uses_jax(self) -> bool:
+        return bool(_JAX_IMPORT.search(self.text) and self.aliases_of("jax", "flax", "trax"))
+
+    @functools.cached_property
     def dialect(self) -> str:
-        """`"jax"` for code that is written in JAX, else `"torch"`."""
-        packages = {name.partition(".")[0] for name in self.imports.values()}
-        return "jax" if packages & {"jax", "flax", "trax"} and "torch" not in packages else "torch"
+        """`"jax"` for a file that imports jax, Flax or Trax and not torch, else `"torch"`."""
+        return "jax" if self.uses_jax and not self.aliases_of("torch") else "torch"
+
+    @functools.cached_property
+    def is_runtime_copy(self) -> bool:
+        is_named = self.name.rpartition(".")[2] == CARRIED_MODULE
+        return is_named and "from trace-rewriter" in (ast.get_docstring(self.tree) or "")
+
+    @functools.cached_property
+    def _carried_lines(self) -> range:
+        if CARRIED_START not in self.lines or CARRIED_END not in self.lines:
+            return range(len(self.lines) + 1 if self.is_runtime_copy else 0)
+        return range(self.lines.index(CARRIED_START), self.lines.index(CARRIED_END) + 1)
+
+    def is_carried(self, node: ast.AST) -> bool:
+        """Whether the definition belongs to a copy of the runtime."""
+        return getattr(node, "lineno", -1) in self._carried_lines
 
     def _functions_in(self, body: list[ast.stmt], prefix: str, owner: ast.ClassDef | None) -> Iterator[SourceFunction]:
         for node in flat_statements(body):

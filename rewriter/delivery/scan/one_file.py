@@ -8,7 +8,7 @@ import re
 from rewriter.analysis.text_program import TextProgram
 from rewriter.analysis.text_world import analyse_text
 from rewriter.delivery.scan.diagnostic import Diagnostic
-from rewriter.engine.driver import survey
+from rewriter.engine.driver import jax_outcomes, survey
 from rewriter.engine.options import Options
 from rewriter.errors import UsageError
 from rewriter.sources.library import read_module
@@ -38,8 +38,9 @@ def scan_file(path: str, options: Options, everything: bool) -> FileScan:
         return FileScan(error=f"{path}: nested too deeply")
     programs = list(program.with_borrowed())
     found = {diagnostic for part in programs for diagnostic in _diagnostics(part, options)}
+    found |= {Diagnostic.of(f, o.unit.source) for o in jax_outcomes(program, options) for f in o.findings}
     consulted = {path for part in programs for path in part.world.library.consulted}  # type: ignore[attr-defined]
-    return FileScan(tuple(sorted(found)), bool(program.units), tuple(sorted(consulted)))
+    return FileScan(tuple(sorted(found)), bool(program.units or program.jax_modules), tuple(sorted(consulted)))
 
 
 def _diagnostics(program: TextProgram, options: Options) -> list[Diagnostic]:

@@ -1,0 +1,1 @@
+"""Rules for code that is written in JAX. What they write needs jax alone."""
