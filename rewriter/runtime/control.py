@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._dynamo
 
 from rewriter.runtime.structure import (
     Untraceable,
@@ -43,6 +44,36 @@ def _file_away(description: tuple[Any, ...]) -> str:
 @torch.compiler.assume_constant_result
 def _last_ticket() -> str:
     return _LAST_TICKET[0]
+
+
+@torch.compiler.assume_constant_result
+def _rejoin_attribute_writes() -> bool:
+    """Keep one record of attribute writes for the frame that dynamo is tracing.
+
+    After each arm, torch 2.13 goes on with a copy of that record, while objects that it has already looked into keep
+    writing to the old one. A later `self.x = ...` would be lost without an error.
+    """
+    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if translator is not None:
+        output = translator.output
+        first = vars(output).setdefault("first_side_effects", output.side_effects)
+        vars(first).update(vars(output.side_effects))
+        output.side_effects = first
+    return True
+
+
+def _rejoined(function: Arm) -> Arm:
+    def run(*args: Any) -> Any:
+        _rejoin_attribute_writes()
+        result = function(*args)
+        _rejoin_attribute_writes()
+        return result
+
+    return run
+
+
+def _torch_cond(taken: Any, if_true: Arm, if_false: Arm) -> Any:
+    return _rejoined(torch.cond)(taken, _rejoined(if_true), _rejoined(if_false), ())
 
 
 def _leaving(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -82,7 +113,7 @@ def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any])
         # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
         return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]))): _leaving(tensors, taken)}
 
-    return _arrived(torch.cond(taken, lambda: run(if_true), lambda: run(if_false), ()), operands)
+    return _arrived(_torch_cond(taken, lambda: run(if_true), lambda: run(if_false)), operands)
 
 
 def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
@@ -108,7 +139,7 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         ]
         return {ticket: _leaving(tensors, taken)}
 
-    return _arrived(torch.cond(taken, run, fill_in, ()), operands)
+    return _arrived(_torch_cond(taken, run, fill_in), operands)
 
 
 def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
@@ -130,7 +161,8 @@ def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
         )
         end = environment.j2t_iso(arrays)
     elif torch.compiler.is_compiling():
-        end = torch.while_loop(lambda *tensors: tensors[0].clone(), body, tuple([private_copy(t) for t in start]))
+        test, copies = lambda *tensors: tensors[0].clone(), tuple([private_copy(tensor) for tensor in start])
+        end = _rejoined(torch.while_loop)(test, _rejoined(body), copies)
     else:
         raise Untraceable("torch.fx and torch.jit.trace cannot record a loop that depends on tensor values")
     return put_together(layout, list(end), carried)[1]

@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rewriter.runtime.buffers import pin_buffers
-from rewriter.runtime.number import scalar_tensor
+from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.selection import select
 from rewriter.runtime.structure import StandIn, Untraceable
@@ -117,9 +117,10 @@ def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: 
     before = {name: getattr(module, name) for name in (*registered, *names)}
     for name, start in before.items():
         value, written = _cell_of(module, name, start)
-        start = start if isinstance(start, torch.Tensor) else scalar_tensor(start, value.device)
+        is_number = not isinstance(start, torch.Tensor)
+        start = scalar_tensor(start, value.device) if is_number else start
         wide = value.clone() if written is None else torch.where(written, value, start.to(value.device, value.dtype))
-        session.cells[name] = _Cell(value, written, wide, wide.to(start.dtype))
+        session.cells[name] = _Cell(value, written, wide, Number(wide) if is_number else wide.to(start.dtype))
         setattr(module, name, session.cells[name].loaded)
     result = call()
     for name, cell in session.cells.items():
@@ -154,7 +155,7 @@ def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
     return [
         name
         for name, value in {**vars(module), **module._buffers}.items()
-        if isinstance(value, (torch.Tensor, int, float))
+        if isinstance(value, (torch.Tensor, Number, int, float))
         and not name.startswith((_CELL, _WRITTEN))
         and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
     ]
@@ -196,7 +197,7 @@ def is_unset(module: Any, name: str) -> Any:
     if value is None and name in session.examples and name not in session.cells:
         example = session.examples[name]
         kept, written = _new_cell(example)
-        value = kept.to(example.dtype, copy=True) if isinstance(example, torch.Tensor) else kept.clone()
+        value = kept.to(example.dtype, copy=True) if isinstance(example, torch.Tensor) else Number(kept.clone())
         session.cells[name] = _Cell(kept, written, value, value, written.clone())
         setattr(module, name, value)
     cell = session.cells.get(name)
@@ -223,7 +224,7 @@ def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             new, old = new.to(dtype), wide.to(dtype)
         value = old if new is None else new if old is None else select(taken, new, old)
         if value is not None:
-            _assign(owner, name, value.plain() if isinstance(value, StandIn) else value)
+            _assign(owner, name, value if isinstance(value, Number) or not isinstance(value, StandIn) else value.plain())
         if cell is not None and cell.present is not True:
             cell.loaded, cell.present = getattr(owner, name), truth(select(taken, is_set, was_set))
             cell.wide = cell.loaded

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value, statically_known_true
 
 
 class Untraceable(RuntimeError):
@@ -41,7 +40,7 @@ class StandIn:
 def describe_size(size: Any, known: Sequence[Any]) -> Any:
     """A constant from which `resolve_size` finds `size` again. A symbol that `known` cannot express is pinned."""
     if has_static_value(size):
-        return int(size)
+        return guard_scalar(size)
     places = [
         (i, axis) for i, item in enumerate(known) if isinstance(item, torch.Tensor) for axis in range(item.dim())
     ]
@@ -52,7 +51,7 @@ def describe_size(size: Any, known: Sequence[Any]) -> Any:
         for second in places:
             if statically_known_true(resolve_size((first, second), known) == size):
                 return (first, second)
-    return operator.index(size)
+    return guard_scalar(size)
 
 
 def resolve_size(description: Any, known: Sequence[Any]) -> Any:
@@ -71,7 +70,9 @@ def take_apart(value: Any, tensors: list[torch.Tensor], known: Sequence[Any] = (
         return ("tensor",)
     if value is UNBOUND:
         return ("unbound",)
-    if value is None or isinstance(value, (bool, float, str, torch.dtype, torch.device)):
+    if isinstance(value, (bool, float)):
+        return ("constant", guard_scalar(value))
+    if value is None or isinstance(value, (str, torch.dtype, torch.device)):
         return ("constant", value)
     if isinstance(value, (int, torch.SymInt)):
         return ("size", describe_size(value, known))

@@ -5,6 +5,8 @@ import textwrap
 from hypothesis import strategies as st
 
 HEADER = """\
+import contextlib
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -123,7 +125,7 @@ def statements(draw, depth, in_loop):
         counter, body = f"turns_{depth}", indented(draw(blocks(depth - 1, True)))
         return f"{counter} = 0\nwhile {counter} < 2 and ({draw(tests)}):\n    {counter} += 1\n{body}"
     if kind == "with":
-        return f'with torch.autocast("cpu", enabled=False):\n{indented(draw(blocks(depth - 1, in_loop)))}'
+        return f'with contextlib.nullcontext():\n{indented(draw(blocks(depth - 1, in_loop)))}'
     return draw(simple)
 
 
