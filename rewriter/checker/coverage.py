@@ -35,7 +35,8 @@ class Coverage:
         self.findings = [finding for finding in findings if finding.status == "fixed"]
         self._missing: set[Hit] = set()
         self._by_file: dict[str, list[_Watch]] = {}
-        self._by_code: dict[CodeType, list[tuple[_Watch, dict[int, str]]]] = {}
+        # Code objects of two files can be equal.
+        self._by_code: dict[tuple[str, CodeType], list[tuple[_Watch, dict[int, str]]]] = {}
         trees = {path: _parse(path) for path in {finding.path for finding in self.findings}}
         for index, finding in enumerate(self.findings):
             # An edit that only tidies, such as a hoisted look-up, leaves the branch around it as it was.
@@ -66,9 +67,10 @@ class Coverage:
             return
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-            watches = self._by_code.get(frame.f_code)
+            key = (frame.f_code.co_filename, frame.f_code)
+            watches = self._by_code.get(key)
             if watches is None:
-                watches = self._by_code[frame.f_code] = self._watches_in(frame.f_code)
+                watches = self._by_code[key] = self._watches_in(frame.f_code)
             if not watches or not (active := [pair for pair in watches if pair[0].index in wanted]):
                 return None
             frame.f_trace_opcodes = True

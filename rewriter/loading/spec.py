@@ -24,7 +24,7 @@ class ModelSpec:
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace) -> ModelSpec:
-        return cls(args.model, dict(map(_parse_override, args.config)), args.tiny, args.trust_remote_code)
+        return cls(args.model, dict(map(parse_override, args.config)), args.tiny, args.trust_remote_code)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the checkpoint")
 
 
-def _parse_override(text: str) -> tuple[str, Any]:
+def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise UsageError(f"--config takes KEY=VALUE, not {text!r}")

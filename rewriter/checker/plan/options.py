@@ -24,7 +24,7 @@ def options(subject: Subject, call: Call) -> Iterator[Step]:
     for name in _SWITCHES:
         if traits.takes(name) or in_library:
             for value in (True, False):
-                core = value and name == "output_hidden_states"
+                core = value and name.startswith("output_")
                 yield Step(f"{name}={value}", call.given(**{name: value}), core=core)
     for name in filter(traits.takes, ("logits_to_keep", "num_logits_to_keep")):
         yield Step(f"{name}=2", call.given(**{name: 2}))
