@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--targets",
         type=_names,
         metavar="NAMES",
-        help="compile, export, export.strict, onnx, fx, jax, jax.export, all or none (default: that of --target, or compile,export)",
+        help="compile, export, export.strict, onnx, fx, jax, jax.export, all or none "
+        "(default: that of --target, or compile,export)",
     )
     add("--backend", default="eager", help="the backend of torch.compile, such as inductor (default: eager)")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for one model under one tracer (default: 600)")
