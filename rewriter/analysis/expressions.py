@@ -26,7 +26,6 @@ from rewriter.analysis.values import (
     UNSURE,
     Kind,
     Mark,
-    Mark,
     Place,
     Value,
     choose,

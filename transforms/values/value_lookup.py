@@ -62,10 +62,8 @@ def _numbered_name(subject: Subject, node: ast.JoinedStr) -> Outcomes:
     if len(fields) != 1 or fields[0].format_spec is not None or fields[0].conversion != -1:
         return
     if Mark.TEXT in subject.value(node).marks and _is_key(subject, node):
-        pieces = [
-            "{}" if part in fields else str(ast.literal_eval(part)).replace("{", "{{").replace("}", "}}")
-            for part in node.values
-        ]
+        texts = [None if part in fields else ast.literal_eval(part) for part in node.values]
+        pieces = ["{}" if text is None else text.replace("{", "{{").replace("}", "}}") for text in texts]
         method = expression("{rt}.staged({text}).format", text=literal("".join(pieces)))
         yield Edit(node, "", [Replace(node, call(method, fields[0].value))])
 
