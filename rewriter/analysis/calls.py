@@ -263,11 +263,11 @@ class CallEvaluator(Evaluator):
     def _size_helper(self, operation: str, site: CallSite) -> Value | None:
         """Helpers that leave the decision to Python, for every tracer but one."""
         args = site.args
-        if operation in ("any_length", "portable", "placed") and args:
+        if operation in ("any_length", "compared", "portable", "placed", "solid") and args:
             return args[0]
         if operation in ("size_not", "same_sizes", "at_least"):
             return SHAPE
-        if operation in ("size_and", "size_or", "room_for", "grow_tables") and len(args) > 1:
+        if operation in ("size_and", "size_or", "room_for") and len(args) > 1:
             self.call_value(args[1], site, ())
             return SHAPE
         if operation == "by_size" and len(args) > 2:

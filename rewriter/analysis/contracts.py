@@ -140,6 +140,12 @@ CHECKS = {
 TENSOR_PREDICATES = words("equal allclose is_nonzero")
 ATTENTION = ("torch.nn.functional.scaled_dot_product_attention", "attn_mask", 3)
 
+# The helpers that a transformers checkout may have, and the modules from which its models import them.
+UPSTREAM_HELPERS = dict.fromkeys(
+    ("is_tracing", "torch_compilable_check"), ("transformers.utils", "transformers.utils.import_utils")
+)
+PLAIN_ERRORS = words("ValueError RuntimeError IndexError TypeError NotImplementedError")
+
 LOGGER = "logging.Logger"
 LOGGER_FACTORIES = words("getLogger get_logger")
 LOG_METHODS = words("debug info warning warn error exception critical log warning_once info_once warning_advice")

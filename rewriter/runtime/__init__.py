@@ -33,6 +33,11 @@ from rewriter.runtime.fx.questions import fx_not as fx_not
 from rewriter.runtime.fx.questions import fx_or as fx_or
 from rewriter.runtime.fx.questions import fx_rejects as fx_rejects
 from rewriter.runtime.fx.questions import fx_value as fx_value
+from rewriter.runtime.jax_constants import converts_constants as converts_constants
+from rewriter.runtime.jax_constants import keep_parametrizations as keep_parametrizations
+from rewriter.runtime.jax_constants import placed as placed
+from rewriter.runtime.jax_constants import solid as solid
+from rewriter.runtime.jax_operations import portable as portable
 from rewriter.runtime.lengths import any_length as any_length
 from rewriter.runtime.lengths import at_least as at_least
 from rewriter.runtime.lengths import room_for as room_for
@@ -48,6 +53,7 @@ from rewriter.runtime.selection import is_some as is_some
 from rewriter.runtime.selection import select as select
 from rewriter.runtime.selection import unwrapped as unwrapped
 from rewriter.runtime.size_branches import by_size as by_size
+from rewriter.runtime.size_branches import compared as compared
 from rewriter.runtime.size_branches import same_sizes as same_sizes
 from rewriter.runtime.size_branches import size_and as size_and
 from rewriter.runtime.size_branches import size_not as size_not

@@ -1,0 +1,116 @@
+"""Operations that torchax lacks or gets wrong, in terms of ones that it has. They run under jax only."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from rewriter.runtime.jax_constants import JaxConstants, placed
+from rewriter.runtime.tracers import jax_environment
+
+
+def _jax_grouped_mm(
+    original: Any, rows: Any, weights: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    if offs is None or bias is not None or (rows.dim(), weights.dim()) != (2, 3):
+        return original(rows, weights, offs=offs, bias=bias, out_dtype=out_dtype)
+    jax = sys.modules["jax"]
+    sizes = jax.numpy.diff(placed(offs).jax(), prepend=0).astype("int32")
+    product = jax_environment().j2t_iso(jax.lax.ragged_dot(rows.jax(), weights.jax(), sizes))
+    return product.to(out_dtype or rows.dtype)
+
+
+def _jax_searchsorted(
+    original: Any,
+    sorted_sequence: Any,
+    input: Any,
+    *,
+    right: bool = False,
+    side: Any = None,
+    sorter: Any = None,
+    **_: Any,
+) -> Any:
+    """Ignores `out_int32`: jax picks the width of integers."""
+    jax = sys.modules["jax"]
+    ordered = placed(sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)).jax()
+    values = placed(input).jax() if isinstance(input, torch.Tensor) else input
+
+    def search(row: Any, wanted: Any) -> Any:
+        return jax.numpy.searchsorted(row, wanted, side=side or ("right" if right else "left"))
+
+    for _ in range(ordered.ndim - 1):  # type: ignore[assignment]
+        search = jax.vmap(search)
+    return jax_environment().j2t_iso(search(ordered, values))
+
+
+def _jax_take_along_dim(original: Any, input: Any, indices: Any, dim: int | None = None) -> Any:
+    taken = sys.modules["jax"].numpy.take_along_axis(placed(input).jax(), placed(indices).jax(), dim)
+    return jax_environment().j2t_iso(taken)
+
+
+def _jax_type_as(original: Any, tensor: Any, other: Any) -> Any:
+    return tensor.to(other.dtype)
+
+
+def _jax_new_tensor(original: Any, like: Any, data: Any, *, dtype: Any = None, **_: Any) -> Any:
+    return placed(
+        data.detach() if isinstance(data, torch.Tensor) else torch.tensor(data, dtype=dtype or like.dtype)
+    ).to(dtype or like.dtype)
+
+
+def _jax_interpolate(
+    original: Any,
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    *rest: Any,
+    **kwargs: Any,
+) -> Any:
+    """Resampling is linear, and works axis by axis: torch itself gives each axis's matrix, from an identity."""
+    if input.dim() != 4:
+        return original(input, size, scale_factor, mode, *rest, **kwargs)
+    for axis in (2, 3):
+        wanted = [value[axis - 2] if isinstance(value, (tuple, list)) else value for value in (size, scale_factor)]
+        count = input.shape[axis]
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            identity = torch.eye(count).reshape(1, count, 1, count)
+            matrix = original(
+                identity, *[None if n is None else (type(n)(1), n) for n in wanted], mode, *rest, **kwargs
+            )
+        input = (input.movedim(axis, -1) @ placed(matrix[0, :, 0]).to(input.dtype)).movedim(-1, axis)
+    return input
+
+
+def _jax_vmap(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        with JaxConstants():
+            return function(*arguments, **keywords)
+
+    return original(run, *args, **kwargs)
+
+
+_JAX_SPELLINGS: dict[str, Callable[..., Any]] = {
+    "grouped_mm": _jax_grouped_mm,
+    "interpolate": _jax_interpolate,
+    "new_tensor": _jax_new_tensor,
+    "searchsorted": _jax_searchsorted,
+    "take_along_dim": _jax_take_along_dim,
+    "type_as": _jax_type_as,
+    "vmap": _jax_vmap,
+}
+
+
+def portable(function: Any) -> Any:
+    """`function`, one of torch's or a tensor's method. Under jax, a spelling of it that torchax can run."""
+    if jax_environment() is None:
+        return function
+    spelling, owner = _JAX_SPELLINGS[function.__name__.lstrip("_")], getattr(function, "__self__", None)
+    if isinstance(owner, torch.Tensor):
+        return functools.partial(spelling, function, owner)
+    return functools.partial(spelling, function) if owner is None or isinstance(owner, type) else function

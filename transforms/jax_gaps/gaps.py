@@ -1,0 +1,40 @@
+"""What torchax 0.0.13 lacks. `rewriter.runtime.jax_operations` has a spelling for each of `OPERATIONS`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from rewriter.analysis.contracts import words
+
+BLOCKS = ("jax",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    fault: str
+    """Completes the sentence "torchax ..."."""
+    keywords: frozenset[str] = frozenset()
+    """If there are any, only calls that pass one of them are at fault."""
+
+
+# By last name, as torch's functions and as methods.
+OPERATIONS = {
+    "grouped_mm": Gap("has no lowering for it"),
+    "interpolate": Gap("cannot antialias", words("antialias")),
+    "new_tensor": Gap("leaves its result on the host"),
+    "searchsorted": Gap("takes one row and no options"),
+    "take_along_dim": Gap("has 32-bit indices, which it rejects"),
+    "type_as": Gap("changes the receiver in place, and fails on a slice"),
+    "vmap": Gap("fails on arithmetic with a Python number inside it"),
+}
+
+# Functions whose leading parameters torchax names otherwise, or needs by position, with torch's names for them.
+POSITIONAL = {"torch.arange": ("end",), "torch.nn.functional.linear": ("input", "weight")}
+
+# These make a tensor on the host, unless they are given a device.
+FACTORIES = words(
+    "arange zeros ones empty full eye linspace logspace tensor as_tensor rand randn randint from_numpy Tensor "
+    "LongTensor FloatTensor IntTensor BoolTensor"
+)
+# Each of these registers a parametrization.
+PARAMETRIZERS = words("weight_norm spectral_norm orthogonal register_parametrization")

@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
+from rewriter.engine.code import Replace, call
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.jax_gaps.gaps import BLOCKS, OPERATIONS, POSITIONAL
+
+
+@rule(
+    Stage.RESPELL,
+    BLOCKS,
+    fixes=[
+        Example("return torch.searchsorted(x.sort().values, x, right=True)"),
+        Example("return x + torch.arange(end=4, device=x.device)"),
+        Example("rest = x[1:]\nreturn rest[:, x[0].argsort()]"),
+    ],
+    leaves=[Example("return x[:, x[0].argsort()] + torch.arange(4, device=x.device)")],
+)
+def jax_operation(subject: Subject) -> Outcomes:
+    """Operations that torchax lacks, or spells otherwise, get a spelling that it can run.
+
+    `rt.portable` gives back the function that it is given, and `rt.solid` the tensor, except under jax.
+    """
+    for node in subject.find(ast.Call, ast.Subscript, guarded=True):
+        if "jax" in subject.facts.excluded[node]:
+            continue
+        if isinstance(node, ast.Subscript):
+            if _indexes_slice(subject, node):
+                solid = Replace(node.value, call("{rt}.solid", node.value))
+                yield Edit(node, "torchax cannot index a slice by a tensor or a list.", [solid])
+        elif (edit := _respelled(subject, node) or _by_position(subject, node)) is not None:
+            yield edit
+
+
+def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
+    site = subject.facts.calls.get(node)
+    if site is None or node in subject.facts.callees or isinstance(node.func, ast.Call):
+        return None
+    gap = OPERATIONS.get(site.operation.lstrip("_"))
+    is_method = not site.name and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
+    if gap is None or not (site.name.startswith("torch.") or is_method):
+        return None
+    if gap.keywords and not any(
+        site.keywords[k].known_truth() is not False for k in gap.keywords & site.keywords.keys()
+    ):
+        return None
+    reason = f"`{site.operation}` stops jax: torchax {gap.fault}."
+    return Edit(node, reason, [Replace(node.func, call("{rt}.portable", node.func))])
+
+
+def _by_position(subject: Subject, node: ast.Call) -> Edit | None:
+    """Only keywords that come first are moved, so the arguments are still evaluated in their order."""
+    names = POSITIONAL.get(subject.facts.external(node.func), ())[len(node.args) :]
+    given = [keyword.arg for keyword in node.keywords]
+    if not names or list(names) != given[: len(names)] or "start" in given or None in given or "step" in given:
+        return None
+    if any(isinstance(argument, ast.Starred) for argument in node.args):
+        return None
+    moved, kept = node.keywords[: len(names)], {k.arg or "": k.value for k in node.keywords[len(names) :]}
+    code = call(node.func, *node.args, *(keyword.value for keyword in moved), **kept)
+    return Edit(node, f"torchax does not take `{names[-1]}` as a keyword.", [Replace(node, code)])
+
+
+def _indexes_slice(subject: Subject, node: ast.Subscript) -> bool:
+    if not isinstance(node.ctx, ast.Load) or not _is_advanced(subject, node.slice):
+        return False
+    sources = [node.value]
+    if isinstance(node.value, ast.Name):
+        sources = [
+            a.value for a in subject.find(ast.Assign, guarded=True) if ast.unparse(a.targets[0]) == node.value.id
+        ]
+    return any(
+        isinstance(source, ast.Subscript)
+        and subject.value(source.value).may_be(ARRAYS | UNSURE)
+        and not _is_advanced(subject, source.slice)
+        for source in sources
+    )
+
+
+def _is_advanced(subject: Subject, index: ast.expr) -> bool:
+    items = [subject.value(item) for item in (index.elts if isinstance(index, ast.Tuple) else [index])]
+    is_list = any(isinstance(item, ast.List) for item in ast.walk(index))
+    return is_list or any(item.may_be(Kind.TENSOR | Kind.INPUT) and Mark.MASK not in item.marks for item in items)

@@ -1,0 +1,101 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from rewriter.engine.code import Moved, call, expression, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
+from rewriter.transforms.shapes.sizes import BLOCKS, Sizes
+from rewriter.transforms.shapes.tables import grows_table, why_state
+
+REASON = "A table is rebuilt when the length outgrows it, which pins an export to one side of that test."
+NOTE = "An export with a dynamic length builds the table in each call."
+ADVICE = "Build it once for the longest input, or export with a static length."
+TABLE = 'self.register_buffer("ramp", torch.arange(2.0), persistent=False)'
+GROWS = "n = x.shape[1]\nif n > self.ramp.shape[0]:\n    self.ramp = {}\nreturn x + self.ramp[:n]"
+
+
+@rule(
+    Stage.RESPELL,
+    BLOCKS,
+    fixes=[Example(GROWS.format("torch.arange(2 * n, device=x.device).float()"), TABLE)],
+    leaves=[Example("if x.shape[1] > 8:\n    raise ValueError('too long')\nreturn x + self.ramp[0]", TABLE)],
+    refuses=[Example(GROWS.format("torch.arange(n, device=x.device) / n"), TABLE)],
+)
+def growing_table(subject: Subject) -> Outcomes:
+    """A table that is rebuilt when the input outgrows it exports for every length.
+
+    `rt.by_size` is a Python `if` for every tracer but a torch.export or ONNX export in which the length is dynamic.
+    That builds the table in each call. It is exact for a cache, whose rows do not depend on how many there are. Any
+    other table, such as dynamic NTK frequencies that come from a shape, remembers earlier calls and is refused.
+    """
+    own = subject.receiver_name(subject.node)
+    for branch in filter(grows_table, branches_in(subject.program, Sizes(subject.facts))) if own else ():
+        owners = {ast.unparse(store.owner) for store in branch.effects.stores}
+        owners |= {owner for written in branch.effects.called_stores.values() for owner, _ in written}
+        if owners != {own} or any("*" in name for name in branch.names):
+            continue
+        if reason := why_state(subject.program, branch):
+            yield Refusal(branch.node, f"The table {reason}, so an export holds for one length only.", ADVICE)
+            continue
+        capacities = dict(_capacities(branch))
+        if isinstance(branch.node, ast.While) and len(capacities) != 1:
+            continue
+        if changes := lowered(subject, branch, capacities):
+            yield Edit(branch.node, REASON, changes, NOTE)
+
+
+def _capacities(branch: Branch) -> Iterator[tuple[ast.AST, Any]]:
+    """Code that finds a roomy capacity by steps which would pin the length. A cache may as well be a tight fit."""
+    own = next(branch.code())[1]
+    for node in own:
+        if isinstance(node, ast.While) and len(node.body) == 1 and (ends := _short_and_needed(node.test)):
+            step = node.body[0]
+            target = step.targets[0] if isinstance(step, ast.Assign) else getattr(step, "target", None)
+            if target is not None and ast.unparse(target) == ast.unparse(ends[0]):
+                template = "{short} = {rt}.at_least({short}, {needed})\n{loop}"
+                yield node, statements(template, short=ast.unparse(target), needed=ends[1], loop=Moved([node], {}))
+        elif (needed := _rounded_to_power(node)) is not None:
+            yield node, _room_for(needed, node)
+        elif isinstance(branch.node, ast.While) and (ends := _short_and_needed(branch.node.test)):
+            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+                if ast.unparse(ends[0]) in (ast.unparse(node.left), ast.unparse(node.right)):
+                    yield node, _room_for(ends[1], node)
+
+
+def _room_for(needed: ast.expr, capacity: Any) -> Any:
+    return call("{rt}.room_for", needed, expression("lambda: {capacity}", capacity=Moved(capacity, {})))
+
+
+def _short_and_needed(test: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+    match test:
+        case ast.Compare(left=short, ops=[ast.Lt()], comparators=[needed]):
+            return short, needed
+        case ast.Compare(left=needed, ops=[ast.Gt()], comparators=[short]):
+            return short, needed
+    return None
+
+
+def _rounded_to_power(node: ast.AST) -> ast.expr | None:
+    """`n`, for `2 ** math.ceil(math.log2(n))` and `1 << (n - 1).bit_length()`."""
+    match node:
+        case ast.BinOp(left=ast.Constant(value=2), op=ast.Pow(), right=exponent):
+            pass
+        case ast.BinOp(left=ast.Constant(value=1), op=ast.LShift(), right=exponent):
+            pass
+        case _:
+            return None
+    match exponent:
+        case ast.Call(func=ast.Name(id="int"), args=[exponent]):
+            pass
+    match exponent:
+        case ast.Call(func=ast.Attribute(attr="ceil"), args=[ast.Call(func=ast.Attribute(attr="log2"), args=[n])]):
+            return n
+        case ast.Call(func=ast.Attribute(attr="bit_length", value=ast.BinOp(n, ast.Sub(), ast.Constant(value=1)))):
+            return n
+        case ast.Call(func=ast.Attribute(attr="bit_length", value=n)):
+            return n
+    return None
