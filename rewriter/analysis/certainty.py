@@ -18,8 +18,10 @@ from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, Kind, Mark
 
 
 class Certainty:
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+    """A branch on a size stops no tracer at one shape. It counts only where `sizes_vary`."""
+
+    def __init__(self, facts: Facts, sizes_vary: bool) -> None:
+        self.facts, self.sizes_vary = facts, sizes_vary
         self._open: set[str] = set()
 
     def blocks(self, node: Any) -> bool:
@@ -27,9 +29,12 @@ class Certainty:
         facts = self.facts
         if isinstance(node, (ast.If, ast.While, ast.Assert, ast.IfExp)):
             asks = any(part in facts.tests for part in ast.walk(node.test)) or facts.value(node.test).may_be(DATA)
-            return self._varies(node.test) or not asks
+            on_sizes = any(facts.value(part).holds(Kind.SHAPE) for part in ast.walk(node.test))
+            return self._varies(node.test) or (not asks and (self.sizes_vary or not on_sizes))
         if isinstance(node, (ast.BoolOp, ast.UnaryOp, ast.Compare)) or node in facts.tests:
             return self._varies(node) or not (node in facts.tests or facts.value(node).may_be(DATA | Kind.INPUT))
+        if any(facts.value(part).optional for part in ast.walk(node) if isinstance(node, (ast.Name, ast.Call))):
+            return False
         if isinstance(node, ast.For):
             return self._is_uneven(node.iter)
         if isinstance(node, (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)):
@@ -66,9 +71,10 @@ class Certainty:
             is_logic = isinstance(node, ast.BoolOp) or isinstance(getattr(node, "op", None), ast.Not)
             parts = [part for part in parts if not is_logic or not self._is_presence(part)]
             return value.holds(DATA) and any(map(self._varies, parts))
-        if not value.holds(DATA) or Mark.SIZE in value.marks and not isinstance(node, ast.Name):
+        is_size = any(Mark.SIZE in part.marks for part in (value, *value.parts()))
+        if not value.holds(DATA) or (is_size and not isinstance(node, ast.Name)):
             return False
-        is_pure = not value.may_be(NUMBERS | Kind.CONTAINER) and Mark.SIZE not in value.marks
+        is_pure = not value.may_be(NUMBERS | Kind.CONTAINER) and not is_size
         if is_pure and value.may_be(ARRAYS):
             return True
         if isinstance(node, ast.Name):

@@ -258,6 +258,10 @@ def analyse_text(modules: list[SourceModule], everything: bool = False, editable
     return program
 
 
+def holds_models(module: SourceModule) -> bool:
+    return bool(_entries(TextWorld(Library([module])), module))
+
+
 @functools.lru_cache(maxsize=256)
 def _helper_world(module: SourceModule) -> TextWorld:
     return TextWorld(Library([module]))

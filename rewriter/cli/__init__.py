@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import rewriter
 from rewriter.errors import RewriterError, UsageError
 
-COMMANDS = ("scan", "rewrite", "package", "check", "rules")
+COMMANDS = ("scan", "rewrite", "diff", "package", "check", "rules")
 EPILOG = "Exit status: 0 done or clean; 1 blockers remain, or a check failed; 2 bad usage or unreadable input."
 
 

@@ -6,12 +6,12 @@ import argparse
 import dataclasses
 import glob
 import os
-import tomllib
 from pathlib import Path
 from typing import Any
 
 from rewriter.cli.selection import selection
 from rewriter.errors import UsageError
+from rewriter.sources.files import read_toml
 
 _TYPES = {"target": str, "only": list, "skip": list, "unsafe": bool, "exclude": list, "line-length": int}
 _WORDS = {str: "a string", list: "a list of strings", bool: "true or false", int: "a positive number"}
@@ -39,13 +39,6 @@ def settings_for(args: argparse.Namespace) -> Settings:
     globs = [_anchored(folder, pattern) for pattern in table.get("exclude", ())]
     globs += [_anchored(Path.cwd(), pattern) for pattern in args.exclude or ()]
     return Settings(chosen, [pattern for pair in globs for pattern in pair], table.get("line-length"))
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_bytes().decode("utf-8-sig"))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
-        raise UsageError(f"{file}: cannot be read: {error}") from error
 
 
 def _nearest_table(start: Path) -> tuple[Path, dict[str, Any]]:

@@ -51,10 +51,14 @@ class _Piece:
     """The module after `from`, or `""`, and what follows `import`."""
 
 
-def bundle(names: Iterable[str] | None = None) -> Bundle:
-    """The given names of the runtime, and all that they need. `None` asks for the whole of it."""
-    pieces = _pieces()
-    kept = set(pieces) if names is None else _needed(set(names))
+def bundle(names: Iterable[str] | None = None, overlay: SourceModule | None = None) -> Bundle:
+    """The given names of the runtime, and all that they need. `None` asks for the whole of it.
+
+    Each definition in `overlay` takes the place of the runtime's own of that name.
+    """
+    others = {piece.binds: piece for piece in _pieces_of(overlay)} if overlay else {}
+    pieces = [others.get(piece.binds, piece) if piece.binds else piece for piece in _pieces()]
+    kept = set(pieces) if names is None else _needed(set(names), pieces)
     ordered = [piece for piece in pieces if piece in kept]
     text = ""
     for index, piece in enumerate(ordered):
@@ -64,9 +68,9 @@ def bundle(names: Iterable[str] | None = None) -> Bundle:
     return Bundle(imports, text, frozenset(name for piece in ordered for name in piece.binds))
 
 
-def _needed(names: set[str]) -> set[_Piece]:
+def _needed(names: set[str], pieces: list[_Piece]) -> set[_Piece]:
     serving = collections.defaultdict(list)
-    for piece in _pieces():
+    for piece in pieces:
         for name in piece.serves:
             serving[name].append(piece)
     if unknown := names - set(serving):

@@ -20,7 +20,7 @@ from rewriter.engine.options import Options
 from rewriter.engine.rule import EVERY_TRACER, Edit, Refusal, Rule, Stage
 from rewriter.engine.subject import Subject
 from rewriter.findings import Finding, Status
-from rewriter.sources.module import SourceModule
+from rewriter.sources.module import CARRIED_MODULE, SourceModule
 
 MAX_ROUNDS = 400
 _SKIP = re.compile(r"#\s*rewriter:\s*skip\b")
@@ -45,7 +45,7 @@ class Outcome:
 @functools.lru_cache(maxsize=64)
 def runtime_alias(module: SourceModule) -> str:
     """The name under which rewritten code in `module` refers to the runtime."""
-    imported = [alias for alias, name in module.imports.items() if name == "rewriter.runtime"]
+    imported = [a for a, name in module.imports.items() if name == "rewriter.runtime" or name.endswith(CARRIED_MODULE)]
     options = itertools.chain(imported, ["rt", "trace_rt"], (f"trace_rt_{n}" for n in itertools.count(2)))
     return next(name for name in options if name in imported or not re.search(rf"\b{name}\b", module.text))
 
@@ -134,7 +134,8 @@ class _Run:
             return [self._crash(error)]
         # Rules come in the order in which they run, so the first to speak of a line is the one that would take it on.
         by_line: dict[int, Finding] = {}
-        certainty, edited = Certainty(subject.facts), {a.at for _, a in answers if isinstance(a, Edit)}
+        certainty = Certainty(subject.facts, self.options.target in ("export", "onnx", "fx") or bool(self.options.only))
+        edited = {a.at for _, a in answers if isinstance(a, Edit)}
         for rule, answer in answers:
             is_taken = rule.stage is Stage.REPORT and answer.at in edited and answer.blocks is None
             if answer.reason and not is_taken and certainty.blocks(answer.at):

@@ -12,6 +12,7 @@ from rewriter.sources.library import package_root
 
 _NOT_SOURCE = {"__pycache__", "node_modules", "site-packages", "build", "dist"}
 _GENERATED = re.compile(r"^#.*\bgenerated from\s+(?:\S*/)?(modular_\w+\.py)", re.MULTILINE)
+_FORWARD = "def forward("
 _IMPORT = re.compile(r"^[ \t]*(?:from|import)\s[^(\n]*(?:\([^)]*\))?", re.MULTILINE)
 
 
@@ -37,6 +38,17 @@ def modular_source(path: str | Path) -> Path | None:
     return origin if origin is not None and origin.is_file() else None
 
 
+def generated_from(path: str) -> list[str]:
+    """The files that are generated from a modular file. Empty for any other."""
+    beside = sorted(Path(path).parent.glob("*.py")) if Path(path).name.startswith("modular_") else []
+    return [str(file) for file in beside if modular_source(file) == Path(path)]
+
+
+def package_texts(top: str | Path) -> Iterator[tuple[str, str]]:
+    """Each file below `top`, with its text, for a search."""
+    return ((file, _text_of(file)) for file in _walk(str(top), []))
+
+
 def _walk(top: str, errors: list[str]) -> Iterator[str]:
     def note(error: OSError) -> None:
         errors.append(f"{error.filename}: {error.strerror}")
@@ -56,24 +68,27 @@ def _holds_source(folder: Path) -> bool:
     return folder.name not in _NOT_SOURCE or os.path.exists(folder / "__init__.py")
 
 
-def importers_of(helpers: Sequence[str]) -> dict[str, list[str]]:
-    """For each file, a few model files of its package or folder that together import all that any of them does."""
-    imports: dict[str, dict[str, list[str]]] = {}
-    found = {}
-    for helper in helpers:
+class Importers:
+    """Finds the models that import a file, among the files of its package, or of its folder if it has none."""
+
+    def __init__(self) -> None:
+        self._imports: dict[Path, dict[str, list[str]]] = {}
+
+    def of(self, helper: str) -> list[str]:
+        """A few of them, which together import all that any of them does."""
         root, name = package_root(helper)
-        top = str(root / name.partition(".")[0] if "." in name else root)
-        if top not in imports:
-            texts = ((file, _text_of(file)) for file in _walk(top, []))
-            imports[top] = {file: _IMPORT.findall(text) for file, text in texts if "def forward(" in text}
-        module, covered, found[helper] = name.rpartition(".")[2], set(), []
-        for file, statements in imports[top].items():
+        top = root / name.partition(".")[0] if "." in name else root
+        if top not in self._imports:
+            self._imports[top] = {path: _IMPORT.findall(text) for path, text in package_texts(top) if _FORWARD in text}
+        module, found = name.rpartition(".")[2], []
+        covered: set[str] = set()
+        for path, statements in self._imports[top].items():
             words = [set(re.findall(r"\w+", statement)) for statement in statements if module in statement]
             used = {word for group in words if module in group for word in group}
             if not used <= covered:
                 covered |= used
-                found[helper].append(file)
-    return found
+                found.append(path)
+        return found
 
 
 def _text_of(path: str | Path, limit: int = 20_000_000) -> str:

@@ -10,7 +10,9 @@ import re
 import shutil
 import tempfile
 import tokenize
+import tomllib
 from pathlib import Path
+from typing import Any
 
 from rewriter.errors import UsageError
 from rewriter.sources.module import MAX_CHARACTERS
@@ -47,6 +49,13 @@ def read_source(path: str | Path) -> SourceFile:
     if len(data) > MAX_CHARACTERS and b"\0" not in data:
         raise UsageError(f"{path}: larger than the limit of {MAX_CHARACTERS:,} bytes")
     return decode_source(data, str(path))
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_bytes().decode("utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise UsageError(f"{file}: cannot be read: {error}") from error
 
 
 def plain_newlines(text: str) -> str:

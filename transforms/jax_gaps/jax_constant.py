@@ -7,6 +7,7 @@ from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.liveness import in_scope, local_names
 from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.references import Nested
 from rewriter.analysis.values import ARRAYS, DATA, Kind, Value
 from rewriter.engine.code import Decorate, Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -35,13 +36,23 @@ def jax_constant(subject: Subject) -> Outcomes:
     torchax converts a module's own tensors, and no others. Under jax alone, a decorator converts each where it first
     meets a converted one. One that the input is written into goes through `rt.placed`, and is converted at once.
     """
-    if any(ast.unparse(decorator).endswith(".converts_constants") for decorator in subject.node.decorator_list):
-        return
-    constants = list(_host_tensors(subject.program, subject.facts))
+    constants = [
+        node
+        for node in _host_tensors(subject.program, subject.facts)
+        if not any(ast.unparse(mark).endswith("converts_constants") for mark in _runner(subject, node).decorator_list)
+    ]
     if written := [node for node in constants if _takes_input(subject, node)]:
         yield from (Edit(node, REASON, [Replace(node, call("{rt}.placed", node))]) for node in written)
     elif constants:
-        yield Edit(constants[0], REASON, [Decorate(subject.node, expression("{rt}.converts_constants"))])
+        decorator = Decorate(_runner(subject, constants[0]), expression("{rt}.converts_constants"))
+        yield Edit(constants[0], REASON, [decorator])
+
+
+def _runner(subject: Subject, node: ast.AST) -> ast.FunctionDef:
+    """The function that is running when `node` is. A decorator has returned by the time its wrapper is called."""
+    scopes = [outer for outer in subject.ancestors(node) if isinstance(outer, ast.FunctionDef)]
+    returns_function = any(isinstance(target, Nested) for target in subject.facts.result.references)
+    return scopes[-2] if returns_function and len(scopes) > 1 else subject.node
 
 
 def _host_tensors(program: Program, facts: Facts) -> Iterator[ast.expr]:

@@ -21,7 +21,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
-    environment.filters |= {"python": _python, "json": _json, "code": _code, "fenced": _fenced, "prose": _prose}
+    environment.filters |= FILTERS
     return environment
 
 
@@ -57,3 +57,6 @@ def _prose(text: str) -> str:
     """A sentence in which code spans are the only Markdown."""
     parts = re.split(r"`([^`]+)`", _one_line(text))
     return "".join(_code(p) if i % 2 else re.sub(r"([\\`*_<>\[\]|&])", r"\\\1", p) for i, p in enumerate(parts))
+
+
+FILTERS = {"python": _python, "json": _json, "code": _code, "fenced": _fenced, "prose": _prose}

@@ -13,7 +13,7 @@ from rewriter.delivery.scan.diagnostic import Diagnostic, each_place_once
 from rewriter.delivery.scan.one_file import FileScan, scan_file
 from rewriter.delivery.scan.stored import StoredScans
 from rewriter.engine.options import Options
-from rewriter.sources.discovery import importers_of, python_files
+from rewriter.sources.discovery import Importers, python_files
 
 FILES_PER_PROCESS = 12
 """Each process analyses the shared helpers anew, which fewer files do not repay."""
@@ -44,7 +44,7 @@ def scan(
     scanner = _Scanner(options, jobs, StoredScans(options) if use_cache else None)
     scans = scanner.results(files, everything)
     helpers = [path for path in paths if path in scans and not scans[path].has_entries and not scans[path].error]
-    importers = importers_of(helpers)
+    importers = dict(zip(helpers, map(Importers().of, helpers), strict=True))
     callers = sorted({path for found in importers.values() for path in found} - set(map(os.path.abspath, files)))
     wanted = {os.path.realpath(path) for path in files}
     found = each_place_once(diagnostic for result in scans.values() for diagnostic in result.diagnostics)

@@ -1,0 +1,87 @@
+"""Rewrites one file for a patch: only the functions that hold a blocker, and those that have to go along."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+from rewriter.analysis.text_world import analyse_text
+from rewriter.analysis.values import Kind, Mark, Value
+from rewriter.delivery.files import edited_text
+from rewriter.delivery.patch.helpers import needs_stand_ins
+from rewriter.delivery.patch.idioms import in_own_idiom
+from rewriter.delivery.patch.repository import Repository
+from rewriter.engine.draft import Draft
+from rewriter.engine.driver import Outcome, rewrite_program, survey
+from rewriter.engine.options import Options
+from rewriter.errors import UsageError
+from rewriter.findings import Finding
+from rewriter.sources.discovery import Importers
+from rewriter.sources.library import read_module
+from rewriter.sources.module import SourceFunction, SourceModule
+
+
+@dataclasses.dataclass(frozen=True)
+class FileEdits:
+    functions: dict[SourceFunction, list[str]]
+    """The new lines of each function that changes."""
+    findings: list[Finding]
+    needs_stand_ins: bool
+
+
+def edit_file(
+    module: SourceModule, repository: Repository, options: Options, allowed: Callable[[SourceFunction], bool]
+) -> FileEdits:
+    def editable(source: SourceFunction) -> bool:
+        return source.module is module and not module.is_carried(source.node) and allowed(source)
+
+    program = analyse_text([module], everything=True, editable=editable)
+    units = [unit for unit in program.units.values() if editable(unit.source)]
+    blocked = {unit for unit in units if survey(program, unit, options)}
+    outcomes = list(rewrite_program(program, options)) if blocked or options.tidy else []
+    kept = [outcome for outcome in outcomes if outcome.unit in blocked]
+    if options.tidy or any(_hands_on_stand_ins(outcome) for outcome in kept):
+        kept = outcomes
+    findings = sorted((finding for outcome in kept for finding in outcome.findings), key=lambda finding: finding.line)
+    kept = [in_own_idiom(outcome, repository, options) for outcome in kept]
+    edited = SourceModule(edited_text(module, kept, options), module.path, module.name)
+    before, after = ([f for f in side.functions.values() if not f.is_nested] for side in (module, edited))
+    pairs = [(old, Draft.of(new).own_lines) for old, new in zip(before, after, strict=True)]
+    changed = {old: lines for old, lines in pairs if lines != Draft.of(old).own_lines}
+    return FileEdits(changed, findings, any(map(needs_stand_ins, kept)))
+
+
+class Reach:
+    """Which functions of a file of helpers some forward pass calls."""
+
+    def __init__(self) -> None:
+        self.importers = Importers()
+        self._called: dict[str, set[tuple[str, str]]] = {}
+
+    def in_helpers(self, module: SourceModule) -> set[str]:
+        calls = (call for path in self.importers.of(module.path) for call in self._called_from(path))
+        return {qualname for name, qualname in calls if name == module.name}
+
+    def _called_from(self, path: str) -> set[tuple[str, str]]:
+        if path not in self._called:
+            self._called[path] = set()
+            with contextlib.suppress(UsageError):
+                programs = analyse_text([read_module(path)]).with_borrowed()
+                self._called[path] = {(s.module.name, s.qualname) for program in programs for s in program.units}
+        return self._called[path]
+
+
+def _hands_on_stand_ins(outcome: Outcome) -> bool:
+    """Whether other functions may meet what only the runtime's helpers can take."""
+    facts = outcome.facts
+    if facts is None or not needs_stand_ins(outcome):
+        return False
+    passed = [value for call in facts.callees if call in facts.calls for value in facts.calls[call].inputs]  # type: ignore[index]
+    stored = [store.value for store in facts.stores.values()]
+    return any(map(_is_stand_in, (facts.result, *passed, *stored)))
+
+
+def _is_stand_in(value: Value) -> bool:
+    is_odd = value.may_be(Kind.HOST | Kind.RAGGED) or bool(value.optional) or bool(value.marks & Mark.UNEVEN)
+    return is_odd or any(map(_is_stand_in, value.parts()))

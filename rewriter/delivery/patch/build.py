@@ -1,0 +1,129 @@
+"""Puts a patch together."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+
+from rewriter.analysis.text_world import holds_models
+from rewriter.delivery.patch.blockers import FileEdits, Reach, edit_file
+from rewriter.delivery.patch.family import Family, family_of
+from rewriter.delivery.patch.helpers import rewrapped, with_helpers
+from rewriter.delivery.patch.relatives import Relatives
+from rewriter.delivery.patch.repository import Repository
+from rewriter.engine.driver import runtime_alias
+from rewriter.engine.options import Options
+from rewriter.errors import UsageError
+from rewriter.findings import Finding
+from rewriter.sources.discovery import generated_from
+from rewriter.sources.module import SourceFunction, SourceModule
+
+MAX_SHARED_FILES = 12
+
+
+@dataclasses.dataclass
+class Patch:
+    repository: Repository
+    texts: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The new text of each file, with `\\n` line ends."""
+    entries: list[str] = dataclasses.field(default_factory=list)
+    """Files with a model that runs the edited code."""
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    deferred: dict[SourceFunction, SourceFunction] = dataclasses.field(default_factory=dict)
+    """The functions that are left to a patch of their own, each with its origin."""
+    notices: list[str] = dataclasses.field(default_factory=list)
+    errors: list[str] = dataclasses.field(default_factory=list)
+
+
+def build_patch(
+    repository: Repository, files: Sequence[str], options: Options, wide: bool = False, named: Sequence[str] = ()
+) -> Patch:
+    """Unless `wide` is set, a file's own blockers are not mixed with those that it shares with many other models.
+
+    A file of helpers that no model imports is left alone, unless it is among the `named` paths.
+    """
+    builder = _Builder(Patch(repository), options)
+    for path in dict.fromkeys(path for file in files for path in generated_from(file) or [file]):
+        try:
+            builder.add(repository.module(path), wide, path in named)
+        except UsageError as error:
+            builder.patch.errors.append(str(error))
+    return builder.finished()
+
+
+class _Builder:
+    def __init__(self, patch: Patch, options: Options) -> None:
+        self.patch, self.options, self.relatives = patch, options, Relatives(patch.repository)
+        self.functions: dict[SourceFunction, list[str]] = {}
+        self.reach = Reach()
+        self.is_light = options.target != "fx"
+        self.completed: set[tuple[SourceModule, object]] = set()
+
+    def add(self, module: SourceModule, wide: bool, is_named: bool) -> None:
+        reached = None
+        if not holds_models(module) and module.dialect != "jax":
+            reached = self.reach.in_helpers(module) or None
+            if reached is None and not is_named:
+                return
+        edits = self._edit(module, lambda source: reached is None or source.qualname in reached)
+        families = {} if wide else self._families(edits, MAX_SHARED_FILES)
+        shared = {function: family.origin for function, family in families.items() if family.origin}
+        files = {member.module for function in shared for member in families[function].members}
+        # `__init__` changes only for the sake of other methods.
+        if len(files) > MAX_SHARED_FILES and any(f not in shared and f.node.name != "__init__" for f in families):
+            blocked = {finding.function for finding in edits.findings if finding.blocks}
+            edits = self._edit(module, lambda s: s not in shared and (reached is None or s.qualname in reached))
+            self.patch.deferred |= {f: origin for f, origin in shared.items() if f.qualname in blocked}
+        self.patch.findings += edits.findings
+        if edits.functions:
+            self.patch.entries += self.reach.importers.of(module.path) if reached else [module.path]
+        self._spread(edits)
+
+    def _edit(self, module: SourceModule, allowed: Callable[[SourceFunction], bool]) -> FileEdits:
+        return edit_file(module, self.patch.repository, self.options, allowed)
+
+    def _families(self, edits: FileEdits, limit: int | None = None) -> dict[SourceFunction, Family]:
+        new = {function: lines for function, lines in edits.functions.items() if function not in self.functions}
+        return {function: family_of(function, lines, self.relatives, limit) for function, lines in new.items()}
+
+    def _spread(self, edits: FileEdits) -> None:
+        self.is_light &= not edits.needs_stand_ins
+        families = self._families(edits)
+        received: dict[tuple[SourceModule, object], set[SourceFunction]] = collections.defaultdict(set)
+        for function, family in families.items():
+            for member, lines in family.members.items():
+                self.functions.setdefault(member, _with_alias(lines, function.module, member.module))
+                received[member.module, member.owner].add(function)
+            for recipe in family.missed:
+                place = f"{self.patch.repository.relative(recipe.module.path)}:{recipe.node.lineno}"
+                self.patch.notices.append(f"{place}: the edit of {function.qualname} has to be repeated here by hand.")
+        # A class that got a branch, and not the `forward` that keeps its state, would export and be silently wrong.
+        for (module, owner), sources in received.items():
+            siblings = {f for f in families if f.owner is not None and f.owner in {s.owner for s in sources}}
+            is_stateful = any(re.search(r"\.(stateful|commit)\(", "".join(edits.functions[f])) for f in siblings)
+            is_recipe = module.name.rpartition(".")[2].startswith("modular_")
+            if is_stateful and siblings - sources and not is_recipe and (module, owner) not in self.completed:
+                self.completed.add((module, owner))
+                self._spread(self._edit(module, lambda source, owner=owner: source.owner is owner))  # type: ignore[misc]
+
+    def finished(self) -> Patch:
+        by_module: dict[SourceModule, list[SourceFunction]] = collections.defaultdict(list)
+        for function in self.functions:
+            by_module[function.module].append(function)
+        edited, width = {}, self.options.line_length
+        for module, functions in by_module.items():
+            lines = list(module.lines)
+            for function in sorted(functions, key=lambda function: -function.first_line):
+                lines[function.first_line - 1 : function.node.end_lineno] = self.functions[function]
+            # A copy's names are of other lengths.
+            lines = rewrapped(module, SourceModule("\n".join(lines), module.path, module.name), width)
+            edited[module] = SourceModule("\n".join(lines), module.path, module.name)
+        self.patch.texts = with_helpers(edited, self.patch.repository, self.is_light, width)
+        return self.patch
+
+
+def _with_alias(lines: list[str], source: SourceModule, target: SourceModule) -> list[str]:
+    ours, theirs = runtime_alias(source), runtime_alias(target)
+    return lines if ours == theirs else [re.sub(rf"(?<![\w.]){ours}\.", f"{theirs}.", line) for line in lines]

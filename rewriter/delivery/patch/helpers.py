@@ -1,0 +1,176 @@
+"""Gives a patch the runtime helpers that it calls: inside the one file that needs them, or as a module of their own."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import black
+
+from rewriter.analysis import contracts
+from rewriter.analysis.facts import Facts
+from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.delivery.bundling import Bundle, bundle
+from rewriter.delivery.patch.idioms import CHECK, GUARD
+from rewriter.delivery.patch.imports import import_from, opening_imports, with_import
+from rewriter.delivery.patch.repository import Repository
+from rewriter.engine.draft import Draft
+from rewriter.engine.driver import Outcome, runtime_alias
+from rewriter.engine.formatting import formatted
+from rewriter.errors import UsageError
+from rewriter.sources.library import package_root, read_module
+from rewriter.sources.module import CARRIED_END, CARRIED_MODULE, CARRIED_START, SourceModule
+
+MAX_INLINE_LINES = 80
+_TESTS = contracts.words("negate both either")
+_PICKS = contracts.words("where select cond")
+_LIGHT = _TESTS | _PICKS | contracts.words("is_tracing under_jax truth opposite holds rejects gated UNBOUND")
+_LIGHT |= contracts.words("snapshot commit stateful carry_state is_unset pin_buffers")
+_STAND_IN = "Operand"
+"""The base of the stand-ins that compute. A bundle that has it needs the full forms of all helpers."""
+_PLAIN_KEYWORDS = contracts.words("lazy tensors")
+
+
+def needs_stand_ins(outcome: Outcome) -> bool:
+    """Whether the edited function hands the runtime more than tensors and truth values."""
+    if not outcome.is_edited or outcome.facts is None:
+        return False
+    facts, alias = outcome.facts, runtime_alias(outcome.unit.source.module)
+    decorators = [d for node in ast.walk(outcome.draft.node) for d in getattr(node, "decorator_list", ())]
+    wrappers = {name for decorator in decorators for name in _names_used(decorator, alias)}
+    if not set(_names_used(outcome.draft.node, alias)) - wrappers <= _LIGHT:
+        return True
+    parents = {child: parent for parent in ast.walk(facts.function) for child in ast.iter_child_nodes(parent)}
+    for node, site in facts.calls.items():
+        if site.name.startswith(f"{contracts.RUNTIME}.") and site.operation in _LIGHT:
+            value = facts.value(node)
+            is_odd = value.holds(Kind.HOST | Kind.RAGGED) or any(v.optional for v in (value, *value.parts()))
+            if set(site.keywords) - _PLAIN_KEYWORDS or (site.operation in _PICKS and is_odd):
+                return True
+    numbers = [n for n, value in facts.values.items() if value.may_be(Kind.HOST) and not value.may_be(ARRAYS)]
+    makes_numbers = bool(
+        set(_names_used(outcome.draft.node, alias)) - {*wrappers - {"stateful"}, GUARD, "holds", "rejects"}
+    )
+    return makes_numbers and not all(_takes_tensor(facts, node, parents.get(node)) for node in numbers)
+
+
+def _takes_tensor(facts: Facts, node: ast.AST, parent: ast.AST | None) -> bool:
+    """Whether a 0-d tensor does, at this place, what the Python number does."""
+    if isinstance(parent, ast.Call):
+        return facts.external(parent.func).startswith(f"{contracts.RUNTIME}.")
+    if isinstance(parent, ast.BinOp):
+        return facts.value(parent.right if node is parent.left else parent.left).only(ARRAYS)
+    is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
+    return is_stored or isinstance(parent, (ast.Assign, ast.Compare, ast.BoolOp, ast.Lambda))
+
+
+def _names_used(node: ast.AST, alias: str) -> Iterator[str]:
+    return (n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == alias)
+
+
+def with_helpers(
+    edited: dict[SourceModule, SourceModule], repository: Repository, is_light: bool, line_length: int
+) -> dict[str, str]:
+    """The final text of each file of the patch. `edited` maps each module to its form with the edited functions."""
+    edited = {old: _with_own_imports(old, new, repository, line_length) for old, new in edited.items()}
+    texts = {old.path: new.text for old, new in edited.items()}
+    groups: dict[Path, dict[SourceModule, set[str]]] = collections.defaultdict(dict)
+    for old, new in edited.items():
+        if (
+            names := set(_names_used(new.tree, runtime_alias(old)))
+        ) and "rewriter.runtime" not in old.imports.values():
+            root, name = package_root(old.path)
+            folder = root / name.partition(".")[0] if "." in name or old.path.endswith("__init__.py") else root
+            groups[folder if folder.is_relative_to(repository.root) else repository.root][old] = names
+    for folder, users in groups.items():
+        file, first = folder / f"{CARRIED_MODULE}.py", next(iter(users))
+        helpers = _bundled(set().union(*users.values()), file, is_light)
+        is_short = helpers.definitions.count("\n") <= MAX_INLINE_LINES or (is_light and "." not in first.name)
+        if len(users) == 1 and is_short and not file.exists():
+            if (text := _inlined(first, edited[first], helpers, line_length)) is not None:
+                texts[first.path] = text
+                continue
+        texts[str(file)] = _black(helpers.text, line_length)
+        for old in (old for old in users if runtime_alias(old) not in old.imports):
+            home = package_root(file)[1].rpartition(".")[0]
+            statement = import_from(home, f"{CARRIED_MODULE} as {runtime_alias(old)}", old)
+            texts[old.path] = with_import(edited[old], statement, line_length, needs_torch=True).text
+    return texts
+
+
+def _with_own_imports(old: SourceModule, new: SourceModule, repository: Repository, line_length: int) -> SourceModule:
+    for name in (GUARD, CHECK):
+        calls = [len(re.findall(rf"(?<![\w.]){name}\(", module.text)) for module in (old, new)]
+        if calls[1] > calls[0] and name not in old.imports and (home := repository.own_helper(name, old)):
+            new = with_import(new, import_from(home, name, old), line_length)
+    if "torch.compiler." in new.text and "torch" not in old.imports:
+        new = with_import(new, "import torch", line_length)
+    return new
+
+
+def _bundled(names: set[str], file: Path, is_light: bool) -> Bundle:
+    """The module of an earlier patch keeps all that it offers."""
+    if os.path.lexists(file):
+        earlier = read_module(str(file))
+        if not earlier.is_runtime_copy:
+            raise UsageError(f"{file}: the patch needs this name for its helpers")
+        names = names | {name for name in earlier.definitions if name in bundle().names and name[0] != "_"}
+        is_light = is_light and _STAND_IN not in earlier.definitions
+    light = bundle(names, read_module(str(Path(__file__).with_name("light_runtime.py")))) if is_light else None
+    return light if light is not None and _STAND_IN not in light.names else bundle(names)
+
+
+def _inlined(old: SourceModule, new: SourceModule, helpers: Bundle, line_length: int) -> str | None:
+    """`None` where the helpers' names, or the file's imports, do not allow it."""
+    imports, alias = opening_imports(old), runtime_alias(old)
+    taken = {getattr(node, key, None) for node in ast.walk(old.tree) for key in ("id", "arg", "name")} | {*old.imports}
+    clashes = helpers.names & taken
+    is_member = any(re.search(rf"def {name}\(self|\b{name}=", helpers.definitions) for name in clashes)
+    has_torch = any("torch" in old.imported_by(node) for node in imports)
+    if not has_torch or is_member or CARRIED_START in old.text or taken & {f"_{name}" for name in clashes}:
+        return None
+    definitions = helpers.definitions
+    for name in clashes:
+        definitions = re.sub(rf"(?<![\w.]){name}\b", f"_{name}", definitions)
+    for node in (ast.parse(line).body[0] for line in helpers.imports[1:]):
+        assert isinstance(node, (ast.Import, ast.ImportFrom))
+        if any(name in old.definitions for name in old.imported_by(node)):
+            return None
+        node.names = [name for name in node.names if (name.asname or name.name) not in old.imports]
+        new = with_import(new, ast.unparse(node), line_length) if node.names else new
+    lines = _unqualified(old, new, alias, clashes, line_length)
+    first = next(node for node in new.tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef)))
+    at = min([first.lineno, *(decorator.lineno for decorator in first.decorator_list)]) - 1
+    while at and lines[at - 1].startswith("#"):
+        at -= 1
+    section = _black(f"{CARRIED_START}\n{definitions}\n\n{CARRIED_END}\n", line_length).split("\n")
+    return "\n".join([*lines[:at], *section, "", *lines[at:]])
+
+
+def _unqualified(old: SourceModule, new: SourceModule, alias: str, clashes: frozenset[str], width: int) -> list[str]:
+    """The lines of `new`, with `rt.name` as `name`."""
+    lines = [line.encode() for line in new.lines]
+    uses = [n for n in ast.walk(new.tree) if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == alias]
+    for node in sorted(uses, key=lambda node: (-node.lineno, -node.col_offset)):
+        line, name = lines[node.lineno - 1], f"{'_' * (node.attr in clashes)}{node.attr}"
+        lines[node.lineno - 1] = line[: node.col_offset] + name.encode() + line[node.end_col_offset :]
+    return rewrapped(old, SourceModule(b"\n".join(lines).decode(), new.path, new.name), width)
+
+
+def rewrapped(old: SourceModule, new: SourceModule, line_length: int) -> list[str]:
+    """The lines of `new`, where those that `old` lacks are wrapped afresh."""
+    lines = list(new.lines)
+    before, after = ([f for f in side.functions.values() if not f.is_nested] for side in (old, new))
+    for source, edited in reversed(list(zip(before, after, strict=True))):
+        original, draft = Draft.of(source), Draft.of(edited)
+        if draft.own_lines != original.own_lines:
+            lines[draft.first - 1 : draft.last] = formatted(draft, original, line_length).own_lines
+    return lines
+
+
+def _black(text: str, line_length: int) -> str:
+    return black.format_str(text, mode=black.Mode(line_length=line_length))

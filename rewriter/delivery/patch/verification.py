@@ -1,0 +1,106 @@
+"""`diff --check`: applies the patch to a scratch copy, and runs one model before and after."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from rewriter.delivery.patch.repository import Repository
+from rewriter.delivery.patch.reproduction import Reproduction, run_module
+from rewriter.delivery.patch.unified import Contents, git_diff
+from rewriter.engine.options import Options
+from rewriter.errors import RewriterError, UsageError
+
+_INSTALLED = ("site-packages", "dist-packages")
+_NOT_COPIED = ("__pycache__", "node_modules", *_INSTALLED)
+_LARGE = 5_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """A verdict starts with `ok`, `fails` or `WRONG`. Each compares with the unpatched model in eager mode."""
+
+    model: str
+    before: dict[str, str]
+    after: dict[str, str]
+
+    @property
+    def mended(self) -> list[str]:
+        return [way for way in self.after if _passes(self.after[way]) and not _passes(self.before[way])]
+
+    @property
+    def ok(self) -> bool:
+        """Nothing that worked is broken, and nothing gives other numbers."""
+        broken = [way for way in self.after if _passes(self.before[way]) and not _passes(self.after[way])]
+        return not broken and not any(verdict.startswith("WRONG") for verdict in self.after.values())
+
+    def __str__(self) -> str:
+        lines = [f"{way:8} before: {self.before[way]}\n{'':8} after:  {self.after[way]}" for way in self.after]
+        if not self.ok:
+            lines.append("The check FAILED: do not submit this patch.")
+        elif not self.mended:
+            lines.append("The patch changes no verdict for this model: choose another with --model or --config.")
+        return "\n".join([f"{self.model}, against the unpatched model in eager mode:", *lines])
+
+
+def verify(repository: Repository, files: Contents, example: Reproduction, options: Options) -> Results:
+    # Importing torchax breaks torch.compile, so JAX has a process to itself.
+    runs = [["eager", *(tracer for tracer in ("compile", "export") if tracer in options.tracers)]]
+    runs += [["jax"]] if "jax" in options.tracers and importlib.util.find_spec("torchax") else []
+    with tempfile.TemporaryDirectory(prefix="rewriter-diff-") as folder:
+        scratch, expected = Path(folder, "tree"), os.path.join(folder, "expected.pt")
+        roots = [_copied(root, repository.root, scratch, files) for root in example.roots]
+        before = _verdicts(example, runs, roots, expected)
+        if not _passes(before["eager"]):
+            raise UsageError(f"{example.name} cannot be checked: unpatched and in eager mode, it {before['eager']}")
+        _apply(files, scratch)
+        return Results(example.name, before, _verdicts(example, runs, roots, expected))
+
+
+def _passes(verdict: str) -> bool:
+    return verdict.startswith("ok")
+
+
+def _verdicts(example: Reproduction, runs: list[list[str]], roots: list[Path], expected: str) -> dict[str, str]:
+    verdicts = {}
+    for tracers in runs:
+        answer = run_module("probe", {"code": example.code, "expected": expected, "tracers": tracers}, roots)
+        verdicts |= dict.fromkeys(tracers, f"fails: {answer['error']}") if "error" in answer else answer
+    return verdicts
+
+
+def _copied(root: Path, top: Path, scratch: Path, files: Contents) -> Path:
+    """Copy what is imported from `root`, and return the copy. Large files, such as weights, are linked."""
+    if not root.is_relative_to(top):
+        return root
+
+    def ignored(folder: str, names: list[str]) -> list[str]:
+        if os.path.basename(folder) in _INSTALLED:  # The other packages there are found as they always are.
+            return [name for name in names if name not in {path.partition("/")[0] for path in files}]
+        unwanted = [name for name in names if name.startswith(".") or name in _NOT_COPIED]
+        return unwanted + [name for name in names if os.path.exists(os.path.join(folder, name, "pyvenv.cfg"))]
+
+    def copy(source: str, target: str) -> None:
+        if os.path.isfile(source) and not os.path.lexists(target):
+            is_large = os.path.getsize(source) > _LARGE and not source.endswith(".py")
+            (os.symlink if is_large else shutil.copyfile)(source, target)
+
+    target = scratch / root.relative_to(top)
+    shutil.copytree(root, target, symlinks=True, ignore=ignored, copy_function=copy, dirs_exist_ok=True)
+    return target
+
+
+def _apply(files: Contents, scratch: Path) -> None:
+    if shutil.which("git") is None:
+        raise UsageError("--check needs git")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+    environment["GIT_CEILING_DIRECTORIES"] = str(scratch.parent)
+    command = ["git", "apply", "--whitespace=nowarn"]
+    done = subprocess.run(command, input=git_diff(files), cwd=scratch, env=environment, capture_output=True)
+    if done.returncode:
+        raise RewriterError(f"git does not take the patch: {done.stderr.decode(errors='replace')}")
