@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         print(line, file=sys.stderr)
     if diagnostics or not result.errors:
         print(terminal.summary(diagnostics, result.files), file=sys.stderr)
-    return 2 if result.errors else 1 if diagnostics else 0
+    return 2 if result.errors else 1 if any(diagnostic.blocks for diagnostic in diagnostics) else 0
 
 
 def _notices(result: Scan, follows_imports: bool) -> list[str]:

@@ -58,7 +58,7 @@ def _sarif_result(d: Diagnostic, index: int) -> dict[str, Any]:
     return {
         "ruleId": d.rule,
         "ruleIndex": index,
-        "level": "error",
+        "level": "error" if d.blocks else "note",
         "message": {"text": _message(d)},
         "locations": [location],
         "properties": {"fix": d.fix, "blocks": d.blocks},
@@ -66,7 +66,7 @@ def _sarif_result(d: Diagnostic, index: int) -> dict[str, Any]:
 
 
 def _message(d: Diagnostic) -> str:
-    return f"{d.message} Blocks {', '.join(d.blocks)}; {d.fix}. {d.help}".rstrip()
+    return f"{d.message} Blocks {', '.join(d.blocks) or 'nothing'}; {d.fix}. {d.help}".rstrip()
 
 
 def _escaped(text: str, reserved: str) -> str:

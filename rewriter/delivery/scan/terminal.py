@@ -35,6 +35,7 @@ def statistics(diagnostics: Sequence[Diagnostic]) -> str:
 
 
 def summary(diagnostics: Sequence[Diagnostic], files: int) -> str:
+    diagnostics = [d for d in diagnostics if d.blocks]  # The others are only hints.
     if not diagnostics:
         return f"No blockers in {counted(files, 'file')}."
     counts = collections.Counter(d.fix for d in diagnostics)
@@ -66,7 +67,7 @@ def _place(d: Diagnostic) -> str:
 
 
 def _blocks(d: Diagnostic) -> str:
-    return f"blocks: {', '.join(d.blocks)}"
+    return f"blocks: {', '.join(d.blocks) or 'nothing'}"
 
 
 def _printable(text: str) -> str:
