@@ -39,3 +39,15 @@ test: setup lint
 .PHONY: zoo
 zoo: $(READY)
 	$(BIN)/python benchmarks/zoo.py $(ZOO)
+
+# Trax needs an old jax, so it has an environment of its own. Only the rewriter's output runs there.
+TRAX := .venv/trax
+.PHONY: test-trax
+test-trax: $(READY) $(TRAX)/ready
+	REWRITER=$(CURDIR)/$(BIN)/rewriter TF_CPP_MIN_LOG_LEVEL=2 $(TRAX)/bin/pytest -q tests_trax
+
+$(TRAX)/ready: requirements/trax.txt requirements/trax-no-deps.txt | $(READY)
+	test -x $(TRAX)/bin/python || $(PYTHON) -m venv $(TRAX)
+	$(TRAX)/bin/pip install -q --no-compile -r requirements/trax.txt
+	$(TRAX)/bin/pip install -q --no-compile --no-deps -r requirements/trax-no-deps.txt
+	touch $@

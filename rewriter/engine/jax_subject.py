@@ -44,7 +44,10 @@ class JaxSubject(Subject):
         facts: Facts = program.facts_of([program.module])
         super().__init__(program, program.units[program.top], draft, facts, options, set())
         self.reach = Reach(program)
-        facts.tests = {test for test in facts.tests if self.is_traceable(test)}
+        guards = {
+            test for test in facts.tests if "jax" in facts.value(test).true_under | facts.value(test).false_under
+        }
+        facts.tests = {test for test in facts.tests - guards if self.is_traceable(test)}
         self._taken: dict[ast.AST, set[str]] = {}
 
     def is_traceable(self, node: ast.AST) -> bool:

@@ -86,7 +86,7 @@ class _Lowering:
             raise Untraceable("leaves a loop or the function in a way that cannot be restructured", "Use a flag.")
         use, outcomes = module_use(subject, node, self.arms), self._outcomes()
         for name, sides in outcomes.items():
-            require_arrays(name, *sides, allow_none=self.starts_static)
+            require_arrays(name, *sides, allow_none=self.starts_static and not use.family)
         note = ""
         if not use.family and (picked := self._where()) is not None:
             code = self._ending(picked)

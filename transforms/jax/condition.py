@@ -56,7 +56,7 @@ def _split(subject: JaxSubject, node: Any) -> Any:
     if not isinstance(test, ast.BoolOp) or not subject.decides(test):
         return None
     traced = [part for part in test.values if subject.decides(part)]
-    if not (static := [part for part in test.values if part not in traced]):
+    if not traced or not (static := [part for part in test.values if part not in traced]):
         return None
     parts = {"static": _chained(test.op, static), "traced": _chained(test.op, traced)}
     is_and = isinstance(test.op, ast.And)

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 from typing import Any
 
+from rewriter.analysis.jax import contracts
 from rewriter.analysis.jax.callables import Signature, Site, alternatives, is_open_ended
 from rewriter.analysis.signatures import defaults_of
 from rewriter.analysis.values import ARRAYS, Kind
@@ -82,7 +83,14 @@ class _Repair:
         return is_unseen or any(not facts.value(node).only(Kind.NONE) for node in self._passed(name))
 
     def _position(self, name: str) -> int | None:
-        return self.target.positional.index(name) + self.first if name in self.target.positional else None
+        """`None` where the transform cannot be told of the parameter by a number."""
+        target, transform = self.target, self.transform
+        if name not in target.positional:
+            return None
+        position = target.positional.index(name) + self.first
+        is_checked = transform.compiles and transform.self_at is not None and not target.is_bound
+        is_past = position + contracts.LIFTED_JIT_SHIFT >= len(target.positional) and not target.node.args.vararg
+        return None if is_checked and is_past else position
 
     def _name_at(self, number: Any) -> str:
         index = number - self.first if number >= 0 or self.transform.self_at is not None else number
@@ -100,9 +108,11 @@ class _Repair:
             return Refusal(self.site.node, reason, "Bind it with `functools.partial` first, or make it positional.")
         options = self._options(by_name)
         try:
-            moves = self._moves()
+            moves = self._to_keywords(by_name) or self._moves()
         except ValueError as error:
-            return Refusal(self.site.node, str(error), "Pass every argument up to the last static one by position.")
+            return Refusal(
+                self.site.node, str(error), "Pass each static argument in the way that the transform is told of it."
+            )
         if not options and not moves:
             return None
         spelling = Spelling(self.subject, self.site.node)
@@ -112,7 +122,7 @@ class _Repair:
         by_position = not self.transform.infers_names and not self.calls and bool(self.flags)
         is_optional = any(name in defaults_of(self.target.node.args) for name in self.flags)
         assumes = f"every caller passes {listed}" * (by_position and is_optional and not self.transform.compiles)
-        note = f"Callers in other files must pass {listed} by position." * by_position
+        note = f"Callers in other files must pass {listed} by {'keyword' if by_name else 'position'}." * by_position
         return Edit(self.site.node, reason, [*changes, *spelling.changes], note, assumes=assumes)
 
     # The options
@@ -169,6 +179,8 @@ class _Repair:
                 and not self.transform.infers_names
                 and not self.target.node.args.vararg
             )
+        if name in self.flags and isinstance(item, int) and self._position(name) is None:
+            return True
         if self._is_array(name):
             return lacks_flag or self.transform.compiles
         roles = self.subject.program.roles
@@ -186,6 +198,18 @@ class _Repair:
         return [Replace(call, _call(call.func, list(call.args), {k.arg: k.value for k in call.keywords} | added))]
 
     # The calls
+
+    def _to_keywords(self, names: list[str]) -> list[Change]:
+        changes: list[Change] = []
+        for call, signature in self.calls:
+            by_position = signature.positional[: len(call.args)]
+            if (start := next((i for i, name in enumerate(by_position) if name in names), None)) is not None:
+                if call not in self.subject.draft.parents or is_open_ended(call):
+                    raise ValueError(f"A call passes `{by_position[start]}` by position, and cannot be changed.")
+                keywords = dict(zip(by_position[start:], call.args[start:], strict=True))
+                keywords |= {str(keyword.arg): keyword.value for keyword in call.keywords}
+                changes.append(Replace(call, _call(call.func, call.args[:start], keywords)))
+        return changes
 
     def _moves(self) -> list[Change]:
         """For a transform that knows static arguments by position alone."""

@@ -51,6 +51,8 @@ TRANSFORMS = {
         Transform(differentiates=True),
     ),
 }
+LIFTED_JIT_SHIFT = 2
+"""`nn.jit` adds this to each static position. Around a function, jax then checks the sum against its signature."""
 PARTIALS = words("functools.partial jax.tree_util.Partial")
 # Each of these traces the functions that it is given. The number says how many of their parameters are modules.
 CONTROL_FLOW = {
@@ -60,7 +62,9 @@ CONTROL_FLOW = {
 }
 CALLBACKS = words("jax.pure_callback jax.debug.callback jax.experimental.io_callback")
 EAGER_CONTEXTS = words("jax.ensure_compile_time_eval jax.disable_jit")
-TRACER_ERRORS = ("Concretization", "Tracer")
+TRACER = "Tracer"
+"""How the name of each class of tracers ends."""
+TRACER_ERRORS = ("Concretization", TRACER)
 # The functions that a rewrite adds to a file, by name, and what each stands for.
 HELPERS = {"_cond": "jax.lax.cond", "_while_loop": "jax.lax.while_loop", "_jit_layer": "trax.layers.Accelerate"}
 HELPER_MARK = "Added by trace-rewriter."

@@ -11,6 +11,7 @@ from rewriter.analysis.facts import CallSite
 from rewriter.analysis.jax import contracts
 from rewriter.analysis.jax.callables import Applied, Configured, Partial, Site, Transformed
 from rewriter.analysis.jax.world import is_class_name, is_module_class
+from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.references import External, Instance, Nested
 from rewriter.analysis.statements import Interpreter
 from rewriter.analysis.text_world import TextClass
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 ARRAY = Value(Kind.TENSOR, fed=True)
 VARIABLE = External(f"{contracts.LINEN}Variable", built=True)
 MAX_WRAPPERS = 6
+_JAX = frozenset(["jax"])
 
 
 class JaxInterpreter(Interpreter):
@@ -60,15 +62,24 @@ class JaxInterpreter(Interpreter):
         cls = TextClass(self.unit.source.module, node)
         self.bind(node.name, reference(cls))
         self._decorate(node, cls)
+        methods = {s.name: reference(Nested(s)) for s in node.body if isinstance(s, ast.FunctionDef)}
         for statement in flat_statements(node.body):
             if isinstance(statement, ast.FunctionDef):
                 self._decorate(statement, Nested(statement))
             elif isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
-                self.statement, value = statement, self.evaluate(statement.value)
-                for target in getattr(statement, "targets", None) or [statement.target]:  # type: ignore[union-attr]
-                    if isinstance(target, ast.Name) and any(isinstance(r, Transformed) for r in value.references):
-                        self.program.stored[self.program.world.instance(cls)][target.id] = value
+                self.statement = statement
+                with self.along(dataclasses.replace(self.path, variables=self.path.variables | methods)):
+                    self._class_attribute(cls, assigned_names([statement]), self.evaluate(statement.value))
         return True
+
+    def _class_attribute(self, cls: TextClass, names: list[str], value: Value) -> None:
+        world = self.program.world
+        for found in (target for target in value.references if isinstance(target, Transformed)):
+            source = cls.module.functions.get(getattr(found.target, "node", None))  # type: ignore[arg-type]
+            if source is not None:  # `step = nn.remat(_step)` is a decorator, spelled out.
+                self.program.decorators.add(found.site)
+                value = reference(world.function(source, world.instance(cls)))
+            self.program.stored[world.instance(cls)] |= dict.fromkeys(names, value)
 
     def _decorate(self, node: ast.FunctionDef | ast.ClassDef, target: Any) -> None:
         for decorator in node.decorator_list[::-1]:
@@ -96,10 +107,17 @@ class JaxInterpreter(Interpreter):
 
     def _run_unless_traced(self, run: Any, node: ast.stmt, is_eager: bool) -> bool:
         outside = self.path.excluded
-        self.path = dataclasses.replace(self.path, excluded=outside | {"jax"} if is_eager else outside)
+        self.path = dataclasses.replace(self.path, excluded=outside | _JAX if is_eager else outside)
         goes_on = run(node)
         self.path = dataclasses.replace(self.path, excluded=outside) if is_eager else self.path
         return goes_on
+
+    def _Compare(self, node: ast.Compare) -> Value:
+        value = super()._Compare(node)
+        if getattr(getattr(node.left, "func", None), "id", "") != "type" or not _names_tracer(node.comparators[0]):
+            return value
+        is_same = isinstance(node.ops[0], (ast.Is, ast.Eq))
+        return STATIC.but(true_under=_JAX) if is_same else STATIC.but(false_under=_JAX)
 
     # Attributes and calls
 
@@ -119,6 +137,8 @@ class JaxInterpreter(Interpreter):
     def _special(self, site: CallSite) -> Value | None:
         callee, node = self.facts.value(site.node.func), site.node
         self.program.note_call(site, callee)
+        if site.name == "builtins.isinstance" and node.args[1:] and _names_tracer(node.args[1]):
+            return STATIC.but(true_under=_JAX)
         if site.name in contracts.PARTIALS and site.args:
             configured = [self._site(target, node.args[0], node) for target in site.args[0].references]
             if any(configured):
@@ -181,6 +201,10 @@ def is_class(target: Any) -> bool:
     return is_external or isinstance(target, TextClass)
 
 
+def _names_tracer(node: ast.expr) -> bool:
+    return ast.unparse(node).endswith(contracts.TRACER)
+
+
 def _is_nnx(target: Any) -> bool:
     return isinstance(target, External) and target.built and target.name.startswith(contracts.NNX)
 
@@ -196,6 +220,8 @@ def _depth(target: Any) -> int:
 
 def _library_result(target: External, site: CallSite) -> Value | None:
     name, operation = target.name, target.name.rpartition(".")[2]
+    if name.startswith("numpy.") and not any(value.holds(DATA) for value in site.inputs):
+        return STATIC
     if name.partition(".")[0] not in contracts.PACKAGES:
         return None
     if target.built:
