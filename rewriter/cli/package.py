@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
 
     if not 0 < args.timeout < 1e6:
         raise UsageError("--timeout takes a number of seconds between 0 and a million")
+    if args.target == "fx":
+        raise UsageError("a package cannot serve torch.fx, which needs example inputs: use rewriter.rewrite")
     spec, options = ModelSpec.from_arguments(args), Options.checked(**selection(args))
     request = Request(spec, options, args.format, not args.no_weights, _targets(args), args.inputs, args.timeout)
     destination = args.output or Path("generated", request.name + "_pip" * (args.format == "pip"))

@@ -127,6 +127,7 @@ def _check_imports(entry: str) -> None:
 
 
 def _run(job: dict[str, Any]) -> dict[str, Any]:
+    sys.path[:0] = job["path"]
     if job["module"] == "transformers":
         _check_imports(f"{job['folder']}/{job['entry']}.py")
     for name in job["loaders"][::-1]:
@@ -141,7 +142,6 @@ def _run(job: dict[str, Any]) -> dict[str, Any]:
 def main(job_path: str, result_path: str) -> None:
     sys.modules["rewriter"] = None  # type: ignore[assignment]
     job = torch.load(job_path)
-    sys.path[:0] = job["path"]
     torch.save(_attempt(lambda: _run(job)), result_path)
 
 

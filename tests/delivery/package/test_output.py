@@ -101,7 +101,9 @@ def test_a_destination_that_cannot_be_made_is_one_line(make, tmp_path, capsys):
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
-@pytest.mark.parametrize("words", [("--targets", "tpu"), ("--timeout", "nan"), ("--only", "no-such-rule")])
+@pytest.mark.parametrize(
+    "words", [("--targets", "tpu"), ("--timeout", "nan"), ("--target", "fx"), ("--only", "no-such-rule")]
+)
 def test_bad_options_are_usage_errors(make, tmp_path, words):
     assert make("-o", tmp_path / "out", *words) == 2 and not list(tmp_path.iterdir())
 

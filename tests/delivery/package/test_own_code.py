@@ -13,6 +13,13 @@ from rewriter.delivery.package import code, probe
 from rewriter.delivery.package.folder import MANIFEST
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The steps of the check, without the seconds that a fresh process costs."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("rewriter.delivery.package.checking._run_probe", lambda job, *_: probe._run(job))
+
+
 def load(folder):
     return transformers.AutoModel.from_pretrained(folder, trust_remote_code=True)
 
@@ -50,7 +57,7 @@ def test_a_package_is_not_packaged_again(package, toy, tmp_path, unchecked, caps
     assert "is a package already" in capsys.readouterr().err
 
 
-def test_a_package_that_differs_is_not_written(package, toy, tmp_path, monkeypatch, capsys):
+def test_a_package_that_differs_is_not_written(package, toy, tmp_path, monkeypatch, capsys, in_this_process):
     write = code.write_overlay
 
     def faulty(*args):
@@ -60,12 +67,6 @@ def test_a_package_that_differs_is_not_written(package, toy, tmp_path, monkeypat
     monkeypatch.setattr(code, "write_overlay", faulty)
     assert package(toy, "--trust-remote-code", "--format", "pip", "--targets", "none", "-o", tmp_path / "out") == 1
     assert "differs from the original in its outputs" in capsys.readouterr().err and not list(tmp_path.iterdir())
-
-
-@pytest.fixture
-def in_this_process(monkeypatch):
-    """The steps of the check, without the seconds that a fresh process costs."""
-    monkeypatch.setattr("rewriter.delivery.package.checking._run_probe", lambda job, *_: probe._run(job))
 
 
 def test_a_blocker_that_remains_is_written_and_reported(package, toy, tmp_path, in_this_process):

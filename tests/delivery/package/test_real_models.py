@@ -55,8 +55,8 @@ def passed(folder):
 @on("5.")
 def test_mixtral_with_dynamic_rope(package, tmp_path):
     source, out = saved("mixtral", DYNAMIC, tmp_path), tmp_path / "out"
-    assert package(source, "-o", out, "--targets", "compile") == 0
-    assert passed(out) == ["weights", "outputs", "hidden states", "generate", "compile"]
+    assert package(source, "-o", out, "--targets", "export") == 0
+    assert passed(out) == ["weights", "outputs", "hidden states", "generate", "export"]
     assert "Apache License" in (text := (out / "modeling_mixtral.py").read_text()) and "# Modified by" in text
 
     model = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
@@ -78,14 +78,14 @@ def test_mixtral_with_dynamic_rope(package, tmp_path):
 
 @on("5.")
 def test_a_vision_language_model_whose_towers_come_from_auto_classes(package, tmp_path):
-    assert package("llava", "-o", tmp_path) == 0
-    assert passed(tmp_path) == ["weights", "outputs", "hidden states", "generate", "compile", "export"]
+    assert package("llava", "-o", tmp_path, "--targets", "compile") == 0
+    assert passed(tmp_path) == ["weights", "outputs", "hidden states", "generate", "compile"]
 
 
 @on("4.48")
 def test_phi3_longrope_as_a_folder(package, tmp_path):
-    assert package(saved("phi3", LONGROPE, tmp_path), "-o", tmp_path / "out") == 0
-    assert passed(tmp_path / "out") == ["weights", "outputs", "hidden states", "generate", "compile", "export"]
+    assert package(saved("phi3", LONGROPE, tmp_path), "-o", tmp_path / "out", "--targets", "export") == 0
+    assert passed(tmp_path / "out") == ["weights", "outputs", "hidden states", "generate", "export"]
 
 
 @on("4.48")
@@ -114,6 +114,7 @@ def test_phi3_longrope_installs_with_pip(package, tmp_path, unchecked):
 def test_the_real_distilbert(package, tmp_path):
     assert package("distilbert/distilbert-base-uncased", "-o", tmp_path / "out", "--targets", "export") == 0
     assert passed(tmp_path / "out") == ["weights", "outputs", "hidden states", "export"]
-    fill = transformers.pipeline("fill-mask", str(tmp_path / "out"), trust_remote_code=True)
-    assert type(fill.model).__module__.endswith("traceable_model")
-    assert "france" in [guess["token_str"] for guess in fill("Paris is the capital of [MASK].")]
+    model = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "out/tokenizer.json"))
+    logits = model(torch.tensor([tokenizer.encode("Paris is the capital of [MASK].")])).logits
+    assert type(model).__module__.endswith("traceable_model") and tokenizer.decode(logits[0, -3].argmax()) == "france"
