@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from rewriter.runtime.control import Arm, run_either, run_if
+from rewriter.runtime.fx.choices import fx_both_arms
+from rewriter.runtime.fx.recording import fx_is_proxy, fx_is_running
 from rewriter.runtime.number import Number
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.selection import gated, select
@@ -36,6 +38,8 @@ def cond(
     taken = truth(test)
     if isinstance(taken, bool):
         return if_true(*operands) if taken else if_false(*operands)
+    if fx_is_proxy(taken) and (results := fx_both_arms(taken, if_true, if_false, operands, mutates)):
+        return results[0]
     if_true, if_false = on_copies(if_true, mutates, draws), on_copies(if_false, mutates, draws)
     if uneven or not (torch.compiler.is_compiling() or under_jax()):
         result = select(taken, run_if(taken, if_true, operands), run_if(opposite(taken), if_false, operands))
@@ -69,6 +73,8 @@ def draw(taken: Any, sampler: Arm, *args: Any, **kwargs: Any) -> Any:
     """Call a random sampler, inside a branch that `taken` guards, without advancing the generator elsewhere."""
     if isinstance(taken, bool):
         return sampler(*args, **kwargs)
+    if fx_is_proxy(taken):
+        raise Untraceable("torch.fx would draw these random numbers even where the branch is not taken")
     detached = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
     return run_if(taken, lambda *args: sampler(*args, **kwargs), detached)
 
@@ -114,6 +120,8 @@ def on_copies(arm: Arm, mutates: Sequence[int], draws: bool = False) -> Arm:
     """An arm that changes copies of the operands, and returns them beside its result."""
 
     def run(*operands: Any) -> tuple[Any, list[Any]]:
+        if (mutates or draws) and fx_is_running():
+            raise Untraceable("torch.fx would run this branch always, and it draws random numbers or writes in place")
         copies = [_writable_copy(item) if index in mutates else item for index, item in enumerate(operands)]
         result = arm(*copies)
         if draws and torch.is_grad_enabled() and torch.compiler.is_compiling() and not torch.compiler.is_exporting():

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rewriter.runtime.control import run_either, run_if
-from rewriter.runtime.fx.recording import fx_pick
+from rewriter.runtime.fx.recording import fx_is_proxy, fx_pick
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.staging.dispatch import Operand
@@ -95,6 +95,8 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         return None
     if a is None or b is None or isinstance(a, Maybe) or isinstance(b, Maybe):
         return _merge_optional(taken, a, b)
+    if fx_is_proxy(taken) and all([isinstance(side, (torch.Tensor, int, float)) for side in (a, b)]):  # noqa: C419
+        return a if a is b else fx_pick(taken, a, b)
     if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS):
         if type(a) is type(b) and not isinstance(a, Number) and statically_known_true(a == b):
             return a

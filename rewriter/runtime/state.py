@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rewriter.runtime.buffers import pin_buffers
+from rewriter.runtime.fx.recording import fx_is_running
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.selection import select
@@ -79,6 +80,8 @@ def stateful(*patterns: str, lazy: bool = False) -> Callable[[Callable[..., Any]
                 return _run_with_cells(self, _Session({}, {}), names, lambda: method(self, *args, **kwargs))
             if not is_tracing() or _SESSION in vars(self):
                 return method(self, *args, **kwargs)
+            if patterns and fx_is_running():
+                raise Untraceable(f"an fx graph would not keep `{patterns[0]}` from one call to the next")
             return _run_traced(self, patterns, lazy, lambda: method(self, *args, **kwargs))
 
         return run

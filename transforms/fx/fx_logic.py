@@ -7,7 +7,7 @@ from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.fx.symbolic import FX, Symbolic, can_be_deferred
+from rewriter.transforms.fx.symbolic import FX, Symbolic, can_be_deferred, is_shape
 
 REASON = "Python's logic asks torch.fx for the truth of a size."
 _SYMBOLS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
@@ -62,10 +62,6 @@ def _compared(subject: Subject, symbolic: Symbolic, node: ast.Compare) -> Any:
         pairs = zip(operands, kinds, operands[1:], strict=False)
         return _joined("and", [expression(f"{{a}} {_SYMBOLS[kind]} {{b}}", a=a, b=b) for a, kind, b in pairs])
     # Python compares the items of two tuples itself, and asks for the truth of each result.
-    is_itemwise = all(subject.value(o).may_be(Kind.CONTAINER) and not _is_shape(o) for o in operands)
+    is_itemwise = all(subject.value(o).may_be(Kind.CONTAINER) and not is_shape(o) for o in operands)
     symbol = _LOOKUPS.get(kinds[0]) or (_SYMBOLS.get(kinds[0]) if is_itemwise else None)
     return call("{rt}.fx_operate", operands[0], literal(symbol), operands[1]) if symbol else None
-
-
-def _is_shape(node: ast.expr) -> bool:
-    return getattr(getattr(node, "func", node), "attr", "") in ("shape", "size")

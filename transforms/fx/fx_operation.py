@@ -87,8 +87,9 @@ def _call(subject: Subject, symbolic: Symbolic, site: CallSite, changed: set[str
         if node.args and (symbolic.sequence(node.args[0]) or symbolic.sure_proxy(node.args[0])):
             yield Edit(node, reason, [Replace(node.func, call("{rt}.fx_function", node.func))])
     elif name in proxies.RECORDED_BUILTINS:
-        is_lazy = any(isinstance(argument, (ast.GeneratorExp, ast.Lambda)) for argument in arguments)
-        if not is_lazy and any(symbolic.size(a) or subject.value(a).may_be(ARRAYS) for a in arguments):
+        items = [getattr(argument, "elt", argument) for argument in arguments]
+        is_traced = any(symbolic.size(item) or subject.value(item).holds(ARRAYS) for item in items)
+        if is_traced and "key" not in site.keywords:
             yield _wrapped(node.func, "fx_function", reason)
     elif _may_be_loose_layer(subject, symbolic, node.func):
         yield _wrapped(node.func, "fx_function", "torch.fx has no name for a layer that is not part of the model.")

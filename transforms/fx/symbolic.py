@@ -8,7 +8,8 @@ import functools
 from typing import Any
 
 from rewriter.analysis import contracts, proxies
-from rewriter.analysis.liveness import assigned_names, in_scope
+from rewriter.analysis.liveness import in_scope
+from rewriter.analysis.signatures import parameters_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 from rewriter.engine.subject import Subject
 
@@ -19,6 +20,12 @@ def helper_name(node: ast.AST | None) -> str:
     """The name of the fx helper that `node` calls, else empty."""
     name = getattr(getattr(node, "func", None), "attr", "")
     return name if isinstance(node, ast.Call) and name.startswith("fx_") else ""
+
+
+def is_shape(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call):
+        return getattr(node.func, "attr", "") in ("size", "stride") and not node.args and not node.keywords
+    return getattr(node, "attr", "") == "shape"
 
 
 def can_be_deferred(subject: Subject, nodes: list[Any]) -> bool:
@@ -73,9 +80,9 @@ class Symbolic:
     def trait(self, node: ast.expr) -> bool:
         """A tensor's rank, dtype or device, or what follows from those. Other tracers know them as Python values."""
         if isinstance(node, ast.Name):
-            is_passed = node.id not in assigned_names(self.subject.node.body) and self.subject.value(node).kind
+            is_passed = node.id in [parameter.arg for parameter in parameters_of(self.subject.node.args)]
             named = any(word in node.id.split("_") for word in ("dtype", "device")) and not node.id.endswith("_type")
-            return bool(is_passed and named) or self.defined_as(node, self.trait)
+            return (is_passed and named) or self.defined_as(node, self.trait)
         if isinstance(node, ast.Attribute):
             return (node.attr in proxies.TRAITS and self.tensor(node.value)) or self.trait(node.value)
         if isinstance(node, ast.Call):
@@ -137,7 +144,11 @@ class Symbolic:
         name = self.subject.facts.external(getattr(node, "func", node))
         if is_written_out or helper_name(node) in proxies.ANSWERS or name.startswith("builtins."):
             return False
-        if value.may_be(ARRAYS | Kind.INPUT) or any(part.may_be(Kind.SHAPE) for part in value.parts()):
+        if (
+            value.may_be(ARRAYS | Kind.INPUT)
+            or any(part.may_be(Kind.SHAPE) for part in value.parts())
+            or is_shape(node)
+        ):
             return True
         if (site := self.subject.facts.calls.get(node)) is not None:  # type: ignore[call-overload]
             return site.operation in contracts.SEQUENCE_RESULTS and any(v.may_be(ARRAYS | UNSURE) for v in site.inputs)

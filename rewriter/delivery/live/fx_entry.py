@@ -13,7 +13,7 @@ import inspect
 import linecache
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from rewriter.analysis.example_run import as_call, trial
 from rewriter.delivery.live.cloning import ORIGINAL
 from rewriter.delivery.live.plan import Plan, address_of
 from rewriter.errors import UsageError
-from rewriter.runtime.fx.recording import fx_is_running
+from rewriter.runtime.fx.recording import fx_is_running, fx_tracer_in
 from rewriter.runtime.fx.specimens import FxSpecimens, fx_device_of, fx_specimen
 from rewriter.runtime.structure import Untraceable
 
@@ -93,11 +93,27 @@ def entry(forward: Any, examples: Examples) -> Any:
         else:
             args += rest
         _describe_inputs(module, _named(parameters, args, keywords), examples)
-        return forward(module, *args, **keywords)
+        with _no_proxies_left(module):
+            return forward(module, *args, **keywords)
 
     function = functools.update_wrapper(_with_slots(parameters, enter), forward)
     setattr(function, ORIGINAL, getattr(forward, ORIGINAL, forward))
     return function
+
+
+@contextlib.contextmanager
+def _no_proxies_left(model: torch.nn.Module) -> Iterator[None]:
+    """A proxy that `forward` stores on a module would break the model's next eager call."""
+    tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, old in zip(tables, before, strict=True):
+            for name, value in list(table.items()):
+                if value is not old.get(name) and fx_tracer_in(value) is not None:
+                    del table[name]
+                    table.update({name: old[name]} if name in old else {})
 
 
 def _with_slots(parameters: list[inspect.Parameter], enter: Callable[..., Any]) -> Any:

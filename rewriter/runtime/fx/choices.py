@@ -20,19 +20,38 @@ def fx_choice(
 ) -> Any:
     """Run one arm, which must change no Python object. Where the graph cannot hold both, it checks `test`."""
     if fx_is_proxy(test) and test.node.op != "placeholder":
-        tracer = test.tracer
-        start, scopes = _fx_last(tracer.graph), tracer.module_stack.copy()
-        try:
-            return _fx_both(test, (if_true, if_false), operands)
-        except Exception:  # The arm that the example does not take may not even be valid for this model.
-            tracer.module_stack = scopes
-            _fx_erase(_fx_own_nodes(start))
+        if results := fx_both_arms(test, if_true, if_false, operands):
+            return results[0]
     return if_true(*operands) if fx_bool(test) else if_false(*operands)
+
+
+def fx_both_arms(
+    test: Any,
+    if_true: Callable[..., Any],
+    if_false: Callable[..., Any],
+    operands: Sequence[Any],
+    mutates: Sequence[int] = (),
+) -> list[Any]:
+    """The result of the branch, in a list. That is empty, and the graph is as it was, if it cannot hold both arms."""
+    tracer = test.tracer
+    if not all(isinstance(operands[index], (torch.Tensor, torch.fx.Proxy)) for index in mutates):
+        return []
+    # A write to a real tensor would happen now, and not when the graph runs.
+    operands = [tracer.proxy(tracer.create_arg(item)) if i in mutates else item for i, item in enumerate(operands)]
+    start, scopes = _fx_last(tracer.graph), tracer.module_stack.copy()
+    try:
+        return [_fx_both(test, (if_true, if_false), operands)]
+    except Exception:  # The arm that the example does not take may not even be valid for this model.
+        tracer.module_stack = scopes
+        _fx_erase(_fx_own_nodes(start))
+        return []
 
 
 def fx_run_arm(test: Any, if_true: Any, if_false: Any, *inputs: Any) -> Any:
     if (node := fx_recorded(fx_run_arm, test, if_true, if_false, *inputs)) is not None:
         return node
+    if isinstance(test, torch._subclasses.FakeTensor):
+        test = True  # Only the form of the result is asked for.
     return (if_true if test else if_false).forward(*inputs)
 
 

@@ -68,6 +68,7 @@ def fx_function(function: Any, always: bool = False) -> Any:
         return function  # The model's own code is traced through, and never hidden in a node.
 
     def fx_call(*args: Any, **kwargs: Any) -> Any:
+        args = tuple([list(arg) if isinstance(arg, types.GeneratorType) else arg for arg in args])
         tracer = fx_running_tracer() if always else fx_tracer_in(args, kwargs)
         if tracer is None or (function is len and not fx_is_proxy(args[0])):
             return function(*args, **kwargs)

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 def fx_is_running() -> bool:
-    return not torch.compiler.is_compiling() and torch.fx._symbolic_trace._is_fx_tracing_flag
+    if torch.compiler.is_compiling() or not torch.fx._symbolic_trace._is_fx_tracing_flag:
+        return False
+    return get_proxy_mode() is None  # `make_fx` raises the same flag, and traces real tensors.
 
 
 def fx_is_proxy(value: Any) -> bool:
@@ -35,9 +38,11 @@ def fx_tracer_in(*values: Any) -> Any:
 def fx_running_tracer() -> Any:
     """For code that has no proxy at hand. torch.fx keeps its tracer nowhere but on the stack."""
     frame: Any = sys._getframe() if fx_is_running() else None
-    while frame is not None and frame.f_code is not torch.fx.Tracer.trace.__code__:
+    while frame is not None:
+        if frame.f_code.co_name == "trace" and isinstance(owner := frame.f_locals.get("self"), torch.fx.Tracer):
+            return owner
         frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
+    return None
 
 
 def fx_apply(function: Callable[..., Any], *args: Any) -> Any:
