@@ -120,7 +120,8 @@ def _gaps(subject: Subject, plan: Plan, settings: Settings, stopped: bool) -> It
     if subject.given:
         yield "Inputs unlike the given calls." if plan.explore else "Any input but the given calls."
     else:
-        if beyond := [str(limit) for limit in subject.limits if limit + 2 > subject.longest]:
+        beyond = [str(limit) for limit in subject.limits if limit + 2 > subject.longest]
+        if beyond and "input_ids" in subject.base.kwargs:
             yield f"Sequences of more than {subject.longest} tokens, and so the full length of {', '.join(beyond)}."
         if subject.inputs and subject.inputs.left_out:
             yield f"Calls with {subject.inputs.left_out} input: no layout that was tried fits. Pass calls."
