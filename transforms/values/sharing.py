@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.readers import has_value_bounds, index_parts, may_be_mask
 from rewriter.analysis.values import ARRAYS, Mark
 from rewriter.engine.subject import Subject
@@ -39,7 +39,7 @@ def must_be_view(subject: Subject, node: ast.Subscript) -> bool:
         change = subject.statement_of(target)
         if change is statement or not _may_follow(subject, change, statement):
             continue
-        if set(names) & set(read_names([target])):
+        if any(isinstance(inner, ast.Name) and inner.id in names for inner in ast.walk(target)):
             if not (writes_back and isinstance(target, ast.Name) and getattr(statement, "value", None) is node):
                 return True
         elif set(names) & subject.liveness(change).after.get(change, frozenset(names)):

@@ -31,7 +31,7 @@ from rewriter.runtime.staging.dispatch import (
     realize,
     stand_ins_in,
 )
-from rewriter.runtime.staging.indexing import INDEXING_HANDLERS
+from rewriter.runtime.staging.indexing import INDEXING_HANDLERS, as_size
 from rewriter.runtime.staging.joining import JOINING_HANDLERS
 from rewriter.runtime.staging.known import Known
 from rewriter.runtime.staging.layers import LAYER_HANDLERS
@@ -119,9 +119,18 @@ class _Viewed:
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(self.value, torch.Tensor):
             return Staged(self.value)[key]
-        given = key if isinstance(key, tuple) else (key,)
-        parts = [part.value if isinstance(part, Known) and part.rank == 0 else realize(part) for part in given]
-        return self.value[tuple(parts)]
+        parts = key if isinstance(key, tuple) else (key,)
+        if any([is_tensor_like(part) and part.dim() > 0 or isinstance(part, list) for part in parts]):
+            return Staged(self.value)[key]  # An index tensor gives a copy in eager mode too.
+        result, axis = self.value, 0
+        for place, part in enumerate(parts):
+            if part is Ellipsis:
+                axis = result.dim() - len([later for later in parts[place + 1 :] if later is not None])
+            elif part is None or isinstance(part, slice):
+                result, axis = result[(*[slice(None)] * axis, realize(part))], axis + 1
+            else:
+                result = result.select(axis, realize(as_size(part)))
+        return result
 
 
 class _StandInsFirst(TorchFunctionMode):
