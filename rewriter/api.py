@@ -11,6 +11,7 @@ import torch
 
 from rewriter.analysis.example_run import as_call, observe
 from rewriter.delivery.live.fx_entry import with_entries
+from rewriter.delivery.live.cache_trees import register_caches
 from rewriter.delivery.live.grafting import graft, plans_in, ungraft
 from rewriter.delivery.live.reuse import plan_for
 from rewriter.engine.options import Names, Options
@@ -60,6 +61,8 @@ def rewrite(
             raise RefusedError("\n".join(map(str, refusals)))
         original = copy.deepcopy(module) if verify else None
         graft(module, plan)
+        if options.tracers & {"export", "onnx"}:
+            register_caches()
         if original is not None:
             _verify(original, module, example_inputs)
     except BaseException:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ def _jax_grouped_mm(
         return original(rows, weights, offs=offs, bias=bias, out_dtype=out_dtype)
     jax = sys.modules["jax"]
     sizes = jax.numpy.diff(placed(offs).jax(), prepend=0).astype("int32")
-    product = jax_environment().j2t_iso(jax.lax.ragged_dot(rows.jax(), weights.jax(), sizes))
+    product = jax_environment().j2t_iso(jax.lax.ragged_dot(placed(rows).jax(), placed(weights).jax(), sizes))
     return product.to(out_dtype or rows.dtype)
 
 
@@ -110,7 +111,10 @@ def portable(function: Any) -> Any:
     """`function`, one of torch's or a tensor's method. Under jax, a spelling of it that torchax can run."""
     if jax_environment() is None:
         return function
-    spelling, owner = _JAX_SPELLINGS[function.__name__.lstrip("_")], getattr(function, "__self__", None)
-    if isinstance(owner, torch.Tensor):
-        return functools.partial(spelling, function, owner)
-    return functools.partial(spelling, function) if owner is None or isinstance(owner, type) else function
+    if not isinstance(function, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)):
+        return function
+    spelling, owner = _JAX_SPELLINGS.get(function.__name__.lstrip("_")), getattr(function, "__self__", None)
+    if spelling is None or not (owner is None or isinstance(owner, (torch.Tensor, type))):
+        return function  # The analysis took something else for a tensor.
+    leading = [owner] if isinstance(owner, torch.Tensor) else []
+    return functools.wraps(function)(lambda *args, **kwargs: spelling(function, *leading, *args, **kwargs))

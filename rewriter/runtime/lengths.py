@@ -7,6 +7,7 @@ row or one. Both pin the length. Only a non-strict export, which ONNX export is 
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -79,7 +80,7 @@ class AnyLength(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.taken, self.views = taken, views
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__getitem__" and not self.views:
             return self._indexed(*args)
@@ -107,17 +108,20 @@ class AnyLength(torch.overrides.TorchFunctionMode):
         items = list(key) if isinstance(key, tuple) else [key]
         if not all(item is None or item is ... or type(item) in (slice, int, torch.SymInt) for item in items):
             return tensor[key]
-        axis, named = 0, sum(item is not None and item is not ... for item in items)
+        source, axis, named = tensor, 0, sum(item is not None and item is not ... for item in items)
         for position, item in enumerate(items):
             if isinstance(item, slice) and axis < tensor.dim():
                 tensor, items[position] = self._sliced(tensor, axis, item), slice(None)
             axis += tensor.dim() - named if item is ... else item is not None
-        return tensor[tuple(items)]
+        is_whole = all(item is ... or isinstance(item, slice) for item in items)
+        return tensor if is_whole and tensor is not source else tensor[tuple(items)]
 
     def _sliced(self, tensor: torch.Tensor, axis: int, part: slice) -> torch.Tensor:
         size, step, ends = tensor.shape[axis], 1 if part.step is None else part.step, (part.start, part.stop)
         is_plain = type(step) is int and step > 0 and not any(isinstance(end, torch.Tensor) for end in ends)
-        if part == slice(None) or not is_plain or not any(is_open(number) for number in (size, *ends)):
+        if part.step is None and all(end is None for end in ends):
+            return tensor
+        if not is_plain or not any(is_open(number) for number in (size, *ends)):
             return tensor[(*[slice(None)] * (axis % tensor.dim()), part)]
         start, stop = (
             default if end is None else size_if(one_if_positive(-end), _larger(end + size, 0), _smaller(end, size))
@@ -125,8 +129,15 @@ class AnyLength(torch.overrides.TorchFunctionMode):
         )
         count = (_larger(stop - start, 0) + step - 1) // step
         # Export takes every size for two or more, and would reject an input for which an unused one is less.
-        count = size_if(self.taken, count, _larger(count, 2)) if is_open(count) else count
-        return rows_of(tensor, axis, count, start, step)
+        result = rows_of(tensor, axis, self._at_least_two(count), start, step)
+        if is_open(self.taken):  # Export's time grows with the length of the expression for a size.
+            shape = true_shape(tensor)
+            shape[axis] = count
+            setattr(result, _TRUE_SHAPE, shape)
+        return result
+
+    def _at_least_two(self, count: Any) -> Any:
+        return _larger(count, 2 - 2 * self.taken) if is_open(count) else count
 
     def _filled(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
         """Hides each computed size from export, which then cannot guard on it."""
@@ -150,7 +161,8 @@ class AnyLength(torch.overrides.TorchFunctionMode):
         result, axis = func(*args, **kwargs), args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
         if not any(hasattr(piece, _TRUE_SHAPE) for piece in args[0]):
             return result
-        return rows_of(result, axis, sum(true_shape(p)[axis] for p in args[0] if p.dim() == result.dim()))
+        count = sum(true_shape(piece)[axis] for piece in args[0] if piece.dim() == result.dim())
+        return rows_of(result, axis, count)
 
     def _broadcast(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Sizes that agree only where `taken` holds."""
@@ -193,7 +205,7 @@ def any_length(target: Any) -> Any:
     """`target`, a tensor that is about to be sliced or a function that is about to be called."""
     if not exports_sizes():
         return target
-    if not callable(target):
+    if not isinstance(target, (types.FunctionType, types.BuiltinFunctionType, functools.partial, type)):
         return _AnySlice(target) if isinstance(target, torch.Tensor) else target
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from rewriter.runtime.lengths import AnyLength, exports_sizes, fitted, is_open, one_if_positive, size_if, true_shape
@@ -109,6 +110,7 @@ def by_size(
         except (RuntimeError, ValueError, AssertionError, IndexError, ArithmeticError):
             # One side cannot run at the example's size. The `if` below makes export guard on the test.
             _set_tables(module, before)
+            _forget_failed_operation()
     return if_true(*operands) if test else if_false(*operands)
 
 
@@ -119,6 +121,15 @@ def size_steps(test: Callable[[], Any]) -> Iterator[None]:
         if is_open(going):
             torch._check(_size_flag(test()) == 0)
             return
+
+
+def _forget_failed_operation() -> None:
+    """Export records an operation before it tries it."""
+    if (mode := get_proxy_mode()) is not None:
+        for node in list(mode.tracer.graph.nodes):
+            if isinstance(node.target, torch._ops.OpOverload) and not node.users and "val" not in node.meta:
+                if node.target._schema.returns:
+                    mode.tracer.graph.erase_node(node)
 
 
 def _set_tables(module: Any, tables: dict[str, Any]) -> None:

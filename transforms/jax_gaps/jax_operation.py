@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.readers import is_wrapped
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -37,7 +38,8 @@ def jax_operation(subject: Subject) -> Outcomes:
 
 def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     site = subject.facts.calls.get(node)
-    if site is None or node in subject.facts.callees or isinstance(node.func, ast.Call):
+    function = node.func.args[0] if is_wrapped(node.func) else node.func  # type: ignore[attr-defined]
+    if site is None or node in subject.facts.callees or isinstance(function, ast.Call):
         return None
     gap = OPERATIONS.get(site.operation.lstrip("_"))
     is_method = not site.name and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
@@ -48,7 +50,7 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     ):
         return None
     reason = f"`{site.operation}` stops jax: torchax {gap.fault}."
-    return Edit(node, reason, [Replace(node.func, call("{rt}.portable", node.func))])
+    return Edit(node, reason, [Replace(function, call("{rt}.portable", function))])
 
 
 def _by_position(subject: Subject, node: ast.Call) -> Edit | None:

@@ -50,6 +50,7 @@ class Cloner:
         # Cells bind by position in the code object, so they are kept by name until that exists.
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         cells |= {name: types.CellType() for name in callees}
+        cells |= {name: types.CellType() for name, value in own.items() if _memoizes(value, inner)}
         pairs: list[tuple[Any, Any]] = []
         decorators: list[Any] = []
         if plan is None:
@@ -70,10 +71,21 @@ class Cloner:
         self._clones[function] = clone
         for name, callee in callees.items():
             cells[name].cell_contents = self.clone(callee)
+        for name in (n for n, value in own.items() if n in code.co_freevars and _memoizes(value, inner)):
+            cells[name].cell_contents = _unless_traced(own[name], self.clone(inner))
         if inner is not None:
             bare.__wrapped__ = self.clone(inner)  # type: ignore[attr-defined]
         targets = [at_address(address) for address in (plan.targets if plan else ())]
         pairs += [(target, self.clone(target)) for target in targets if self.replaces(target)]
+
+
+def _memoizes(value: Any, function: Any) -> bool:
+    return isinstance(value, functools._lru_cache_wrapper) and value.__wrapped__ is function
+
+
+def _unless_traced(cached: Any, clone: Any) -> Callable[..., Any]:
+    """A wrapper's `lru_cache` calls the original function, and must not keep a tracer's tensors."""
+    return lambda *args, **kwargs: (clone if runtime.is_tracing() else cached)(*args, **kwargs)
 
 
 def _redirection(pairs: list[tuple[Any, Any]]) -> Callable[[Any], Any]:

@@ -1,0 +1,74 @@
+"""What the rules on lengths must not do. The case files show what they must."""
+
+import copy
+
+import pytest
+import torch
+from support.modules import load_case
+from support.replay import Flat, assert_same, traced
+
+import rewriter
+from rewriter.engine.rule import Example
+
+TABLE = 'self.rows = 4\nself.register_buffer("table", torch.arange(4.0), persistent=False)'
+GROWS = "n = x.shape[1]\nif n > self.rows:\n    self.rows = n\n    self.table = {build}\nreturn x * {read}"
+
+
+def rows(*lengths):
+    return [(torch.randn(2, length, generator=torch.Generator().manual_seed(length)),) for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("build", "read"),
+    [
+        ("torch.arange(n) * (10000 * n / 4) ** -0.5", "self.table[:n]"),
+        ("torch.linspace(0, 3, n)", "self.table[:n]"),
+        ("torch.arange(n).float().flip(0)", "self.table[:n]"),
+        ("torch.arange(n - 1, -1, -1).float()", "self.table[:n]"),
+        ("torch.arange(n).float().softmax(0)", "self.table[:n]"),
+        ("torch.arange(n).float()", "self.table[-n:]"),
+        ("torch.arange(n).float()", "self.table[:n] / self.rows"),
+        ("torch.arange(n).float()", "self.table.mean()"),
+    ],
+)
+def test_a_table_that_remembers_earlier_lengths_is_refused(build, read):
+    findings = rewriter.rewrite_source(Example(GROWS.format(build=build, read=read), TABLE).source()).findings
+    assert [finding.status for finding in findings if finding.rule == "growing-table"] == ["refused"]
+
+
+def test_an_export_uses_the_old_table_where_the_original_does(define):
+    """The first table was rounded, so that one built afresh would differ."""
+    source = Example(GROWS.format(build="torch.arange(n) / 3", read="self.table[:n]"), TABLE).source()
+    model = define(source).Model()
+    model.table = (torch.arange(4) / 3).bfloat16().float()
+    rewritten = rewriter.rewrite(copy.deepcopy(model))
+    run = traced("export", rewritten, rows(6)[0], dynamic=True)
+    for (x,) in rows(3, 9):
+        assert torch.equal(run(x)[0], copy.deepcopy(model)(x))
+    assert rewritten.rows == 4 and torch.equal(rewritten.table, model.table)
+
+
+def test_a_slice_that_is_written_through_stays_a_view(define):
+    forward = "n = x.shape[1]\ny = F.pad(x, (0, -n % 4))\nhead = y[:, :n]\nhead.mul_(2)\nreturn y"
+    model = define(Example(forward).source()).Model()
+    assert_same(model, rewriter.rewrite(copy.deepcopy(model)), rows(6, 6), ("export",), dynamic=True)
+
+
+def test_a_side_that_cannot_run_leaves_the_export_guarded(define):
+    forward = """
+        if x.shape[1] % 4 == 0:
+            return x.view(2, -1, 4).sum(2)
+        return F.pad(x, (0, -x.shape[1] % 4)).view(2, -1, 4).sum(2)
+    """
+    model = define(Example(forward).source()).Model()
+    run = traced("export", rewriter.rewrite(copy.deepcopy(model)), rows(10)[0], dynamic=True)
+    torch.testing.assert_close(run(*rows(10)[0])[0], model(*rows(10)[0]))
+    with pytest.raises(AssertionError, match="Guard failed"):
+        run(*rows(12)[0])
+
+
+def test_a_static_export_holds_only_the_side_taken():
+    case = load_case("fixable", "shape_resize_positions")
+    model, call = case.build(), case.calls()[0]
+    graphs = [torch.export.export(Flat(m, call), call).graph for m in (model, rewriter.rewrite(copy.deepcopy(model)))]
+    assert [node.target for node in graphs[0].nodes] == [node.target for node in graphs[1].nodes]

@@ -1,0 +1,71 @@
+"""Runs operations, or tiny models, under `jax.jit` before and after a rewrite. It needs a process of its own."""
+
+import copy
+import json
+import sys
+import tempfile
+
+import jax
+import numpy as np
+import torch
+import transformers
+from support.models import SIZES, token_ids
+from support.modules import import_text
+from support.under_jax import jitted
+
+import rewriter
+from rewriter.engine.rule import Example
+
+# One `forward` for each gap. Those of `gaps.OPERATIONS` go by its names.
+OPERATIONS = {
+    "grouped_mm": "ends = (x[0, :2] > 9).int().cumsum(0, dtype=torch.int32) + self.ends\n"
+    "return F.grouped_mm(x, self.experts, offs=ends)",
+    "interpolate": "return F.interpolate(x[None, None], (2, 7), mode='bicubic', antialias=True)",
+    "new_tensor": "return x * x.new_tensor([1, 2.5, 3, 4])",
+    "searchsorted": "return torch.searchsorted(x.sort().values, x, right=True, out_int32=True)",
+    "take_along_dim": "return x.take_along_dim(x.argsort(), 1)",
+    "type_as": "steps = x.argsort()\nreturn steps.type_as(x[1:]) + x.gather(1, steps)",
+    "vmap": "return torch.vmap(lambda i: i - 2)(x[0].argsort())",
+    "keywords": "return F.linear(x, weight=self.experts[0]) + torch.arange(end=4, device=x.device)",
+    "indexed slice": "return x[1:][:, x[0].argsort()]",
+    "constants": "steps = torch.arange(4)\nreturn x * SCALES + steps * len(steps.tolist())",
+    "written constant": "out = torch.zeros(3, 8)\nout[:, :4] = x\nreturn out",
+    "parametrization": "return self.normed(x)",
+}
+INIT = "self.experts = nn.Parameter(torch.randn(2, 4, 4))\nself.ends = torch.tensor([1, 3], dtype=torch.int32)"
+NORMED = "self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))"
+MODELS = {"mixtral": {"num_local_experts": 4}, "mistral": {"sliding_window": 3}}
+
+
+def build(name, folder):
+    torch.manual_seed(0)
+    if name in MODELS:
+        fields = SIZES | MODELS[name] | {"num_hidden_layers": 1, "num_key_value_heads": 2}
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **fields))
+        return model.eval(), {
+            "input_ids": token_ids(6),
+            "attention_mask": (token_ids(6) > 0).long(),
+            "use_cache": False,
+        }
+    example = Example(OPERATIONS[name], NORMED if "normed" in OPERATIONS[name] else INIT, "SCALES = torch.rand(4)")
+    return import_text(example.source(), folder).Model(), (torch.randn(3, 4),)
+
+
+def verdict(model, call, wanted):
+    try:
+        np.testing.assert_allclose(jitted(model, call)(call)[0], wanted, rtol=1e-3, atol=1e-3)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "ok"
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
+    verdicts = {}
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        for name in sys.argv[1:]:
+            model, call = build(name, folder)
+            wanted = (model(**call)[0] if name in MODELS else model(*call)).numpy()
+            rewritten = rewriter.rewrite(copy.deepcopy(model))
+            verdicts[name] = [verdict(model, call, wanted), verdict(rewritten, call, wanted)]
+    print(json.dumps(verdicts))
