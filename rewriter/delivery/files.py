@@ -53,14 +53,18 @@ def edited_text(module: SourceModule, outcomes: Iterable[Outcome], options: Opti
             setups[initialiser] |= dict.fromkeys(outcome.setup)
     for initialiser, added in setups.items():
         drafts[initialiser] = _extended(drafts.get(initialiser, Draft.of(initialiser)), list(added), options)
-    # The JAX rules edit the file as a whole, and leave the lines of torch functions as they are.
     whole = next((drafts.pop(source) for source in list(drafts) if source.node.body is module.tree.body), None)
+    return "\n".join(with_functions(module, {source: draft.own_lines for source, draft in drafts.items()}, whole))
+
+
+def with_functions(module: SourceModule, new: dict[SourceFunction, list[str]], whole: Draft | None) -> list[str]:
+    """`whole` is the file after the JAX rules, which edit it as one and leave the lines of torch functions alone."""
     lines, floor = list(whole.lines if whole else module.lines), len(module.lines) + 1
-    for source in sorted(drafts, key=lambda source: -source.first_line):
+    for source in sorted(new, key=lambda source: -source.first_line):
         if (last := source.node.end_lineno or 0) < floor:
             shift = whole.origins.index(last) - last if whole and whole.origins else 0
-            lines[source.first_line - 1 + shift : last + shift], floor = drafts[source].own_lines, source.first_line
-    return "\n".join(lines)
+            lines[source.first_line - 1 + shift : last + shift], floor = new[source], source.first_line
+    return lines
 
 
 def _extended(draft: Draft, added: list[str], options: Options) -> Draft:

@@ -1,4 +1,4 @@
-"""The JAX file that a rule looks at. One edit may touch a transform, its callers and the imports, so it is one draft."""
+"""The JAX file that a rule looks at: one draft, since an edit may touch a transform, its callers and the imports."""
 
 from __future__ import annotations
 

@@ -16,6 +16,7 @@ MAX_NESTING = 120
 CARRIED_MODULE = "trace_helpers"
 CARRIED_START = "# Tracing helpers, from trace-rewriter. In eager mode each one is plain Python."
 CARRIED_END = "# End of the tracing helpers."
+_JAX_PACKAGES = ("jax", "flax", "trax")
 _JAX_IMPORT = re.compile(r"(?:import|from|,) +(?:jax|flax|trax)\b")
 
 
@@ -38,11 +39,20 @@ class SourceFunction:
 
     @property
     def may_be_torch(self) -> bool:
-        """In a file that uses jax, only a function that names torch, and not jax, is taken for torch code."""
-        if not self.module.uses_jax:
-            return True
+        """In a file that uses both, a function that names neither is torch code unless jax is the file's subject."""
+        module = self.module
+        if not module.uses_jax or module.dialect == "jax":
+            return not module.uses_jax
         names = {node.id for node in ast.walk(self.node) if isinstance(node, ast.Name)}
-        return bool(names & self.module.aliases_of("torch")) and not names & self.module.aliases_of("jax", "flax")
+        if names & module.aliases_of("torch", *_JAX_PACKAGES):
+            return bool(names & module.aliases_of("torch"))
+        is_optional = not any(
+            name.partition(".")[0] in _JAX_PACKAGES
+            for node in module.tree.body
+            if isinstance(node, (ast.Import, ast.ImportFrom))
+            for name in module.imported_by(node).values()
+        )
+        return is_optional or any(node.name == "forward" for node in module.functions)
 
     def __repr__(self) -> str:
         return f"<{self.module.name}.{self.qualname}>"
@@ -108,7 +118,7 @@ class SourceModule:
 
     @functools.cached_property
     def uses_jax(self) -> bool:
-        return bool(_JAX_IMPORT.search(self.text) and self.aliases_of("jax", "flax", "trax"))
+        return bool(_JAX_IMPORT.search(self.text) and self.aliases_of(*_JAX_PACKAGES))
 
     @functools.cached_property
     def dialect(self) -> str:

@@ -1,8 +1,8 @@
 """Which code of a file is taken for traced JAX, and what the commands say of it. Nothing here is run under jit."""
 
 import inspect
-import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -181,10 +181,37 @@ def test_scan_and_rewrite_agree(tmp_path, capsys):
     path = tmp_path / "model.py"
     path.write_text(HEADER + "def head(x, count):\n    return x[:count]\n\n\nfast = jax.jit(head)\n")
     assert main(["scan", str(path), "--format", "json", "--no-cache"]) == 1
-    assert "jax-static-arguments" in json.dumps(json.loads(capsys.readouterr().out))
+    assert "jax-static-arguments" in capsys.readouterr().out
     assert main(["rewrite", str(path), "--in-place"]) == 0
     assert path.read_text().endswith("fast = jax.jit(head, static_argnums=(1,))\n")
     assert main(["scan", str(path), "--no-cache"]) == 0
+
+
+def test_a_patch_applies_and_keeps_comments(tmp_path):
+    path = tmp_path / "model.py"
+    code = """
+        def run(x, clip):
+            while x.max() > 1:
+                x = x / 2
+            return jnp.clip(x, 0, 1) if clip else x
+
+
+        saved = jax.checkpoint(
+            run,  # It is large.
+            prevent_cse=False,
+        )
+        y = saved(
+            jnp.ones(2),  # A batch.
+            clip=True,
+        )
+    """
+    source, text, _ = rewritten(code)
+    assert "# It is large." in text and "# A batch." in text and "static_argnums=(1,)" in text
+    path.write_text(source)
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    assert main(["diff", str(path), "-o", str(tmp_path / "fix.patch")]) == 0
+    subprocess.run(["git", "apply", "fix.patch"], cwd=tmp_path, check=True)
+    assert path.read_text() == text
 
 
 def test_jax_that_is_imported_inside_a_function_stays_there():
@@ -232,6 +259,20 @@ def test_torch_and_jax_in_one_file_each_get_their_own_rules():
 def test_a_torch_data_loader_does_not_make_a_file_torch():
     _, text, _ = rewritten("def run(x):\n    return x if x.sum() > 0 else -x", "import torch.utils.data\n" + HEADER)
     assert "jnp.where(x.sum() > 0, x, -x)" in text and "runtime" not in text
+
+
+def test_an_optional_use_of_jax_does_not_make_a_file_jax():
+    code = """
+        def flip(x):
+            return x if x.sum() > 0 else -x
+
+        def to_jax(x):
+            import jax.numpy as jnp
+
+            return jnp.asarray(x)
+    """
+    _, text, _ = rewritten(code, "import torch\n\n\n")
+    assert "rt." in text and "jnp.where" not in text and "jax.lax" not in text
 
 
 def flax_modeling_files():

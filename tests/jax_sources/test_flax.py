@@ -59,7 +59,7 @@ CASES = {
         class Model(nn.Module):
             @nn.compact
             def __call__(self, x):
-                return nn.jit(Block)()(Outer()(x, False), train=False)
+                return nn.jit(Block)(name="b")(Outer()(x, False), train=False)
         """,
     ),
     "a lifted method in the class body": (

@@ -45,8 +45,9 @@ _LAMBDA_LENGTH = 40
 def jax_branch(subject: JaxSubject) -> Outcomes:
     """An `if` on array values becomes `jnp.where`, `jax.lax.cond`, or Flax's `cond`.
 
-    `jnp.where` is for sides that are cheap, of one shape, and cannot put NaN into a gradient. Sides that use a module's
-    variables go through Flax's `cond`; submodules that they build inline are built above it, under the same names.
+    `jnp.where` is for sides that are cheap, of one shape, and cannot put NaN into a gradient. Sides that use a
+    module's variables go through Flax's `cond`. Submodules that they build inline are built above it, under the same
+    names.
     """
     for node in subject.find(ast.If, ast.IfExp):
         if subject.decides(node.test):

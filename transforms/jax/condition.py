@@ -9,6 +9,7 @@ from rewriter.engine.code import Moved, Replace, call, expression, statements
 from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Edit, Outcomes, Stage
 from rewriter.transforms.jax.definition import JaxExample, jax_rule
+from rewriter.transforms.jax.shapes import is_gentle
 from rewriter.transforms.jax.spelling import Spelling
 
 _SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
@@ -19,12 +20,13 @@ _SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "=="
     fixes=[
         JaxExample("if x.mean() > 0 and not jnp.isnan(x).any():\n    x = x + 1\nreturn x"),
         JaxExample("if -1 < x.mean().item() < 1:\n    x = x * 2\nreturn x"),
+        JaxExample("return x / max(jnp.abs(x).sum(), 1.0)"),
         JaxExample("if x.ndim == 2 and x[0, 0] > 0:\n    x = -x\nreturn x"),
     ],
     leaves=[JaxExample("return x if x.ndim == 2 and not x.shape[0] else -x")],
 )
 def jax_condition(subject: JaxSubject) -> Outcomes:
-    """`and`, `or`, `not`, chained comparisons and `.item()` in a condition on arrays become array operations.
+    """`and`, `or`, `not`, chained comparisons, `max`, `min` and a tested `.item()` become array operations.
 
     The parts of a condition that no array decides stay a Python `if`, so that they still guard the code behind them.
     """
@@ -93,7 +95,7 @@ def _respelled(subject: JaxSubject, node: Any, spelling: Spelling) -> Any:
         is_traced = isinstance(node.op, ast.Not) and subject.decides(node.operand)
         return call(spelling.name("jax.numpy.logical_not"), node.operand) if is_traced else None
     if isinstance(node, ast.Call):
-        return _unwrapped(subject, node) if _is_only_tested(subject, node) else None
+        return _as_choice(subject, node) or (_unwrapped(subject, node) if _is_only_tested(subject, node) else None)
     if isinstance(node, ast.Compare):
         operands = [node.left, *node.comparators]
         if len(node.ops) < 2 or not all(type(op) in _SYMBOLS for op in node.ops):
@@ -113,6 +115,17 @@ def _respelled(subject: JaxSubject, node: Any, spelling: Spelling) -> Any:
     static = [part if _is_bool(subject, part) else call("bool", part) for part in node.values if part not in traced]
     combined = functools.reduce(lambda left, right: call(name, left, right), traced)  # type: ignore[arg-type, return-value]
     return _chained(node.op, [*static, combined])
+
+
+def _as_choice(subject: JaxSubject, node: ast.Call) -> Any:
+    """`max(a, b)` as Python defines it. `jnp.maximum` would split the gradient of a tie, and pass NaN on."""
+    site = subject.facts.calls[node]
+    symbol = {"builtins.max": ">", "builtins.min": "<"}.get(site.name)
+    if not symbol or len(site.args) != 2 or site.keywords or site.open_ended:
+        return None
+    if not any(value.only(ARRAYS) for value in site.args) or not all(is_gentle(subject, arg) for arg in node.args):
+        return None
+    return expression(f"{{b}} if {{b}} {symbol} {{a}} else {{a}}", a=node.args[0], b=node.args[1])
 
 
 def _unwrapped(subject: JaxSubject, node: ast.Call) -> Any:

@@ -56,7 +56,7 @@ def _while_loop(keep_going, step, *state):
 
 
 def _jit_layer(layer, jit):
-    """Compile a Trax layer so that its weights, state and key go in, and its state comes out. Added by trace-rewriter."""
+    """Compile a Trax layer: its weights, state and key go in, and its state comes out. Added by trace-rewriter."""
     compiled = jit(layer.pure_fn)
 
     def make_keys(layer):

@@ -67,7 +67,22 @@ def has_axes(subject: JaxSubject, form: Form, test: ast.expr) -> bool:
 
 def shapes_differ(subject: JaxSubject, first: ast.expr, second: ast.expr) -> bool:
     """Whether one is a reduction, a part or an extension of something that is shaped like the other."""
+    sizes = [_literal_size(subject, node) for node in (first, second)]
+    if sizes[0] and sizes[1] and sizes[0][0] == sizes[1][0]:
+        return sizes[0][1] != sizes[1][1]
     return any(_is_reshaped(subject, a, form_of(subject, b)) for a, b in ((first, second), (second, first)))
+
+
+def _literal_size(subject: JaxSubject, node: ast.expr) -> tuple[str, tuple[int, ...]] | None:
+    """For `jnp.zeros((2, 3))` or `x[:2]`: the array that it is cut from, if any, and the sizes as they are written."""
+    operation, parts = _operands(subject, node)
+    match node:
+        case ast.Subscript(slice=ast.Slice(lower=None, upper=ast.Constant(value=int(size)), step=None)):
+            return ast.unparse(node.value), (size,)
+        case ast.Call() if operation in contracts.FILLED and parts:
+            sizes = [getattr(size, "value", None) for size in getattr(parts[0], "elts", parts[:1])]
+            return ("", tuple(sizes)) if all(isinstance(size, int) for size in sizes) else None  # type: ignore[arg-type]
+    return None
 
 
 def _is_reshaped(subject: JaxSubject, node: ast.expr, form: Form) -> bool:

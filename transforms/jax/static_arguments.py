@@ -2,13 +2,15 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import json
 from typing import Any
 
 from rewriter.analysis.jax import contracts
 from rewriter.analysis.jax.callables import Signature, Site, alternatives, is_open_ended
 from rewriter.analysis.signatures import defaults_of
 from rewriter.analysis.values import ARRAYS, Kind
-from rewriter.engine.code import Change, Replace, expression, literal, tuple_of
+from rewriter.engine.code import Change, Replace, expression, literal
+from rewriter.engine.draft import Splice
 from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Edit, Outcomes, Refusal, Stage
 from rewriter.transforms.jax.definition import JaxExample, jax_rule
@@ -128,7 +130,7 @@ class _Repair:
     # The options
 
     def _options(self, by_name: list[str]) -> dict[Any, Any]:
-        """New values, by the expression that they replace, or by keyword for an option that is missing."""
+        """The new items, by the expression that they replace, or by keyword for an option that is missing."""
         transform = self.transform
         infers = transform.infers_names and not self.target.is_hidden
         # Given only one of the two options, `jax.jit` derives the other.
@@ -167,7 +169,8 @@ class _Repair:
                 if not self._is_mistaken(item, name, bool(missing))
             ]
             if missing or kept != items:
-                found[node] = tuple_of([literal(item) for item in sorted({*kept, *missing})])
+                spelled = [json.dumps(item) for item in sorted({*kept, *missing})]
+                found[node] = ", ".join(spelled) + "," * (len(spelled) == 1)
         return found
 
     def _is_mistaken(self, item: Any, name: str, lacks_flag: bool) -> bool:
@@ -187,15 +190,31 @@ class _Repair:
         return lacks_flag and roles is not None and self.target.parameters[name] in roles.arrays
 
     def _declared(self, options: dict[Any, Any], spelling: Spelling) -> list[Change]:
-        replaced: list[Change] = [Replace(node, code) for node, code in options.items() if not isinstance(node, str)]
+        replaced: list[Change] = [
+            Replace(node, expression(f"({items})")) for node, items in options.items() if not isinstance(node, str)
+        ]
         added, call = {key: code for key, code in options.items() if isinstance(key, str)}, self.site.call
         if replaced:
             return replaced
+        keywords = {name: expression(f"({items})") for name, items in added.items()}
         if call is None:
             return [
-                Replace(self.site.function, _call(spelling.name("functools.partial"), [self.site.function], added))
+                Replace(self.site.function, _call(spelling.name("functools.partial"), [self.site.function], keywords))
             ]
-        return [Replace(call, _call(call.func, list(call.args), {k.arg: k.value for k in call.keywords} | added))]
+        last = max((*call.args, *call.keywords), key=self.subject.draft.end_of, default=None)
+        text = ", ".join(f"{name}=({items})" for name, items in added.items())
+        if last is None:
+            return [Replace(call, _call(call.func, [], keywords))]
+        end = self.subject.draft.end_of(last)
+        is_bracketed = self.subject.draft.text_between(end, self.subject.draft.end_of(call)).count(")") > 1
+        end = (call.end_lineno or 0, self.subject.draft.end_of(call)[1] - 1) if is_bracketed else end
+        return [self._respliced(call, [Splice(end, end, f", {text}")])]
+
+    def _respliced(self, call: ast.Call, splices: list[Splice]) -> Replace:
+        """The call keeps its layout and its comments."""
+        draft = self.subject.draft
+        text = draft.text_between(draft.start_of(call), draft.end_of(call), splices)
+        return Replace(call, expression(text.replace("{", "{{").replace("}", "}}")))
 
     # The calls
 
@@ -220,9 +239,9 @@ class _Repair:
         if not self.transform.compiles:  # Each position that is declared has to be filled.
             static += [self._name_at(number) for _, items in self.numbers for number in items or ()]
         found = {call: self._positional(call, signature, static) for call, signature in self.calls}
-        return [Replace(call, code) for call, code in found.items() if code is not None]
+        return [change for change in found.values() if change is not None]
 
-    def _positional(self, call: ast.Call, signature: Signature, static: list[str]) -> Any:
+    def _positional(self, call: ast.Call, signature: Signature, static: list[str]) -> Replace | None:
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         needed = [n for n in static if n in keywords or not (self.transform.compiles or is_open_ended(call))]
         end = max((signature.positional.index(n) + 1 for n in needed if n and n in signature.positional), default=0)
@@ -230,12 +249,18 @@ class _Repair:
             return None
         if call not in self.subject.draft.parents or is_open_ended(call):
             raise ValueError(f"A call passes `{needed[0]}` by keyword, and cannot be changed from here.")
+        draft, moved = self.subject.draft, call.keywords[: end - len(call.args)]
+        if tuple(keyword.arg for keyword in moved) == signature.positional[len(call.args) : end]:
+            names = [
+                (draft.start_of(k), draft.text_between(draft.start_of(k), draft.end_of(k)).index("=")) for k in moved
+            ]
+            return self._respliced(call, [Splice(at, (at[0], at[1] + width + 1), "") for at, width in names])
         defaults, args = defaults_of(signature.node.args), list[Any](call.args)
         for name in signature.positional[len(args) : end]:
             if name not in keywords and not isinstance(defaults.get(name), ast.Constant):
                 raise ValueError(f"A call leaves out `{name}`, which comes before a static argument.")
             args.append(keywords.pop(name) if name in keywords else literal(defaults[name].value))  # type: ignore[attr-defined]
-        return _call(call.func, args, keywords)
+        return Replace(call, _call(call.func, args, keywords))
 
 
 def _call(function: Any, args: list[Any], keywords: dict[Any, Any]) -> Any:

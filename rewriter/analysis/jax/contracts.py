@@ -96,6 +96,7 @@ REDUCTIONS = words(
     "sum mean max min amax amin prod std var any all argmax argmin norm median count_nonzero nanmean nansum nanmax "
     "nanmin logsumexp"
 )
+FILLED = words("zeros ones empty full")
 SCALAR_RESULTS = words("allclose array_equal vdot")
 # Cheap, defined everywhere, shaped like their broadcast arguments, and a zero gradient stays zero.
 GENTLE = words(
@@ -106,7 +107,7 @@ ELEMENTWISE = GENTLE | words("exp log log1p sqrt square sin cos tanh sigmoid gel
 
 # Arguments that must be Python values: by position, as a function; as a method, one position earlier.
 STATIC_POSITIONS = {
-    **dict.fromkeys(words("zeros ones empty full"), (0,)),
+    **dict.fromkeys(FILLED, (0,)),
     **dict.fromkeys(words("arange eye"), (0, 1, 2)),
     **dict.fromkeys(words("reshape transpose swapaxes moveaxis"), (1, 2, 3, 4, 5, 6)),
     **dict.fromkeys(words("broadcast_to expand_dims squeeze tile repeat split pad top_k one_hot"), (1,)),

@@ -57,7 +57,7 @@ class JaxProgram(Program):
         """Callers tend to come last in a file, and what they pass says more than a signature does."""
         sources = [s for s in self.module.functions.values() if not is_helper(s.node) and (s.owner or not s.is_nested)]
         yield self.world.function(self.top)
-        for source in sorted(sources[::-1], key=lambda source: source.node.name not in contracts.SETTING_UP):
+        for source in sorted(sources, key=lambda s: (s.node.name not in contracts.SETTING_UP, -s.node.lineno)):
             yield self.world.function(source, self.instance_of(source))
 
     def instance_of(self, source: SourceFunction) -> Any:

@@ -13,7 +13,7 @@ from rewriter.delivery.patch.helpers import needs_stand_ins
 from rewriter.delivery.patch.idioms import in_own_idiom
 from rewriter.delivery.patch.repository import Repository
 from rewriter.engine.draft import Draft
-from rewriter.engine.driver import Outcome, rewrite_program, survey
+from rewriter.engine.driver import Outcome, jax_outcomes, rewrite_program, survey
 from rewriter.engine.options import Options
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
@@ -28,6 +28,8 @@ class FileEdits:
     """The new lines of each function that changes."""
     findings: list[Finding]
     needs_stand_ins: bool
+    whole: Draft | None = None
+    """The file as the JAX rules left it, if they changed it."""
 
 
 def edit_file(
@@ -39,17 +41,19 @@ def edit_file(
     program = analyse_text([module], everything=True, editable=editable)
     units = [unit for unit in program.units.values() if editable(unit.source)]
     blocked = {unit for unit in units if survey(program, unit, options)}
+    of_jax, program.jax_modules = list(jax_outcomes(program, options)), []
     outcomes = list(rewrite_program(program, options)) if blocked or options.tidy else []
     kept = [outcome for outcome in outcomes if outcome.unit in blocked]
     if options.tidy or any(_hands_on_stand_ins(outcome) for outcome in kept):
         kept = outcomes
-    findings = sorted((finding for outcome in kept for finding in outcome.findings), key=lambda finding: finding.line)
+    findings = sorted((finding for o in (*kept, *of_jax) for finding in o.findings), key=lambda finding: finding.line)
     kept = [in_own_idiom(outcome, repository, options) for outcome in kept]
     edited = SourceModule(edited_text(module, kept, options), module.path, module.name)
     before, after = ([f for f in side.functions.values() if not f.is_nested] for side in (module, edited))
     pairs = [(old, Draft.of(new).own_lines) for old, new in zip(before, after, strict=True)]
     changed = {old: lines for old, lines in pairs if lines != Draft.of(old).own_lines}
-    return FileEdits(changed, findings, any(map(needs_stand_ins, kept)))
+    whole = next((outcome.draft for outcome in of_jax if outcome.is_edited), None)
+    return FileEdits(changed, findings, any(map(needs_stand_ins, kept)), whole)
 
 
 class Reach:

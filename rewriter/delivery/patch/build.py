@@ -8,11 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 
 from rewriter.analysis.text_world import holds_models
+from rewriter.delivery.files import with_functions
 from rewriter.delivery.patch.blockers import FileEdits, Reach, edit_file
 from rewriter.delivery.patch.family import Family, family_of
 from rewriter.delivery.patch.helpers import rewrapped, with_helpers
 from rewriter.delivery.patch.relatives import Relatives
 from rewriter.delivery.patch.repository import Repository
+from rewriter.engine.draft import Draft
 from rewriter.engine.driver import runtime_alias
 from rewriter.engine.options import Options
 from rewriter.errors import UsageError
@@ -57,13 +59,14 @@ class _Builder:
     def __init__(self, patch: Patch, options: Options) -> None:
         self.patch, self.options, self.relatives = patch, options, Relatives(patch.repository)
         self.functions: dict[SourceFunction, list[str]] = {}
+        self.whole: dict[SourceModule, Draft] = {}
         self.reach = Reach()
         self.is_light = options.target != "fx"
         self.completed: set[tuple[SourceModule, object]] = set()
 
     def add(self, module: SourceModule, wide: bool, is_named: bool) -> None:
         reached = None
-        if not holds_models(module) and module.dialect != "jax":
+        if not holds_models(module) and not module.uses_jax:
             reached = self.reach.in_helpers(module) or None
             if reached is None and not is_named:
                 return
@@ -77,6 +80,7 @@ class _Builder:
             edits = self._edit(module, lambda s: s not in shared and (reached is None or s.qualname in reached))
             self.patch.deferred |= {f: origin for f, origin in shared.items() if f.qualname in blocked}
         self.patch.findings += edits.findings
+        self.whole |= {module: edits.whole} if edits.whole else {}
         if edits.functions:
             self.patch.entries += self.reach.importers.of(module.path) if reached else [module.path]
         self._spread(edits)
@@ -119,6 +123,9 @@ class _Builder:
                 lines[function.first_line - 1 : function.node.end_lineno] = self.functions[function]
             # A copy's names are of other lengths.
             lines = rewrapped(module, SourceModule("\n".join(lines), module.path, module.name), width)
+            edited[module] = SourceModule("\n".join(lines), module.path, module.name)
+        for module, draft in self.whole.items():
+            lines = with_functions(module, {f: self.functions[f] for f in by_module[module]}, draft)
             edited[module] = SourceModule("\n".join(lines), module.path, module.name)
         self.patch.texts = with_helpers(edited, self.patch.repository, self.is_light, width)
         return self.patch
