@@ -66,7 +66,7 @@ def jax_outcomes(program: Program, options: Options) -> Iterator[Outcome]:
     for module in program.jax_modules:
         from rewriter.engine.jax_driver import rewrite_jax_file  # It builds on this module.
 
-        yield rewrite_jax_file(module, options, program.units)
+        yield rewrite_jax_file(module, options, program)
 
 
 def survey(program: Program, unit: Unit, options: Options) -> list[Finding]:
@@ -234,7 +234,8 @@ class _Run:
         same = subject.draft.lines[answer.at.lineno - 1] == text  # type: ignore[attr-defined]
         column = subject.draft.start_of(answer.at)[1] if same else len(text) - len(text.lstrip())
         blocks = rule.blocks if answer.blocks is None else answer.blocks
-        blocks = tuple(tracer for tracer in blocks if tracer not in subject.facts.excluded.get(answer.at, ()))
+        is_stated = isinstance(answer, Refusal) and answer.blocks is not None
+        blocks = tuple(t for t in blocks if is_stated or t not in subject.facts.excluded.get(answer.at, ()))
         if isinstance(answer, Refusal):
             # Where only a guess said that this is a tensor, the refusal still takes edits back, but is not reported.
             is_guess = getattr(answer.at, "test", answer.at) in subject.facts.guesses

@@ -5,13 +5,12 @@ from __future__ import annotations
 import copy
 import dataclasses
 import difflib
-from collections.abc import Iterable
 from typing import Any
 
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.jax.program import TOP_LEVEL, JaxProgram, analyse_file, top_level
 from rewriter.analysis.jax.world import is_helper
-from rewriter.analysis.program import Unit
+from rewriter.analysis.program import Program, Unit
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.driver import Outcome, _Run, _skipped_lines
 from rewriter.engine.jax_subject import FileDraft, JaxSubject
@@ -20,25 +19,26 @@ from rewriter.findings import Finding
 from rewriter.sources.module import SourceFunction, SourceModule
 
 
-def rewrite_jax_file(module: SourceModule, options: Options, of_torch: Iterable[SourceFunction] = ()) -> Outcome:
-    """The outcome's draft is the whole file. The functions `of_torch`, which a torch model runs, are left alone."""
+def rewrite_jax_file(module: SourceModule, options: Options, of_torch: Program) -> Outcome:
+    """The outcome's draft is the whole file. The functions that the program `of_torch` runs are left alone."""
     unit, draft = Unit(top_level(module)), FileDraft.of_module(module)
     if not options.rules_for(unit.source, "jax"):
         return Outcome(unit, draft, None)
-    return _FileRun(unit, draft, options, [source for source in of_torch if source.module is module]).outcome()
+    return _FileRun(unit, draft, options, of_torch).outcome()
 
 
 class _FileRun(_Run):
     program: JaxProgram
 
-    def __init__(self, unit: Unit, draft: FileDraft, options: Options, of_torch: list[SourceFunction]) -> None:
+    def __init__(self, unit: Unit, draft: FileDraft, options: Options, of_torch: Program) -> None:
         self.module = unit.source.module
-        self._latest = analyse_file(self.module)
+        # The library records which files were read, and a scan's cache depends on that.
+        self._latest = analyse_file(self.module, getattr(of_torch.world, "library", None))
         super().__init__(self._latest, self._latest.units[self._latest.top], options, set())
         self.original, self.rules = draft, options.rules_for(unit.source, "jax")
         self.skipped = {line for node in draft.node.body for line in _skipped_lines(_part(draft, node))}
         for source in self.module.functions.values():
-            if source in of_torch or options.skips(source):
+            if source in of_torch.units or options.skips(source):
                 self.skipped.update(_lines_of(source))
 
     def outcome(self) -> Outcome:

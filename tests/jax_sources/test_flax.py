@@ -103,6 +103,19 @@ CASES = {
                 return nn.Dense(2)(x)
         """,
     ),
+    "a chain of named submodules": (
+        "nn.cond(",
+        """
+        class Model(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                if x.mean() > 1:
+                    return nn.Dense(4, name="high")(x)
+                elif x.mean() < 0:
+                    x = nn.Dense(4, name="low")(x)
+                return nn.Dense(4, name="out")(x)
+        """,
+    ),
     "a variable that one side writes": (
         "nn.cond(",
         """

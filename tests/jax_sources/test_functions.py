@@ -268,6 +268,8 @@ def test_a_loop_past_the_replay_has_the_right_value_and_no_wrong_gradient():
 REFUSED = {
     "if x.sum() > 0:\n    return x.mean(axis=0)\nreturn x": "different shapes",
     "return x[:1] if x.sum() > 0 else x[:2]": "different shapes",
+    "on = False\nif x.sum() > 0:\n    on = True\nreturn x if on is True else -x": "sets a flag",
+    "if x.max() > 1:\n    return model(x / 2)\nreturn x": "calls `model`",
     "if x.sum() > 0:\n    return 0.0\nreturn x": "a number where",
     "y = None\nif x.sum() > 0:\n    y = x\nreturn y": "is None",
     "if x.sum() > 0:\n    y = x\nreturn y": "does not always set",

@@ -88,6 +88,7 @@ class _Lowering:
         use, outcomes = module_use(subject, node, self.arms), self._outcomes()
         for name, sides in outcomes.items():
             require_arrays(name, *sides, allow_none=self.starts_static and not use.family)
+        _require_no_identity_test(subject, node, self.results)
         note = ""
         if not use.family and (picked := self._where()) is not None:
             code = self._ending(picked)
@@ -193,7 +194,7 @@ class _Lowering:
         operands = [name for name in assigned_names(self.code) if any(name in live for live in incoming)]
         for name in operands:
             require_arrays(f"`{name}`", self.subject.facts.before[self.node].get(name, UNBOUND))
-        parameters, definitions, sides = [*leading, *operands], [], []
+        parameters, definitions, sides = [*leading, *operands], [], list[Any]()
         for arm, value, name in zip(self.arms, self.values, ("if_true", "if_false"), strict=True):
             is_short = not arm or (value is not None and len(ast.unparse(value)) <= _LAMBDA_LENGTH)
             if not self.is_statement or (is_short and not named):
@@ -231,3 +232,12 @@ class _Lowering:
         template = "if {module}.is_initializing():  # Both sides must find their variables.\n    {calls}"
         rehearsal = [statements(template, module=use.receiver, calls=rehearsed)] if creates else []
         return [*use.hoisted, *definitions, *rehearsal, self._ending(run)]
+
+
+def _require_no_identity_test(subject: JaxSubject, node: ast.AST, results: list[str]) -> None:
+    """A flag that becomes an array would fail `flag is True` without a sign."""
+    names = results or assigned_names([subject.statement_of(node)])
+    for test in (inner for inner in ast.walk(subject.scope_of(node)) if isinstance(inner, ast.Compare)):
+        is_identity = isinstance(test.ops[0], (ast.Is, ast.IsNot)) and getattr(test.left, "id", "") in names
+        if is_identity and isinstance(getattr(test.comparators[0], "value", None), bool):
+            raise Untraceable(f"sets a flag that `{ast.unparse(test)}` tests", "Test the flag's truth instead.")

@@ -6,7 +6,7 @@ import ast
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from rewriter.analysis.jax import contracts
 from rewriter.analysis.jax.interpreter import VARIABLE, is_class
@@ -73,7 +73,7 @@ def _is_scoped(subject: JaxSubject, node: ast.expr) -> bool:
     return any(t == VARIABLE or (subject.program.world.family(t) and not is_class(t)) for t in targets)
 
 
-def _builds(subject: JaxSubject, node: Any) -> bool:
+def _builds(node: Any, subject: JaxSubject) -> TypeGuard[ast.Call]:
     targets = subject.program.all_facts.value(node.func).references if isinstance(node, ast.Call) else ()
     return any(is_class(t) and subject.program.world.family(t) == contracts.LINEN for t in targets)
 
@@ -101,7 +101,7 @@ def _require_no_creation(subject: JaxSubject, calls: list[ast.Call], receiver: s
     for call in calls:
         owner = getattr(getattr(call.func, "value", None), "id", "")
         if (owner == receiver and getattr(call.func, "attr", "") in contracts.MAKES_VARIABLE) or (
-            depth and _builds(subject, call)
+            depth and _builds(call, subject)
         ):
             raise Untraceable(f"creates a variable or a submodule with `{ast.unparse(call.func)}`", BEFORE)
         is_plain = any(
@@ -118,7 +118,7 @@ def _hoist(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]], use:
     counts: list[dict[str, int]] = []
     for arm in arms:
         counts.append({})
-        for call in sorted((n for s in arm for n in ast.walk(s) if _builds(subject, n)), key=_position):
+        for call in sorted((n for s in arm for n in ast.walk(s) if _builds(n, subject)), key=_position):
             cls, name = ast.unparse(call.func), next((k.value for k in call.keywords if k.arg == "name"), None)
             if isinstance(at, ast.While) or not _is_movable(subject, call, at, arm):
                 raise Untraceable(f"builds `{cls}` from its own variables, or repeatedly", BEFORE)
@@ -135,12 +135,12 @@ def _hoist(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]], use:
     use.captured += [variable for variable, _ in known.values()]
     uneven = {cls for cls in {*counts[0], *counts[-1]} if counts[0].get(cls, 0) != counts[-1].get(cls, 0)}
     is_repeated = any(isinstance(outer, (ast.For, ast.While)) for outer in subject.ancestors(at))
-    for call in (node for node in ast.walk(method) if _builds(subject, node)):
+    for call in (node for node in ast.walk(method) if _builds(node, subject)):
         is_later = is_repeated or (call not in use.replacing and _position(call) > _position(at))
-        if is_later and ast.unparse(call.func) in uneven and not any(k.arg == "name" for k in call.keywords):  # type: ignore[attr-defined]
+        if is_later and ast.unparse(call.func) in uneven and not any(k.arg == "name" for k in call.keywords):
             raise Untraceable(
                 f"decides which name Flax gives a later `{ast.unparse(call.func)}`", "Give each a `name`."
-            )  # type: ignore[attr-defined]
+            )
 
 
 def _position(node: Any) -> tuple[int, int]:
@@ -168,7 +168,7 @@ def _is_movable(subject: JaxSubject, call: ast.Call, at: ast.AST, arm: Sequence[
         for n in between
     )
     earlier = [statement for statement in arm if statement.end_lineno < call.lineno]
-    is_nested = any(_builds(subject, outer) for outer in between)
+    is_nested = any(_builds(outer, subject) for outer in between)
     return is_direct and not is_nested and not set(read_names([call])) & set(assigned_names(earlier))
 
 

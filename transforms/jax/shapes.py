@@ -15,7 +15,7 @@ SCALAR: Form = frozenset()
 _JOINS = ("concatenate", "stack")
 
 
-def _operands(subject: JaxSubject, node: ast.expr) -> tuple[str, list[ast.expr]]:
+def _operands(subject: JaxSubject, node: ast.AST) -> tuple[str, list[ast.expr]]:
     """The operation and the arguments of `jnp.f(x, y)` or `x.f(y)`."""
     site = subject.facts.calls.get(node)  # type: ignore[call-overload]
     if site is None or not (site.name.startswith(contracts.ARRAY_PREFIXES) or site.receiver and not site.name):

@@ -158,7 +158,7 @@ class _Repair:
             name in named or (self.target.is_hidden and self.transform.infers_names and self.calls)
         )
 
-    def _corrected(self, keyword: str, given: list[tuple[ast.expr, Any]], wanted: list[Any]) -> dict[Any, Any]:
+    def _corrected(self, keyword: str, given: list[tuple[Any, Any]], wanted: list[Any]) -> dict[Any, Any]:
         found = {}
         for node, items in given or [(keyword, [])]:
             named = [self._name_at(item) if isinstance(item, int) else item for item in items]

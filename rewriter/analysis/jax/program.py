@@ -33,8 +33,8 @@ TOP_LEVEL = "<module>"
 class JaxProgram(Program):
     world: JaxWorld
 
-    def __init__(self, module: SourceModule, first_pass: JaxProgram | None = None) -> None:
-        super().__init__(first_pass.world if first_pass else JaxWorld(Library([module])))
+    def __init__(self, module: SourceModule, world: JaxWorld, first_pass: JaxProgram | None = None) -> None:
+        super().__init__(world)
         self.module = module
         self.top: SourceFunction = top_level(module)
         self.transformed: dict[Site, dict[Any, None]] = collections.defaultdict(dict)
@@ -44,7 +44,7 @@ class JaxProgram(Program):
         """What each call runs."""
         self.handed: dict[ast.Call, set[Signature]] = {}
         """The functions that each call of `lax.cond`, a callback or the like is given."""
-        self.roles: Roles | None = first_pass and Roles(first_pass)
+        self.roles = Roles(first_pass) if first_pass else None
         self.traced = traced_parameters(first_pass, self.roles) if first_pass and self.roles else set()
         self._globals: dict[str, Value] = {}
         for function in self._roots():
@@ -177,5 +177,6 @@ def top_level(module: SourceModule) -> SourceFunction:
     return SourceFunction(module, node, TOP_LEVEL, None)
 
 
-def analyse_file(module: SourceModule) -> JaxProgram:
-    return JaxProgram(module, JaxProgram(module))
+def analyse_file(module: SourceModule, library: Library | None = None) -> JaxProgram:
+    world = JaxWorld(library or Library([module]))
+    return JaxProgram(module, world, JaxProgram(module, world))
