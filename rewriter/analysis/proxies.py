@@ -17,7 +17,9 @@ PROXIED_TYPES = words(
     "Tensor Parameter Size dtype device int float bool str tuple list Number Integral Sequence Iterable"
 )
 TAKE_SIZES = words("view reshape expand repeat tile zeros ones empty rand randn new_zeros new_ones new_empty")
-NEW_TENSORS = contracts.FACTORIES | words("eye linspace zeros_like ones_like empty_like full_like")
+NEW_TENSORS = contracts.FACTORIES | words(
+    "eye linspace clone new_zeros new_ones new_full zeros_like ones_like empty_like full_like"
+)
 RECORDED_BUILTINS = frozenset(f"builtins.{name}" for name in words("int float bool round min max sum divmod"))
 ITERATING_BUILTINS = frozenset(f"builtins.{name}" for name in words("list tuple reversed enumerate zip map iter"))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.fx.recording import fx_apply, fx_is_proxy
+from rewriter.runtime.fx.recording import fx_invoke, fx_is_proxy
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.tracers import is_abstract, under_jax
 
@@ -34,7 +34,7 @@ def traced_check(check: Callable[..., None], position: int = 0) -> Callable[...,
     def run(*args: Any, **kwargs: Any) -> None:
         condition = args[position]
         if fx_is_proxy(condition):
-            holds(fx_apply(torch.as_tensor, condition).all(), "an input check failed")
+            holds(fx_invoke("torch.as_tensor", (condition,), {}).all(), "an input check failed")
         elif is_abstract(condition):
             holds(condition.all(), "an input check failed")
         elif isinstance(condition, torch.Tensor) and under_jax():

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
 
-from rewriter.runtime.fx.recording import fx_apply, fx_flag, fx_tracer_in
+from rewriter.runtime.fx.recording import fx_flag, fx_invoke, fx_tracer_in
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.staging.dispatch import Operand, holds_stand_in, stand_ins_in
 from rewriter.runtime.structure import StandIn
@@ -42,7 +41,7 @@ def negate(test: Any) -> Any:
 def contains(container: Any, item: Any) -> Any:
     """`item in container`, where either may hold tensor values."""
     if fx_tracer_in(container, item) is not None:
-        return fx_apply(operator.contains, container, item)
+        return fx_invoke("operator.contains", (container, item), {})
     if isinstance(container, Operand):
         return container.has_member(item)
     if isinstance(container, (list, tuple)) and holds_stand_in(container) and isinstance(item, (bool, int, float)):

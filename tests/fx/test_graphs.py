@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import rewriter
+from rewriter.errors import RefusedError
 from rewriter.runtime import Untraceable
 
 SHAPES = [(2, 6, 4), (1, 1, 4), (3, 8, 4), (5, 3, 4)]
@@ -83,6 +84,19 @@ class Accumulates(Base):
         return total * 1
 
 
+class ChangesACopy(Base):
+    def forward(self, x):
+        rows = self.table.clone()
+        rows[0] += x.sum()
+        return rows * 1
+
+
+class ChangesABuffer(Base):
+    def forward(self, x):
+        self.table.mul_(0.5)
+        return x.sum() + self.table
+
+
 class Noise(Base):
     def forward(self, x):
         return x + torch.randn(4)
@@ -115,7 +129,8 @@ class ValueBranch(Base):
 
 
 @pytest.mark.parametrize(
-    "cls", [Windows, NestedBranches, Buffers, Aliases, Accumulates, Noise, Types, StoresOnItself, ValueBranch]
+    "cls",
+    [Windows, NestedBranches, Buffers, Aliases, Accumulates, ChangesACopy, Noise, Types, StoresOnItself, ValueBranch],
 )
 def test_one_graph_fits_every_size(cls):
     model = cls()
@@ -136,6 +151,16 @@ def test_a_graph_with_choices_survives_pickle_copy_and_dead_code_elimination():
     traced.graph.eliminate_dead_code()
     traced.recompile()
     assert_equal_runs(original, traced, pickle.loads(pickle.dumps(traced)), copy.deepcopy(traced))
+
+
+@pytest.mark.parametrize("cls", [Buffers, Noise, Accumulates, Types])
+def test_recorded_calls_survive_pickle(cls):
+    original, traced = traced_pair(cls())
+    assert_equal_runs(original, pickle.loads(pickle.dumps(traced)))
+
+
+def test_a_buffer_that_is_changed_in_place_stays_state():
+    assert_equal_runs(*traced_pair(ChangesABuffer()))
 
 
 def test_gradients_pass_through_a_choice():
@@ -209,10 +234,25 @@ class DrawsInBranch(Base):
         return x + torch.rand_like(x)
 
 
-@pytest.mark.parametrize("cls, message", [(Counts, "peak"), (DrawsInBranch, "random numbers")])
+class ChangesAConstant(Base):
+    def forward(self, x):
+        rows = self.table * 2
+        rows[0] += x.sum()
+        return rows * 1
+
+
+@pytest.mark.filterwarnings("ignore::rewriter.errors.RewriteWarning")
+@pytest.mark.parametrize(
+    "cls, message", [(Counts, "peak"), (DrawsInBranch, "random numbers"), (ChangesAConstant, "constant")]
+)
 def test_what_a_graph_would_lose_is_an_error(cls, message):
     with pytest.raises(Untraceable, match=message):
         traced_pair(cls())
+
+
+def test_state_is_refused_when_the_model_is_rewritten():
+    with pytest.raises(RefusedError, match="cannot keep 'peak'"):
+        rewriter.rewrite(Counts(), target="fx", strict=True)
 
 
 def passing_on(function):

@@ -22,7 +22,7 @@ def can_skip(mask, length):
     leaves=[Example("return x + 1 if torch.compiler.is_exporting() else 1 + x")],
 )
 def fx_guard(subject: Subject) -> Outcomes:
-    """A shortcut on sizes that export skips, and that fx skips only if an optional tensor is given, fx always skips."""
+    """A shortcut on sizes that export skips is skipped under fx too, even where the guard's tensor is `None`."""
     symbolic = Symbolic.of(subject)
     hidden = [node for node in subject.facts.excluded if isinstance(node, ast.Compare)]
     if not any(

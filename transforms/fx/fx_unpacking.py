@@ -26,7 +26,7 @@ NOTE = "The example inputs give the number of items. The graph checks it, and re
     leaves=[Example("rows, columns = x.shape\nreturn x.reshape(columns, rows)")],
 )
 def fx_unpacking(subject: Subject) -> Outcomes:
-    """`*shape` becomes a node of an fx graph that fits every rank. Other loops over a proxy are unrolled, and checked."""
+    """`*shape` becomes an fx node that fits every rank. Other loops over a proxy are unrolled, and checked."""
     symbolic = Symbolic.of(subject)
     joined = set()
     for node in subject.find(ast.Tuple, ast.Call):
@@ -59,7 +59,8 @@ def _is_shape(subject: Subject, node: ast.expr) -> bool:
 def _tuple(parts: list[ast.expr]) -> Any:
     pieces: list[Any] = []
     for is_starred, group in itertools.groupby(parts, lambda part: isinstance(part, ast.Starred)):
-        pieces += [part.value for part in group] if is_starred else [tuple_of(list(group))]  # type: ignore[attr-defined]
+        items: list[Any] = list(group)
+        pieces += [item.value for item in items] if is_starred else [tuple_of(items)]
     return call("{rt}.fx_tuple", *pieces)
 
 

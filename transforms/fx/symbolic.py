@@ -124,7 +124,7 @@ class Symbolic:
         return self.number(node) or (self.subject.value(node).may_be(UNSURE) and not helper_name(node))
 
     def test(self, node: ast.expr) -> bool:
-        """Whether asking for its truth may fail. That includes an argument which is no tensor, and is traced as one."""
+        """Whether asking for its truth may fail. That includes an option that is traced as a tensor."""
         if any(inner in self.subject.facts.tests for inner in ast.walk(node)):
             return False
         if isinstance(node, (ast.BoolOp, ast.UnaryOp)):

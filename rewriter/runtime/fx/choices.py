@@ -47,6 +47,7 @@ def fx_both_arms(
         return []
 
 
+@torch.fx.node.has_side_effect
 def fx_run_arm(test: Any, if_true: Any, if_false: Any, *inputs: Any) -> Any:
     if (node := fx_recorded(fx_run_arm, test, if_true, if_false, *inputs)) is not None:
         return node

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,17 @@ import torch
 from rewriter.runtime.fx.questions import fx_value
 from rewriter.runtime.fx.recording import (
     fx_apply,
+    fx_invoke,
     fx_is_proxy,
     fx_is_running,
     fx_recorded,
     fx_running_tracer,
     fx_tracer_in,
 )
+from rewriter.runtime.structure import Untraceable
 
+_FX_TAKE_NO_PROXY = frozenset("finfo iinfo Size tensor as_tensor zeros ones empty rand randn".split())
+_FX_TESTS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")
 _FX_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -42,11 +47,14 @@ _FX_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+@torch.fx.node.has_side_effect
 def fx_operate(left: Any, symbol: str, right: Any) -> Any:
     """A comparison or an augmented assignment, given by its symbol."""
     if symbol.endswith("in") and isinstance(right, (dict, set, frozenset)):
         left = fx_value(left)  # A proxy's hash is its own.
     elif symbol != "+=" or not isinstance(left, (list, tuple)) or fx_is_proxy(right):
+        if symbol not in _FX_TESTS and fx_is_proxy(right):
+            _fx_require_writable(right.tracer, left)
         if (node := fx_recorded(fx_operate, left, symbol, right)) is not None:
             return node
     return _FX_OPERATORS[symbol](left, right)
@@ -75,12 +83,21 @@ def fx_function(function: Any, always: bool = False) -> Any:
         if isinstance(function, torch.nn.Module):  # torch.fx has no name for a layer that is built on the way.
             is_known = any(function is module for module in tracer.root.modules())
             return function(*args, **kwargs) if is_known else _fx_body(function)(*args, **kwargs)
-        # A tracer may have put a wrapper of its own in the function's place.
-        inner = getattr(function, "__wrapped__", None)
-        target = inner if isinstance(inner, (types.BuiltinFunctionType, type)) else function
-        return tracer.create_proxy("call_function", target, args, kwargs)
+        name = function.__name__
+        if getattr(sys.modules[home], name, None) is not function:
+            return tracer.create_proxy("call_function", function, args, kwargs)
+        # Unpickling traces the graph's code again, so only a call that then records itself may stand there as it is.
+        if home == "torch" and not always and name not in _FX_TAKE_NO_PROXY:
+            return tracer.create_proxy("call_function", inspect.unwrap(function), args, kwargs)
+        return fx_invoke(f"{home}.{name}", args, kwargs, _fx_anchor(tracer) if always else None)
 
     return fx_call
+
+
+def _fx_anchor(tracer: Any) -> Any:
+    """An input of the graph. The tracer of transformers 4 removes those of which it has no example."""
+    inputs = [node for node in tracer.graph.nodes if node.op == "placeholder"]
+    return tracer.proxy(next(node for node in inputs if node.target in getattr(tracer, "meta_args", [node.target])))
 
 
 def _fx_body(layer: Any) -> Any:
@@ -90,36 +107,59 @@ def _fx_body(layer: Any) -> Any:
     return layer.forward
 
 
-def fx_operand(value: Any) -> Any:
-    """`value`, for one subscript or method call that may involve proxies."""
+def fx_operand(value: Any, always: bool = False) -> Any:
+    """`value`, for one subscript or method call that may involve proxies. With `always`, the call is no constant."""
     if not fx_is_running():
         return value
-    return FxOperand(value) if isinstance(value, (torch.Tensor, torch.fx.Proxy, tuple, list)) else value
+    return FxOperand(value, always) if isinstance(value, (torch.Tensor, torch.fx.Proxy, tuple, list)) else value
 
 
 class FxOperand:
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, always: bool) -> None:
+        self._value, self._always = value, always
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(self._value, (tuple, list)):
-            return self._value[_fx_position(index)]
-        return fx_apply(operator.getitem, self._value, index)
+        if isinstance(self._value, torch.Tensor):
+            return fx_invoke("operator.getitem", (self._value, index), {})
+        return self._value[index if fx_is_proxy(self._value) else _fx_position(index)]
 
     def __setitem__(self, index: Any, item: Any) -> None:
-        if isinstance(self._value, list):
-            self._value[_fx_position(index)] = item
+        if isinstance(self._value, (tuple, list)):
+            self._value[_fx_position(index)] = item  # type: ignore[index]
         else:
-            fx_apply(operator.setitem, self._value, index, item)
+            _fx_require_writable(fx_tracer_in(index, item), self._value)
+            fx_store(self._value, index, item)
 
     def __getattr__(self, name: str) -> Any:
+        if not isinstance(self._value, torch.Tensor):
+            return getattr(self._value, name)
+
         def fx_method(*args: Any, **kwargs: Any) -> Any:
-            tracer = fx_tracer_in(args, kwargs) if isinstance(self._value, torch.Tensor) else None
+            tracer = fx_running_tracer() if self._always else fx_tracer_in(args, kwargs)
             if tracer is None:
                 return getattr(self._value, name)(*args, **kwargs)
-            return tracer.create_proxy("call_method", name, (self._value, *args), kwargs)
+            if name.endswith("_"):
+                _fx_require_writable(tracer, self._value)
+            anchor = _fx_anchor(tracer) if self._always else None
+            return fx_invoke(f"torch.Tensor.{name}", (self._value, *args), kwargs, anchor)
 
         return fx_method
+
+
+@torch.fx.node.has_side_effect
+def fx_store(tensor: Any, index: Any, item: Any) -> None:
+    if fx_recorded(fx_store, tensor, index, item) is None:
+        tensor[index] = item
+
+
+def _fx_require_writable(tracer: Any, target: Any) -> None:
+    """A real tensor in a graph is a constant, so a write to it lasts. That is right only for the model's own."""
+    if tracer is None or not isinstance(target, torch.Tensor):
+        return
+    attributes = [tensor for tensor, name in tracer.tensor_attrs.items() if not name.startswith("_tensor_constant")]
+    owner = target if target._base is None else target._base
+    if not any(owner is tensor for tensor in (*tracer.root.buffers(), *attributes)):
+        raise Untraceable("torch.fx takes this tensor for a constant, so the write would last into the next call")
 
 
 def _fx_position(index: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.fx.recording import fx_apply, fx_is_proxy, fx_recorded, fx_tracer_in
+from rewriter.runtime.fx.recording import fx_apply, fx_invoke, fx_is_proxy, fx_recorded, fx_tracer_in
 from rewriter.runtime.fx.specimens import fx_specimen
 from rewriter.runtime.structure import Untraceable
 
@@ -75,7 +75,7 @@ def fx_bool(test: Any) -> bool:
     if not fx_is_proxy(test):
         return True if test else False
     _fx_reject_input(test)
-    return fx_value(test if isinstance(_fx_example(test), bool) else fx_apply(operator.truth, test))
+    return fx_value(test if isinstance(_fx_example(test), bool) else fx_invoke("builtins.bool", (test,), {}))
 
 
 def fx_holds(test: Any, message: str) -> bool:
@@ -96,16 +96,17 @@ def fx_rejects(test: Any, message: str) -> bool:
 
 def fx_not(test: Any) -> Any:
     """`not test`."""
-    if fx_is_proxy(test):
-        _fx_reject_input(test)
-    return fx_apply(operator.not_, test) if fx_is_proxy(test) else not test
+    if not fx_is_proxy(test):
+        return not test
+    _fx_reject_input(test)
+    return fx_apply(fx_not, test)
 
 
 def fx_items(value: Any) -> Any:
     """`value`, for Python to iterate over."""
     if not fx_is_proxy(value):
         return value
-    return tuple([value[index] for index in range(fx_value(fx_apply(len, value)))])
+    return tuple([value[index] for index in range(fx_value(fx_invoke("builtins.len", (value,), {})))])
 
 
 def fx_type_name(value: Any) -> Any:
@@ -132,6 +133,8 @@ def _fx_sample(proxy: Any) -> Any:
 
 def _fx_likely(node: Any) -> Any:
     """A guess at the type of a node, for want of an example."""
+    if node.target is fx_invoke:
+        return 0 if node.args[0].startswith("builtins.") else torch.empty(0)
     name = node.args[1] if node.target is getattr else node.target
     if name in ("shape", "size", "numel", "dim", "ndim"):
         return torch.Size() if name == "shape" or (name == "size" and len(node.args) + len(node.kwargs) == 1) else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +58,14 @@ def fx_recorded(function: Callable[..., Any], *args: Any) -> Any:
     Unlike `torch.fx.wrap`, this needs no table of names, and still holds when unpickling traces a graph again.
     """
     return None if fx_tracer_in(*args) is None else fx_apply(function, *args)
+
+
+def fx_invoke(name: str, args: Any, kwargs: Any, anchor: Any = None) -> Any:
+    """Call a function that takes no proxies, such as `builtins.len`. `anchor` ties a call with none to the graph."""
+    if (node := fx_recorded(fx_invoke, name, args, kwargs, anchor)) is not None:
+        return node
+    module, _, path = name.partition(".")
+    return operator.attrgetter(path)(sys.modules[module])(*args, **kwargs)
 
 
 def fx_flag(test: Any) -> Any:
