@@ -50,7 +50,7 @@ def check_package(
     model, calls = subject.original, traced_calls(subject, brief=subject.cost > SLOW)
     sizes = [repr(call.map(lambda tensor: tuple(tensor.shape))) for call in calls]
     traced = {"compile": calls, "export": [call for call, size in zip(calls, sizes, strict=True) if size == sizes[0]]}
-    job = {
+    job: dict[str, Any] = {
         "folder": str(location.folder),
         "module": location.module,
         "loaders": location.loaders,

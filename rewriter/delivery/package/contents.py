@@ -100,7 +100,7 @@ class Contents:
                 self.gaps.append(_gap(planned.path, int(line), qualname))
                 continue
             excerpt.plans[int(line)] = planned
-            for callee in (vars(excerpt.module).get(name) for name in planned.callees):
+            for callee in (vars(excerpt.module)[name] for name in planned.callees if name in vars(excerpt.module)):
                 if self._replaces(callee) and self._add_function(callee) is None:
                     self._add_gap(callee)
             for target in filter(self._replaces, map(at_address, planned.targets)):
@@ -119,7 +119,7 @@ class Contents:
 
     def _class_excerpt(self, cls: Any) -> ClassExcerpt | None:
         excerpt = self._excerpt(cls.__module__) if isinstance(cls, type) else None
-        if excerpt is None or vars(excerpt.module).get(cls.__qualname__) is not cls:
+        if excerpt is None or at_address(f"{cls.__module__}:{cls.__name__}") != cls:
             return None
         if cls not in excerpt.classes:
             nodes = [n for n in excerpt.source.statements if isinstance(n, ast.ClassDef) and n.name == cls.__name__]
@@ -199,7 +199,8 @@ def definitions_of(node: ast.ClassDef, names: set[str]) -> list[ast.FunctionDef]
 def _definitions(excerpt: Excerpt) -> Iterator[tuple[Excerpt, ast.FunctionDef | ast.ClassDef]]:
     yield from ((excerpt, node) for node in excerpt.functions)
     for found in (found for found in excerpt.classes.values() if found.members):
-        yield from ((excerpt, node) for node in (found.node, *definitions_of(found.node, found.members)))
+        yield excerpt, found.node
+        yield from ((excerpt, node) for node in definitions_of(found.node, found.members))
 
 
 @functools.lru_cache(maxsize=256)

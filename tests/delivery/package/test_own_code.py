@@ -1,6 +1,5 @@
 """A checkpoint that comes with several files of code."""
 
-import ast
 import json
 import shutil
 import sys
@@ -8,6 +7,7 @@ import sys
 import pytest
 import torch
 import transformers
+from transformers.dynamic_module_utils import get_imports
 
 from rewriter.delivery.package import code, probe
 from rewriter.delivery.package.folder import MANIFEST
@@ -38,12 +38,14 @@ def test_every_route_to_an_edit_is_followed(package, toy, tmp_path, unchecked):
     assert (tmp_path / "routes" / "toy_functions.py").read_bytes() == (toy / "toy_functions.py").read_bytes()
 
 
-def test_the_files_import_only_torch_and_transformers(package, toy, tmp_path, unchecked):
+def test_the_hub_finds_no_requirement_but_torch_and_transformers(package, toy, tmp_path, unchecked):
     package(toy, "--trust-remote-code", "-o", tmp_path)
-    nodes = [node for path in tmp_path.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch", "transformers"}
+    written = [path for path in tmp_path.glob("*.py") if not (toy / path.name).exists()]
+    assert "toy_kernels" in (tmp_path / "toy_layers_rewritten.py").read_text()
+    assert {name for path in written for name in get_imports(path)} - sys.stdlib_module_names == {
+        "torch",
+        "transformers",
+    }
 
 
 def test_the_code_runs_only_when_it_is_trusted(package, toy, tmp_path, capsys):

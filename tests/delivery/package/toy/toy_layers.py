@@ -19,6 +19,10 @@ class Block(Base):
         self.linear = nn.Linear(config.hidden_size, config.hidden_size)
 
     def nudge(self, x, scale=SCALE):
+        if self.training:
+            from toy_kernels import fused  # An optional package, which nobody has
+
+            return fused(x)
         if x.std() > 1:
             x = x / scale
         return x
