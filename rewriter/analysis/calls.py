@@ -37,6 +37,8 @@ FLAG = Value(Kind.TENSOR, fed=True)
 
 class CallEvaluator(Evaluator):
     statement: ast.stmt
+    branches: tuple[ast.If, ...] = ()
+    """The `if` statements around `statement`."""
 
     def run_nested(self, node: ast.FunctionDef | ast.Lambda, arguments: dict[str, Value]) -> Value:
         raise NotImplementedError
@@ -89,11 +91,17 @@ class CallEvaluator(Evaluator):
 
     def _follow(self, node: ast.AST, function: Function, site: CallSite | None, route: Route) -> Value:
         self.facts.callees.setdefault(node, set()).add(Callee(function, "dispatch" if function.dispatched else route))
-        result = self.program.call(self.unit, function, site, self.path.excluded)
+        result = self.program.call(self.unit, function, site, self._excluded_from_callee())
         if site is not None and not site.args and not site.keywords:
             # With no tensor to look at, a guard cannot see the tracers that show only in tensors.
             result = result.but(true_under=result.true_under - {"jax", "fx"})
         return result
+
+    def _excluded_from_callee(self) -> frozenset[str]:
+        """A guard that only skips an assignment may be removed, so it is no shelter for what the assignment calls."""
+        skips = [b for b in self.branches if not b.orelse and self.facts.value(b.test).false_under & {"compile"}]
+        is_result = isinstance(self.statement, (ast.Assign, ast.AugAssign))
+        return self.unit.excluded if skips and is_result else self.path.excluded
 
     def call_property(self, node: ast.AST, function: Function) -> Value:
         return self._follow(node, function, None, "dispatch")
@@ -108,6 +116,7 @@ class CallEvaluator(Evaluator):
         own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute) and n.attr == name]
         accumulates = isinstance(self.statement, ast.AugAssign) or any(isinstance(n.ctx, ast.Load) for n in own)
         accumulates = accumulates and not is_capacity(self.facts, node, name)
+        accumulates = accumulates or (value.constants in ({True}, {False}) and self._marks_first_call(name))
         store = Store(node, owner_node, name, value, self.path.decided, accumulates)
         earlier = self.facts.stores.get((node, name))
         self.facts.stores[node, name] = (
@@ -116,6 +125,14 @@ class CallEvaluator(Evaluator):
         for target in self.facts.value(owner_node).references:
             if isinstance(target, Instance):
                 self.program.store(self.unit, target, store)
+
+    def _marks_first_call(self, name: str) -> bool:
+        """Whether the attribute is the flag of a branch, around this statement, that learns from the inputs."""
+        for branch in self.branches:
+            if any(getattr(node, "attr", "") == name for node in ast.walk(branch.test)):
+                names = [node.id for statement in branch.body for node in ast.walk(statement) if isinstance(node, ast.Name)]
+                return any(self.path.variables.get(name, STATIC).is_fed() for name in names)
+        return False
 
     # Calls that the interpreter has to see through
 

@@ -169,7 +169,7 @@ MUTABLE_CONFIG = words(
     "is_causal dtype torch_dtype max_position_embeddings max_length num_beams pruned_heads gradient_checkpointing "
     "rope_scaling rope_parameters rope_theta partial_rotary_factor original_max_position_embeddings sliding_window "
     "layer_types cache_implementation pretraining_tp chunk_size_feed_forward apply_spec_augment quantization_config "
-    "name_or_path architectures attention_type num_hidden_layers"
+    "name_or_path architectures attention_type num_hidden_layers custom_pipelines"
 )
 
 # Where values leave the graph, and where shapes come from values.

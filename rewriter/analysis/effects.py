@@ -123,6 +123,8 @@ def drawing_call(facts: Facts, node: ast.AST) -> str:
     if site is None:
         return ""
     names = [r.name for r in facts.value(site.node.func).references if isinstance(r, External)]
+    classes = [r.cls for r in facts.value(site.node.func).references if isinstance(getattr(r, "cls", None), type)]
+    names += [f"{cls.__module__}.{cls.__name__}" for cls in classes]
     if any(name.startswith("torch.") and name.rpartition(".")[2] in contracts.DROPOUTS for name in names):
         return "dropout"
     of_tensor = site.name.startswith("torch.") or (not site.name and site.receiver and site.receiver.may_be(ARRAYS))
@@ -220,6 +222,10 @@ class _Collector:
         found.risky |= any(value.may_be(Kind.RAGGED) for value in site.inputs) or "rounding_mode" in site.keywords
 
     def _may_drop(self, modules: list[Any]) -> bool:
+        built = getattr(self.program.world, "modules", {})
+        if all(getattr(module, "cls", None) in built for module in modules):
+            parts = [part for module in modules for own in built[module.cls] for part in own.modules()]
+            return any(getattr(part, "p", 0) or isinstance(getattr(part, "dropout", 0), float) and part.dropout for part in parts)
         names = [getattr(m, "name", None) or getattr(m.cls, "__name__", "") for m in modules]
         known = contracts.DROPOUTS | contracts.MODULE_CONTAINERS | contracts.DROPS_INSIDE
         return any(name.rpartition(".")[2] in known for name in names)

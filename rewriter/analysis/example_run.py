@@ -33,11 +33,12 @@ def as_call(example: Any) -> Call:
 
 
 def observe(model: torch.nn.Module, example: Any) -> Evidence:
-    watcher = _Watcher()
+    watcher, diverging = _Watcher(), frozenset[Place]()
     for with_gradients in (False, True):  # A forward pass may itself take gradients.
         try:
             with trial(model), torch.set_grad_enabled(with_gradients), watcher.watching():
-                run_copy(model, example)
+                outputs = run_copy(model, example)
+            diverging = _diverging(model, example, outputs, watcher.tested)
             break
         except UsageError:
             raise
@@ -46,7 +47,35 @@ def observe(model: torch.nn.Module, example: Any) -> Evidence:
                 break  # With no values to read, the run ends at the first read. What it showed so far holds.
             if with_gradients:
                 raise UsageError(f"the model fails on example_inputs: {type(error).__name__}: {error}") from error
-    return Evidence(watcher.arguments, frozenset(watcher.tested))
+    return Evidence(watcher.arguments, frozenset(watcher.tested), diverging)
+
+
+def _diverging(model: torch.nn.Module, example: Any, outputs: Any, tested: set[Place]) -> frozenset[Place]:
+    """Run again as the model's own guards would have it run under torch.compile, and compare."""
+    if not tested:
+        return frozenset()
+    watcher, was_compiling = _Watcher(), torch.compiler._is_compiling_flag
+    try:
+        with trial(model), torch.no_grad(), watcher:
+            torch.compiler._is_compiling_flag = True
+            try:
+                others = run_copy(model, example)
+            finally:
+                torch.compiler._is_compiling_flag = was_compiling
+    except Exception:
+        return frozenset()  # That path needs a real tracer, and so shows nothing.
+    pairs = zip(*(torch.utils._pytree.tree_leaves(result) for result in (outputs, others)), strict=False)
+    agree = all(_agree(a, b) for a, b in pairs if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor))
+    return frozenset() if agree else frozenset(tested - watcher.tested)
+
+
+def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Two kernels for one formula differ by rounding. This looks for more than that."""
+    if a.shape != b.shape or not a.is_floating_point() or not a.numel():
+        return a.shape == b.shape
+    a, b, tolerance = a.detach().double(), b.double(), 1e-3 if a.dtype.itemsize > 2 else 0.1
+    scale = float(a.abs().where(a.abs() < 1e6, 0).max())
+    return torch.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
 def run_copy(model: torch.nn.Module, example: Any) -> Any:

@@ -45,6 +45,8 @@ class Evidence:
     """By the file and first line of a function."""
     tested: frozenset[Place] = frozenset()
     """The lines that asked for a tensor's truth."""
+    diverging: frozenset[Place] = frozenset()
+    """Those of `tested` that a compiled model skips, if skipping them changes the outputs."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -228,8 +228,9 @@ class Interpreter(CallEvaluator):
         true, false = self.split(node.test, test)
         if decides:
             self._branch = self.place(node)
+        self.branches += (node,)
         ends = [self._branch_to(true, node.body), self._branch_to(false, node.orelse)]
-        self._branch = outer
+        self._branch, self.branches = outer, self.branches[:-1]
         return self._meet(start, ends, node if decides else None)
 
     def _For(self, node: ast.For | ast.While) -> bool:
@@ -304,5 +305,6 @@ def _merged(snapshots: list[dict[str, Value] | None]) -> dict[str, Value]:
     first = present[0]
     if all(variables is first for variables in present):
         return first
-    names = {name: None for variables in present for name in variables}
-    return {name: join_all([variables.get(name, UNBOUND) for variables in present]) for name in names}
+    for other in present[1:]:
+        first = {name: join(first.get(name, UNBOUND), other.get(name, UNBOUND)) for name in first | other}
+    return first

@@ -146,7 +146,9 @@ def written_back(outcome: Any, operands: Sequence[Any], mutates: Sequence[int]) 
     result, changed = outcome
     for index, value in zip(mutates, changed, strict=True):
         target = operands[index]
-        if isinstance(target, torch.Tensor):
+        if isinstance(target, torch.nn.Parameter):  # The arm can only have changed it outside autograd.
+            target.detach().copy_(value.detach())
+        elif isinstance(target, torch.Tensor):
             target.copy_(value)
         elif isinstance(target, list):
             target[:] = value

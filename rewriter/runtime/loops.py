@@ -11,7 +11,7 @@ from rewriter.runtime.branches import on_copies, when
 from rewriter.runtime.control import Arm, run_while
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import truth
-from rewriter.runtime.selection import gated, select
+from rewriter.runtime.selection import Maybe, gated, select
 
 
 def while_loop(
@@ -45,7 +45,9 @@ def while_loop(
 
 
 def _like(new: Any, old: Any) -> Any:
-    """A Python number that a step assigns, in the form in which the loop carries that variable."""
+    """What a step assigns, in the form in which the loop carries that variable."""
+    if isinstance(old, Maybe) and not isinstance(new, Maybe):
+        return select(torch.ones_like(old.present), new, old)
     if not isinstance(new, (bool, int, float)):
         return new
     tensor = old.tensor if isinstance(old, Number) else old

@@ -125,6 +125,8 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         return entries if type(a) is dict else type(a)(**entries)
     if type(a) is type(b) and (a == b if isinstance(a, (str, torch.dtype, torch.device)) else a is b):
         return a
+    if type(a) is type(b) and hasattr(type(a), "__dataclass_fields__"):
+        return type(a)(**{n: _merge(taken, getattr(a, n), getattr(b, n)) for n in type(a).__dataclass_fields__})
     if not torch.compiler.is_compiling() and isinstance(taken, torch.fx.Proxy):
         return fx_pick(taken, a, b)
     if callable(a) and callable(b):

@@ -83,6 +83,9 @@ def take_apart(value: Any, tensors: list[torch.Tensor], known: Sequence[Any] = (
         return (style, type(value), tuple([take_apart(item, tensors, known) for item in value]))
     if isinstance(value, dict):
         return ("mapping", type(value), tuple([take_apart(v, tensors, known) for v in value.values()]), tuple(value))
+    if hasattr(type(value), "__dataclass_fields__") and not any([item is value for item in known]):  # noqa: C419
+        names = tuple(type(value).__dataclass_fields__)
+        return ("mapping", type(value), tuple([take_apart(getattr(value, n), tensors, known) for n in names]), names)
     for index, item in enumerate(known):
         if type(item) is type(value) and item is value:
             return ("known", index)

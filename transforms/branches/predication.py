@@ -30,7 +30,9 @@ from rewriter.transforms.branches.arms import (
 
 
 def needs_predication(subject: Subject, nodes: Sequence[ast.AST], effects: Effects) -> bool:
-    draws = effects.draws and any(drawing_call(subject.facts, node) for node in in_scope(nodes))
+    modes = [subject.program.attribute(subject.unit, module, "training") for module in subject.unit.receivers()]
+    is_idle = effects.draws is Draws.IN_TRAINING and modes and all(mode and mode.constants == {False} for mode in modes)
+    draws = effects.draws and not is_idle and any(drawing_call(subject.facts, node) for node in in_scope(nodes))
     return bool(attribute_writes(subject, effects) or effects.called_stores or draws)
 
 

@@ -3,11 +3,14 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from rewriter.analysis.contracts import NEVER_WHEN_TRACED, TRACERS
 from rewriter.analysis.liveness import always_leaves, in_scope
 from rewriter.engine.code import Change, Moved, Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.guards.shapes import is_shortcut, only_logs
+
+_COMPILERS = {"compile", "export", "onnx"}
 
 
 @rule(
@@ -16,6 +19,12 @@ from rewriter.transforms.guards.shapes import is_shortcut, only_logs
         Example("if not torch.compiler.is_compiling() and x.min() < 0:\n    x = x - x.min()\nreturn x"),
         Example("if not torch.compiler.is_compiling():\n    if x.max() > 2:\n        x = x / 2\nreturn x"),
         Example("if torch.compiler.is_compiling():\n    return x\nif x.max() > 2:\n    x = x / 2\nreturn x"),
+        Example("if not torch.compiler.is_exporting() and x.min() < 0:\n    x = x - x.min()\nreturn x"),
+        Example("if torch.compiler.is_compiling():\n    y = x\nelse:\n    y = x / 2 if x.max() > 2 else x\nreturn y"),
+        Example(
+            "if not torch.compiler.is_compiling():\n    x = tamed(x)\nreturn x",
+            outside="def tamed(x):\n    return x / 2 if x.max() > 2 else x",
+        ),
     ],
     leaves=[Example("if not torch.compiler.is_compiling() and x.shape[0] > 100:\n    x = x.contiguous()\nreturn x")],
 )
@@ -36,9 +45,13 @@ def _is_guard(subject: Subject, node: ast.expr, answer: bool) -> bool:
     """Whether `node` is the model's own test for a compiler, and gives `answer` under it."""
     value = subject.value(node)
     is_ours = any(subject.helper(inner) for inner in ast.walk(node))
-    return (
-        "compile" in (value.true_under if answer else value.false_under) and not is_ours and not subject.decides(node)
-    )
+    tracers = value.true_under if answer else value.false_under
+    return bool(tracers & _COMPILERS) and not _asks_for_torchscript(subject, node) and not is_ours and not subject.decides(node)
+
+
+def _asks_for_torchscript(subject: Subject, node: ast.expr) -> bool:
+    calls = [subject.facts.external(inner.func) for inner in ast.walk(node) if isinstance(inner, ast.Call)]
+    return bool(calls) and NEVER_WHEN_TRACED.issuperset(calls)
 
 
 def _matters(subject: Subject, node: Any) -> bool:
@@ -51,7 +64,14 @@ def _matters(subject: Subject, node: Any) -> bool:
 
 
 def _hides_values(subject: Subject, node: ast.AST) -> bool:
-    return any(inner in subject.facts.guarded_tests for inner in ast.walk(node))
+    facts = subject.facts
+    hidden = [inner for inner in ast.walk(node) if facts.excluded.get(inner, TRACERS) - subject.unit.excluded]
+    return any(inner in facts.guarded_tests or inner in facts.tests for inner in hidden)
+
+
+def _calls_a_branch(subject: Subject, statement: ast.AST) -> bool:
+    units = subject.effects([statement]).units if isinstance(statement, (ast.Assign, ast.AugAssign)) else ()
+    return any(unit.facts is not None and unit.facts.tests - unit.facts.guesses for unit in units)
 
 
 def _in_condition(subject: Subject, node: ast.If | ast.IfExp) -> tuple[Change, list[ast.AST]] | None:
@@ -72,23 +92,28 @@ def _in_condition(subject: Subject, node: ast.If | ast.IfExp) -> tuple[Change, l
 
 
 def _whole_condition(subject: Subject, node: ast.If) -> tuple[Change, list[ast.AST]] | None:
-    """A guard with code on one side only. With code on both, the sides are taken to be two ways to one result."""
     block = subject.draft.block_of(node)
     rest = block[block.index(node) + 1 :]
-    if node.orelse or _hides_values(subject, node.test) or isinstance(getattr(node.test, "op", None), ast.And):
+    if _hides_values(subject, node.test):
         return None
-    if _is_guard(subject, node.test, False):
-        hidden, change = node.body, Replace(node, Moved(node.body, {}))
-    elif _is_guard(subject, node.test, True) and rest and _returns_at_once(node.body):
+    parts = node.test.values if isinstance(getattr(node.test, "op", None), ast.And) else [node.test]  # type: ignore[attr-defined]
+    others = {f"part{i}": part for i, part in enumerate(parts) if not _is_guard(subject, part, False)}
+    if len(others) < len(parts):
+        test = expression(" and ".join(f"{{{slot}}}" for slot in others), **others)
+        hidden, change = node.body, Replace(node.test, test) if others else Replace(node, Moved(node.body, {}))
+    elif len(parts) > 1 or not _is_guard(subject, node.test, True):
+        return None
+    elif node.orelse:
+        hidden, change = node.orelse, Replace(node, Moved(node.orelse, {}))
+    elif rest and _returns_at_once(node.body):
         hidden, change = rest, Replace([node, rest[0]], Moved(rest[:1], {}))
     else:
         return None
-    tests = [
-        n
-        for n in in_scope(hidden)
-        if isinstance(n, (ast.If, ast.IfExp, ast.Assert)) and _hides_values(subject, n.test)
-    ]
-    return (change, [node, *hidden]) if any(_matters(subject, test) for test in tests) else None
+    # With code on both sides, tests deep inside loops belong to another way of computing the same thing.
+    nodes = [n for s in hidden if not (node.orelse and isinstance(s, (ast.For, ast.While))) for n in in_scope([s])]
+    tests = [n for n in nodes if isinstance(n, (ast.If, ast.IfExp, ast.Assert)) and _hides_values(subject, n.test)]
+    calls = not node.orelse and any(_calls_a_branch(subject, inner) for inner in nodes)
+    return (change, [node, *hidden]) if calls or any(_matters(subject, test) for test in tests) else None
 
 
 def _returns_at_once(body: list[ast.stmt]) -> bool:

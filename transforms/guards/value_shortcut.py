@@ -9,7 +9,7 @@ from rewriter.analysis.facts import Facts
 from rewriter.analysis.optionals import escaping_optionals
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, expression
-from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.rule import EVERY_TRACER, Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.guards.shapes import eager_only
 
@@ -39,6 +39,11 @@ def value_shortcut(subject: Subject) -> Outcomes:
     Where the code already skips the test under torch.compile, that guard is widened to every tracer. Where it does not,
     and the `None` that the shortcut gives reaches code which cannot be rewritten, taking the general path is unsafe.
     """
+    if unequal := [n for n in subject.facts.guarded_tests if subject.place(n) in subject.program.evidence.diverging]:
+        reason = "A tracer skips this test of tensor values, and on the example inputs that changes the outputs."
+        advice = "Make the shortcut and the general path agree; `rewriter check` shows where they part."
+        yield Refusal(min(unequal, key=lambda node: node.lineno), reason, advice, blocks=EVERY_TRACER)
+        return
     missing = frozenset().union(*(subject.options.tracers - tracers for tracers in _guarded_reads(subject)))
     for guard in _guards(subject) if missing else ():
         if blocks := tuple(sorted(missing - subject.value(guard).true_under)):

@@ -1,0 +1,60 @@
+"""Each generated program is either refused, or equal to the original: in outputs, gradients and state."""
+
+import collections
+import copy
+import os
+import tempfile
+import warnings
+
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from support.modules import import_text
+from support.programs import programs
+from support.replay import Flat, assert_close, assert_same, assert_same_gradients, replay
+
+import rewriter
+from rewriter.runtime import Untraceable
+
+# `make fuzz` raises the count.
+COUNT, SEED = int(os.environ.get("FUZZ_PROGRAMS", 12)), int(os.environ.get("FUZZ_SEED", 0))
+INPUT = torch.randn(3, 4, generator=torch.Generator().manual_seed(1))
+CALLS = [(INPUT,), (-3 * INPUT.abs(),), (INPUT.abs() + 1,), (INPUT * 0.1,)]
+
+
+def judge(source, folder):
+    torch.manual_seed(0)
+    original = import_text(source, folder).Model().eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", rewriter.RewriteWarning)
+        rewritten = rewriter.rewrite(copy.deepcopy(original), cache=False)
+
+    first, second = copy.deepcopy(original), copy.deepcopy(rewritten)
+    assert_close(replay(Flat(second, CALLS[0]), CALLS), replay(Flat(first, CALLS[0]), CALLS), exact=True)
+    assert_close([second.total, second.peak, second.steps], [first.total, first.peak, first.steps], exact=True)
+    assert_same_gradients(original, rewritten, CALLS)
+    if rewriter.report(rewritten).refusals:
+        return "refused"
+
+    assert_same(original, rewritten, CALLS, ("compile", "export"))
+    try:
+        assert_same_gradients(original, rewritten, CALLS[:2], compiled=True)
+    except Exception as error:
+        if Untraceable.__name__ not in str(error) or "random numbers again in backward" not in str(error):
+            raise
+        return "equal; compiled gradients refused"
+    return "equal"
+
+
+def test_generated_programs_are_refused_or_equal():
+    verdicts = collections.Counter()
+
+    @seed(SEED)
+    @settings(max_examples=COUNT, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(programs)
+    def check(source):
+        with tempfile.TemporaryDirectory() as folder:
+            verdicts[judge(source, folder)] += 1
+
+    check()
+    print(dict(verdicts))
+    assert verdicts["equal"] > verdicts["refused"]
