@@ -58,7 +58,7 @@ def helper_result(site: CallSite, run: Callable[[Value, tuple[Value, ...]], Valu
         return join(args[0], libraries.combined(args[0], args[2])) if is_update else SHAPE
     if name == "fx_tuple":
         return container_of(join_all([SHAPE, *(part for arg in args for part in arg.parts())]))
-    return args[0] if name in ("fx_operand", "fx_function", "fx_items") else None
+    return args[0] if name in ("fx_operand", "fx_lifted", "fx_function", "fx_items") else None
 
 
 def _answered(value: Value) -> Value:

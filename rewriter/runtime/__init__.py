@@ -16,6 +16,7 @@ from rewriter.runtime.checks import rejects as rejects
 from rewriter.runtime.checks import traced_check as traced_check
 from rewriter.runtime.fx.choices import fx_choice as fx_choice
 from rewriter.runtime.fx.operations import fx_function as fx_function
+from rewriter.runtime.fx.operations import fx_lifted as fx_lifted
 from rewriter.runtime.fx.operations import fx_operand as fx_operand
 from rewriter.runtime.fx.operations import fx_operate as fx_operate
 from rewriter.runtime.fx.operations import fx_tuple as fx_tuple

@@ -53,6 +53,8 @@ def where(test: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any] = (), 
     taken = truth(test)
     if isinstance(taken, bool):
         return if_true(*operands) if taken else if_false(*operands)
+    if mutates and fx_is_proxy(taken) and (results := fx_both_arms(taken, if_true, if_false, operands, mutates)):
+        return results[0]
     first = on_copies(if_true, mutates)(*gated(taken, tuple(operands)))
     second = on_copies(if_false, mutates)(*gated(opposite(taken), tuple(operands)))
     return written_back(select(taken, first, second), operands, mutates)

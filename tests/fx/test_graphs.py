@@ -93,8 +93,10 @@ class ChangesACopy(Base):
 
 class ChangesABuffer(Base):
     def forward(self, x):
-        self.table.mul_(0.5)
-        return x.sum() + self.table
+        before = self.table.abs()
+        if x.sum() > 0:
+            self.table.mul_(0.5)
+        return x.sum() + before + self.table.exp()
 
 
 class Noise(Base):

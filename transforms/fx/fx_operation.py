@@ -105,8 +105,7 @@ def _call(subject: Subject, symbolic: Symbolic, site: CallSite, changed: set[str
             yield _wrapped(node.func, "fx_function", reason)
     elif not name and isinstance(node.func, ast.Attribute) and not helper_name(owner := node.func.value):
         is_real = subject.value(owner).may_be(ARRAYS) and not symbolic.sure_proxy(owner)
-        is_state = isinstance(owner, ast.Attribute) and is_in_place(site.operation)
-        if is_real and (is_state or _is_changed_later(subject, node, changed)):
+        if is_real and _is_changed_later(subject, node, changed):
             yield _wrapped(owner, "fx_operand", "torch.fx would make this call once, as it traces.", always="True")
         elif is_real and any(
             symbolic.size(a) or (is_in_place(site.operation) and symbolic.tensor(a)) for a in arguments

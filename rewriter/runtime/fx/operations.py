@@ -107,6 +107,14 @@ def _fx_body(layer: Any) -> Any:
     return layer.forward
 
 
+def fx_lifted(value: Any) -> Any:
+    """`value`, as a proxy if it is a tensor that torch.fx would take for a constant."""
+    tracer = fx_running_tracer() if isinstance(value, torch.Tensor) else None
+    if tracer is None:
+        return value
+    return tracer.create_proxy("get_attr", tracer.create_arg(value).target, (), {})
+
+
 def fx_operand(value: Any, always: bool = False) -> Any:
     """`value`, for one subscript or method call that may involve proxies. With `always`, the call is no constant."""
     if not fx_is_running():
