@@ -92,7 +92,8 @@ class Reach:
             return True
         inside = list(ast.walk(function))
         looped = {n for loop in inside if isinstance(loop, (ast.For, ast.While)) for n in ast.walk(loop)}
-        tested = {n for outer in inside if hasattr(outer, "test") for n in ast.walk(outer.test)}
+        headers = [getattr(outer, "test", None) or getattr(outer, "iter", None) for outer in inside]
+        tested = {node for header in headers if header for node in ast.walk(header)}
         for call in self._calls[function]:
             site = self._facts.calls[call]
             reads = site.name in contracts.CONVERSIONS or site.operation in common.READERS
