@@ -51,3 +51,13 @@ $(TRAX)/ready: requirements/trax.txt requirements/trax-no-deps.txt | $(READY)
 	$(TRAX)/bin/pip install -q --no-compile -r requirements/trax.txt
 	$(TRAX)/bin/pip install -q --no-compile --no-deps -r requirements/trax-no-deps.txt
 	touch $@
+
+.PHONY: docs fuzz
+docs: $(READY)
+	$(BIN)/rewriter rules --markdown > docs/rules.md
+
+# Takes hours. For fewer programs, or others: make fuzz FUZZ_PROGRAMS=200 FUZZ_SEED=7
+FUZZ_PROGRAMS ?= 2000
+FUZZ_SEED ?= 1
+fuzz: $(READY)
+	FUZZ_PROGRAMS=$(FUZZ_PROGRAMS) FUZZ_SEED=$(FUZZ_SEED) $(BIN)/pytest -q -s tests/test_fuzz.py

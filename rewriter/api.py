@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from rewriter.analysis.example_run import as_call, observe
-from rewriter.delivery.live.fx_entry import with_entries
 from rewriter.delivery.live.cache_trees import register_caches
+from rewriter.delivery.live.fx_entry import with_entries
 from rewriter.delivery.live.grafting import graft, plans_in, ungraft
 from rewriter.delivery.live.reuse import plan_for
 from rewriter.engine.options import Names, Options

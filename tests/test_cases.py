@@ -21,7 +21,9 @@ def test_fixable_case_traces_with_the_same_numbers(name):
     assert_same(original, rewritten, calls, bad_calls=bad_calls, dynamic=dynamic)
 
 
-@pytest.mark.parametrize("name", ["trap_untaken_nan", "trap_rng_in_branch", "trap_one_sided_variable", "for_break_early_exit"])
+@pytest.mark.parametrize(
+    "name", ["trap_untaken_nan", "trap_rng_in_branch", "trap_one_sided_variable", "for_break_early_exit"]
+)
 def test_compiled_gradients_are_those_of_the_path_taken(name):
     case = load_case("fixable", name)
     original = case.build()

@@ -49,7 +49,13 @@ def test_generated_programs_are_refused_or_equal():
     verdicts = collections.Counter()
 
     @seed(SEED)
-    @settings(max_examples=COUNT, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(
+        max_examples=COUNT,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
     @given(programs)
     def check(source):
         with tempfile.TemporaryDirectory() as folder:

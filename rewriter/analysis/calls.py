@@ -130,7 +130,9 @@ class CallEvaluator(Evaluator):
         """Whether the attribute is the flag of a branch, around this statement, that learns from the inputs."""
         for branch in self.branches:
             if any(getattr(node, "attr", "") == name for node in ast.walk(branch.test)):
-                names = [node.id for statement in branch.body for node in ast.walk(statement) if isinstance(node, ast.Name)]
+                names = [
+                    node.id for statement in branch.body for node in ast.walk(statement) if isinstance(node, ast.Name)
+                ]
                 return any(self.path.variables.get(name, STATIC).is_fed() for name in names)
         return False
 

@@ -42,7 +42,9 @@ def can_set_up(program: Program, unit: Unit) -> bool:
         built = program.world.modules  # type: ignore[attr-defined]
         own = {layer.live for layer in unit.layers}
         # Every class that has the method gets its edited form, whether or not its forward pass calls it.
-        holders = {cls for cls in built if any(own & _methods_named(base, unit.source.node.name) for base in cls.__mro__)}
+        holders = {
+            cls for cls in built if any(own & _methods_named(base, unit.source.node.name) for base in cls.__mro__)
+        }
         classes = {receiver.cls for receiver in receivers}
         return bool(classes) and classes <= built.keys() and holders <= classes
     return bool(receivers) and all(r.is_module for r in receivers) and initialiser_of(unit.source) is not None

@@ -83,7 +83,8 @@ VIEWS = words(
 )
 # These read only the shape, dtype and device of their first argument.
 LIKES = words(
-    "zeros_like ones_like full_like empty_like rand_like randn_like randint_like new_zeros new_ones new_full new_empty "
+    "zeros_like ones_like full_like empty_like rand_like randn_like randint_like new_zeros new_ones new_full "
+    "new_empty "
     "new_tensor"
 )
 # These read only the shape, dtype and device of their other arguments.
@@ -93,7 +94,8 @@ GENTLE = (
     VIEWS
     | (LIKES - words("rand_like randn_like randint_like"))
     | words(
-        "tensor zeros ones full empty arange linspace eye clone cat concat concatenate stack repeat tile flip roll pad "
+        "tensor zeros ones full empty arange linspace eye clone cat concat concatenate stack repeat tile flip roll "
+        "pad "
         "tril triu where masked_fill fill zero copy add sub neg abs sum mean cumsum max min amax amin maximum minimum "
         "clamp clamp_min clamp_max clip relu nan_to_num floor ceil round sign argmax argmin any all eq ne lt le gt ge "
         "isnan isinf isfinite isclose logical_and logical_or logical_not logical_xor count_nonzero diff array asarray "
@@ -153,7 +155,8 @@ LOG_FUNCTIONS = words("builtins.print warnings.warn pprint.pprint sys.stdout.wri
 HOST_RANDOM = ("random.", "numpy.random.")
 OUTSIDE_WORLD = tuple(
     words(
-        "builtins.open builtins.input builtins.exec builtins.eval builtins.locals builtins.vars builtins.next os.path. "
+        "builtins.open builtins.input builtins.exec builtins.eval builtins.locals builtins.vars builtins.next "
+        "os.path. "
         "os.listdir os.remove os.system subprocess. shutil. pathlib. pickle. json.load time. torch.load torch.save "
         "numpy.load numpy.save torch.manual_seed torch.distributed.all_ torch.distributed.barrier"
     )
@@ -199,7 +202,8 @@ INTO_FIRST = words(
 )
 """Their result has the shape of their first argument."""
 MASK_MAKERS = words(
-    "bool eq ne lt le gt ge greater greater_equal less less_equal not_equal isnan isinf isfinite isin isclose isneginf "
+    "bool eq ne lt le gt ge greater greater_equal less less_equal not_equal isnan isinf isfinite isin isclose "
+    "isneginf "
     "isposinf any all logical_and logical_or logical_not logical_xor BoolTensor"
 )
 KEEP_DTYPE = VIEWS - words("float double half bfloat16 long int type_as") | words(

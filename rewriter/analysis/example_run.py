@@ -17,7 +17,19 @@ from torch.overrides import TorchFunctionMode
 
 from rewriter.analysis import contracts
 from rewriter.analysis.program import Evidence
-from rewriter.analysis.values import NO_MARK, NOTHING, STATIC, UNKNOWN, Kind, Mark, Place, Value, container_of, join, join_all
+from rewriter.analysis.values import (
+    NO_MARK,
+    NOTHING,
+    STATIC,
+    UNKNOWN,
+    Kind,
+    Mark,
+    Place,
+    Value,
+    container_of,
+    join,
+    join_all,
+)
 from rewriter.errors import UsageError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

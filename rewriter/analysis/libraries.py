@@ -17,7 +17,6 @@ from rewriter.analysis.values import (
     UNSURE,
     Kind,
     Mark,
-    Mark,
     Value,
     container_of,
     join_all,

@@ -45,7 +45,8 @@ class Layer:
     """A function's source, or that of a decorator's wrapper around it."""
 
     source: SourceFunction
-    live: types.FunctionType | None = None
+    live: Any = None
+    """The function object, at load time."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,7 +27,6 @@ from rewriter.analysis.values import (
     choose,
     container_of,
     join,
-    join_all,
     reference,
 )
 
@@ -277,7 +276,7 @@ class Interpreter(CallEvaluator):
     def _Try(self, node: ast.Try) -> bool:
         start = self.path
         end = self._branch_to(start, node.body)
-        caught = Path(_merged([start.variables, end and end.variables]), start.excluded, start.decided)
+        caught = Path(_merged([start.variables, end.variables if end else None]), start.excluded, start.decided)
         ends = [self._branch_to(end, node.orelse)]
         for handler in node.handlers:
             variables = {**caught.variables, handler.name: UNKNOWN} if handler.name else caught.variables

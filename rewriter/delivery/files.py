@@ -30,9 +30,10 @@ def rewrite_module(module: SourceModule, options: Options, look_elsewhere: bool 
     program = analyse_text([module], everything=True)
     outcomes = list(rewrite_program(program, options))
     findings = sorted((finding for outcome in outcomes for finding in outcome.findings), key=lambda f: f.line)
-    for unit, _ in program.analysed() if look_elsewhere else ():
-        if unit.source.module is not module:
-            findings += [_elsewhere(finding) for finding in survey(program, unit, options)]
+    for part in program.with_borrowed() if look_elsewhere else ():
+        units = [unit for unit, _ in part.analysed() if unit.source.module is not module]
+        findings += [_elsewhere(finding) for unit in units for finding in survey(part, unit, options)]
+    findings = list(dict.fromkeys(findings))
     return Rewritten(with_runtime_import(module, edited_text(module, outcomes, options)), tuple(findings))
 
 

@@ -29,7 +29,7 @@ class Splice:
 class Draft:
     node: ast.FunctionDef
     lines: Sequence[str]
-    """`lines[n - 1]` is line `n` of `node`'s positions. Lines before `first` and after `last` are not the function's."""
+    """`lines[n - 1]` is line `n` of `node`'s positions. Only `first` to `last` are the function's own."""
     origins: list[int] | None = None
     """Indexed by line. `None` while the positions are still those of the file."""
 

@@ -105,9 +105,11 @@ class _Run:
     def outcome(self) -> Outcome:
         unit = self.unit
         if unit.facts is None or not self.rules:
-            failures = [self._failure(f"The function was not analysed: {unit.failure}.", "Please report this, unless splitting it helps.")] * bool(
-                unit.failure
-            )
+            failures = [
+                self._failure(
+                    f"The function was not analysed: {unit.failure}.", "Please report this, unless splitting it helps."
+                )
+            ] * bool(unit.failure)
             return Outcome(unit, self.original, unit.facts, tuple(failures))
         self.program.use_runtime_as(self.runtime)
         try:
@@ -134,7 +136,9 @@ class _Run:
             return [self._crash(error)]
         # Rules come in the order in which they run, so the first to speak of a line is the one that would take it on.
         by_line: dict[int, Finding] = {}
-        certainty = Certainty(subject.facts, self.options.target in ("export", "onnx", "fx") or bool(self.options.only))
+        certainty = Certainty(
+            subject.facts, self.options.target in ("export", "onnx", "fx") or bool(self.options.only)
+        )
         edited = {a.at for _, a in answers if isinstance(a, Edit)}
         for rule, answer in answers:
             is_taken = rule.stage is Stage.REPORT and answer.at in edited and answer.blocks is None
@@ -159,7 +163,9 @@ class _Run:
 
     def _attempt(self, facts: Facts) -> Outcome | None:
         """`None` if some edits have to be taken back, and the attempt made again."""
-        draft, fixed, setup, prepared = self.original, [], {}, {}
+        draft, fixed = self.original, []
+        setup: dict[str, None] = {}
+        prepared: dict[int, set[int]] = {}
         done: set[tuple[str, int]] = set()
         for _ in range(MAX_ROUNDS):
             subject = self._subject(draft, facts)
@@ -263,7 +269,7 @@ def _skipped_lines(draft: Draft) -> set[int]:
     skipped: set[int] = set()
     for node in (node for node in ast.walk(draft.node) if isinstance(node, ast.stmt)):
         first, last, body = draft.start_of(node)[0], node.end_lineno or node.lineno, getattr(node, "body", None)
-        header = [line for line in draft.lines[first - 1 : max(body[0].lineno - 1, first) if body else last]]
+        header = draft.lines[first - 1 : max(body[0].lineno - 1, first) if body else last]
         header = [line for line in header if not line.lstrip().startswith("#")]
         above = draft.lines[first - 2] if first > 1 and draft.lines[first - 2].lstrip().startswith("#") else ""
         if any(_SKIP.search(line) for line in (above, *header)):
@@ -274,5 +280,5 @@ def _skipped_lines(draft: Draft) -> set[int]:
 def _distinct(fixed: list[Finding], left: list[Finding]) -> list[Finding]:
     """Each edit once, and one reason for each line that is left."""
     edits = {(finding.rule, finding.line): finding for finding in fixed[::-1]}
-    reasons = {finding.line: finding for finding in sorted(left[::-1], key=lambda finding: bool(finding.blocks))}
+    reasons = {finding.line: finding for finding in sorted(left, key=lambda finding: not finding.blocks)[::-1]}
     return sorted([*list(edits.values())[::-1], *reasons.values()], key=lambda finding: finding.line)

@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from rewriter.analysis import contracts
 from rewriter.analysis.effects import Effects, effects_of
@@ -19,7 +19,8 @@ from rewriter.analysis.values import Place, Value
 from rewriter.engine.draft import Draft
 from rewriter.engine.options import Options
 
-Node = TypeVar("Node", bound=ast.AST)
+A = TypeVar("A", bound=ast.AST)
+B = TypeVar("B", bound=ast.AST)
 
 
 class Subject:
@@ -37,7 +38,16 @@ class Subject:
             found[type(node)].append(node)
         return found
 
-    def find(self, *types: type[Node], guarded: bool = False) -> list[Node]:
+    @overload
+    def find(self, first: type[A], /, *, guarded: bool = False) -> list[A]: ...
+
+    @overload
+    def find(self, first: type[A], second: type[B], /, *, guarded: bool = False) -> list[A | B]: ...
+
+    @overload
+    def find(self, *types: type[ast.AST], guarded: bool = False) -> list[Any]: ...
+
+    def find(self, *types: type[ast.AST], guarded: bool = False) -> list[Any]:
         """The nodes that torch.compile runs, in source order. With `guarded`, those that any wanted tracer runs."""
         wanted = self.options.tracers if guarded or self.options.target == "fx" else {"compile"}
         nodes = [node for kind in types for node in self._by_type.get(kind, ())]

@@ -1,7 +1,6 @@
 """From a function object to its source."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -2,6 +2,8 @@
 
 import copy
 import linecache
+import sys
+import types
 import warnings
 
 import pytest
@@ -180,7 +182,12 @@ def test_a_shortcut_that_changes_the_outputs_is_refused(define):
 
 @pytest.mark.parametrize(
     ("options", "comment"),
-    [({"skip": ["flip"]}, ""), ({"skip": "early-return,tensor-branch,unhandled"}, ""), ({"only": []}, ""), ({}, "  # rewriter: skip")],
+    [
+        ({"skip": ["flip"]}, ""),
+        ({"skip": "early-return,tensor-branch,unhandled"}, ""),
+        ({"only": []}, ""),
+        ({}, "  # rewriter: skip"),
+    ],
 )
 def test_skipped_code_is_left_alone(options, comment, define):
     module = define(HEADER.replace("> 0:", f"> 0:{comment}") + ROUTES["table"])
@@ -188,8 +195,9 @@ def test_skipped_code_is_left_alone(options, comment, define):
     assert type(model) is module.Model and not rewriter.report(model).findings
 
 
-def test_a_class_from_a_notebook_cell():
-    text, name, namespace = HEADER + ROUTES["table"], "<ipython-input-1-abc>", {"__name__": "__main__"}
+def test_a_class_from_a_notebook_cell(monkeypatch):
+    monkeypatch.setitem(sys.modules, "notebook", types.ModuleType("notebook"))
+    text, name, namespace = HEADER + ROUTES["table"], "<ipython-input-1-abc>", vars(sys.modules["notebook"])
     linecache.cache[name] = (len(text), None, text.splitlines(True), name)
     exec(compile(text, name, "exec"), namespace)
     assert_same(namespace["Model"](), rewriter.rewrite(namespace["Model"](), strict=True), CALLS, ["compile"])

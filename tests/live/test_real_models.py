@@ -29,7 +29,12 @@ def test_rope_is_one_graph_and_exports(build, dtype):
 
 @pytest.mark.parametrize("tracer", ["strict", "decomposed"])
 def test_dynamic_rope_keeps_its_state_in_other_exports(tracer):
-    assert_same(dynamic_llama(num_hidden_layers=1), rewriter.rewrite(dynamic_llama(num_hidden_layers=1)), offset_calls(), [tracer])
+    assert_same(
+        dynamic_llama(num_hidden_layers=1),
+        rewriter.rewrite(dynamic_llama(num_hidden_layers=1)),
+        offset_calls(),
+        [tracer],
+    )
 
 
 def test_longrope_in_cached_decoding_across_the_limit():
@@ -51,7 +56,9 @@ def rules_of(model, **options):
 
 def test_branches_and_config_lookups_are_rewritten():
     assert "tensor-branch" in rules_of(dynamic_llama())
-    original = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, num_key_value_heads=2, head_dim=8)).eval()
+    original = transformers.Gemma2ForCausalLM(
+        transformers.Gemma2Config(**SIZES, num_key_value_heads=2, head_dim=8)
+    ).eval()
     model = copy.deepcopy(original)
     assert "config-lookup" in rules_of(model)
     assert "Freezes `config.final_logit_softcapping`." in [finding.note for finding in rewriter.report(model)]
@@ -85,15 +92,24 @@ def test_a_rewritten_modeling_file_runs_in_place_of_the_original(tmp_path, defin
     assert main(["rewrite", inspect.getfile(type(original)), "-o", str(out)]) in (0, 1)
     copied = define(out.read_text()).Phi3ForCausalLM(original.config).eval()
     copied.load_state_dict(original.state_dict())
-    assert_same(original, copied, offset_calls(), ["eager", "onegraph"] if transformers.__version__ < "4.50" else ["eager"])
+    assert_same(
+        original, copied, offset_calls(), ["eager", "onegraph"] if transformers.__version__ < "4.50" else ["eager"]
+    )
 
 
 def test_no_field_that_the_library_assigns_on_a_built_model_is_hoisted():
     import re
 
     root = Path(transformers.__file__).parent
-    files = [root / "modeling_utils.py", root / "trainer.py", *root.glob("generation/*.py"), *root.glob("pipelines/*.py")]
-    assigned = {name for file in files for name in re.findall(r"(?:self|model)\.config\.([a-z]\w*) = ", file.read_text())}
+    files = [
+        root / "modeling_utils.py",
+        root / "trainer.py",
+        *root.glob("generation/*.py"),
+        *root.glob("pipelines/*.py"),
+    ]
+    assigned = {
+        name for file in files for name in re.findall(r"(?:self|model)\.config\.([a-z]\w*) = ", file.read_text())
+    }
     assert assigned and assigned <= MUTABLE_CONFIG
 
 
@@ -116,7 +132,8 @@ if sys.argv[1] == "tiny":
         model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval()
         check(model, ids, [torch.ones_like(ids), torch.ones_like(ids).tril(3)])
 else:
-    texts = transformers.AutoTokenizer.from_pretrained(sys.argv[1])(["Hi.", "A longer text."], padding=True, return_tensors="pt")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+    texts = tokenizer(["Hi.", "A longer text."], padding=True, return_tensors="pt")
     masks = [torch.ones_like(texts.input_ids), texts.attention_mask]
     check(transformers.AutoModel.from_pretrained(sys.argv[1]), texts.input_ids, masks)
 """

@@ -107,9 +107,13 @@ def test_pipeline(pair):
 
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(50)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=["input_ids", "attention_mask"])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, model_input_names=["input_ids", "attention_mask"]
+    )
     wanted, got = (
-        transformers.pipeline("text-generation", model, tokenizer=tokenizer)("w3 w4", max_new_tokens=9, do_sample=False)
+        transformers.pipeline("text-generation", model, tokenizer=tokenizer)(
+            "w3 w4", max_new_tokens=9, do_sample=False
+        )
         for model in pair
     )
     assert got == wanted

@@ -56,7 +56,9 @@ comparisons = spelled(
     names,
     limits,
 )
-tests = st.recursive(comparisons, lambda inner: spelled(["not ({0})", "({0}) and ({1})", "({0}) or ({1})"], inner, inner), max_leaves=3)
+tests = st.recursive(
+    comparisons, lambda inner: spelled(["not ({0})", "({0}) and ({1})", "({0}) or ({1})"], inner, inner), max_leaves=3
+)
 tensors = spelled(
     [
         "{0} + {1}",
@@ -125,7 +127,7 @@ def statements(draw, depth, in_loop):
         counter, body = f"turns_{depth}", indented(draw(blocks(depth - 1, True)))
         return f"{counter} = 0\nwhile {counter} < 2 and ({draw(tests)}):\n    {counter} += 1\n{body}"
     if kind == "with":
-        return f'with contextlib.nullcontext():\n{indented(draw(blocks(depth - 1, in_loop)))}'
+        return f"with contextlib.nullcontext():\n{indented(draw(blocks(depth - 1, in_loop)))}"
     return draw(simple)
 
 

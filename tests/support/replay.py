@@ -91,7 +91,9 @@ def gradients(model, call, compiled=False):
     outputs = [output for output in run(*(t.clone() for t in inputs)) if output.requires_grad]
     leaves = [t for t in (*model.parameters(), *inputs) if t.requires_grad]
     found = torch.autograd.grad(sum(o.sin().sum() for o in outputs), leaves, allow_unused=True) if outputs else ()
-    return [torch.zeros_like(t) if g is None else g for t, g in zip(leaves, found or [None] * len(leaves), strict=True)]
+    return [
+        torch.zeros_like(t) if g is None else g for t, g in zip(leaves, found or [None] * len(leaves), strict=True)
+    ]
 
 
 def assert_same_gradients(original, rewritten, calls, compiled=False):

@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 from typing import Any
 
 from rewriter.analysis.construction import can_set_up, initialiser_of
 from rewriter.analysis.contracts import MUTABLE_CONFIG
 from rewriter.analysis.values import Kind
-from rewriter.engine.code import Replace, expression, statements
+from rewriter.engine.code import Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import SourceModule
@@ -35,108 +36,107 @@ def config_lookup(subject: Subject) -> Outcomes:
     """A look-up in `self.config` moves into `__init__`, if nothing is known to assign that field later.
 
     Fields that transformers or its users change on a built model stay where they are: private ones such as
-    `_attn_implementation`, token ids, `vocab_size`, `use_cache` and the like, and any that the model's own files assign.
+    `_attn_implementation`, token ids, `vocab_size`, `use_cache` and the like, and any that the model's file assigns.
     At load time the field's current value is taken, and a later change of it has no effect on the model.
     """
-    if [parameter.arg for parameter in subject.node.args.args[:1]] != ["self"] or subject.unit.source.owner is None:
+    if subject.unit.source.owner is None or [parameter.arg for parameter in subject.node.args.args[:1]] != ["self"]:
         return
-    lookups = [(node, field) for node in subject.find(ast.Attribute, ast.Call) if (field := _field_of(node))]
+    lookups = [lookup for node in subject.find(ast.Attribute, ast.Call) if (lookup := _Lookup.at(node))]
     if not lookups or not can_set_up(subject.program, subject.unit):
         return
-    assigned = _assigned_fields(subject)
-    for node, field in lookups:
-        if (
-            field.startswith("_")
-            or field in MUTABLE_CONFIG
-            or {field, "*"} & assigned
-            or not _is_settled(subject, node, field)
-        ):
+    assigned = _assigned_in(subject.unit.source.module)
+    for lookup in lookups:
+        field, node = lookup.field, lookup.node
+        if field.startswith("_") or field in MUTABLE_CONFIG or {field, "*"} & assigned:
             continue
-        name = _attribute_for(node, field)
-        setup = statements(
-            "{own} = {lookup}",
-            own=f"self.{name}",
-            lookup=expression(ast.unparse(node).replace("{", "{{").replace("}", "}}").replace("'", '"')),
-        )
-        reason = f"`{field}` is looked up in the configuration on every call."
-        yield Edit(node, reason, [Replace(node, f"self.{name}")], f"Freezes `config.{field}`.", [setup])
+        if _is_whole_value(subject, lookup) and _is_safe_in_init(subject, lookup):
+            setup = statements("{own} = {lookup}", own=lookup.attribute, lookup=node)
+            reason = f"`{field}` is looked up in the configuration on every call."
+            yield Edit(node, reason, [Replace(node, lookup.attribute)], f"Freezes `config.{field}`.", [setup])
 
 
-def _field_of(node: ast.AST) -> str:
-    match node:
-        case ast.Attribute(value=ast.Attribute(value=ast.Name(id="self"), attr="config"), ctx=ast.Load()):
-            return node.attr
-        case ast.Call(func=ast.Name(id="hasattr" | "getattr"), args=[owner, ast.Constant(value=str(field)), *rest]):
-            is_plain = all(isinstance(d, ast.Constant) and not isinstance(d.value, (str, bytes)) for d in rest)
-            return field if ast.unparse(owner) == "self.config" and field.isidentifier() and is_plain else ""
-    return ""
+@dataclasses.dataclass(frozen=True)
+class _Lookup:
+    node: ast.expr
+    field: str
+    attribute: str
+    """Where the result is kept."""
+    allows_missing: bool = False
+
+    @classmethod
+    def at(cls, node: ast.expr) -> _Lookup | None:
+        match node:
+            case ast.Attribute(value=owner, attr=field, ctx=ast.Load()) if _is_own_config(owner):
+                return cls(node, field, f"self.config_{field}")
+            case ast.Call(func=ast.Name(id=function), args=[owner, ast.Constant(value=str(field)), *rest]):
+                if _is_own_config(owner) and field.isidentifier():
+                    return cls._reflective(node, function, field, rest)
+        return None
+
+    @classmethod
+    def _reflective(cls, node: ast.expr, function: str, field: str, rest: list[ast.expr]) -> _Lookup | None:
+        match function, rest:
+            case "hasattr", []:
+                return cls(node, field, f"self.config_has_{field}", True)
+            case "getattr", []:
+                return cls(node, field, f"self.config_{field}")
+            case "getattr", [ast.Constant(value=None | int() | float() as default)]:
+                suffix = repr(default).lower().replace("-", "m").replace("+", "").replace(".", "_")
+                return cls(node, field, f"self.config_{field}_or_{suffix}", True)
+        return None
 
 
-def _attribute_for(node: Any, field: str) -> str:
-    if isinstance(node, ast.Call) and node.func.id == "hasattr":  # type: ignore[attr-defined]
-        return f"config_has_{field}"
-    default = repr(node.args[2].value) if isinstance(node, ast.Call) and len(node.args) > 2 else ""
-    suffix = "".join(c if c.isalnum() else {"-": "m"}.get(c, "_") for c in default.lower())
-    return f"config_{field}" + (f"_or_{suffix}" if suffix else "")
+def _is_own_config(node: ast.expr) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "config" and getattr(node.value, "id", "") == "self"
 
 
-def _is_settled(subject: Subject, node: Any, field: str) -> bool:
-    """Whether the look-up gives a plain value, and cannot raise in `__init__`."""
-    parent = subject.parent(node)
-    if (isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is node) or getattr(
-        parent, "func", None
-    ) is node:
-        return False
-    if f"self.{_attribute_for(node, field)}" in subject.unit.source.module.text:
-        return False
-    if subject.program.world.is_live:
-        modules = [m for r in subject.unit.receivers() for m in subject.program.world.instances(r)]  # type: ignore[attr-defined]
-        configs = [getattr(module, "config", None) for module in modules]
-        return all(
-            config is not None
-            and _is_plain(
-                config, field, isinstance(node, ast.Call) and (len(node.args) > 2 or node.func.id == "hasattr")
-            )
-            for config in configs
-        )  # type: ignore[attr-defined]
-    initialiser = initialiser_of(subject.unit.source)
-    text = "" if initialiser is None else ast.unparse(initialiser.node)
-    if "self.config = " not in text and "super().__init__(config" not in text:
-        return False
-    if "self.config = " not in text and not any(
-        "Model" in ast.unparse(base) for base in subject.unit.source.owner.bases
-    ):  # type: ignore[union-attr]
-        return False
-    is_total = isinstance(node, ast.Call) and (len(node.args) > 2 or node.func.id == "hasattr")  # type: ignore[attr-defined]
-    is_certain = subject.node.name == "forward" and subject.parent(subject.statement_of(node)) is subject.node
-    is_certain &= not any(isinstance(outer, (ast.IfExp, ast.BoolOp, ast.Lambda)) for outer in subject.ancestors(node))
-    is_certain &= not any(
-        jump.lineno < node.lineno and jump is not subject.statement_of(node) for jump in subject.find(ast.Return)
-    )
-    return (is_total or is_certain) and subject.value(node).only(Kind.STATIC | Kind.NONE)
+def _is_whole_value(subject: Subject, lookup: _Lookup) -> bool:
+    """A method or a nested configuration is no setting, and the new attribute's name must be free."""
+    parent = subject.parent(lookup.node)
+    is_opened = isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is lookup.node
+    is_called = isinstance(parent, ast.Call) and parent.func is lookup.node
+    return not is_opened and not is_called and lookup.attribute not in subject.unit.source.module.text
 
 
-def _is_plain(config: Any, field: str, may_be_missing: bool) -> bool:
-    if hasattr(type(config), field) and isinstance(getattr(type(config), field), property):
+def _is_safe_in_init(subject: Subject, lookup: _Lookup) -> bool:
+    """Whether the look-up, moved to the end of `__init__`, cannot raise where `forward` would not have."""
+    world: Any = subject.program.world
+    if world.is_live:
+        modules = [module for receiver in subject.unit.receivers() for module in world.instances(receiver)]
+        return all(_has_plain_field(getattr(module, "config", None), lookup) for module in modules)
+    is_setting = subject.value(lookup.node).only(Kind.STATIC | Kind.NONE)
+    return is_setting and _init_keeps_config(subject) and (lookup.allows_missing or _always_runs(subject, lookup.node))
+
+
+def _has_plain_field(config: Any, lookup: _Lookup) -> bool:
+    if config is None or isinstance(getattr(type(config), lookup.field, None), property):
         return False
     try:
-        return type(getattr(config, field)) in (bool, int, float, str, type(None))
+        return type(getattr(config, lookup.field)) in (bool, int, float, str, type(None))
     except AttributeError:
-        return may_be_missing
-    except Exception:
+        return lookup.allows_missing
+    except Exception:  # Some configurations raise errors of their own for a field that varies by layer.
         return False
 
 
-def _assigned_fields(subject: Subject) -> frozenset[str]:
-    modules = {unit.source.module for unit in subject.program.units.values() if unit.source.owner is not None}
-    own = {subject.unit.source.module}
-    return frozenset().union(
-        *(
-            _assigned_in(module)
-            for module in (modules if subject.program.world.is_live else own)
-            if module in own or module.name.rpartition(".")[0] == subject.unit.source.module.name.rpartition(".")[0]
-        )
-    )
+def _init_keeps_config(subject: Subject) -> bool:
+    source = subject.unit.source
+    initialiser = initialiser_of(source)
+    if initialiser is None or source.owner is None:
+        return False
+    if any(_is_own_config(target) for s in initialiser.node.body for target in getattr(s, "targets", ())):
+        return True
+    is_pretrained = any("PreTrainedModel" in ast.unparse(base) for base in source.owner.bases)
+    return is_pretrained and "super().__init__(config" in ast.unparse(initialiser.node)
+
+
+def _always_runs(subject: Subject, node: ast.expr) -> bool:
+    statement = subject.statement_of(node)
+    if subject.node.name != "forward" or subject.parent(statement) is not subject.node:
+        return False
+    if any(isinstance(outer, (ast.IfExp, ast.BoolOp, ast.Lambda)) for outer in subject.ancestors(node)):
+        return False
+    return not any(jump.lineno < statement.lineno for jump in subject.find(ast.Return))
 
 
 @functools.lru_cache(maxsize=64)
@@ -144,8 +144,13 @@ def _assigned_in(module: SourceModule) -> frozenset[str]:
     """The fields that the module assigns on anything called a configuration. `*` stands for a computed name."""
     found = set()
     for node in ast.walk(module.tree):
-        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            found |= {node.attr} if "config" in ast.unparse(node.value).lower() else set()
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "setattr" and len(node.args) == 3:
-            found |= {getattr(node.args[1], "value", "*")} if "config" in ast.unparse(node.args[0]).lower() else set()
+        match node:
+            case ast.Attribute(value=owner, attr=field, ctx=ast.Store() | ast.Del()):
+                pass
+            case ast.Call(func=ast.Name(id="setattr"), args=[owner, name, _]):
+                field = str(name.value) if isinstance(name, ast.Constant) else "*"
+            case _:
+                continue
+        if "config" in ast.unparse(owner).lower():
+            found.add(field)
     return frozenset(found)

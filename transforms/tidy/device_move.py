@@ -22,8 +22,8 @@ from rewriter.engine.subject import Subject
 def device_move(subject: Subject) -> Outcomes:
     """A plain tensor attribute that `forward` moves to a device becomes a non-persistent buffer.
 
-    It then follows `.to(device)`, and the move in `forward` copies nothing. Unlike an ordinary buffer it keeps its dtype
-    under `.to(dtype)` and its values under `from_pretrained`. The move stays, for inputs on another device.
+    It then follows `.to(device)`, and the move in `forward` copies nothing. Unlike an ordinary buffer it keeps its
+    dtype under `.to(dtype)` and its values under `from_pretrained`. The move stays, for inputs on another device.
     """
     for node in subject.find(ast.Call):
         match node.func:

@@ -29,8 +29,8 @@ REASON = "A length is computed from the values of the positions."
 def length_from_shape(subject: Subject) -> Outcomes:
     """`positions.max() + 1` is taken from a shape, where the positions provably come from `torch.arange`.
 
-    Elsewhere the length stays a tensor, and branches on it are lowered: the shape is wrong for cached decoding, offsets,
-    left padding and packed sequences. An unsafe rewrite assumes that none of those occur.
+    Elsewhere the length stays a tensor, and branches on it are lowered: the shape is wrong for cached decoding,
+    offsets, left padding and packed sequences. An unsafe rewrite assumes that none of those occur.
     """
     for node in subject.find(ast.BinOp):
         positions = (

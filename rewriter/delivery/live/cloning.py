@@ -15,7 +15,7 @@ from rewriter.delivery.live.plan import FunctionPlan, Plan, at_address, digest, 
 from rewriter.sources.live import compile_definition
 
 ORIGINAL = "__rewritten_from__"
-_REDIRECT = "rewritten_callee"
+_REDIRECT, _INHERITED = "rewritten_callee", "inherited_method"
 
 
 class Cloner:
@@ -57,6 +57,7 @@ class Cloner:
             code = function.__code__.replace()  # Dynamo caches by code object.
         else:
             cells |= {plan.runtime: types.CellType(runtime), _REDIRECT: types.CellType(_redirection(pairs))}
+            cells[_INHERITED] = types.CellType(_inherited)
             code, decorators = _compiled(plan, function.__code__, tuple(cells))
         closure = tuple(cells[name] for name in code.co_freevars)
         clone = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
@@ -103,17 +104,39 @@ def _redirection(pairs: list[tuple[Any, Any]]) -> Callable[[Any], Any]:
     return redirect
 
 
+def _inherited(redirect: Callable[[Any], Any], home: type, instance: Any, name: str) -> Any:
+    """`redirect(super(home, instance).name)`. Dynamo would call that method without ever showing which it is."""
+    is_past = False
+    for cls in type(instance).__mro__ if not isinstance(instance, type) else ():
+        if is_past and name in cls.__dict__:
+            if isinstance(cls.__dict__[name], types.FunctionType):
+                return functools.partial(redirect(cls.__dict__[name]), instance)
+            break
+        is_past = is_past or cls is home
+    return redirect(getattr(super(home, instance), name))
+
+
+def _redirected(callee: ast.expr, function: ast.FunctionDef) -> ast.expr:
+    redirect = ast.Name(_REDIRECT, ast.Load())
+    match callee:
+        case ast.Attribute(value=ast.Call(func=ast.Name(id="super"), args=given), attr=name):
+            own = given or [ast.Name("__class__", ast.Load()), ast.Name(function.args.args[0].arg, ast.Load())]
+            call = ast.Call(ast.Name(_INHERITED, ast.Load()), [redirect, *own, ast.Constant(name)], [])
+        case _:
+            call = ast.Call(redirect, [callee], [])
+    return ast.fix_missing_locations(ast.copy_location(call, callee))
+
+
 def _compiled(plan: FunctionPlan, like: types.CodeType, free: tuple[str, ...]) -> tuple[types.CodeType, list[Any]]:
     """The code, and the decorators that rules added. The original's decorators never run again."""
     path = f"<rewritten {plan.path}:{like.co_qualname} {digest(plan.text)[:6]}>"
     linecache.cache[path] = (len(plan.text), None, [line + "\n" for line in plan.text.split("\n")], path)
     tree = ast.parse(plan.text)
+    node = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)] if plan.redirects else ():
         callee = call.func
         if (callee.lineno, callee.col_offset, callee.end_lineno, callee.end_col_offset) in plan.redirects:
-            name = ast.copy_location(ast.Name(_REDIRECT, ast.Load()), callee)
-            call.func = ast.copy_location(ast.Call(name, [callee], []), callee)
-    node = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+            call.func = _redirected(callee, node)
     added = [d for d in node.decorator_list if ast.unparse(d).startswith(f"{plan.runtime}.")]
     decorators = [eval(compile(ast.Expression(d), path, "eval"), {plan.runtime: runtime}) for d in added]
     return compile_definition(node, like, free, path), decorators

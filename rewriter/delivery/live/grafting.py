@@ -33,7 +33,8 @@ def graft(model: torch.nn.Module, plan: Plan) -> None:
         for module in list(model.modules()):
             _set_up(module, setups.get(type(module), []))
             _rebind_methods(module, _cloner(plan).clone)
-            if (variant := _variant(type(module), plan)) is not type(module):
+            cls: Any = type(module)
+            if (variant := _variant(cls, plan)) is not cls:
                 module.__class__ = variant
         vars(model)[_PLAN] = plan
     except BaseException:
