@@ -187,6 +187,14 @@ def test_scan_and_rewrite_agree(tmp_path, capsys):
     assert main(["scan", str(path), "--no-cache"]) == 0
 
 
+def test_a_flag_is_followed_into_another_file(tmp_path):
+    (tmp_path / "layers.py").write_text("def block(x, train):\n    return (lambda y: y * 2)(x) if train else x\n")
+    source = "import jax\nfrom layers import block\n\nfast = jax.jit(lambda x, test: block(x, not test))\n"
+    (tmp_path / "model.py").write_text(source)
+    text, _ = rewrite_source(source, tmp_path / "model.py")
+    assert text.endswith("block(x, not test), static_argnums=(1,))\n")
+
+
 def test_a_patch_applies_and_keeps_comments(tmp_path):
     path = tmp_path / "model.py"
     code = """

@@ -109,7 +109,8 @@ class Reach:
 
     def _is_library(self, function: Definition, hosts: set[Definition]) -> bool:
         """A function that takes nothing is a script's step. One inside host code is traced only if seen to be."""
-        scope = self._program.scopes[function]
+        if (scope := self._program.scopes.get(function)) is None:  # It is in another file.
+            return False
         if scope is not self._program.top.node:
             return scope not in hosts and self._is_library(scope, hosts)
         source = self._program.module.functions.get(function)  # type: ignore[arg-type]
