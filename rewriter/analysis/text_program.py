@@ -62,7 +62,7 @@ class TextProgram(Program):
         helper = self._summary(source, {name: _coarse(value) for name, value in arguments.items()}, excluded)
         if helper.entry is None:  # A recursive call.
             return UNKNOWN
-        is_fed = any(value.is_fed() for value in arguments.values())
+        is_fed = any(value.is_fed() for value in site.inputs)
         names = frozenset() if helper.entry.facts is None else helper.entry.facts.result.storage
         shared = frozenset().union(*(arguments[name].storage for name in names if name in arguments))
         return _handed_back(helper.entry.result, is_fed).but(storage=shared)

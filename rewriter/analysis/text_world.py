@@ -56,7 +56,7 @@ class TextWorld:
                 if node is not None and module.is_carried(node):
                     self._globals[module, name] = reference(External(f"{contracts.RUNTIME}.{name.lstrip('_')}"))
                 else:
-                    self._globals[module, name] = node and self.definition(module, node)
+                    self._globals[module, name] = None if node is None else self.definition(module, node)
             else:
                 self._globals[module, name] = self.imported(module.imports[name])
         return self._globals[module, name]

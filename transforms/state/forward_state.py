@@ -68,14 +68,12 @@ def forward_state(subject: Subject) -> Outcomes:
                 at, "A list or a tuple is kept for the next call, which export drops.", "Keep it in buffers."
             )
             continue
-        is_lazy = subject.program.memo.get(("lazy", frozenset(modules)), False)
+        starts_unset = any(value is None or value.may_be(Kind.NONE | Kind.UNBOUND) for value in values)
+        is_lazy = starts_unset or subject.program.memo.get(("lazy", frozenset(modules)), False)
         names = [literal(name) for name in state.carried]
         tensors = tuple_of([literal(name) for name in state.tensors]) if state.tensors else None
-        setup = (
-            [call("{rt}.carry_state", "self", *names, tensors=tensors)]
-            if names and scope is subject.node and can_set_up(subject.program, subject.unit)
-            else []
-        )
+        sets_up = names and scope is subject.node and can_set_up(subject.program, subject.unit)
+        setup = [call("{rt}.carry_state", "self", *names, tensors=tensors)] if sets_up else []
         decorator = Decorate(scope, call("{rt}.stateful", *names, lazy="True" if is_lazy else None))
         listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
         note = f"ONNX and jax do not keep {listed} from call to call." if names else ""
@@ -87,7 +85,7 @@ def forward_state(subject: Subject) -> Outcomes:
 def _is_entry(subject: Subject, scope: ast.FunctionDef, own: str) -> bool:
     """Whether a call of the module may start here, and not in another method that gets the decorator."""
     if any(
-        ast.unparse(getattr(decorator, "func", decorator)).endswith(".stateful") for decorator in scope.decorator_list
+        ast.unparse(getattr(decorator, "func", decorator)).endswith("stateful") for decorator in scope.decorator_list
     ):
         return False
     if scope is not subject.node:

@@ -11,9 +11,10 @@ from rewriter.analysis.text_world import holds_models
 from rewriter.delivery.files import with_functions
 from rewriter.delivery.patch.blockers import FileEdits, Reach, edit_file
 from rewriter.delivery.patch.family import Family, family_of
-from rewriter.delivery.patch.helpers import rewrapped, with_helpers
+from rewriter.delivery.patch.helpers import with_helpers
 from rewriter.delivery.patch.relatives import Relatives
 from rewriter.delivery.patch.repository import Repository
+from rewriter.delivery.patch.style import kept_formatted, rewrapped
 from rewriter.engine.draft import Draft
 from rewriter.engine.driver import runtime_alias
 from rewriter.engine.options import Options
@@ -81,7 +82,10 @@ class _Builder:
             self.patch.deferred |= {f: origin for f, origin in shared.items() if f.qualname in blocked}
         self.patch.findings += edits.findings
         self.whole |= {module: edits.whole} if edits.whole else {}
-        if edits.functions:
+        if edits.whole and "# Copied from" in module.text:
+            path = self.patch.repository.relative(module.path)
+            self.patch.notices.append(f"{path}: origins and copies of its JAX code need a patch of their own.")
+        if edits.functions or edits.whole:
             self.patch.entries += self.reach.importers.of(module.path) if reached else [module.path]
         self._spread(edits)
 
@@ -118,9 +122,7 @@ class _Builder:
             by_module[function.module].append(function)
         edited, width = {}, self.options.line_length
         for module, functions in by_module.items():
-            lines = list(module.lines)
-            for function in sorted(functions, key=lambda function: -function.first_line):
-                lines[function.first_line - 1 : function.node.end_lineno] = self.functions[function]
+            lines = with_functions(module, {function: self.functions[function] for function in functions}, None)
             # A copy's names are of other lengths.
             lines = rewrapped(module, SourceModule("\n".join(lines), module.path, module.name), width)
             edited[module] = SourceModule("\n".join(lines), module.path, module.name)
@@ -128,6 +130,8 @@ class _Builder:
             lines = with_functions(module, {f: self.functions[f] for f in by_module[module]}, draft)
             edited[module] = SourceModule("\n".join(lines), module.path, module.name)
         self.patch.texts = with_helpers(edited, self.patch.repository, self.is_light, width)
+        for module in edited:
+            self.patch.texts[module.path] = kept_formatted(module.text, self.patch.texts[module.path], width)
         return self.patch
 
 

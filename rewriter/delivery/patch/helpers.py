@@ -1,4 +1,4 @@
-"""Gives a patch the runtime helpers that it calls: inside the one file that needs them, or as a module of their own."""
+"""Gives a patch the runtime helpers that it calls: inside the one file that needs them, or as a module."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import black
-
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.values import ARRAYS, Kind
@@ -18,12 +16,11 @@ from rewriter.delivery.bundling import Bundle, bundle
 from rewriter.delivery.patch.idioms import CHECK, GUARD
 from rewriter.delivery.patch.imports import import_from, opening_imports, with_import
 from rewriter.delivery.patch.repository import Repository
-from rewriter.engine.draft import Draft
+from rewriter.delivery.patch.style import as_new_code, rewrapped
 from rewriter.engine.driver import Outcome, runtime_alias
-from rewriter.engine.formatting import formatted
 from rewriter.errors import UsageError
 from rewriter.sources.library import package_root, read_module
-from rewriter.sources.module import CARRIED_END, CARRIED_MODULE, CARRIED_START, SourceModule
+from rewriter.sources.module import CARRIED_END, CARRIED_MODULE, CARRIED_START, SourceModule, definitions_in
 
 MAX_INLINE_LINES = 80
 _TESTS = contracts.words("negate both either")
@@ -94,7 +91,7 @@ def with_helpers(
             if (text := _inlined(first, edited[first], helpers, line_length)) is not None:
                 texts[first.path] = text
                 continue
-        texts[str(file)] = _black(helpers.text, line_length)
+        texts[str(file)] = as_new_code(helpers.text, line_length)
         for old in (old for old in users if runtime_alias(old) not in old.imports):
             home = package_root(file)[1].rpartition(".")[0]
             statement = import_from(home, f"{CARRIED_MODULE} as {runtime_alias(old)}", old)
@@ -131,7 +128,13 @@ def _inlined(old: SourceModule, new: SourceModule, helpers: Bundle, line_length:
     clashes = helpers.names & taken
     is_member = any(re.search(rf"def {name}\(self|\b{name}=", helpers.definitions) for name in clashes)
     has_torch = any("torch" in old.imported_by(node) for node in imports)
-    if not has_torch or is_member or CARRIED_START in old.text or taken & {f"_{name}" for name in clashes}:
+    if (
+        _looks_ahead(helpers)
+        or not has_torch
+        or is_member
+        or CARRIED_START in old.text
+        or taken & {f"_{name}" for name in clashes}
+    ):
         return None
     definitions = helpers.definitions
     for name in clashes:
@@ -147,8 +150,19 @@ def _inlined(old: SourceModule, new: SourceModule, helpers: Bundle, line_length:
     at = min([first.lineno, *(decorator.lineno for decorator in first.decorator_list)]) - 1
     while at and lines[at - 1].startswith("#"):
         at -= 1
-    section = _black(f"{CARRIED_START}\n{definitions}\n\n{CARRIED_END}\n", line_length).split("\n")
+    section = as_new_code(f"{CARRIED_START}\n{definitions}\n\n{CARRIED_END}\n", line_length).split("\n")
     return "\n".join([*lines[:at], *section, "", *lines[at:]])
+
+
+def _looks_ahead(helpers: Bundle) -> bool:
+    """Whether an annotation names a later definition, which takes an import that would change the file's meaning."""
+    later = set(helpers.names)
+    for statement in ast.parse(helpers.definitions).body:
+        hints = [getattr(node, key, None) for node in ast.walk(statement) for key in ("annotation", "returns")]
+        if any(getattr(node, "id", "") in later for hint in filter(None, hints) for node in ast.walk(hint)):
+            return True
+        later -= definitions_in([statement]).keys()
+    return False
 
 
 def _unqualified(old: SourceModule, new: SourceModule, alias: str, clashes: frozenset[str], width: int) -> list[str]:
@@ -159,18 +173,3 @@ def _unqualified(old: SourceModule, new: SourceModule, alias: str, clashes: froz
         line, name = lines[node.lineno - 1], f"{'_' * (node.attr in clashes)}{node.attr}"
         lines[node.lineno - 1] = line[: node.col_offset] + name.encode() + line[node.end_col_offset :]
     return rewrapped(old, SourceModule(b"\n".join(lines).decode(), new.path, new.name), width)
-
-
-def rewrapped(old: SourceModule, new: SourceModule, line_length: int) -> list[str]:
-    """The lines of `new`, where those that `old` lacks are wrapped afresh."""
-    lines = list(new.lines)
-    before, after = ([f for f in side.functions.values() if not f.is_nested] for side in (old, new))
-    for source, edited in reversed(list(zip(before, after, strict=True))):
-        original, draft = Draft.of(source), Draft.of(edited)
-        if draft.own_lines != original.own_lines:
-            lines[draft.first - 1 : draft.last] = formatted(draft, original, line_length).own_lines
-    return lines
-
-
-def _black(text: str, line_length: int) -> str:
-    return black.format_str(text, mode=black.Mode(line_length=line_length))

@@ -1,7 +1,7 @@
 """Shorter forms of the runtime's helpers, for a patch in which only tensors pass through them.
 
-This module is never imported. `helpers.py` lays its definitions over those of the runtime, which cuts the stand-ins for
-Python numbers, lists and ragged tensors out of the bundle. What is left out raises while tracing.
+This module is never imported. `helpers.py` lays its definitions over those of the runtime, which cuts the stand-ins
+for Python numbers, lists and ragged tensors out of the bundle. What is left out raises while tracing.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.control import run_either
 from rewriter.runtime.selection import gated
 from rewriter.runtime.structure import UNBOUND, Untraceable
 from rewriter.runtime.tracers import is_abstract, under_jax
@@ -63,6 +64,16 @@ def where(test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], 
     if isinstance(taken, bool):
         return if_true(*operands) if taken else if_false(*operands)
     return select(taken, if_true(*gated(taken, tuple(operands))), if_false(*gated(opposite(taken), tuple(operands))))
+
+
+def cond(test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:
+    """Run one of two functions: under `torch.cond` when compiling, and `jax.lax.cond` under torchax."""
+    taken = truth(test)
+    if isinstance(taken, bool):
+        return if_true(*operands) if taken else if_false(*operands)
+    if torch.compiler.is_compiling() or under_jax():
+        return run_either(taken, if_true, if_false, operands)
+    raise Untraceable("this tracer cannot record a branch on tensor values")
 
 
 def select(test: Any, a: Any, b: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Runs in a process of its own: replays a reproduction's calls in eager mode and under tracers, and judges the results.
+"""Runs in a process of its own: replays a reproduction's calls, in eager mode and under tracers.
 
 The run on the unpatched code saves its eager results. Every later run is compared with those.
 """
@@ -33,7 +33,7 @@ def probe(request: dict[str, Any]) -> dict[str, str]:
             try:
                 results = _replayed(_TRACERS[tracer](build(), *calls()[0]), calls())
             except Exception as error:  # Each tracer has its own ways to fail.
-                verdicts[tracer] = f"fails: {one_line(error, 100)}"
+                verdicts[tracer] = f"fails: {one_line(error, 100).partition(' Explanation:')[0]}"
                 continue
             wanted = expected["fresh" if tracer == "jax" else "in_order"]  # JAX keeps no state between calls.
             verdicts[tracer] = _verdict(results, wanted, 0 if tracer == "eager" else TOLERANCE)
@@ -96,7 +96,12 @@ class _TensorsOnly(torch.nn.Module):
         return [leaf for leaf in pytree.tree_leaves(self.model(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
 
 
-_TRACERS = {"eager": lambda model, args, kwargs: model, "compile": _compiled, "export": _exported, "jax": _jitted}
+_TRACERS: dict[str, Any] = {
+    "eager": lambda model, args, kwargs: model,
+    "compile": _compiled,
+    "export": _exported,
+    "jax": _jitted,
+}
 
 if __name__ == "__main__":
     print("\n" + json.dumps(probe(json.load(sys.stdin))))

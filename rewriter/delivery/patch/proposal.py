@@ -9,7 +9,8 @@ from pathlib import Path
 
 import rewriter
 from rewriter.delivery.patch.build import Patch
-from rewriter.delivery.patch.reproduction import Reproduction, as_python, render
+from rewriter.delivery.patch.reproduction import Reproduction, render
+from rewriter.delivery.patch.style import as_new_code
 from rewriter.delivery.patch.unified import Contents, git_diff
 from rewriter.delivery.patch.verification import Results
 from rewriter.engine.options import Options
@@ -53,7 +54,7 @@ def regression_test(patch: Patch, example: Reproduction, results: Results | None
     folder = own if own.is_dir() else root / "tests"
     numbers = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
     file = next(file for n in numbers if not os.path.lexists(file := folder / f"test_tracing_{name}{n}.py"))
-    text = as_python(render("test.py", example=example, tracers=passed), options)
+    text = as_new_code(render("test.py", example=example, tracers=passed), options.line_length)
     return {patch.repository.relative(file): (None, text.encode())}
 
 

@@ -1,4 +1,4 @@
-"""A small model, with calls, as source text that needs no rewriter. The check, the test and the description share it."""
+"""A small model, with calls, as source text that needs no rewriter. The check and the pull request share it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import black
 import jinja2
 
 from rewriter.delivery.package.rendering import FILTERS
 from rewriter.delivery.patch.build import Patch
+from rewriter.delivery.patch.style import as_new_code
 from rewriter.engine.options import Options
 from rewriter.errors import UsageError
 from rewriter.loading.spec import parse_override
@@ -55,7 +55,9 @@ def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], opt
         if model is not None:
             raise UsageError(f"--model {model}: {found['error']}")
         return None
-    return Reproduction(found["name"], as_python(render("reproduction.py", **found), options), tuple(roots))
+    return Reproduction(
+        found["name"], as_new_code(render("reproduction.py", **found), options.line_length), tuple(roots)
+    )
 
 
 def run_module(name: str, request: dict[str, Any], roots: Sequence[Path]) -> dict[str, Any]:
@@ -81,7 +83,3 @@ def render(template: str, /, **values: Any) -> str:
     environment.filters |= FILTERS | {"repr": repr}
     text = importlib.resources.files("rewriter.templates").joinpath(f"patch/{template}.j2").read_text("utf-8")
     return environment.from_string(text).render(values)
-
-
-def as_python(text: str, options: Options) -> str:
-    return black.format_str(text, mode=black.Mode(line_length=options.line_length))

@@ -28,17 +28,18 @@ def transplanted(
     old: Sequence[str], hunks: Sequence[Hunk], target: Sequence[str], models: Collection[str]
 ) -> tuple[list[str], list[Hunk]]:
     """`target` with each hunk that fits it, and the hunks that do not. `models` are names that a copy replaces."""
-    sides = [[masked(line, models) for line in lines] for lines in (old, target)]
-    blocks = difflib.SequenceMatcher(None, *sides, autojunk=False).get_matching_blocks()
+    ours, theirs = ([masked(line, models) for line in lines] for lines in (old, target))
+    blocks = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
     twin = {a + offset: b + offset for a, b, size in blocks for offset in range(size)}
-    result, left = list(target), []
+    result = list(target)
+    left: list[Hunk] = []
     for hunk in reversed(hunks):
         code = [index for index in range(hunk.start, hunk.stop) if _is_code(old[index])]
         if (span := _span(hunk, code, twin, old, target)) is None:
             left.insert(0, hunk)
             continue
         pairs = (zip(_WORD.findall(old[i]), _WORD.findall(target[twin[i]]), strict=False) for i in (*twin, *code))
-        names = {ours: theirs for pair in pairs for ours, theirs in pair}
+        names = {word: other for pair in pairs for word, other in pair}
         result[span[0] : span[1]] = [_WORD.sub(lambda m, names=names: names.get(m[0], m[0]), x) for x in hunk.lines]  # type: ignore[misc]
     return result, left
 

@@ -36,8 +36,8 @@ def _file_diff(path: str, before: bytes | None, after: bytes) -> Iterator[bytes]
     yield b"diff --git " + old + b" " + new + b"\n"
     yield b"new file mode 100644\n--- /dev/null\n" if before is None else b"--- " + old + end
     yield b"+++ " + new + end
-    lines = [io.BytesIO(data).readlines() for data in (before or b"", after)]
-    for line in list(difflib.diff_bytes(difflib.unified_diff, *lines))[2:]:
+    old_lines, new_lines = (io.BytesIO(data).readlines() for data in (before or b"", after))
+    for line in list(difflib.diff_bytes(difflib.unified_diff, old_lines, new_lines))[2:]:
         yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
 

@@ -67,7 +67,7 @@ def _passes(verdict: str) -> bool:
 
 
 def _verdicts(example: Reproduction, runs: list[list[str]], roots: list[Path], expected: str) -> dict[str, str]:
-    verdicts = {}
+    verdicts: dict[str, str] = {}
     for tracers in runs:
         answer = run_module("probe", {"code": example.code, "expected": expected, "tracers": tracers}, roots)
         verdicts |= dict.fromkeys(tracers, f"fails: {answer['error']}") if "error" in answer else answer
