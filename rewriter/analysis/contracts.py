@@ -20,7 +20,7 @@ _OPAQUE = (
 )
 
 
-# With no live model to say which back end is in use, text is read without these: tools and kernels that no tracer runs.
+# With no live model to name the back end in use, text is read without these tools and kernels, which no tracer runs.
 UNREAD_IN_TEXT = tuple(
     words(
         "safetensors. transformers.model_debugging_utils. transformers.integrations.hub_kernels. "

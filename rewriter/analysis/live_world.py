@@ -247,7 +247,7 @@ class LiveWorld:
         entries = dict.items(thing) if isinstance(thing, dict) else [(name, thing[name]) for name in thing]
         values = [value for name, value in entries if key.constants is None or name in key.constants][:MAX_ITEMS]
         value = join_all(self.value_of(value) for value in values)
-        is_settled = key.constants is not None and all(callable(entry) for entry in values)
+        is_settled = bool(values) and all(callable(entry) or isinstance(entry, str) for entry in values)
         return value if is_settled else value.but(constants=None) if values else STATIC
 
     def any_config(self) -> Value:
