@@ -49,6 +49,19 @@ def _jax_searchsorted(
     return jax_environment().j2t_iso(search(ordered, values))
 
 
+def _jax_attention(
+    original: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """torch gives zeros for a query that may see no key. Here it sees all, which keeps gradients finite."""
+    if attn_mask is None:
+        return original(query, key, value, None, *args, **kwargs)
+    mask = placed(attn_mask)
+    is_flag = mask.dtype == torch.bool
+    blind = (mask if is_flag else mask != float("-inf")).any(-1, keepdim=True).logical_not()
+    mask = mask | blind if is_flag else mask.masked_fill(blind, 0.0)
+    return original(query, key, value, mask, *args, **kwargs).masked_fill(blind, 0.0)
+
+
 def _jax_take_along_dim(original: Any, input: Any, indices: Any, dim: int | None = None) -> Any:
     taken = sys.modules["jax"].numpy.take_along_axis(placed(input).jax(), placed(indices).jax(), dim)
     return jax_environment().j2t_iso(taken)
@@ -100,6 +113,7 @@ _JAX_SPELLINGS: dict[str, Callable[..., Any]] = {
     "grouped_mm": _jax_grouped_mm,
     "interpolate": _jax_interpolate,
     "new_tensor": _jax_new_tensor,
+    "scaled_dot_product_attention": _jax_attention,
     "searchsorted": _jax_searchsorted,
     "take_along_dim": _jax_take_along_dim,
     "type_as": _jax_type_as,

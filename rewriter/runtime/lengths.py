@@ -7,6 +7,7 @@ row or one. Both pin the length. Only a non-strict export, which ONNX export is 
 from __future__ import annotations
 
 import functools
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -88,6 +89,8 @@ class AnyLength(torch.overrides.TorchFunctionMode):
             tensor, axis, start, count = args
             self._require(start + count <= tensor.shape[axis])
             return self._sliced(tensor, axis, slice(start, start + count))
+        if name == "chunk":
+            return _chunks(*args, **kwargs)
         if name in _FILLERS:
             return self._filled(func, args, kwargs)
         if name in _JOINERS and args:
@@ -172,6 +175,16 @@ class AnyLength(torch.overrides.TorchFunctionMode):
                 self._require((m == n) | (m == 1) | (n == 1))
                 a, b = rows_of(a, axis, _larger(m, n)), rows_of(b, axis, _larger(m, n))
         return a, b
+
+
+def _chunks(input: torch.Tensor, chunks: int, dim: int = 0) -> Any:
+    """ONNX's optimizer fails on a split whose size is dynamic."""
+    size = input.shape[dim]
+    step = (size + chunks - 1) // chunks
+    if not is_open(size) or (chunks - 1) * step >= size:
+        return input.chunk(chunks, dim)
+    ends = [*(step * index for index in range(chunks)), size]
+    return tuple(input.narrow(dim, start, end - start) for start, end in itertools.pairwise(ends))
 
 
 def _hidden(size: Any) -> Any:

@@ -155,7 +155,10 @@ def _leaf_by_size(taken: Any, a: Any, b: Any) -> Any:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and (a.dtype, a.dim()) == (b.dtype, b.dim()):
         shape = [size_if(taken, m, n) for m, n in zip(true_shape(a), true_shape(b), strict=True)]
         flag = torch.scalar_tensor(taken, dtype=torch.int64, device=a.device)
-        return torch.where(flag == 1, _filled_out(a, shape), _filled_out(b, shape))
+        a, b = _filled_out(a, shape), _filled_out(b, shape)
+        if a.dtype == torch.bool:  # onnxruntime has no `where` for these.
+            return (a & (flag == 1)) | (b & (flag == 0))
+        return torch.where(flag == 1, a, b)
     if type(a) is type(b) and isinstance(a, (float, str, torch.dtype, torch.device)) and a == b:
         return a
     raise Untraceable(f"sizes choose between a {type(a).__name__} and a {type(b).__name__} that differ")

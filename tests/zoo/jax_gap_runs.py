@@ -22,6 +22,7 @@ OPERATIONS = {
     "return F.grouped_mm(x, self.experts, offs=ends)",
     "interpolate": "return F.interpolate(x[None, None], (2, 7), mode='bicubic', antialias=True)",
     "new_tensor": "return x * x.new_tensor([1, 2.5, 3, 4])",
+    "scaled_dot_product_attention": "return F.scaled_dot_product_attention(x, x, x, x[:, :3].abs().tril(-1) > 0)",
     "searchsorted": "return torch.searchsorted(x.sort().values, x, right=True, out_int32=True)",
     "take_along_dim": "return x.take_along_dim(x.argsort(), 1)",
     "type_as": "steps = x.argsort()\nreturn steps.type_as(x[1:]) + x.gather(1, steps)",

@@ -15,17 +15,20 @@ class Gap:
     """Completes the sentence "torchax ..."."""
     keywords: frozenset[str] = frozenset()
     """If there are any, only calls that pass one of them are at fault."""
+    position: int | None = None
+    """Where such an argument stands, if it is passed without its keyword."""
 
 
 # By last name, as torch's functions and as methods.
 OPERATIONS = {
-    "grouped_mm": Gap("has no lowering for it"),
+    "grouped_mm": Gap("has no lowering"),
     "interpolate": Gap("cannot antialias", words("antialias")),
-    "new_tensor": Gap("leaves its result on the host"),
+    "new_tensor": Gap("leaves the result on the host"),
+    "scaled_dot_product_attention": Gap("gives NaN for a row that the mask hides whole", words("attn_mask"), 3),
     "searchsorted": Gap("takes one row and no options"),
-    "take_along_dim": Gap("has 32-bit indices, which it rejects"),
+    "take_along_dim": Gap("rejects its own 32-bit indices"),
     "type_as": Gap("changes the receiver in place, and fails on a slice"),
-    "vmap": Gap("fails on arithmetic with a Python number inside it"),
+    "vmap": Gap("fails on arithmetic with a Python number"),
 }
 
 # Functions whose leading parameters torchax names otherwise, or needs by position, with torch's names for them.

@@ -2,12 +2,16 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.program import Program
 from rewriter.analysis.readers import is_wrapped
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.jax_gaps.gaps import BLOCKS, OPERATIONS, POSITIONAL
+
+TIES = "no two of the scores by which `topk` orders rows are equal: jax orders equal scores otherwise than torch"
 
 
 @rule(
@@ -45,11 +49,11 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     is_method = not site.name and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
     if gap is None or not (site.name.startswith("torch.") or is_method):
         return None
-    if gap.keywords and not any(
-        site.keywords[k].known_truth() is not False for k in gap.keywords & site.keywords.keys()
-    ):
+    passed = [value for name, value in site.keywords.items() if name in gap.keywords]
+    passed += [] if gap.position is None else site.args[gap.position : gap.position + 1]
+    if gap.keywords and all(value.known_truth() is False for value in passed):
         return None
-    reason = f"`{site.operation}` stops jax: torchax {gap.fault}."
+    reason = f"For `{site.operation}`, torchax {gap.fault}."
     return Edit(node, reason, [Replace(function, call("{rt}.portable", function))])
 
 
@@ -63,7 +67,26 @@ def _by_position(subject: Subject, node: ast.Call) -> Edit | None:
         return None
     moved, kept = node.keywords[: len(names)], {k.arg or "": k.value for k in node.keywords[len(names) :]}
     code = call(node.func, *node.args, *(keyword.value for keyword in moved), **kept)
-    return Edit(node, f"torchax does not take `{names[-1]}` as a keyword.", [Replace(node, code)])
+    # With this edit such a model would run under jax, and may silently give its rows in another order.
+    assumes = TIES if _orders_rows_by_score(subject.program) else ""
+    return Edit(node, f"torchax does not take `{names[-1]}` as a keyword.", [Replace(node, code)], assumes=assumes)
+
+
+def _orders_rows_by_score(program: Program) -> bool:
+    """Whether some function gathers whole rows in the order that `topk` gives."""
+    for _, facts in program.analysed():
+        picks = [
+            node
+            for node in facts.excluded
+            if isinstance(node, ast.Assign)
+            and node.value in facts.calls
+            and facts.calls[node.value].operation == "topk"  # type: ignore[index]
+        ]
+        gathers = [site.node for site in facts.calls.values() if site.operation == "gather"] if picks else []
+        widened = [n for node in gathers for n in ast.walk(node) if getattr(n, "attr", "") in ("repeat", "expand")]
+        if set(assigned_names(picks)) & set(read_names(widened)):
+            return True
+    return False
 
 
 def _indexes_slice(subject: Subject, node: ast.Subscript) -> bool:

@@ -38,14 +38,14 @@ def length_slice(subject: Subject) -> Outcomes:
     mutated, in_arms = subject.effects(subject.node.body).mutated, _in_arms(subject)
     for node in subject.find(ast.Subscript, ast.Call, guarded=True):
         target = node.value if isinstance(node, ast.Subscript) else node.func
-        if subject.helper(target) == "any_length" or set(BLOCKS) <= subject.facts.excluded[node]:
+        if subject.helper(target) or set(BLOCKS) <= subject.facts.excluded[node]:
             continue
         if isinstance(node, ast.Call) and _reads_size(subject.facts.external(target), node):
             pins = bool(sizes.sources(node))
         elif node in in_arms or any(sizes.shares(node, changed) for changed in mutated):
             pins = False
         else:
-            pins = _slices_by_length(sizes, node) or _is_padding(sizes, node)
+            pins = _slices_by_length(sizes, node) or _is_padding(sizes, node) or sizes.operation(node) == "chunk"
         if pins:
             reason = "This pins an export to lengths like the example's."
             yield Edit(node, reason, [Replace(target, call("{rt}.any_length", target))])
