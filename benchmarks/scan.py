@@ -68,19 +68,23 @@ def recall(args):
     print(f"{len(found & set(blamed))} of {len(blamed)} blamed lines")
 
 
+def drawn(args):
+    """Each place has its own lot, so a change of the rules leaves most of the sample, and its labels, as they are."""
+    return sorted(diagnostics(args), key=lambda row: random.Random(f"{args.seed} {row['place']}").random())[:100]
+
+
 def sample(args):
-    for row in random.Random(args.seed).sample(diagnostics(args), 100):
+    for row in drawn(args):
         lines = Path(row["path"]).read_text().split("\n")
         print(f"{row['place']} {row['rule']} in {row['function']}: {row['message']}")
         print("\n".join(lines[max(row["line"] - 1 - args.context, 0) : row["line"]]), end="\n\n")
 
 
 def precision(args):
-    found = {row["place"] for row in diagnostics(args)}
-    labels = {place: label for place, label in json.loads(LABELS.read_text())["labels"].items() if place in found}
-    print(
-        f"{sum(label == 'blocker' for label in labels.values())} of {len(labels)} model-labelled findings are blockers"
-    )
+    labels = json.loads(LABELS.read_text())["labels"]
+    verdicts = [labels.get(row["place"]) for row in drawn(args)]
+    print(f"{verdicts.count('blocker')} of {len(verdicts)} are blockers (model-labelled)")
+    print(f"{verdicts.count(None)} have no label yet")
 
 
 if __name__ == "__main__":

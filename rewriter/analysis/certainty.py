@@ -49,10 +49,20 @@ class Certainty:
             return True
         if site.name.startswith(("builtins.", "math.", "numpy.")) and site.operation != "setattr":
             return any(map(self._varies, _arguments(node)))
+        if site.operation in contracts.IN_PLACE_UNDER_JAX and isinstance(node.func, ast.Attribute):
+            return self._outlives(node.func.value)
         sizes = size_arguments(site)
         if not sizes or site.operation in contracts.SELECTORS:
             return True
         return any(self.facts.value(part) in sizes and self._varies(part) for part in self._sizes(node))
+
+    def _outlives(self, node: ast.expr) -> bool:
+        """Whether other code may see a change to the tensor. A temporary has no such observer."""
+        if not isinstance(node, ast.Name):
+            return isinstance(node, (ast.Attribute, ast.Subscript))
+        uses = [n for n in self.facts.values if isinstance(n, ast.Name) and n.id == node.id]
+        is_rebound = any(isinstance(n.ctx, ast.Store) and n.lineno == node.lineno for n in uses)
+        return not is_rebound and any(n.lineno > node.lineno for n in uses)
 
     def _sizes(self, node: ast.Call) -> list[ast.expr]:
         site = self.facts.calls[node]

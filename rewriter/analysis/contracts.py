@@ -113,6 +113,7 @@ SAMPLERS = words(
 )
 DROPOUTS = words("dropout dropout1d dropout2d dropout3d Dropout Dropout1d Dropout2d Dropout3d")
 DROPS_INSIDE = words("MultiheadAttention TransformerEncoderLayer TransformerDecoderLayer LSTM GRU RNN RReLU")
+IN_PLACE_UNDER_JAX = words("type_as")
 RECURRENT_LAYERS = words("LSTM GRU RNN")
 CONVERSIONS = words("to float half bfloat16 double")
 RESAMPLERS = words("torch.nn.functional.interpolate")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite
@@ -111,6 +112,7 @@ def attribute_result(owner: Value, name: str) -> Value:
     return UNKNOWN.but(fed=owner.is_fed())
 
 
+@functools.lru_cache(maxsize=4096)
 def declared(annotation: ast.expr | None) -> Value:
     """What a parameter's annotation says."""
     if annotation is None:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterator
 
 from rewriter.analysis.effects import callee_units
@@ -60,10 +61,11 @@ def _host_tensors(program: Program, facts: Facts) -> Iterator[ast.expr]:
     nodes = [node for node in facts.values if "jax" not in facts.excluded.get(node, ())]
     moved = {_moved_by(facts, site) for site in facts.calls.values()}
     scopes = [n for n in facts.excluded if isinstance(n, (ast.FunctionDef, ast.Lambda))]
+    own = functools.cache(lambda: {name for scope in (facts.function, *scopes) for name in local_names(scope)})
     for node in (node for node in nodes if isinstance(node, (ast.Call, ast.Name)) and node not in moved):
         if isinstance(node, ast.Name):
             is_tensor = facts.value(node) == Value(Kind.TENSOR, marks=facts.value(node).marks)
-            if is_tensor and not any(node.id in local_names(scope) for scope in (facts.function, *scopes)):
+            if is_tensor and node.id not in own():
                 yield node
         elif node in facts.calls and _makes_on_host(facts.calls[node]):
             yield node

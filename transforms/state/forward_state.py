@@ -41,11 +41,11 @@ def forward_state(subject: Subject) -> Outcomes:
     """
     for scope in (subject.node, *subject.find(ast.FunctionDef)):
         own = scope.args.args[0].arg if scope.args.args else ""
-        if not own or subject.receiver_name(scope) != own or not _is_entry(subject, scope, own):
+        if not own or subject.receiver_name(scope) != own:
             continue
         modules = {r for r in subject.facts.before[scope.body[0]][own].references if isinstance(r, Instance)}
         state = state_of(subject.program, modules)
-        if not (state.carried or state.cached):
+        if not (state.carried or state.cached) or not _is_entry(subject, scope, own):
             continue
         effects = subject.effects(scope.body)
         writes = [

@@ -52,7 +52,9 @@ def test_settings(tmp_path, found, table, paths):
     assert [row["path"] for row in found(".")] == paths
 
 
-@pytest.mark.parametrize("table", ["exlude = []", "skip = 'a'", "skip = [1]", "target = 'tpu'", "line-length = 0", "="])
+@pytest.mark.parametrize(
+    "table", ["exlude = []", "skip = 'a'", "skip = [1]", "target = 'tpu'", "line-length = 0", "="]
+)
 def test_bad_settings_get_one_line(tmp_path, scan, table):
     write(tmp_path, {"pyproject.toml": f"[tool.rewriter]\n{table}", "m.py": BLOCKED})
     result = scan("m.py")

@@ -28,7 +28,12 @@ USER = model("return x + padding_bias(x)", header=f"{HEADER}\nfrom .helpers impo
         (BRANCH, "tensor-branch", "fixable", "if x.sum() > 0"),
         ("return x * x.max().item()", "host-value", "fixable", "x.max().item()"),
         ("return x[x.abs() > 1].sum()", "data-shape", "fixable", "x[x.abs() > 1]"),
-        ("try:\n    assert x.sum() > 0\nexcept AssertionError:\n    x = -x\nreturn x", "value-check", "manual", "assert x.sum() > 0"),
+        (
+            "try:\n    assert x.sum() > 0\nexcept AssertionError:\n    x = -x\nreturn x",
+            "value-check",
+            "manual",
+            "assert x.sum() > 0",
+        ),
     ],
 )
 def test_a_blocker_is_placed_and_classed(tmp_path, found, body, rule, fix, marked):
@@ -104,3 +109,11 @@ def test_the_installed_transformers(found):
     rows = found(models / "longformer" / "modeling_longformer.py")
     assert any(row["excerpt"].strip() == "if is_global_attn:" for row in rows)
     assert not any(row["rule"] == "internal" or "load_tf" in row["function"] for row in rows)
+
+
+def test_a_cast_that_torchax_does_in_place_counts_only_if_something_sees_it(tmp_path, found):
+    write(
+        tmp_path,
+        {"a.py": model("return (x + 1).type_as(x)"), "b.py": model("y = x + 1\nz = y.type_as(x)\nreturn y, z")},
+    )
+    assert [(row["path"], row["blocks"]) for row in found(".")] == [("b.py", ["jax"])]
