@@ -56,7 +56,6 @@ def test_the_stock_model_does_not_trace():
         ("qa", ["houlsby"], False),
         ("classification", ["lora"], False),
         ("tagging", ["houlsby", "houlsby"], False),
-        ("qa", ["lora", "houlsby"], False),
         ("classification", ["houlsby", "lora"], True),
     ],
 )

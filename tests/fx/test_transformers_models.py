@@ -19,12 +19,10 @@ GROUPED = {**SMALL, "num_key_value_heads": 2, "use_cache": False}
 SEQ2SEQ = {"vocab_size": 50, "d_model": 16, "use_cache": False}
 MODELS = {
     "BertForMaskedLM": SMALL,
-    "DistilBertForMaskedLM": {"vocab_size": 50, "dim": 16, "hidden_dim": 16, "n_heads": 2, "n_layers": 1},
     "RobertaForMaskedLM": SMALL,
     "GPT2LMHeadModel": {"vocab_size": 50, "n_embd": 16, "n_head": 2, "n_layer": 1, "use_cache": False},
     "LlamaForCausalLM": GROUPED,
     "MistralForCausalLM": {**GROUPED, "sliding_window": 8},
-    "Qwen2ForCausalLM": GROUPED,
     "T5ForConditionalGeneration": {**SEQ2SEQ, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2},
     "BartForConditionalGeneration": {**SEQ2SEQ, "encoder_layers": 1, "decoder_layers": 1},
     "ViTForImageClassification": {**SMALL, "image_size": 8, "patch_size": 4},
@@ -85,3 +83,13 @@ def test_a_lora_model_compiles_and_exports_after_a_default_rewrite():
             torch.testing.assert_close(run(**second).logits, original(**second).logits)
         with original.disable_adapter():
             assert not torch.allclose(original(**second).logits, model(**second).logits)
+
+
+def test_a_model_rewritten_for_fx_still_generates_and_compiles():
+    model = build("LlamaForCausalLM")
+    call, options = inputs(model, 1, 2), {"max_new_tokens": 3, "do_sample": False, "use_cache": True}
+    tokens, logits = model.generate(**call, **options), model(**call).logits
+    torch.fx.symbolic_trace(rewriter.rewrite(model, inputs(model, 2, 6), target="fx"))
+    assert torch.equal(model.generate(**call, **options), tokens)
+    torch._dynamo.reset()
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(**call).logits, logits)

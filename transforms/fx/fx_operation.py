@@ -44,9 +44,9 @@ def fx_operation(subject: Subject) -> Outcomes:
     tensor of fixed size that is then changed.
     """
     symbolic = Symbolic.of(subject)
-    for node in subject.find(ast.Subscript):
-        if _needs_operand(subject, symbolic, node):
-            yield _wrapped(node.value, "fx_operand", "torch.fx cannot record this subscript.")
+    for subscript in subject.find(ast.Subscript):
+        if _needs_operand(subject, symbolic, subscript):
+            yield _wrapped(subscript.value, "fx_operand", "torch.fx cannot record this subscript.")
     changed = set(_changed_names(subject))
     for node in subject.find(ast.Call):
         if node in subject.facts.calls and not helper_name(node) and not helper_name(node.func):

@@ -42,7 +42,7 @@ class Symbolic:
         self.subject = subject
         self._definitions: dict[str, list[ast.expr]] = collections.defaultdict(list)
         self._open: set[tuple[str, Any]] = set()
-        for node in subject.find(ast.Assign, ast.AnnAssign, ast.NamedExpr):
+        for node in subject.find(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.NamedExpr):
             for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
                 self._define(target, node.value)
 

@@ -131,7 +131,7 @@ def _with_slots(parameters: list[inspect.Parameter], enter: Callable[..., Any]) 
     )
     path = f"<fx entry {count} {has_rest}>"
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
-    scope: dict[str, Any] = {"absent": _ABSENT, "enter": enter, "__name__": __name__}
+    scope: dict[str, Any] = {"absent": _ABSENT, "enter": enter}
     exec(compile(text, path, "exec"), scope)
     return scope["forward"]
 
@@ -147,7 +147,7 @@ def _root_call(
     parameters: list[inspect.Parameter], slots: tuple[Any, ...], starred: tuple[Any, ...], examples: Examples
 ) -> tuple[list[Any], dict[str, Any]]:
     for proxy in (value for value in starred if isinstance(value, torch.fx.Proxy)):
-        empty = {} if proxy.node.target.startswith("**") else ()
+        empty: Any = {} if proxy.node.target.startswith("**") else ()
         torch._assert(proxy == empty, f"this graph was traced with nothing in {proxy.node.target}")
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     given = dict(zip(named, slots, strict=True))

@@ -84,7 +84,7 @@ def fx_function(function: Any, always: bool = False) -> Any:
             is_known = any(function is module for module in tracer.root.modules())
             return function(*args, **kwargs) if is_known else _fx_body(function)(*args, **kwargs)
         name = function.__name__
-        if getattr(sys.modules[home], name, None) is not function:
+        if vars(sys.modules[home]).get(name, False) != function:
             return tracer.create_proxy("call_function", function, args, kwargs)
         # Unpickling traces the graph's code again, so only a call that then records itself may stand there as it is.
         if home == "torch" and not always and name not in _FX_TAKE_NO_PROXY:

@@ -83,7 +83,8 @@ class FxSpecimens:
         """A copy that the tracer does not see: it watches `Module.__call__` and `Module.__getattr__`."""
         if module is None:
             return None
-        twin: Any = object.__new__(_fx_unwatched(type(module)))
+        cls: Any = type(module)
+        twin: Any = object.__new__(_fx_unwatched(cls))
         members = {name: self._faked(t) for name, t in (*module._parameters.items(), *module._buffers.items())}
         children = {name: self._twin(child) for name, child in module._modules.items()}
         own = {name: copy.copy(item) if isinstance(item, list) else item for name, item in vars(module).items()}
