@@ -128,7 +128,7 @@ def portable(function: Any) -> Any:
     if not isinstance(function, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)):
         return function
     spelling, owner = _JAX_SPELLINGS.get(function.__name__.lstrip("_")), getattr(function, "__self__", None)
-    if spelling is None or not (owner is None or isinstance(owner, (torch.Tensor, type))):
+    if spelling is None or not (owner is None or isinstance(owner, (torch.Tensor, type, types.ModuleType))):
         return function  # The analysis took something else for a tensor.
     leading = [owner] if isinstance(owner, torch.Tensor) else []
     return functools.wraps(function)(lambda *args, **kwargs: spelling(function, *leading, *args, **kwargs))
