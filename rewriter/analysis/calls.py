@@ -115,7 +115,7 @@ class CallEvaluator(Evaluator):
     def store(self, node: ast.AST, owner_node: ast.expr, name: str, value: Value) -> None:
         own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute) and n.attr == name]
         accumulates = isinstance(self.statement, ast.AugAssign) or any(isinstance(n.ctx, ast.Load) for n in own)
-        accumulates = accumulates and not is_capacity(self.facts, node, name)
+        accumulates = accumulates and (self.program.is_constructing or not is_capacity(self.facts, node, name))
         accumulates = accumulates or (value.constants in ({True}, {False}) and self._marks_first_call(name))
         store = Store(node, owner_node, name, value, self.path.decided, accumulates)
         earlier = self.facts.stores.get((node, name))
@@ -251,7 +251,7 @@ class CallEvaluator(Evaluator):
             return HOST
         if operation in ("rejects", "holds"):
             return STATIC.but(**{"false_under" if operation == "rejects" else "true_under": contracts.TRACERS})
-        if operation in ("gated", "unwrapped", "attention_mask") and args:
+        if operation in ("gated", "unwrapped", "attention_mask", "data_of") and args:
             return args[-1].but(optional=frozenset())
         if operation == "select" and len(args) == 3:
             return choose(args[1], args[2], place)
@@ -266,7 +266,7 @@ class CallEvaluator(Evaluator):
             if operation in ("both", "either") and len(args) == 2:
                 second = self.call_value(args[1], site, ())
                 return choose(args[0], second, place) if "value" in site.keywords else HOST
-            if operation == "when" and len(args) > 1:
+            if operation in ("when", "when_writing") and len(args) > 1:
                 return self.call_value(args[1], site, args[2].parts() if len(args) > 2 else ())
             if operation in ("cond", "where") and len(args) > 2:
                 operands = args[3].parts() if len(args) > 3 else ()

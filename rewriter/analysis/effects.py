@@ -18,7 +18,7 @@ from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
 
 _HARMLESS_HELPERS = contracts.words(
     "truth opposite negate contains both either select where gated snapshot commit is_none is_some is_unset "
-    "unwrapped attention_mask is_tracing under_jax"
+    "unwrapped attention_mask is_tracing under_jax data_of"
 )
 
 
@@ -34,6 +34,8 @@ class Effects:
     """The attribute writes that stand in the code itself."""
     called_stores: dict[ast.Call, set[tuple[str, str]]] = dataclasses.field(default_factory=dict)
     """For each call, the owner (as the caller spells it) and the name of each attribute that it writes."""
+    called_changes: dict[ast.Call, set[tuple[str, str]]] = dataclasses.field(default_factory=dict)
+    """Those of `called_stores` that are tensors which the call changes in place."""
     mutated: list[ast.expr] = dataclasses.field(default_factory=list)
     """Expressions whose tensors or containers are changed in place."""
     draws: Draws = Draws.NEVER
@@ -117,6 +119,12 @@ def is_log_call(facts: Facts, node: ast.AST) -> bool:
     return name.startswith("logging.") or (not name and owner.strip("_").lower() in ("logger", "log"))
 
 
+def is_tensor_data(facts: Facts, node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.Attribute) and node.attr == "data" and facts.value(node.value).may_be(ARRAYS | Kind.INPUT)
+    )
+
+
 def drawing_call(facts: Facts, node: ast.AST) -> str:
     """`"sampler"` or `"dropout"` for a call that draws from torch's generator, else empty."""
     site = facts.calls.get(node)  # type: ignore[call-overload]
@@ -143,6 +151,7 @@ class _Collector:
             self._call(facts.calls[node])
         elif isinstance(node, ast.Attribute):
             found.reads_weights |= facts.value(node).may_be(ARRAYS) and not facts.value(node.value).may_be(ARRAYS)
+            found.mutated += [node.value] if isinstance(node.ctx, ast.Store) and is_tensor_data(facts, node) else []
             self._follow(node)
         elif isinstance(node, ast.Subscript):
             found.risky |= facts.value(node.slice).holds(DATA)
@@ -181,7 +190,8 @@ class _Collector:
             found.obstacles.append("draws from a random generator that is not torch's")
         elif name.startswith(f"{contracts.RUNTIME}."):
             found.risky |= site.operation not in _HARMLESS_HELPERS or "guarded" in site.keywords
-            found.draws = max(found.draws, Draws.ALWAYS * (site.operation in ("draw", "drop")))  # type: ignore[arg-type]
+            found.draws = Draws.ALWAYS if site.operation in ("draw", "drop") else found.draws
+            found.mutated += site.node.args[:1] if site.operation == "set_data" else []
         elif name.startswith(("builtins.", "math.", "numpy.", "operator.", "typing.")):
             found.risky |= any(value.may_be(DATA) for value in site.args) and name.startswith(("math.", "numpy."))
         elif self._follow(site.node) or any(isinstance(target, (Nested, Config)) for target in references):
@@ -211,7 +221,7 @@ class _Collector:
         elif receiver is not None and owner is not None:
             is_container = not receiver.only(ARRAYS | Kind.NONE | Kind.UNBOUND)
             if is_in_place(operation) or (is_container and operation in contracts.CONTAINER_WRITES):
-                found.mutated.append(owner)
+                found.mutated += [] if receiver.only(ARRAYS) and self._makes_new(owner) else [owner]
                 found.risky |= receiver.may_be(UNSURE)
             if operation == "register_buffer" or not receiver.may_be(DATA | UNSURE):
                 return
@@ -221,11 +231,21 @@ class _Collector:
         found.risky |= not any(operation in table for table in (*cheap, contracts.SHAPE_FUNCTIONS))
         found.risky |= any(value.may_be(Kind.RAGGED) for value in site.inputs) or "rounding_mode" in site.keywords
 
+    def _makes_new(self, node: ast.expr) -> bool:
+        site = self.facts.calls.get(node)  # type: ignore[call-overload]
+        if site is None:
+            return isinstance(node, ast.BinOp)
+        if is_in_place(site.operation) and isinstance(site.node.func, ast.Attribute):
+            return self._makes_new(site.node.func.value)
+        makers = contracts.GENTLE | contracts.STEEP | contracts.SAMPLERS | contracts.LIKES
+        return site.operation in makers - contracts.VIEWS and node not in self.facts.callees
+
     def _may_drop(self, modules: list[Any]) -> bool:
         built = getattr(self.program.world, "modules", {})
         if all(getattr(module, "cls", None) in built for module in modules):
             parts = [part for module in modules for own in built[module.cls] for part in own.modules()]
-            return any(getattr(part, "p", 0) or isinstance(getattr(part, "dropout", 0), float) and part.dropout for part in parts)
+            rates = [getattr(part, name, 0) for part in parts for name in ("p", "dropout")]
+            return any(isinstance(rate, (int, float)) and rate for rate in rates)
         names = [getattr(m, "name", None) or getattr(m.cls, "__name__", "") for m in modules]
         known = contracts.DROPOUTS | contracts.MODULE_CONTAINERS | contracts.DROPS_INSIDE
         return any(name.rpartition(".")[2] in known for name in names)
@@ -256,17 +276,31 @@ class _Collector:
             passed[parameters_of(signature)[0].arg] = (
                 getattr(node.func, "value", node.func) if is_method else node.func
             )
-        written = {(ast.unparse(store.owner), store.name) for store in inner.stores if _outlives(facts, store)}
-        for owner, name in written.union(*inner.called_stores.values()):
+        found, changed = self.found, set().union(*inner.called_changes.values())
+        for target in inner.mutated:
+            for token in facts.value(target).storage:
+                if token in passed:
+                    found.mutated.append(passed[token])
+                elif not isinstance(token, str) or "." not in token or facts is self.facts:
+                    continue
+                elif facts.value(target).only(ARRAYS) and _is_module_attribute(facts, token):
+                    changed.add((token.rpartition(".")[0], token.rpartition(".")[2]))
+                else:
+                    found.obstacles.append(f"calls `{unit.source.qualname}`, which changes `{token}` in place")
+        written = {(ast.unparse(store.owner), store.name) for store in inner.stores if _is_module(facts, store.owner)}
+        for owner, name in written.union(changed, *inner.called_stores.values()):
             root, dot, rest = owner.partition(".")
             spelled = ast.unparse(passed[root]) + dot + rest if root in passed else "?"
-            self.found.called_stores.setdefault(node, set()).add((spelled, name))
-        for token in {token for target in inner.mutated for token in facts.value(target).storage}:
-            if token in passed:
-                self.found.mutated.append(passed[token])
-            elif isinstance(token, str) and "." in token and facts is not self.facts:
-                self.found.obstacles.append(f"calls `{unit.source.qualname}`, which changes `{token}` in place")
+            found.called_stores.setdefault(node, set()).add((spelled, name))
+            if (owner, name) in changed:
+                found.called_changes.setdefault(node, set()).add((spelled, name))
 
 
-def _outlives(facts: Facts, store: Store) -> bool:
-    return any(isinstance(target, Instance) and target.is_module for target in facts.value(store.owner).references)
+def _is_module_attribute(facts: Facts, path: str) -> bool:
+    return any(
+        f"{ast.unparse(owner)}.{name}" == path and _is_module(facts, owner) for (_, name), owner in facts.loads.items()
+    )
+
+
+def _is_module(facts: Facts, node: ast.AST) -> bool:
+    return any(isinstance(target, Instance) and target.is_module for target in facts.value(node).references)

@@ -365,7 +365,10 @@ class Evaluator:
             is_key = bool(left.names()) or right.may_be(Kind.CONTAINER) and not left.only(DATA)
             if not is_key and (left.only(DATA) or right.may_be(DATA)):
                 return HOST
-            return Value(Kind.INPUT) if not is_key and right.may_be(Kind.INPUT) else STATIC
+            members = join_all(right.parts()).constants or ()
+            among_numbers = bool(members) and all(type(member) in (int, float) for member in members)
+            is_guess = left.may_be(Kind.INPUT | DATA) if among_numbers else not is_key and right.may_be(Kind.INPUT)
+            return Value(Kind.INPUT) if is_guess else STATIC
         if any(operand.names() or operand.only(Kind.NONE) for operand in operands):
             return STATIC
         return libraries.combined(

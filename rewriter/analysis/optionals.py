@@ -56,11 +56,21 @@ def _as_argument(program: Program, facts: Facts, call: ast.Call, node: ast.AST, 
     name, keyword, position = contracts.ATTENTION
     masks = [*call.args[position : position + 1], *(k.value for k in call.keywords if k.arg == keyword)]
     is_causal = any(k.arg == "is_causal" for k in call.keywords) or len(call.args) > position + 2
-    if facts.external(call.func) == name and node in masks and not is_causal:
+    if facts.external(call.func) == name and node in masks and (not is_causal or decided_causality(facts, call)):
         return "attention mask"
     targets = facts.value(call.func).references
     is_torch = any(isinstance(target, External) and target.name.startswith("torch.") for target in targets)
     return "library argument" if is_name and is_torch else "escapes"
+
+
+def decided_causality(facts: Facts, call: ast.Call) -> dict[str, ast.expr]:
+    """The `causal`, `query` and `key` of attention, where tensor values decide the first and all can be read twice."""
+    given = dict(zip(("query", "key"), call.args, strict=False)) | {k.arg: k.value for k in call.keywords if k.arg}
+    if not {"is_causal", "query", "key"} <= given.keys() or not facts.value(given["is_causal"]).may_be(Kind.HOST):
+        return {}
+    found = {"causal": given["is_causal"], "query": given["query"], "key": given["key"]}
+    calls = [node for part in found.values() for node in ast.walk(part) if isinstance(node, ast.Call)]
+    return found if all(facts.external(node.func).startswith(contracts.RUNTIME) for node in calls) else {}
 
 
 def _above(parents: dict[ast.AST, ast.AST], node: ast.AST) -> list[ast.AST]:

@@ -69,11 +69,21 @@ def unwrapped(value: Any) -> Any:
     return value.value if isinstance(value, Maybe) else value
 
 
-def attention_mask(mask: Any) -> Any:
-    """`mask` for `scaled_dot_product_attention`: where it is `None`, a mask that hides nothing."""
-    if not isinstance(mask, Maybe):
+def attention_mask(mask: Any, *, causal: Any = False, query: Any = None, key: Any = None) -> Any:
+    """`mask` for `scaled_dot_product_attention`: where it is `None`, a mask that hides nothing.
+
+    Where tensor values decide `causal`, which the operation takes only as a bool, the mask does that work too.
+    """
+    if isinstance(mask, Maybe):
+        mask = _picked(mask.present, mask.value, torch.full_like(mask.value, mask.value.dtype == torch.bool))
+    causal = truth(causal)
+    if isinstance(causal, bool):
         return mask
-    return _picked(mask.present, mask.value, torch.full_like(mask.value, mask.value.dtype == torch.bool))
+    rows, columns = [torch.arange(side.shape[-2], device=causal.device) for side in (query, key)]
+    visible = (columns <= rows[:, None]) | opposite(causal)
+    if mask is None:
+        return visible
+    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, float("-inf"))
 
 
 def gated(taken: Any, value: Any) -> Any:
@@ -111,9 +121,9 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         return _merge_tensors(taken, a, b)
     if isinstance(a, StandIn) and type(a) is type(b):
         return type(a)(*_merge(taken, a.parts(), b.parts()))
-    if any([isinstance(side, Operand) and not isinstance(side, Number) for side in (a, b)]):
+    if any([isinstance(side, Operand) and not isinstance(side, Number) for side in (a, b)]):  # noqa: C419
         simpler = [side.operand() if isinstance(side, Operand) else side for side in (a, b)]
-        if all([isinstance(side, _NUMBERS) for side in simpler]):  # A NumPy scalar, and a number.
+        if all([isinstance(side, _NUMBERS) for side in simpler]):  # noqa: C419  (a NumPy scalar, and a number)
             return _merge(taken, simpler[0], simpler[1])
     if isinstance(a, StandIn) or isinstance(b, StandIn):
         return _merge(taken, a.plain() if isinstance(a, StandIn) else a, b.plain() if isinstance(b, StandIn) else b)
@@ -129,7 +139,7 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         return type(a)(**{n: _merge(taken, getattr(a, n), getattr(b, n)) for n in type(a).__dataclass_fields__})
     if not torch.compiler.is_compiling() and isinstance(taken, torch.fx.Proxy):
         return fx_pick(taken, a, b)
-    if callable(a) and callable(b):
+    if not isinstance(a, (dict, list, tuple)) and callable(a) and callable(b):
         return Choice(taken, a, b)
     raise Untraceable(f"tensor values choose between a {type(a).__name__} and a {type(b).__name__} that differ")
 

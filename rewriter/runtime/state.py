@@ -92,8 +92,14 @@ def stateful(*patterns: str, lazy: bool = False) -> Callable[[Callable[..., Any]
 def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable[[], Any]) -> Any:
     attributes, buffers = dict(vars(module)), dict(module._buffers)
     session = _Session({}, {})
+    # The trial run of a lazy module must leave nothing in its submodules' caches either.
+    held = [value for part in (module.modules() if lazy else [module]) for value in vars(part).values()]
+    caches = [(value, dict(value)) for value in held if type(value) is dict]
 
     def reset() -> None:
+        for cache, entries in caches:
+            cache.clear()
+            cache.update(entries)
         vars(module).clear()
         vars(module).update(attributes)
         module._buffers.clear()
@@ -129,13 +135,16 @@ def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: 
     for name, cell in session.cells.items():
         _save(name, cell, getattr(module, name, None))
     for name, start in before.items():
-        _assign(module, name, start)
+        put_attribute(module, name, start)
     return result
 
 
-def _assign(owner: Any, name: str, value: Any) -> None:
+def put_attribute(owner: Any, name: str, value: Any) -> None:
+    """`setattr`, without a module's checks of what may take the place of a buffer or a parameter."""
     if name in getattr(owner, "_buffers", ()):
         owner._buffers[name] = value
+    elif name in getattr(owner, "_parameters", ()):
+        owner._parameters[name] = value
     else:
         setattr(owner, name, value)
 
@@ -207,8 +216,15 @@ def is_unset(module: Any, name: str) -> Any:
     return opposite(cell.present) if cell is not None and value is cell.loaded else value is None
 
 
+def may_be_unset(owner: Any, name: str) -> bool:
+    """Whether the attribute is missing or `None`, or is so in some calls of an exported program."""
+    return _held(owner, name)[1] is not True
+
+
 def snapshot(owner: Any, *names: str) -> dict[str, Any]:
     """The attributes that a branch is about to write, for `commit`."""
+    for name in names:
+        is_unset(owner, name)  # In an exported program, this gives a cell to an attribute that no call has set yet.
     return {name: _held(owner, name) for name in names}
 
 
@@ -226,8 +242,10 @@ def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             dtype = old.dtype if _width(old) > _width(new) else new.dtype
             new, old = new.to(dtype), wide.to(dtype)
         value = old if new is None else new if old is None else select(taken, new, old)
+        if isinstance(value, StandIn) and not isinstance(value, Number):
+            value = value.plain()
         if value is not None:
-            _assign(owner, name, value if isinstance(value, Number) or not isinstance(value, StandIn) else value.plain())
+            put_attribute(owner, name, value)
         if cell is not None and cell.present is not True:
             cell.loaded, cell.present = getattr(owner, name), truth(select(taken, is_set, was_set))
             cell.wide = cell.loaded

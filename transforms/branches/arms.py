@@ -45,13 +45,8 @@ def require_traceable(subject: Subject, at: ast.AST, nodes: Sequence[ast.AST], e
         raise Unlowerable(f"holds code, on line {line}, that cannot be traced", "Fix that line first.")
     if stuck := sorted(unit.source.qualname for unit in effects.units & subject.stuck):
         raise Unlowerable(f"calls `{stuck[0]}`, which cannot be traced", "Fix that function first.")
-    if any(isinstance(node, (ast.Delete, ast.Try)) and node in subject.facts.excluded for node in in_scope(nodes)):
-        if any(
-            isinstance(n, ast.Try) or not isinstance(n.targets[0], ast.Name)
-            for n in in_scope(nodes)
-            if isinstance(n, (ast.Delete, ast.Try))
-        ):
-            raise Unlowerable("deletes an item or catches errors", "Move that statement out of it.")
+    if any(node in subject.facts.excluded and _deletes_or_catches(node) for node in in_scope(nodes)):
+        raise Unlowerable("deletes an item or catches errors", "Move that statement out of it.")
     if effects.risky and is_in_try(subject, at):
         raise Unlowerable("may raise inside a `try`; a graph cannot catch errors", "Test for the error's cause.")
     assigned = set(assigned_names(nodes))
@@ -60,6 +55,12 @@ def require_traceable(subject: Subject, at: ast.AST, nodes: Sequence[ast.AST], e
     scope = subject.scope_of(at)
     if shared := [name for name in assigned if name not in local_names(scope) and not _in_lambda(subject, at)]:
         raise Unlowerable(f"writes the outer variable `{shared[0]}`", "Keep it in a buffer of the module.")
+
+
+def _deletes_or_catches(node: ast.AST) -> bool:
+    if isinstance(node, ast.Delete):
+        return not all(isinstance(target, ast.Name) for target in node.targets)
+    return isinstance(node, ast.Try)
 
 
 def _in_lambda(subject: Subject, node: ast.AST) -> bool:
@@ -189,7 +190,7 @@ def bound_for_certain(subject: Subject, at: ast.AST, name: str) -> list[Change]:
     for outer in (at, *subject.ancestors(at)):
         if outer is scope:
             break
-        block = subject.draft.block_of(outer) if isinstance(outer, ast.stmt) else [outer]
+        block: Sequence[Any] = subject.draft.block_of(outer) if isinstance(outer, ast.stmt) else [outer]
         earlier = [s for s in block[: block.index(outer)] if isinstance(s, ast.Assign)]
         if name in assigned_names(target for statement in earlier for target in statement.targets):
             return []

@@ -74,6 +74,5 @@ def _with_flag(subject: Subject, scope: ast.FunctionDef, branch: ast.stmt) -> Ch
 def _never_falls_out(last: ast.stmt) -> bool:
     if not isinstance(last, (ast.For, ast.While)) or exits_in(last.body, ast.Break):
         return False
-    return getattr(getattr(last, "test", None), "value", None) is True or always_leaves(
-        last.orelse, (ast.Return, ast.Raise)
-    )
+    is_endless = isinstance(last, ast.While) and getattr(last.test, "value", None) is True
+    return is_endless or always_leaves(last.orelse, (ast.Return, ast.Raise))

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.optionals import escaping_optionals, use_of
+from rewriter.analysis.optionals import decided_causality, escaping_optionals, use_of
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Moved, Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -14,6 +14,10 @@ from rewriter.engine.subject import Subject
     fixes=[
         Example("bias = None\nif x.min() < 0:\n    bias = x.abs()\nif bias is not None:\n    x = x + bias\nreturn x"),
         Example("bias = x[0] if x.sum() > 0 else None\nreturn F.linear(x, torch.eye(4), bias)"),
+        Example(
+            "mask = x @ x.T if x.sum() > 0 else None\ncausal = mask is None and len(x) > 1\n"
+            "return F.scaled_dot_product_attention(x, x, x, attn_mask=mask, is_causal=causal)"
+        ),
     ],
     leaves=[Example("bias = x if self.training else None\nreturn x if bias is None else x + bias")],
 )
@@ -28,20 +32,22 @@ def optional_tensor(subject: Subject) -> Outcomes:
         if not value.optional - escaping.keys():
             continue
         use = use_of(subject.program, subject.unit, subject.facts, subject.draft.parents, node)
+        whole = subject.parent(parent) if isinstance(parent, ast.keyword) else parent
         if use == "tested" and value.may_be(Kind.NONE):
-            change = Replace(
-                parent, call("{rt}.is_none" if isinstance(parent.ops[0], ast.Is) else "{rt}.is_some", node)
-            )
+            helper = "{rt}.is_none" if isinstance(parent.ops[0], ast.Is) else "{rt}.is_some"
+            changes = [Replace(parent, call(helper, node))]
         elif use == "present" and not isinstance(parent, ast.AugAssign):
-            change = Replace(node, call("{rt}.unwrapped", node))
+            changes = [Replace(node, call("{rt}.unwrapped", node))]
         elif use == "attention mask":
-            change = Replace(node, call("{rt}.attention_mask", node))
+            causality = decided_causality(subject.facts, whole)
+            changes = [Replace(node, call("{rt}.attention_mask", node, **causality))]
+            if flag := causality.get("causal"):
+                changes.append(Replace(flag, expression("{rt}.truth({flag}) is True", flag=flag)))
         elif use == "library argument":
-            whole = subject.parent(parent) if isinstance(parent, ast.keyword) else parent
             both = expression(
                 "{bare} if {name} is None else {whole}", bare=Moved(whole, {node: "None"}), name=node, whole=whole
             )
-            change = Replace(whole, both)
+            changes = [Replace(whole, both)]
         else:
             continue
-        yield Edit(node, "Tensor values decide whether this is None.", [change])
+        yield Edit(node, "Tensor values decide whether this is None.", changes)

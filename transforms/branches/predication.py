@@ -10,12 +10,13 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
+from rewriter.analysis.aliases import Aliased, mutated_holders, storage_of
 from rewriter.analysis.effects import Draws, Effects, drawing_call
 from rewriter.analysis.facts import Store
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, read_names
 from rewriter.analysis.state import changes_nothing
-from rewriter.analysis.values import ARRAYS, UNSURE, Kind
-from rewriter.engine.code import Change, Moved, Replace, call, expression, literal, statements
+from rewriter.analysis.values import ARRAYS, UNBOUND, UNSURE, Kind
+from rewriter.engine.code import Change, Moved, Replace, call, expression, literal, statements, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import blocks_of
 from rewriter.transforms.branches.arms import (
@@ -30,10 +31,23 @@ from rewriter.transforms.branches.arms import (
 
 
 def needs_predication(subject: Subject, nodes: Sequence[ast.AST], effects: Effects) -> bool:
-    modes = [subject.program.attribute(subject.unit, module, "training") for module in subject.unit.receivers()]
-    is_idle = effects.draws is Draws.IN_TRAINING and modes and all(mode and mode.constants == {False} for mode in modes)
+    is_idle = effects.draws is Draws.IN_TRAINING and _is_evaluating(subject)
     draws = effects.draws and not is_idle and any(drawing_call(subject.facts, node) for node in in_scope(nodes))
     return bool(attribute_writes(subject, effects) or effects.called_stores or draws)
+
+
+def _is_evaluating(subject: Subject) -> bool:
+    modes = [subject.program.attribute(subject.unit, module, "training") for module in subject.unit.receivers()]
+    return bool(modes) and all(mode and mode.constants == {False} for mode in modes)
+
+
+def changes_shared_memory(subject: Subject, node: ast.If, effects: Effects) -> bool:
+    """Whether the arms cannot work on copies as a whole. Statement by statement they still may."""
+    try:
+        mutated_holders(subject.facts, effects.mutated, [*node.body, *node.orelse], variables_at(subject, node))
+    except Aliased:
+        return True
+    return False
 
 
 def predicated(subject: Subject, node: ast.If, results: Sequence[str]) -> list[Change]:
@@ -41,22 +55,18 @@ def predicated(subject: Subject, node: ast.If, results: Sequence[str]) -> list[C
     code = [statements("{taken} = {rt}.truth({test})", taken=taken, test=node.test)]
     preamble: list[Change] = []
     later = Liveness(node.orelse, results).at_start
-    shared = (
-        [n for n in assigned_names(node.body) if n in later],
-        [n for n in assigned_names(node.orelse) if n in results],
-    )
-    for name in dict.fromkeys([*shared[0], *shared[1], *(n for n in assigned_names(node.body) if n in results)]):
+    from_first = [name for name in assigned_names(node.body) if name in {*later, *results}]
+    from_second = [name for name in assigned_names(node.orelse) if name in results]
+    for name in dict.fromkeys([*from_first, *from_second]):
         if name not in variables:
             code.insert(0, statements("{name} = {rt}.UNBOUND", name=name))
         elif variables[name].may_be(Kind.UNBOUND):
             preamble += bound_for_certain(subject, node, name)
-    first = _Arm(subject, taken, preamble).lowered(
-        node.body, [n for n in assigned_names(node.body) if n in {*later, *results}]
-    )
+    first = _Arm(subject, taken, preamble).lowered(node.body, from_first)
     code.append(statements("if {taken} is not False:\n    {body}", taken=taken, body=first))
     if node.orelse:
         other = subject.fresh("not_taken")
-        second = _Arm(subject, other, preamble).lowered(node.orelse, shared[1])
+        second = _Arm(subject, other, preamble).lowered(node.orelse, from_second)
         template = "if {taken} is not True:\n    {other} = {rt}.opposite({taken})\n    {body}"
         code.append(statements(template, taken=taken, other=other, body=second))
     return [*preamble, Replace(node, code)]
@@ -82,15 +92,12 @@ class _Arm:
     def _written(self, body: list[ast.stmt]) -> dict[str, dict[str, Any]]:
         """For each owner, the code that names each attribute."""
         subject, effects = self.subject, self.subject.effects(body)
-        if effects.called_stores and not subject.effects(effects.called_stores).may_run_needlessly:
-            raise Unlowerable("calls code that both writes attributes and may fail", "Return the new values instead.")
         found: dict[str, dict[str, Any]] = {}
         for store in attribute_writes(subject, effects):
             if not changes_nothing(subject.facts, store) or store.name in _plainly_written(body):
                 name = _name_expression(store)
-                found.setdefault(ast.unparse(store.owner), {})[
-                    ast.unparse(name) if isinstance(name, ast.AST) else store.name
-                ] = name
+                key = ast.unparse(name) if isinstance(name, ast.AST) else store.name
+                found.setdefault(ast.unparse(store.owner), {})[key] = name
         for owner, name in sorted(set().union(*effects.called_stores.values())):
             if owner == "?" or "*" in name or not all(part.isidentifier() for part in owner.split(".")):
                 raise Unlowerable("calls code that writes attributes which cannot be named here")
@@ -116,9 +123,11 @@ class _Arm:
             node for node in effects.mutated if not isinstance(node, ast.Attribute) or subject.value(node).only(ARRAYS)
         ]
         opens_up = needs_predication(subject, [statement], effects)
-        if blocks_of(statement) and (opens_up or (effects.may_run_needlessly and not in_place)):
+        if _calls_must_be_skipped(subject, effects) and not blocks_of(statement):
+            replacing[statement] = self._writing_segment(statement, effects)
+        elif blocks_of(statement) and (opens_up or (effects.may_run_needlessly and not in_place)):
             heads = [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
-            if not subject.effects(heads).may_run_needlessly:
+            if not subject.effects(heads).may_run_needlessly or subject.effects(heads).called_changes:
                 raise Unlowerable("writes attributes under a condition that may fail")
             for inner in (inner for block in blocks_of(statement) for inner in block):
                 self._statement(inner, replacing)
@@ -138,13 +147,27 @@ class _Arm:
         is_held = any(isinstance(token, str) and "." in token for token in value.storage)
         return isinstance(node, (ast.Name, ast.Attribute)) and value.may_be(ARRAYS) and is_held
 
-    def _segment(self, statement: ast.stmt, effects: Effects) -> list[Any]:
+    def _writing_segment(self, statement: ast.stmt, effects: Effects) -> list[Any]:
+        """For a statement that calls code which writes attributes, and which must not run needlessly."""
+        written = set().union(*effects.called_stores.values())
+        changed = set().union(*effects.called_changes.values())
+        variables = variables_at(self.subject, statement)
+        shared = {token for name in read_names([statement]) for token in storage_of(variables.get(name, UNBOUND))}
+        if effects.mutated or shared & {f"{owner}.{name}" for owner, name in changed}:
+            raise Unlowerable("changes tensors in place that may share memory", "Return the new values instead.")
+        written |= {(ast.unparse(store.owner), store.name) for store in effects.stores}
+        if any("*" in name for _, name in written):
+            raise Unlowerable("computes the name or the owner of an attribute that it writes")
+        return self._segment(statement, effects, sets=_places(written), changes=_places(changed))
+
+    def _segment(self, statement: ast.stmt, effects: Effects, **attributes: Any) -> list[Any]:
         subject = self.subject
         results = [name for name in assigned_names([statement]) if name in subject.live_after(statement)]
         operands, name = Operands.of(subject, statement, [[statement]], results, effects), subject.fresh("step")
         self.preamble += operands.preamble
         keywords = {"mutates": operands.mutates_keyword(), "draws": draws_keyword(subject, statement, effects)}
-        run = call("{rt}.when", self.taken, name, *operands.passed(), **keywords)
+        helper = "{rt}.when_writing" if attributes else "{rt}.when"
+        run = call(helper, self.taken, name, *operands.passed(), **keywords, **attributes)
         return [operands.function(name, [statement], results or None), assignment(results, run)]
 
     def _expression(self, node: ast.expr, replacing: dict[Any, Any]) -> None:
@@ -163,7 +186,7 @@ class _Arm:
             replacing[node] = call(
                 helper, self.taken, node.func, *arguments, **{k.arg: k.value for k in node.keywords if k.arg}
             )
-        elif effects.draws and isinstance(node, (ast.BinOp, ast.Compare)) and not effects.risky:
+        elif effects.draws and isinstance(node, (ast.BinOp, ast.Compare)) and (not effects.risky or _is_total(node)):
             for child in (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)):
                 self._expression(child, replacing)
                 if (
@@ -182,15 +205,24 @@ class _Arm:
                 replacing[name] = expression("{rt}.gated({taken}, {name})", taken=self.taken, name=name.id)
 
     def _may_carry_gradient(self, name: ast.Name) -> bool:
-        is_inspected = isinstance(self.subject.parent(name), ast.Attribute) and not self.subject.value(
-            self.subject.parent(name)
-        ).may_be(ARRAYS | UNSURE)
-        value = self.subject.value(name)
-        return (
-            isinstance(name.ctx, ast.Load)
-            and not is_inspected
-            and (value.holds(ARRAYS) or (value.may_be(UNSURE) and value.fed))
-        )
+        value, parent = self.subject.value(name), self.subject.parent(name)
+        if isinstance(parent, ast.Attribute) and not self.subject.value(parent).may_be(ARRAYS | UNSURE):
+            return False  # Only its shape or the like is read.
+        return isinstance(name.ctx, ast.Load) and (value.holds(ARRAYS) or (value.may_be(UNSURE) and value.fed))
+
+
+def _calls_must_be_skipped(subject: Subject, effects: Effects) -> bool:
+    """Whether undoing the writes of the code that is called does not make up for having run it."""
+    calls = subject.effects(effects.called_stores)
+    return bool(effects.called_changes or (effects.called_stores and not calls.may_run_needlessly))
+
+
+def _is_total(node: ast.expr) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub, ast.Mult))
+
+
+def _places(attributes: set[tuple[str, str]]) -> Any:
+    return tuple_of([tuple_of([owner, literal(name)]) for owner, name in sorted(attributes)]) if attributes else None
 
 
 def _is_plain_draw(subject: Subject, node: ast.Call) -> bool:

@@ -20,7 +20,7 @@ from rewriter.transforms.branches.arms import (
     variables_at,
 )
 from rewriter.transforms.branches.exits import ends_function, exits_in
-from rewriter.transforms.branches.predication import needs_predication, predicated
+from rewriter.transforms.branches.predication import changes_shared_memory, needs_predication, predicated
 from rewriter.transforms.branches.results import are_plain_tensors, require_same_form
 
 LINEAR = "self.dense = nn.Linear(4, 4)"
@@ -36,6 +36,7 @@ LINEAR = "self.dense = nn.Linear(4, 4)"
             "self.peak = torch.ones(())",
         ),
         Example("y = x * 2\nalias = y\nif x.sum() > 0:\n    y += 1\nreturn y + alias"),
+        Example("y = x * 2\nrow = y[0]\nif x.sum() > 0:\n    row += 1\n    x = x + y\nreturn x + y"),
         Example("if x.sum() > 0:\n    x = F.dropout(x, 0.5, True)\nreturn x + torch.rand_like(x)"),
     ],
     leaves=[
@@ -68,7 +69,7 @@ def _lowered(subject: Subject, node: ast.If) -> list[Change]:
     body = [*node.body, *node.orelse]
     effects = subject.effects(body)
     require_traceable(subject, node, body, effects)
-    _require_equal_growth(subject, node)
+    _require_equal_growth(node)
     returns, in_place = bool(exits_in(body, ast.Return)), needs_predication(subject, body, effects)
     if exits_in(body, ast.Break, ast.Continue) or (returns and (in_place or not ends_function(subject, node))):
         raise Unlowerable("leaves a loop or the function in a way that cannot be restructured")
@@ -76,7 +77,7 @@ def _lowered(subject: Subject, node: ast.If) -> list[Change]:
     pairs = _returned(subject, node) if returns else _assigned(subject, node, results)
     require_same_form(subject, node, pairs, _final_expressions(node))
     _require_copies_do(subject, node, results)
-    if in_place:
+    if in_place or (not returns and changes_shared_memory(subject, node, effects)):
         return predicated(subject, node, results)
     operands = Operands.of(subject, node, arms, results, effects)
     if (picked := _picked(subject, node)) is not None:
@@ -123,29 +124,33 @@ def dispatch(
 
 def is_at_hand(subject: Subject, node: ast.expr) -> bool:
     """Whether evaluating `node` on the side that is not taken is free, and cannot raise."""
+    value = subject.value(node)
     if isinstance(node, ast.Attribute):
-        return (
-            subject.value(node).only(Kind.TENSOR | Kind.STATIC)
-            and subject.value(node.value).only(Kind.STATIC)
-            and isinstance(node.value, ast.Name)
-            and subject.value(node).only(Kind.TENSOR)
-        )
-    return isinstance(node, ast.Constant) or (
-        isinstance(node, ast.Name) and not subject.value(node).may_be(Kind.UNBOUND)
-    )
+        owner = node.value
+        return isinstance(owner, ast.Name) and subject.value(owner).only(Kind.STATIC) and value.only(Kind.TENSOR)
+    return isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and not value.may_be(Kind.UNBOUND))
+
+
+def _lone_assignments(node: ast.If) -> tuple[ast.expr, ast.expr, ast.expr] | None:
+    """Where the branch only assigns one target: that target, and what it holds after each side."""
+    match node.body:
+        case [ast.Assign(targets=[target], value=first)]:
+            match node.orelse:
+                case [ast.Assign(targets=[other], value=second)] if ast.dump(other) == ast.dump(target):
+                    return target, first, second
+                case [] if isinstance(target, ast.Name):
+                    return target, first, target
+    return None
 
 
 def _picked(subject: Subject, node: ast.If) -> Any:
     """`rt.select`, where each side only names a value."""
-    match node.body, node.orelse:
-        case [ast.Assign(targets=[ast.Name() as a], value=first)], [
-            ast.Assign(targets=[ast.Name() as b], value=second)
-        ]:
-            if a.id == b.id and is_at_hand(subject, first) and is_at_hand(subject, second):
-                return assignment([a.id], call("{rt}.select", node.test, first, second))
-        case [ast.Assign(targets=[ast.Name() as a], value=first)], []:
-            if is_at_hand(subject, first) and not variables_at(subject, node).get(a.id, UNBOUND).may_be(Kind.UNBOUND):
-                return assignment([a.id], call("{rt}.select", node.test, first, a.id))
+    match _lone_assignments(node):
+        case (ast.Name(id=name), first, second) if is_at_hand(subject, first):
+            if node.orelse and is_at_hand(subject, second):
+                return assignment([name], call("{rt}.select", node.test, first, second))
+            if not node.orelse and not variables_at(subject, node).get(name, UNBOUND).may_be(Kind.UNBOUND):
+                return assignment([name], call("{rt}.select", node.test, first, name))
     return None
 
 
@@ -172,27 +177,22 @@ def _final_expressions(node: ast.If) -> list[tuple[ast.expr, ast.expr]]:
     match node.body, node.orelse:
         case [ast.Return(value=ast.expr() as first)], [ast.Return(value=ast.expr() as second)]:
             return [(first, second)]
-        case [ast.Assign(targets=[a], value=first)], [ast.Assign(targets=[b], value=second)] if ast.dump(
-            a
-        ) == ast.dump(b):
-            return [(first, second)]
-        case [ast.Assign(targets=[ast.Name() as a], value=first)], []:
-            return [(first, a)]
-    return []
+    lone = _lone_assignments(node)
+    return [lone[1:]] if lone else []
 
 
-def _require_equal_growth(subject: Subject, node: ast.If) -> None:
-    grown = [
-        sorted(
-            ast.unparse(s.value.func.value)
-            for s in arm
-            if isinstance(s, ast.Expr)
-            and isinstance(s.value, ast.Call)
-            and getattr(s.value.func, "attr", "") == "append"
-            if ast.unparse(s.value.func.value) not in assigned_names(arm)
-        )
-        for arm in (node.body, node.orelse)
-    ]
+def _appended_to(arm: list[ast.stmt]) -> list[str]:
+    """The lists from outside `arm` that it grows, once for each `append`."""
+    found = []
+    for statement in arm:
+        match statement:
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr="append"))):
+                found.append(ast.unparse(owner))
+    return sorted(name for name in found if name not in assigned_names(arm))
+
+
+def _require_equal_growth(node: ast.If) -> None:
+    grown = [_appended_to(node.body), _appended_to(node.orelse)]
     if grown[0] != grown[1]:
         name = min(set(grown[0]) ^ set(grown[1]) or grown[0])
         raise Unlowerable(f"decides how long `{name}` is", "Append on both sides, and mask what is not wanted.")

@@ -85,13 +85,13 @@ def _short_circuit(subject: Subject, node: ast.BoolOp) -> Any:
     require_traceable(subject, node, rest, effects)
     wants_value = not _is_only_tested(subject, node)
     is_safe = effects.may_run_needlessly if wants_value else not (effects.risky or effects.draws)
-    later = _chained(word, [Moved(part, explicit_super(subject, [part])) for part in rest])
+    later = chained(word, [Moved(part, explicit_super(subject, [part])) for part in rest])
     keywords = {"guarded": None if is_safe else "True", "value": "True" if wants_value else None}
     lowered = call(helper, node.values[index], expression("lambda: {later}", later=later), **keywords)
-    return _chained(word, [*node.values[:index], lowered])
+    return chained(word, [*node.values[:index], lowered])
 
 
-def _chained(word: str, parts: list[Any]) -> Any:
+def chained(word: str, parts: list[Any]) -> Any:
     slots = {f"part{index}": part for index, part in enumerate(parts)}
     return expression(word.join(f"{{{slot}}}" for slot in slots), **slots)
 

@@ -40,9 +40,8 @@ def _lowered(subject: Subject, node: ast.IfExp) -> Edit:
     arms = [node.body, node.orelse]
     effects, statement = subject.effects(arms), subject.statement_of(node)
     binds = any(isinstance(inner, ast.NamedExpr) for arm in arms for inner in ast.walk(arm))
-    if (binds or effects.writes or needs_predication(subject, arms, effects)) and getattr(
-        statement, "value", None
-    ) is node:
+    is_whole_value = getattr(statement, "value", None) is node
+    if is_whole_value and (binds or effects.writes or needs_predication(subject, arms, effects)):
         body, orelse = (Moved([statement], {node: arm}) for arm in arms)
         spelled_out = statements(
             "if {test}:\n    {body}\nelse:\n    {orelse}", test=node.test, body=body, orelse=orelse

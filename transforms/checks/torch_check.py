@@ -15,7 +15,7 @@ from rewriter.engine.subject import Subject
     leaves=[Example("torch._check(x.shape[0] > 1)\nreturn x + 1")],
 )
 def torch_check(subject: Subject) -> Outcomes:
-    """torch's own `_check` functions on tensor values, which break a graph or stop jax, become `torch._assert_async`."""
+    """torch's `_check` functions on tensor values, which break a graph or stop jax, become `torch._assert_async`."""
     for node in subject.find(ast.Call, guarded=True):
         name = subject.facts.external(node.func)
         position = CHECKS.get(name)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from rewriter.analysis.effects import callee_units
 from rewriter.analysis.liveness import always_leaves
 from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
@@ -19,6 +20,10 @@ NOTE = "Compiled and exported models reject the input with a RuntimeError. ONNX 
     fixes=[
         Example('if x.max() > 100:\n    raise ValueError(f"{x.max()} is too large")\nreturn x + 1'),
         Example('assert not x.isnan().any(), "the input holds NaN"\nreturn x + 1'),
+        Example(
+            'if x.max() > 100:\n    fail("too large")\nreturn x + 1',
+            outside="def fail(message):\n    raise ValueError(message)",
+        ),
     ],
     leaves=[Example('if x.dim() != 2:\n    raise ValueError("expected a matrix")\nreturn x + 1')],
     refuses=[Example("try:\n    assert x.sum() > 0\nexcept AssertionError:\n    x = -x\nreturn x")],
@@ -33,8 +38,10 @@ def value_check(subject: Subject) -> Outcomes:
             continue
         if isinstance(node, ast.Assert):
             must_hold, message = True, node.msg
-        elif (raising := next((arm for arm in (node.body, node.orelse) if only_raises(arm)), None)) is not None:
-            must_hold, message = raising is node.orelse, exits_in(raising, ast.Raise)[-1].exc
+        elif errors := _errors(subject, node.body):
+            must_hold, message = False, errors[-1]
+        elif errors := _errors(subject, node.orelse):
+            must_hold, message = True, errors[-1]
         else:
             continue
         if is_in_try(subject, node):
@@ -46,6 +53,18 @@ def value_check(subject: Subject) -> Outcomes:
                 node.test, must_hold, literal(message_text(message) or f"check failed: {ast.unparse(node.test)}")
             )
             yield Edit(node, REASON, [Replace(node.test, code)], NOTE, prepares=[node.test])
+
+
+def _errors(subject: Subject, arm: list[ast.stmt]) -> list[Any]:
+    """If `arm` never ends but by an error, the exceptions that it raises, or the call that does so."""
+    if only_raises(arm):
+        return [jump.exc for jump in exits_in(arm, ast.Raise)]
+    if not arm or not isinstance(arm[-1], ast.Expr) or exits_in(arm, ast.Return, ast.Break, ast.Continue):
+        return []
+    called = [unit for _, unit in callee_units(subject.program, subject.facts, arm[-1].value)]
+    # An abstract method raises too. Only a live model shows that no subclass has replaced it.
+    is_known = subject.program.world.is_live or isinstance(getattr(arm[-1].value, "func", None), ast.Name)
+    return [arm[-1].value] if is_known and called and all(only_raises(u.source.node.body) for u in called) else []
 
 
 def only_raises(arm: list[ast.stmt]) -> bool:

@@ -5,12 +5,16 @@ from typing import Any
 
 from rewriter.analysis.contracts import NEVER_WHEN_TRACED, TRACERS
 from rewriter.analysis.liveness import always_leaves, in_scope
-from rewriter.engine.code import Change, Moved, Replace, expression
+from rewriter.analysis.values import DATA
+from rewriter.engine.code import Change, Moved, Replace
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.exits import exits_in
+from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.guards.shapes import is_shortcut, only_logs
 
 _COMPILERS = {"compile", "export", "onnx"}
+_TESTING = (ast.If, ast.IfExp, ast.Assert, ast.While)
 
 
 @rule(
@@ -41,20 +45,23 @@ def diverging_guard(subject: Subject) -> Outcomes:
             yield Edit(node, reason, [found[0]], prepares=found[1])
 
 
-def _is_guard(subject: Subject, node: ast.expr, answer: bool) -> bool:
+def is_guard(subject: Subject, node: ast.expr, answer: bool) -> bool:
     """Whether `node` is the model's own test for a compiler, and gives `answer` under it."""
     value = subject.value(node)
     is_ours = any(subject.helper(inner) for inner in ast.walk(node))
     tracers = value.true_under if answer else value.false_under
-    return bool(tracers & _COMPILERS) and not _asks_for_torchscript(subject, node) and not is_ours and not subject.decides(node)
+    if is_ours or subject.decides(node) or _asks_for_torchscript(subject, node):
+        return False
+    return bool(tracers & _COMPILERS)
 
 
 def _asks_for_torchscript(subject: Subject, node: ast.expr) -> bool:
     calls = [subject.facts.external(inner.func) for inner in ast.walk(node) if isinstance(inner, ast.Call)]
+    calls = [name for name in calls if not name.startswith("builtins.")]  # As in `is_tracing() and isinstance(...)`.
     return bool(calls) and NEVER_WHEN_TRACED.issuperset(calls)
 
 
-def _matters(subject: Subject, node: Any) -> bool:
+def matters(subject: Subject, node: Any) -> bool:
     if isinstance(node, ast.IfExp):
         return not any(isinstance(arm, ast.Constant) and arm.value is None for arm in (node.body, node.orelse))
     if isinstance(node, ast.If):
@@ -63,7 +70,7 @@ def _matters(subject: Subject, node: Any) -> bool:
     return True
 
 
-def _hides_values(subject: Subject, node: ast.AST) -> bool:
+def hides_values(subject: Subject, node: ast.AST) -> bool:
     facts = subject.facts
     hidden = [inner for inner in ast.walk(node) if facts.excluded.get(inner, TRACERS) - subject.unit.excluded]
     return any(inner in facts.guarded_tests or inner in facts.tests for inner in hidden)
@@ -76,44 +83,50 @@ def _calls_a_branch(subject: Subject, statement: ast.AST) -> bool:
 
 def _in_condition(subject: Subject, node: ast.If | ast.IfExp) -> tuple[Change, list[ast.AST]] | None:
     test = node.test
-    if not isinstance(test, ast.BoolOp) or not _hides_values(subject, test) or not _matters(subject, node):
+    if not isinstance(test, ast.BoolOp) or not hides_values(subject, test) or not matters(subject, node):
         return None
     is_or = isinstance(test.op, ast.Or)
-    kept = {
-        f"part{i}": part
-        for i, part in enumerate(test.values)
-        if not _is_guard(subject, part, is_or) or _hides_values(subject, part)
-    }
+    kept = [part for part in test.values if not is_guard(subject, part, is_or) or hides_values(subject, part)]
     if len(kept) == len(test.values):
         return None
-    return Replace(test, expression((" or " if is_or else " and ").join(f"{{{slot}}}" for slot in kept), **kept)), [
-        node
-    ]
+    return Replace(test, chained(" or " if is_or else " and ", kept)), [node]
 
 
 def _whole_condition(subject: Subject, node: ast.If) -> tuple[Change, list[ast.AST]] | None:
     block = subject.draft.block_of(node)
     rest = block[block.index(node) + 1 :]
-    if _hides_values(subject, node.test):
+    if hides_values(subject, node.test):
         return None
-    parts = node.test.values if isinstance(getattr(node.test, "op", None), ast.And) else [node.test]  # type: ignore[attr-defined]
-    others = {f"part{i}": part for i, part in enumerate(parts) if not _is_guard(subject, part, False)}
+    test = node.test
+    parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+    others = [part for part in parts if not is_guard(subject, part, False)]
     if len(others) < len(parts):
-        test = expression(" and ".join(f"{{{slot}}}" for slot in others), **others)
-        hidden, change = node.body, Replace(node.test, test) if others else Replace(node, Moved(node.body, {}))
-    elif len(parts) > 1 or not _is_guard(subject, node.test, True):
+        hidden = node.body
+        change = Replace(test, chained(" and ", others)) if others else Replace(node, Moved(node.body, {}))
+    elif len(parts) > 1 or not is_guard(subject, node.test, True):
         return None
     elif node.orelse:
         hidden, change = node.orelse, Replace(node, Moved(node.orelse, {}))
+    elif rest and _answers_blindly(subject, node.body, rest):
+        return Replace([node, rest[0]], Moved(rest[:1], {})), [node, *rest]
     elif rest and _returns_at_once(node.body):
         hidden, change = rest, Replace([node, rest[0]], Moved(rest[:1], {}))
     else:
         return None
     # With code on both sides, tests deep inside loops belong to another way of computing the same thing.
     nodes = [n for s in hidden if not (node.orelse and isinstance(s, (ast.For, ast.While))) for n in in_scope([s])]
-    tests = [n for n in nodes if isinstance(n, (ast.If, ast.IfExp, ast.Assert)) and _hides_values(subject, n.test)]
+    tests = [n for n in nodes if isinstance(n, _TESTING) and hides_values(subject, n.test)]
     calls = not node.orelse and any(_calls_a_branch(subject, inner) for inner in nodes)
-    return (change, [node, *hidden]) if calls or any(_matters(subject, test) for test in tests) else None
+    return (change, [node, *hidden]) if calls or any(matters(subject, test) for test in tests) else None
+
+
+def _answers_blindly(subject: Subject, body: list[ast.stmt], rest: list[ast.stmt]) -> bool:
+    """Whether `body` gives a fixed answer to what `rest` asks of tensor values, and a caller computes by it."""
+    match body:
+        case [ast.Return(value=ast.Constant(value=bool()))] if not is_shortcut(subject, body):
+            answers = [subject.value(jump.value) for jump in exits_in(rest, ast.Return) if jump.value]
+            return any(answer.may_be(DATA) for answer in answers) or any(hides_values(subject, s) for s in rest)
+    return False
 
 
 def _returns_at_once(body: list[ast.stmt]) -> bool:

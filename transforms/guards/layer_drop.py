@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+from typing import Any
 
 from rewriter.analysis.contracts import HOST_RANDOM
 from rewriter.analysis.liveness import assigned_names
@@ -21,7 +22,8 @@ LAYERS = "self.rate = 0.5\nself.layers = nn.ModuleList(nn.Linear(4, 4) for _ in 
             LAYERS,
         ),
         Example(
-            "for layer in self.layers:\n    if torch.rand(()) < self.rate:\n        continue\n    x = layer(x)\nreturn x",
+            "for layer in self.layers:\n    if torch.rand(()) < self.rate:\n        continue\n"
+            "    x = layer(x)\nreturn x",
             LAYERS,
         ),
     ],
@@ -37,7 +39,9 @@ def layer_drop(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Call):
         if subject.facts.external(node.func).startswith(HOST_RANDOM) and not _is_skipped(subject, node):
             own = subject.receiver_name(node)
-            modes = [subject.program.attribute(subject.unit, module, "training") for module in subject.unit.receivers()]
+            modes = [
+                subject.program.attribute(subject.unit, module, "training") for module in subject.unit.receivers()
+            ]
             is_training = any(mode is not None and True in (mode.constants or ()) for mode in modes)
             if own is not None and not is_training and _only_in_training(subject, node, set()):
                 if not _under_training(subject, node):
@@ -74,13 +78,13 @@ def _uniform_draw(subject: Subject, node: ast.expr) -> ast.expr | None:
     sources = [node]
     if isinstance(node, ast.Name):
         sources = [s.value for s in subject.find(ast.Assign) if node.id in assigned_names(s.targets)]
-    is_draw = [
-        isinstance(s, ast.Call)
-        and subject.facts.external(s.func) == "torch.rand"
-        and ast.unparse(s.args) in ("[]", "()", "1")
-        for s in sources
-    ]  # type: ignore[arg-type]
-    return sources[0] if sources and all(is_draw) else None
+    return sources[0] if sources and all(_draws_one_number(subject, source) for source in sources) else None
+
+
+def _draws_one_number(subject: Subject, node: ast.expr) -> bool:
+    if not isinstance(node, ast.Call) or subject.facts.external(node.func) != "torch.rand":
+        return False
+    return [ast.unparse(size) for size in node.args] in (["[]"], ["()"], ["1"])
 
 
 def _asks_training(node: ast.AST) -> bool:
@@ -96,7 +100,7 @@ def _is_skipped(subject: Subject, node: ast.AST) -> bool:
 
 def _under_training(subject: Subject, node: ast.AST) -> bool:
     """Whether `node` is evaluated in training mode only."""
-    chain = [node, *subject.ancestors(node)]
+    chain: list[Any] = [node, *subject.ancestors(node)]
     for inner, outer in zip(chain, chain[1:], strict=False):
         if isinstance(outer, ast.BoolOp) and isinstance(outer.op, ast.And):
             if any(_asks_training(part) for part in outer.values[: outer.values.index(inner)]):

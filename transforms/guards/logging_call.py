@@ -24,16 +24,14 @@ LOGGER = "import logging\nimport warnings\n\nlogger = logging.getLogger(__name__
     leaves=[Example('if not torch.compiler.is_compiling():\n    print("eager")\nreturn x + 1')],
 )
 def logging_call(subject: Subject) -> Outcomes:
-    """Logging, `warnings.warn` and `print` run in eager mode only, and so does a test that only decides whether to log."""
+    """Logging, `warnings.warn` and `print` run in eager mode only, as does a test that only decides on logging."""
     covered: set[ast.AST] = set()
     for node in subject.find(ast.If, ast.Expr):
         if node in covered:
             continue
         if isinstance(node, ast.If):
             reads = subject.decides(node.test) or subject.effects([node.test]).blockers
-            is_idle = not assigned_names([node.test]) or not set(assigned_names([node.test])) & subject.live_after(
-                node
-            )
+            is_idle = not set(assigned_names([node.test])) & subject.live_after(node)
             if reads and is_idle and not subject.effects([node.test]).draws:
                 if not node.orelse and only_logs(subject, node, node.body):
                     covered.update(ast.walk(node))

@@ -62,16 +62,12 @@ def _answers_briefly(subject: Subject, statement: ast.Return | ast.Assign) -> bo
 def callers_skip_work(subject: Subject) -> bool:
     """Whether every known caller uses this function's answer to pick `None` or a flag, and for nothing else."""
     for caller in subject.unit.callers:
-        facts = caller.facts
-        sites = (
-            []
-            if facts is None
-            else [
-                n
-                for n, cs in facts.callees.items()
-                if any(subject.unit.source in [x.source for x in c.function.layers] for c in cs)
-            ]
-        )
+        callees = caller.facts.callees if caller.facts else {}
+        sites = [
+            node
+            for node, called in callees.items()
+            if any(layer.source is subject.unit.source for callee in called for layer in callee.function.layers)
+        ]
         assigned = [s for s in ast.walk(caller.source.node) if isinstance(s, ast.Assign) and s.value in sites]
         names = set(assigned_names(assigned))
         for branch in (node for node in ast.walk(caller.source.node) if isinstance(node, ast.If)):

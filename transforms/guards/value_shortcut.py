@@ -36,8 +36,8 @@ NOTE = (
 def value_shortcut(subject: Subject) -> Outcomes:
     """A shortcut that tests tensor values, such as dropping a mask of all ones, is left to eager mode.
 
-    Where the code already skips the test under torch.compile, that guard is widened to every tracer. Where it does not,
-    and the `None` that the shortcut gives reaches code which cannot be rewritten, taking the general path is unsafe.
+    Where the code already skips the test under torch.compile, that guard is widened to every tracer. Where it does
+    not, and the shortcut's `None` reaches code which cannot be rewritten, taking the general path is unsafe.
     """
     if unequal := [n for n in subject.facts.guarded_tests if subject.place(n) in subject.program.evidence.diverging]:
         reason = "A tracer skips this test of tensor values, and on the example inputs that changes the outputs."
@@ -53,9 +53,8 @@ def value_shortcut(subject: Subject) -> Outcomes:
     for node in subject.find(ast.If, ast.IfExp):
         if subject.decides(node.test) and subject.place(node) in escaping_optionals(subject.program):
             last = node.body[-1] if isinstance(node, ast.If) else node.body
-            gives_none = subject.value(getattr(last, "value", last) if isinstance(last, ast.stmt) else last).only(
-                Kind.NONE
-            )
+            answer = getattr(last, "value", last) if isinstance(last, ast.stmt) else last
+            gives_none = subject.value(answer).only(Kind.NONE)
             test = eager_only(node.test) if gives_none else expression("{rt}.is_tracing() or {test}", test=node.test)
             reason = "Tensor values decide whether a value is None."
             yield Edit(

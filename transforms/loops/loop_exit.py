@@ -25,7 +25,8 @@ LAYERS = "self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
     ],
     leaves=[
         Example(
-            "for index, layer in enumerate(self.layers):\n    if index == 2:\n        break\n    x = layer(x)\nreturn x",
+            "for index, layer in enumerate(self.layers):\n    if index == 2:\n        break\n"
+            "    x = layer(x)\nreturn x",
             LAYERS,
         )
     ],
@@ -33,8 +34,8 @@ LAYERS = "self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
 def loop_exit(subject: Subject) -> Outcomes:
     """A `break` or `continue` that tensor values decide becomes a flag, and the code it skips becomes a branch.
 
-    Eager mode still leaves the loop. A traced `for` loop is unrolled to its full length, and each later step is skipped
-    by `torch.cond`.
+    Eager mode still leaves the loop. A traced `for` loop is unrolled to its full length, and each later step is
+    skipped by `torch.cond`.
     """
     for loop in subject.find(ast.For, ast.While):
         jumps = [jump for jump in exits_in(loop.body, ast.Break, ast.Continue) if jump in subject.facts.excluded]
@@ -44,14 +45,16 @@ def loop_exit(subject: Subject) -> Outcomes:
         if not branches:
             continue
         reason = "Tensor values decide how this loop goes on."
-        if isinstance(loop, ast.For) and subject.facts.external(getattr(loop.iter, "func", loop.iter)).startswith(
-            "itertools.c"
-        ):
+        if isinstance(loop, ast.For) and _is_endless(subject, loop.iter):
             yield Refusal(branches[0], f"{reason} It has no last step to unroll to.", "Write it as a `while` loop.")
         elif exits_in(loop.body, ast.Continue):
             yield Edit(branches[0], reason, [Replace(loop.body, _without_continue(subject, loop))], prepares=[loop])
         else:
             yield Edit(branches[0], reason, [Replace(loop, _without_break(subject, loop))], prepares=[loop])
+
+
+def _is_endless(subject: Subject, items: ast.expr) -> bool:
+    return subject.facts.external(getattr(items, "func", items)) in ("itertools.count", "itertools.cycle")
 
 
 def _without_continue(subject: Subject, loop: ast.For | ast.While) -> list[Any]:

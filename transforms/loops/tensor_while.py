@@ -48,13 +48,12 @@ def _lowered(subject: Subject, loop: ast.While) -> list[Change]:
         raise Unlowerable("has an exit or an assignment that cannot be restructured")
     if attribute_writes(subject, effects) or effects.called_stores:
         raise Unlowerable("writes attributes", "Keep the value in a variable, and store it after the loop.")
-    if grown := [
-        target for target in effects.mutated if getattr(subject.parent(target), "attr", "") in ("append", "extend")
-    ]:
-        if ast.unparse(grown[0]) not in assigned_names(loop.body):
-            raise Unlowerable(
-                f"decides how long `{ast.unparse(grown[0])}` is", "Write into a tensor of the largest size."
-            )
+    for target in effects.mutated:
+        name = ast.unparse(target)
+        if getattr(subject.parent(target), "attr", "") in ("append", "extend") and name not in assigned_names(
+            loop.body
+        ):
+            raise Unlowerable(f"decides how long `{name}` is", "Write into a tensor of the largest size.")
     later = Liveness(loop.orelse, subject.live_after(loop)).at_start
     live = Liveness(loop.body).at_start | later | set(read_names([loop.test]))
     results = [name for name in assigned_names(loop.body) if name in live]

@@ -35,7 +35,7 @@ BLOCKS = ("export", "onnx", "jax")
 def forward_state(subject: Subject) -> Outcomes:
     """Attributes that `forward` writes for the next call are kept by an exported program too.
 
-    torch.export silently drops such writes. The method gets a decorator that, during export alone, keeps each attribute
+    torch.export silently drops such writes. The method gets a decorator that, during export only, keeps each attribute
     in a buffer. ONNX and jax keep no state: each of their calls starts from the state at the time of tracing, and the
     module is left as it was.
     """

@@ -1,0 +1,109 @@
+"""Writes to a module's attributes and tensors from inside a branch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+from rewriter.runtime.branches import when, written_back
+from rewriter.runtime.control import Arm
+from rewriter.runtime.fx.recording import fx_is_proxy
+from rewriter.runtime.selection import select
+from rewriter.runtime.state import may_be_unset, put_attribute
+from rewriter.runtime.structure import Untraceable
+from rewriter.runtime.tracers import under_jax
+
+Attribute = tuple[Any, str]
+
+
+def when_writing(
+    taken: Any,
+    arm: Arm,
+    operands: Sequence[Any] = (),
+    *,
+    sets: Sequence[Attribute],
+    changes: Sequence[Attribute] = (),
+    draws: bool = False,
+) -> Any:
+    """Like `when`, for an arm that writes the attributes `sets`, and those among `changes` in place.
+
+    The arm works on copies and leaves the attributes as it found them. Their new values come out as its results.
+    """
+    if isinstance(taken, bool):
+        return arm(*operands)
+    if fx_is_proxy(taken):
+        raise Untraceable("torch.fx would run this branch always, and it writes attributes")
+    for owner, name in sets:
+        if may_be_unset(owner, name):
+            raise Untraceable(f"tensor values decide whether `{name}` is set, which a graph cannot keep on the module")
+    before = [getattr(owner, name) for owner, name in sets]
+    in_place = [_is_among(attribute, changes) for attribute in sets]
+
+    def run(*operands: Any) -> tuple[Any, list[Any]]:
+        copies = [value.detach().clone() if copy else value for value, copy in zip(before, in_place, strict=True)]
+        _put_all(sets, copies)
+        result = arm(*operands)
+        after = [getattr(owner, name) for owner, name in sets]
+        _put_all(sets, before)
+        return result, after
+
+    def permitted(*operands: Any) -> Any:
+        return _disable_side_effect_safety_checks_for_current_subtracer(run, *operands)
+
+    result, after = _unobserved(lambda: when(taken, permitted, operands, draws=draws))
+    for (owner, name), old, new, copy in zip(sets, before, after, in_place, strict=True):
+        if copy:
+            written_back((None, [select(taken, new, old.detach())]), [old], [0])
+        else:
+            put_attribute(owner, name, new)  # `commit` takes this back where the branch is not taken.
+    return result
+
+
+def _unobserved(call: Callable[[], Any]) -> Any:
+    """torch.export watches buffer assignments through a hook that cannot run inside an arm. An arm undoes its own."""
+    if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+        return call()
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    saved = dict(hooks)
+    for key in [key for key, hook in saved.items() if getattr(hook, "__module__", "").startswith("torch.")]:
+        del hooks[key]
+    try:
+        return call()
+    finally:
+        hooks.clear()
+        hooks.update(saved)
+
+
+def _is_among(attribute: Attribute, others: Sequence[Attribute]) -> bool:
+    for owner, name in others:
+        if name == attribute[1] and owner is attribute[0]:
+            return isinstance(getattr(owner, name), torch.Tensor)
+    return False
+
+
+def _put_all(attributes: Sequence[Attribute], values: Sequence[Any]) -> None:
+    for (owner, name), value in zip(attributes, values, strict=True):
+        put_attribute(owner, name, value)
+
+
+def _loses_data(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and (torch.compiler.is_compiling() or under_jax())
+
+
+def data_of(tensor: Any) -> Any:
+    """`tensor.data`."""
+    return tensor.detach() if _loses_data(tensor) else tensor.data
+
+
+def set_data(tensor: Any, value: Any) -> None:
+    """`tensor.data = value`."""
+    if not _loses_data(tensor):
+        tensor.data = value
+    elif tensor.shape != value.shape or tensor.dtype != value.dtype:
+        raise Untraceable("an assignment to `.data` changes the shape or the dtype of a tensor")
+    else:
+        with torch.no_grad():
+            tensor.copy_(value)

@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from rewriter.analysis.liveness import assigned_names
+from rewriter.engine.code import Moved, Replace, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+
+REASON = "A test of tensor values also assigns a variable."
+
+
+@rule(
+    Stage.GUARD,
+    fixes=[
+        Example("if x.sum() > 0 and (peak := x.max()) > 1:\n    x = x / peak\nreturn x"),
+        Example("if x.sum() < 0 or not (peak := x.max()) > 1:\n    return x\nreturn x / peak"),
+        Example("while (peak := x.abs().max()) > 1:\n    x = x / 2\nreturn x + peak"),
+    ],
+    leaves=[Example("if x.dim() > 1 and (rows := len(x)) > 1:\n    x = x / rows\nreturn x")],
+)
+def walrus_test(subject: Subject) -> Outcomes:
+    """A `:=` in a later operand of `and` or `or`, or in the test of a `while`, moves into an `if` of its own.
+
+    The lowered forms of those tests are functions, from which the variable would not get out.
+    """
+    for node in subject.find(ast.If, ast.While):
+        if not subject.decides(node.test) or not assigned_names([node.test]):
+            continue
+        if isinstance(node, ast.While) and not node.orelse:
+            template = "while True:\n    if not {test}:\n        break\n    {body}"
+            code: Any = statements(template, test=node.test, body=Moved(node.body, {}))
+        elif isinstance(node, ast.If) and _binds_late(subject, node.test):
+            flag = subject.fresh("met")
+            template = "if {flag}:\n    {body}" + "\nelse:\n    {orelse}" * bool(node.orelse)
+            branch = statements(template, flag=flag, body=Moved(node.body, {}), orelse=Moved(node.orelse, {}))
+            code = [*_into_flag(node.test, flag), branch]
+        else:
+            continue
+        yield Edit(node, REASON, [Replace(node, code)], prepares=[node.test])
+
+
+def _binds_late(subject: Subject, test: ast.expr) -> bool:
+    """Whether tensor values decide that a `:=` in `test` runs."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _binds_late(subject, test.operand)
+    parts = test.values if isinstance(test, ast.BoolOp) else []
+    return any(
+        _binds_late(subject, part) or (subject.decides(part) and assigned_names(parts[index + 1 :]))
+        for index, part in enumerate(parts)
+    )
+
+
+def _into_flag(test: ast.expr, flag: str, holds: bool = True) -> list[Any]:
+    """Statements that set `flag` to `holds` where `test` is true, and to the opposite elsewhere."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _into_flag(test.operand, flag, not holds)
+    if not isinstance(test, ast.BoolOp) or not assigned_names([test]):
+        template = "{flag} = {yes} if {test} else {no}"
+        return [statements(template, flag=flag, test=test, yes=str(holds), no=str(not holds))]
+    goes_on = "if {flag}:" if isinstance(test.op, ast.And) == holds else "if not {flag}:"
+    code = _into_flag(test.values[0], flag, holds)
+    for part in test.values[1:]:
+        code.append(statements(goes_on + "\n    {body}", flag=flag, body=_into_flag(part, flag, holds)))
+    return code
