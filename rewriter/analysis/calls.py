@@ -191,7 +191,7 @@ class CallEvaluator(Evaluator):
             return self._reflection(operation, site)
         if operation == "isinstance" and len(nodes) == 2:
             guard = contracts.GUARD_TYPES.get(getattr(nodes[1], "attr", getattr(nodes[1], "id", "")))
-            return STATIC.but(true_under=guard or frozenset())
+            return STATIC if guard is None else STATIC.but(true_under=guard, false_under=contracts.EAGER)
         if operation == "len":
             return SHAPE if first.may_be(ARRAYS | UNSURE) else STATIC
         if operation == "sorted" and "key" in site.keywords:

@@ -10,6 +10,7 @@ def words(text: str) -> frozenset[str]:
 
 
 TRACERS = words("compile export onnx jax fx")
+EAGER = words("eager")
 DEFAULT_TRACERS = ("compile", "export", "onnx", "jax")
 RUNTIME = "rewriter.runtime"
 

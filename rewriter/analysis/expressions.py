@@ -147,7 +147,11 @@ class Evaluator:
         known = value.known_truth() if self.program.world.is_live or isinstance(node, ast.Constant) else None
         decided = self.path.decided or self.decides(node, value)
         true, false = (
-            Path(self._narrowed(node, side, self.path.variables), self.path.excluded | kept_away, decided)
+            Path(
+                self._narrowed(node, side, self.path.variables),
+                self.path.excluded | kept_away - contracts.EAGER,
+                decided,
+            )
             for side, kept_away in ((True, value.false_under), (False, value.true_under))
         )
         return None if known is False else true, None if known is True else false
@@ -329,7 +333,8 @@ class Evaluator:
             return constant(*(a + b for a in left.names() for b in right.names()))
         result = libraries.combined(left, right)
         if isinstance(op, ast.BitOr) and left.true_under | right.true_under:
-            return STATIC.but(true_under=left.true_under | right.true_under)
+            true_under, false_under = left.true_under | right.true_under, left.false_under & right.false_under
+            return STATIC.but(true_under=true_under, false_under=false_under)
         return result
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:

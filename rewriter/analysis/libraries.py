@@ -63,9 +63,9 @@ def is_in_place(operation: str) -> bool:
 def external_result(call: CallSite) -> Value:
     name, operation = call.name, call.operation
     if name in contracts.GUARDS:
-        return STATIC.but(true_under=contracts.GUARDS[name])
+        return STATIC.but(true_under=contracts.GUARDS[name], false_under=contracts.EAGER)
     if name in contracts.NEVER_WHEN_TRACED:
-        return STATIC.but(false_under=contracts.TRACERS)
+        return STATIC.but(false_under=contracts.TRACERS | contracts.EAGER)
     if operation in contracts.LOGGER_FACTORIES:
         return reference(External(contracts.LOGGER))
     if name.startswith(contracts.STATIC_PREFIXES):

@@ -91,7 +91,7 @@ class Value(NamedTuple):
     storage: frozenset[Any] = frozenset()
     """Tokens for the memory that it may share: a parameter's name, an attribute's path, or the node that made it."""
     true_under: frozenset[str] = frozenset()
-    """The tracers under which it is true, for the result of a test such as `is_compiling()`."""
+    """The tracers under which it is true, for a test such as `is_compiling()`. `"eager"` stands for no tracer."""
     false_under: frozenset[str] = frozenset()
     optional: frozenset[Place] = frozenset()
     """The branches on tensor values that decide whether it is `None`."""
@@ -191,11 +191,21 @@ def join(a: Value, b: Value) -> Value:
         element,
         a.fed or b.fed,
         a.storage | b.storage,
-        a.true_under | b.true_under,
-        a.false_under | b.false_under,
+        _either_under(a, b, a.true_under, b.true_under, True),
+        _either_under(a, b, a.false_under, b.false_under, False),
         a.optional | b.optional,
         a.marks | b.marks if b.marks else a.marks,
     )
+
+
+def _either_under(a: Value, b: Value, first: frozenset[str], second: frozenset[str], truth: bool) -> frozenset[str]:
+    """A guard on one path counts as a guard. What it answers in eager mode is known only if both paths agree."""
+    found = first | second
+    if "eager" in found and not all(
+        "eager" in own or v.known_truth() is truth for v, own in ((a, first), (b, second))
+    ):
+        return found - {"eager"}
+    return found
 
 
 def join_all(values: Iterable[Value]) -> Value:

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from rewriter.analysis.contracts import NEVER_WHEN_TRACED, TRACERS
+from rewriter.analysis.contracts import EAGER, TRACERS
 from rewriter.analysis.liveness import always_leaves, in_scope
 from rewriter.analysis.values import DATA
 from rewriter.engine.code import Change, Moved, Replace
@@ -30,7 +30,15 @@ _TESTING = (ast.If, ast.IfExp, ast.Assert, ast.While)
             outside="def tamed(x):\n    return x / 2 if x.max() > 2 else x",
         ),
     ],
-    leaves=[Example("if not torch.compiler.is_compiling() and x.shape[0] > 100:\n    x = x.contiguous()\nreturn x")],
+    leaves=[
+        Example("if torch.jit.is_tracing() and x.min() < 0:\n    x = x - x.min()\nreturn x"),
+        Example(
+            "eagerly = self.shifts and not torch.compiler.is_compiling()\n"
+            "if eagerly and x.min() < 0:\n    x = x - x.min()\nreturn x",
+            "self.shifts = False",
+        ),
+        Example("if not torch.compiler.is_compiling() and x.shape[0] > 100:\n    x = x.contiguous()\nreturn x"),
+    ],
 )
 def diverging_guard(subject: Subject) -> Outcomes:
     """A guard such as `not is_compiling()` is removed where it makes a traced model compute something else.
@@ -49,16 +57,9 @@ def is_guard(subject: Subject, node: ast.expr, answer: bool) -> bool:
     """Whether `node` is the model's own test for a compiler, and gives `answer` under it."""
     value = subject.value(node)
     is_ours = any(subject.helper(inner) for inner in ast.walk(node))
-    tracers = value.true_under if answer else value.false_under
-    if is_ours or subject.decides(node) or _asks_for_torchscript(subject, node):
-        return False
-    return bool(tracers & _COMPILERS)
-
-
-def _asks_for_torchscript(subject: Subject, node: ast.expr) -> bool:
-    calls = [subject.facts.external(inner.func) for inner in ast.walk(node) if isinstance(inner, ast.Call)]
-    calls = [name for name in calls if not name.startswith("builtins.")]  # As in `is_tracing() and isinstance(...)`.
-    return bool(calls) and NEVER_WHEN_TRACED.issuperset(calls)
+    tracers, others = (value.true_under, value.false_under) if answer else (value.false_under, value.true_under)
+    # Removing it leaves eager mode as it is only if it is certain to give the other answer there.
+    return bool(tracers & _COMPILERS) and EAGER <= others and not is_ours and not subject.decides(node)
 
 
 def matters(subject: Subject, node: Any) -> bool:
