@@ -42,27 +42,30 @@ def timed(label, arguments, **environment):
     return done.stdout
 
 
-def diagnostics(args):
-    text = args.saved.read_text() if args.saved else timed("scan", [*SCAN, *FILES])
+def diagnostics(args, files=FILES):
+    text = args.saved.read_text() if args.saved else timed("scan", [*SCAN, *files])
     rows = json.loads(text)["diagnostics"]
     return [row | {"place": f"{Path(row['path']).name}:{row['line']}"} for row in rows]
 
 
 def speed(args):
-    print(f"{len(FILES)} files, {sum(Path(file).read_bytes().count(10) for file in FILES):,} lines")
+    files = FILES[:: args.every]
+    print(f"{len(files)} files, {sum(Path(file).read_bytes().count(10) for file in files):,} lines")
     with tempfile.TemporaryDirectory() as folder:
-        text = timed("scan, empty cache", [*SCAN, *FILES], REWRITER_CACHE_DIR=folder)
-        timed("scan, full cache", [*SCAN, *FILES], REWRITER_CACHE_DIR=folder)
+        text = timed("scan, empty cache", [*SCAN, *files], REWRITER_CACHE_DIR=folder)
+        timed("scan, full cache", [*SCAN, *files], REWRITER_CACHE_DIR=folder)
     if args.saved:
         args.saved.write_text(text)
-    timed("libcst parse and visit", ["-c", LIBCST, *FILES])
+    timed("libcst parse and visit", ["-c", LIBCST, *files])
 
 
 def recall(args):
     verdicts = [row.get(tracer, "") for row in json.loads(args.baseline.read_text()).values() for tracer in TRACERS]
     places = {words[1]: verdict for verdict in verdicts if (words := verdict.split())[:1] == ["fail"]}
     blamed = {place: verdict for place, verdict in places.items() if ".py:" in place}
-    found = {row["place"] for row in diagnostics(args)}
+    names = {place.partition(":")[0] for place in blamed}
+    files = [str(path) for path in sorted(PACKAGE.glob("models/**/modeling_*.py")) if path.name in names]
+    found = {row["place"] for row in diagnostics(args, files)}
     for place in sorted(set(blamed) - found):
         print("missed:", blamed[place][5:120])
     print(f"{len(found & set(blamed))} of {len(blamed)} blamed lines")
@@ -93,6 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("measure", choices=measures)
     parser.add_argument("baseline", nargs="?", type=Path)
     parser.add_argument("--saved", type=Path, help="the scan's JSON: `speed` writes it, and the others read it")
+    parser.add_argument("--every", type=int, default=1, help="for `speed`: take every Nth file")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--context", type=int, default=6, help="lines to show above each sampled finding")
     arguments = parser.parse_args()

@@ -57,9 +57,15 @@ def _walk(top: str, errors: list[str]) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if _holds_source(Path(folder, name)))
         files = [os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")]
         # A modular file is a recipe. The code that runs is in the files that are generated from it.
-        has_recipes = any(name.startswith("modular_") for name in names)
-        recipes = {modular_source(file) for file in files} if has_recipes else set()
-        yield from (file for file in files if os.path.isfile(file) and Path(file) not in recipes)
+        recipes = {file for file in files if _is_recipe(file, files)}
+        yield from (file for file in files if file not in recipes and os.path.isfile(file))
+
+
+def _is_recipe(file: str, beside: list[str]) -> bool:
+    if not (name := os.path.basename(file)).startswith("modular_"):
+        return False
+    likely_first = sorted(beside, key=lambda other: not os.path.basename(other).startswith("modeling_"))
+    return any(name in _GENERATED.findall(_text_of(other, 2000)) for other in likely_first)
 
 
 def _holds_source(folder: Path) -> bool:
