@@ -33,7 +33,7 @@ def register_caches() -> None:
             torch.fx._pytree.register_pytree_flatten_spec(cls, _flatten_like)
 
 
-def _family(cls: type) -> Iterator[type]:
+def _family(cls: Any) -> Iterator[type]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _family(subclass)
