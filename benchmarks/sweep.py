@@ -55,7 +55,7 @@ def import_fault(path, text, folder):
             earlier or importlib.import_module(name)
         except Exception:
             return None  # The original needs a package that is not installed.
-        return f"import: {type(error).__name__}: {error}"
+        return f"import: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 def main():

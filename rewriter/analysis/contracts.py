@@ -114,12 +114,14 @@ SAMPLERS = words(
 )
 DROPOUTS = words("dropout dropout1d dropout2d dropout3d Dropout Dropout1d Dropout2d Dropout3d")
 DROPS_INSIDE = words("MultiheadAttention TransformerEncoderLayer TransformerDecoderLayer LSTM GRU RNN RReLU")
+SCRIPTERS = words("torch.jit.script torch.jit.script_method torch.jit.script_if_tracing")
 IN_PLACE_UNDER_JAX = words("type_as")
 RECURRENT_LAYERS = words("LSTM GRU RNN")
 CONVERSIONS = words("to float half bfloat16 double")
 RESAMPLERS = words("torch.nn.functional.interpolate")
 PASS_THROUGH = DROPOUTS | words("Identity")
 STATEFUL_IN_TRAINING = words("BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm")
+RUNNING_STATISTICS = words("running_mean running_var num_batches_tracked")
 # Methods that say that their receiver is a tensor, whatever else is known of it.
 TENSOR_METHODS = (
     GENTLE | STEEP | words("item tolist numpy nonzero gather topk argsort bincount unique median")

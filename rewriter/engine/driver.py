@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator
 
 from rewriter.analysis.certainty import Certainty
+from rewriter.analysis.contracts import SCRIPTERS
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program, Unit
 from rewriter.engine.draft import Draft, Splice
@@ -111,6 +112,8 @@ class _Run:
                 )
             ] * bool(unit.failure)
             return Outcome(unit, self.original, unit.facts, tuple(failures))
+        if _is_scripted(unit):
+            return Outcome(unit, self.original, unit.facts, tuple(self.survey()))
         self.program.use_runtime_as(self.runtime)
         try:
             while (outcome := self._attempt(unit.facts)) is None:
@@ -148,7 +151,11 @@ class _Run:
                 finding = self._finding(subject, rule, answer, status)
                 if self.options.tracers.intersection(finding.blocks):
                     by_line.setdefault(finding.line, finding)
-        return [finding for line, finding in sorted(by_line.items()) if line not in self.skipped]
+        found = [finding for line, finding in sorted(by_line.items()) if line not in self.skipped]
+        if found and _is_scripted(self.unit):
+            advice = "TorchScript compiles this function, and cannot call the helpers. Remove its decorator."
+            return [dataclasses.replace(finding, status="refused", advice=advice, note="") for finding in found]
+        return found
 
     def _failure(self, reason: str, advice: str) -> Finding:
         source = self.unit.source
@@ -260,6 +267,20 @@ class _Run:
         ]
         added = ["@@ at the end of __init__ @@", *(f"+{line}" for text in setup for line in text.split("\n"))]
         return "\n".join([*(shifted or [f"--- {path}", f"+++ {path}"]), *(added if setup else [])]) + "\n"
+
+
+def _is_scripted(unit: Unit) -> bool:
+    """Whether TorchScript compiles the function on import: for its own decorator, or for that of a caller."""
+    seen, pending = {unit}, [unit]
+    while pending:
+        source = (current := pending.pop()).source
+        for decorator in source.node.decorator_list:
+            first, dot, rest = ast.unparse(decorator).partition(".")
+            if source.module.imports.get(first, first) + dot + rest in SCRIPTERS:
+                return True
+        pending += [caller for caller in current.callers if caller not in seen]
+        seen.update(current.callers)
+    return False
 
 
 def _skipped_lines(draft: Draft) -> set[int]:

@@ -147,3 +147,9 @@ def test_a_regression_or_other_numbers_fail_the_check(before, after):
 
     assert not Results("Model", {"export": before}, {"export": after}).ok
     assert Results("Model", {"export": "fails: error"}, {"export": "ok"}).ok
+
+
+def test_code_that_torchscript_compiles_is_refused(patched):
+    helpers = "\n\ndef head(x: torch.Tensor):\n    return x[x > 0]\n\n\n@jit.script\ndef f(x):\n    return head(x)\n"
+    result = patched({"m.py": model("return f(x).sum()", header=f"{HEADER}from torch import jit\n{helpers}")}, "m.py")
+    assert result[:2] == (1, "") and "TorchScript compiles this function" in result.err
