@@ -1,7 +1,11 @@
 """Small models of every kind of blocker, rewritten at load time without example inputs."""
 
 import copy
+import os
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,3 +53,13 @@ def test_unfixable_case_is_refused_and_runs_as_before(name):
     assert refusals and all(r.path == case.__file__ and r.line and r.reason and r.advice for r in refusals)
     for call in case.calls():
         torch.testing.assert_close(model(*call), original(*call), rtol=0, atol=0)
+
+
+def test_branches_loops_and_state_run_under_jax():
+    names = ["if_else_gate", "for_break_early_exit", "while_fixed_point", "mask_all_ones_none", "lazy_calibration"]
+    script = Path(__file__).parent / "support" / "under_jax.py"
+    paths = os.pathsep.join([str(script.parents[1]), *sys.path])
+    done = subprocess.run(
+        [sys.executable, "-P", script, *names], capture_output=True, text=True, env=os.environ | {"PYTHONPATH": paths}
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
