@@ -207,6 +207,9 @@ class _Collector:
         modules = [r for r in references if isinstance(r, Instance) or (isinstance(r, External) and r.built)]
         if modules:
             found.risky = found.reads_weights = True
+            if isinstance(site.node.func, ast.Attribute) and self._track_statistics(modules):
+                changed = {(ast.unparse(site.node.func), name) for name in contracts.RUNNING_STATISTICS}
+                found.called_stores[site.node], found.called_changes[site.node] = changed, changed
             found.draws = max(found.draws, Draws.IN_TRAINING if self._may_drop(modules) else Draws.NEVER)
             return
         if kind := drawing_call(self.facts, site.node):
@@ -239,6 +242,14 @@ class _Collector:
             return self._makes_new(site.node.func.value)
         makers = contracts.GENTLE | contracts.STEEP | contracts.SAMPLERS | contracts.LIKES
         return site.operation in makers - contracts.VIEWS and node not in self.facts.callees
+
+    def _track_statistics(self, modules: list[Any]) -> bool:
+        """Whether they are batch norms in training mode, whose calls change their buffers."""
+        built = getattr(self.program.world, "modules", {})
+        classes = [getattr(module, "cls", None) for module in modules]
+        if not all(cls in built and getattr(cls, "__name__", "") in contracts.STATEFUL_IN_TRAINING for cls in classes):
+            return False
+        return all(own.training and own.track_running_stats for cls in classes for own in built[cls])
 
     def _may_drop(self, modules: list[Any]) -> bool:
         built = getattr(self.program.world, "modules", {})

@@ -96,7 +96,9 @@ def _arrived(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
 
 
 def _unaliased(operands: Sequence[Any]) -> Sequence[Any]:
-    if len([item for item in operands if isinstance(item, torch.Tensor)]) < 2:
+    """`torch.cond` rejects operands that share memory, and those that it keeps for backward must not change."""
+    is_kept = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    if not is_kept and len([item for item in operands if isinstance(item, torch.Tensor)]) < 2:
         return operands
     return [item.clone() if isinstance(item, torch.Tensor) else item for item in operands]
 

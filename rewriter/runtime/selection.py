@@ -16,6 +16,7 @@ from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable
 from rewriter.runtime.tracers import under_jax
 
 _NUMBERS = (bool, int, float, torch.SymInt, Number)
+_NARROWED_BY_JAX = {torch.int64: torch.int32, torch.float64: torch.float32}
 
 
 class Maybe(StandIn):
@@ -164,6 +165,8 @@ def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.
 def _merge_tensors(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if a is b:
         return a
+    if a.dtype != b.dtype and under_jax():  # What has been through a jax branch is narrowed to 32 bits.
+        a, b = a.to(_NARROWED_BY_JAX.get(a.dtype, a.dtype)), b.to(_NARROWED_BY_JAX.get(b.dtype, b.dtype))
     # torch.where would promote and broadcast, and so hand one side a tensor that it never had.
     if a.dtype != b.dtype or a.dim() != b.dim():
         raise Untraceable(f"tensor values choose between {a.dim()}-d {a.dtype} and {b.dim()}-d {b.dtype}")

@@ -42,9 +42,13 @@ def when_writing(
     before = [getattr(owner, name) for owner, name in sets]
     in_place = [_is_among(attribute, changes) for attribute in sets]
 
+    def copied(values: list[Any]) -> list[Any]:
+        return [value.clone() if copy else value for value, copy in zip(values, in_place, strict=True)]
+
+    start = copied(before)  # torch.cond keeps what it reads for backward, and the originals are about to change.
+
     def run(*operands: Any) -> tuple[Any, list[Any]]:
-        copies = [value.detach().clone() if copy else value for value, copy in zip(before, in_place, strict=True)]
-        _put_all(sets, copies)
+        _put_all(sets, copied(start))
         result = arm(*operands)
         after = [getattr(owner, name) for owner, name in sets]
         _put_all(sets, before)
@@ -54,9 +58,9 @@ def when_writing(
         return _disable_side_effect_safety_checks_for_current_subtracer(run, *operands)
 
     result, after = _unobserved(lambda: when(taken, permitted, operands, draws=draws))
-    for (owner, name), old, new, copy in zip(sets, before, after, in_place, strict=True):
+    for (owner, name), target, old, new, copy in zip(sets, before, start, after, in_place, strict=True):
         if copy:
-            written_back((None, [select(taken, new, old.detach())]), [old], [0])
+            written_back((None, [select(taken, new, old)]), [target], [0])
         else:
             put_attribute(owner, name, new)  # `commit` takes this back where the branch is not taken.
     return result
@@ -89,18 +93,14 @@ def _put_all(attributes: Sequence[Attribute], values: Sequence[Any]) -> None:
         put_attribute(owner, name, value)
 
 
-def _loses_data(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor) and (torch.compiler.is_compiling() or under_jax())
-
-
 def data_of(tensor: Any) -> Any:
     """`tensor.data`."""
-    return tensor.detach() if _loses_data(tensor) else tensor.data
+    return tensor.detach() if isinstance(tensor, torch.Tensor) and torch.compiler.is_compiling() else tensor.data
 
 
 def set_data(tensor: Any, value: Any) -> None:
     """`tensor.data = value`."""
-    if not _loses_data(tensor):
+    if not isinstance(tensor, torch.Tensor) or not (torch.compiler.is_compiling() or under_jax()):
         tensor.data = value
     elif tensor.shape != value.shape or tensor.dtype != value.dtype:
         raise Untraceable("an assignment to `.data` changes the shape or the dtype of a tensor")

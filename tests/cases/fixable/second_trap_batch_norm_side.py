@@ -13,10 +13,11 @@ class GuardedNorm(nn.Module):
 
     def forward(self, power):
         power = power * self.gain
+        earlier_mean = self.norm.running_mean.clone()
         if (power > 0).all():
             self.level = 0.5 * self.level + 0.5 * power.detach().log().mean()
             power = self.norm(power.sqrt())
-        return power + self.level + self.norm.running_mean.detach().clone()
+        return power + self.level + earlier_mean
 
 
 def build() -> torch.nn.Module:
