@@ -56,8 +56,8 @@ class CallEvaluator(Evaluator):
             return NOTHING
         if (special := self._special(site)) is not None:
             return special
-        results = [self._call_reference(target, site) for target in callee.references]
-        results = [result for result in results if result is not None]
+        found = [self._call_reference(target, site) for target in callee.references]
+        results = [result for result in found if result is not None]
         if not results or (callee.may_be(UNSURE) and owner is not None and owner.may_be(ARRAYS)):
             results.append(self._unread(site))
         return join_all(results)

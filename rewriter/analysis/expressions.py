@@ -370,7 +370,7 @@ class Evaluator:
             is_key = bool(left.names()) or right.may_be(Kind.CONTAINER) and not left.only(DATA)
             if not is_key and (left.only(DATA) or right.may_be(DATA)):
                 return HOST
-            members = join_all(right.parts()).constants or ()
+            members = join_all(right.parts()).constants or frozenset()
             among_numbers = bool(members) and all(type(member) in (int, float) for member in members)
             is_guess = left.may_be(Kind.INPUT | DATA) if among_numbers else not is_key and right.may_be(Kind.INPUT)
             return Value(Kind.INPUT) if is_guess else STATIC
@@ -419,7 +419,8 @@ class Evaluator:
         for path, arm in zip(self.split(node.test, test), (node.body, node.orelse), strict=True):
             with self.along(path or self.path):
                 sides.append(NOTHING if path is None else self.as_traced(self.evaluate(arm)))
-        return choose(*sides, self.place(node)) if self.decides(node.test, test) else join(*sides)  # type: ignore[call-arg]
+        body, orelse = sides
+        return choose(body, orelse, self.place(node)) if self.decides(node.test, test) else join(body, orelse)
 
     def _other(self, node: ast.expr) -> Value:
         for child in ast.iter_child_nodes(node):

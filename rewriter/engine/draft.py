@@ -119,8 +119,8 @@ def _traced_back(old: list[str], new: list[str], origins: list[int], default: in
     """A line that was only moved keeps its origin. So does the `if` that was an `elif`."""
     if len(old) == len(new) == 1:
         return origins
-    bare = [[line.strip().removeprefix("el") for line in lines] for lines in (old, new)]
+    before, after = ([line.strip().removeprefix("el") for line in lines] for lines in (old, new))
     traced = [default] * len(new)
-    for old_start, new_start, size in difflib.SequenceMatcher(None, *bare, autojunk=False).get_matching_blocks():
+    for old_start, new_start, size in difflib.SequenceMatcher(None, before, after, False).get_matching_blocks():
         traced[new_start : new_start + size] = origins[old_start : old_start + size]
     return traced

@@ -18,6 +18,7 @@ from rewriter.engine.draft import Draft, Position, Splice
 from rewriter.engine.precedence import needs_parentheses
 
 _SLOT = "slot__"
+_AMONG_COMMAS = ast.Tuple([], ast.Load())
 
 
 class Crowded(Exception):
@@ -66,7 +67,7 @@ class Renderer:
         if isinstance(part, str):
             return part
         if isinstance(part, (list, tuple)):
-            return ", ".join(self._operand(item, ast.Tuple(), None) for item in part) or "()"
+            return ", ".join(self._operand(item, _AMONG_COMMAS, None) for item in part) or "()"
         if isinstance(part, Template):
             return cst.Module([]).code_for_node(self._filled(part))
         text = self._source(*_nodes_and_changes(part))
@@ -99,7 +100,7 @@ class Renderer:
                 text = text.split("\n", 1)[1]
             else:
                 text = ("\n" + text).replace(f"\n{indent}elif", f"\n{indent}if", 1)[1:]
-        return list(cst.parse_module(f"if True:\n{text}\n").body[0].body.body)  # type: ignore[attr-defined]
+        return list(cst.parse_module(f"if True:\n{text}\n").body[0].body.body)  # type: ignore[union-attr]
 
     def _source(self, node: Any, replacing: Any) -> str:
         if node in replacing:
@@ -173,7 +174,7 @@ class _Filler(cst.CSTTransformer):
     def leave_Arg(self, original_node: Any, updated_node: Any) -> Any:
         if self.visit_Arg(original_node):
             return updated_node
-        texts = [self.renderer._operand(item, ast.Call(), None) for item in self._part(original_node.value.value)]
+        texts = [self.renderer._operand(item, _AMONG_COMMAS, None) for item in self._part(original_node.value.value)]
         return cst.FlattenSentinel(cst.parse_expression(f"f({', '.join(texts)})").args)  # type: ignore[attr-defined]
 
     def visit_Param(self, node: cst.Param) -> bool:
@@ -191,7 +192,7 @@ class _Filler(cst.CSTTransformer):
     def leave_Name(self, original_node: Any, updated_node: Any) -> Any:
         if not (slot := self._slot(original_node)):
             return updated_node
-        text = self.renderer._operand(self._part(slot), *self.places.get(slot, (ast.Expr(), None)))
+        text = self.renderer._operand(self._part(slot), *self.places.get(slot, (ast.Expr(_AMONG_COMMAS), None)))
         return cst.Name(text) if text.isidentifier() else cst.parse_expression(text)
 
 

@@ -114,7 +114,7 @@ def _arange(operation: Operation) -> Any:
         and start >= 0
     ):
         require(count.tensor >= 0, "arange ends before it starts")
-        count = Number(count.tensor, stop.bound)
+        count = Number(count.tensor, getattr(stop, "bound", None))
     return unsized(count, 0, data_at, operation.run_for_real)
 
 
