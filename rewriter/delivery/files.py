@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from rewriter.analysis.construction import initialiser_of
 from rewriter.analysis.text_world import analyse_text
+from rewriter.analysis.values import Kind
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.driver import Outcome, rewrite_program, runtime_alias, survey
 from rewriter.engine.formatting import formatted
@@ -34,7 +35,18 @@ def rewrite_module(module: SourceModule, options: Options, look_elsewhere: bool 
         units = [unit for unit, _ in part.analysed() if unit.source.module is not module]
         findings += [_elsewhere(finding) for unit in units for finding in survey(part, unit, options)]
     findings = list(dict.fromkeys(findings))
-    return Rewritten(with_runtime_import(module, edited_text(module, outcomes, options)), tuple(findings))
+    text = with_runtime_import(module, edited_text(module, outcomes, options))
+    if any(map(_returns_new_stand_ins, outcomes)):
+        text = rewrite_module(SourceModule(text, module.path, module.name), options, look_elsewhere=False).text
+    return Rewritten(text, tuple(findings))
+
+
+def _returns_new_stand_ins(outcome: Outcome) -> bool:
+    """Its callers were edited for what it returned before, and need another look."""
+    before, after, kinds = outcome.unit.facts, outcome.facts, Kind.HOST | Kind.RAGGED
+    if before is None or after is None or not outcome.is_edited or not outcome.unit.callers:
+        return False
+    return after.result.holds(kinds) and not before.result.holds(kinds)
 
 
 def _elsewhere(finding: Finding) -> Finding:
