@@ -79,7 +79,7 @@ def _torch_cond(taken: Any, if_true: Arm, if_false: Arm) -> Any:
 def _leaving(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The tensors, as they can leave an arm."""
     kinds = [tensor.is_floating_point() for tensor in tensors]
-    if any(kinds) and not all(kinds) and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+    if any(kinds) and not all(kinds) and _has_backward():
         # torch.cond has no backward for a mix of float and other results, so the others pass for floats, bit for bit.
         tensors = [t if t.is_floating_point() else t.to(torch.int64).view(torch.float64) for t in tensors]
     return tuple([private_copy(tensor) for tensor in tensors or [taken]])
@@ -95,12 +95,27 @@ def _arrived(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
     return put_together(layout, tensors, operands)
 
 
+def _has_backward() -> bool:
+    return torch.is_grad_enabled() and not torch.compiler.is_exporting()
+
+
 def _unaliased(operands: Sequence[Any]) -> Sequence[Any]:
     """`torch.cond` rejects operands that share memory, and those that it keeps for backward must not change."""
-    is_kept = torch.is_grad_enabled() and not torch.compiler.is_exporting()
-    if not is_kept and len([item for item in operands if isinstance(item, torch.Tensor)]) < 2:
+    if _has_backward():
+        return [private_copy(item) if isinstance(item, torch.Tensor) else item for item in operands]
+    if len([item for item in operands if isinstance(item, torch.Tensor)]) < 2:
         return operands
     return [item.clone() if isinstance(item, torch.Tensor) else item for item in operands]
+
+
+def _entering(operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands, such that their gradients are contiguous: `torch.cond` needs the same strides from both arms."""
+    if not _has_backward():
+        return operands
+    return [
+        (item.flatten() * 1).view(item.shape) if isinstance(item, torch.Tensor) and item.requires_grad else item
+        for item in operands
+    ]
 
 
 def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any]) -> Any:
@@ -111,7 +126,7 @@ def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any])
 
     def run(arm: Arm) -> dict[Any, Any]:
         tensors: list[torch.Tensor] = []
-        layout = take_apart(arm(*operands), tensors, operands)
+        layout = take_apart(arm(*_entering(operands)), tensors, operands)
         # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
         return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]))): _leaving(tensors, taken)}
 
@@ -128,7 +143,7 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
 
     def run() -> dict[Any, Any]:
         tensors: list[torch.Tensor] = []
-        layout = take_apart(arm(*operands), tensors, operands)
+        layout = take_apart(arm(*_entering(operands)), tensors, operands)
         places = tuple([(t.device, tuple([describe_size(size, operands) for size in t.shape])) for t in tensors])
         return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]), places)): _leaving(tensors, taken)}
 
