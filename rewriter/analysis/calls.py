@@ -251,7 +251,7 @@ class CallEvaluator(Evaluator):
             return HOST
         if operation in ("rejects", "holds"):
             return STATIC.but(**{"false_under" if operation == "rejects" else "true_under": contracts.TRACERS})
-        if operation in ("gated", "unwrapped", "attention_mask", "data_of") and args:
+        if operation in ("gated", "unwrapped", "attention_mask", "underlying_data") and args:
             return args[-1].but(optional=frozenset())
         if operation == "select" and len(args) == 3:
             return choose(args[1], args[2], place)

@@ -81,6 +81,6 @@ from rewriter.runtime.structure import UNBOUND as UNBOUND
 from rewriter.runtime.structure import Untraceable as Untraceable
 from rewriter.runtime.tracers import is_tracing as is_tracing
 from rewriter.runtime.tracers import under_jax as under_jax
-from rewriter.runtime.writing import data_of as data_of
 from rewriter.runtime.writing import set_data as set_data
+from rewriter.runtime.writing import underlying_data as underlying_data
 from rewriter.runtime.writing import when_writing as when_writing

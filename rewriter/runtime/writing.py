@@ -93,7 +93,7 @@ def _put_all(attributes: Sequence[Attribute], values: Sequence[Any]) -> None:
         put_attribute(owner, name, value)
 
 
-def data_of(tensor: Any) -> Any:
+def underlying_data(tensor: Any) -> Any:
     """`tensor.data`."""
     return tensor.detach() if isinstance(tensor, torch.Tensor) and torch.compiler.is_compiling() else tensor.data
 

@@ -29,7 +29,7 @@ def tensor_data(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Attribute):
         if not is_tensor_data(subject.facts, node) or not _may_be_conditional(subject, node):
             continue
-        parent, data = subject.parent(node), call("{rt}.data_of", node.value)
+        parent, data = subject.parent(node), call("{rt}.underlying_data", node.value)
         if isinstance(node.ctx, ast.Load):
             change: Any = Replace(node, data)
         elif isinstance(parent, ast.AugAssign):
