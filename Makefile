@@ -5,8 +5,9 @@ READY := .venv/ready
 RELEASES := 4.57.6 4.48.0
 OVERLAYS := $(RELEASES:%=.venv/releases/%/ready)
 export OMP_NUM_THREADS ?= 1
+MAKEFLAGS += --jobs=2
 
-.PHONY: setup demo lint test
+.PHONY: setup demo lint test $(RELEASES:%=test-%)
 
 setup: $(READY) $(OVERLAYS)
 
@@ -29,11 +30,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy rewriter transforms
 
-test: setup lint
-	for release in $(RELEASES); do \
-		PYTHONPATH=$(CURDIR)/.venv/releases/$$release $(BIN)/pytest -q -n 2 -m releases || exit 1; \
-	done
-	$(BIN)/pytest -q -n 2
+# One process per release, so that they run side by side.
+test: lint $(RELEASES:%=test-%)
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+$(RELEASES:%=test-%): test-%: .venv/releases/%/ready
+	PYTHONPATH=$(CURDIR)/.venv/releases/$* $(BIN)/pytest -q -p no:cacheprovider -m releases
 
 # Takes hours, and goes on where it stopped. For a few models: make zoo ZOO="llama t5 --again"
 .PHONY: zoo
@@ -46,7 +48,7 @@ TRAX := .venv/trax
 test-trax: $(READY) $(TRAX)/ready
 	REWRITER=$(CURDIR)/$(BIN)/rewriter TF_CPP_MIN_LOG_LEVEL=2 $(TRAX)/bin/pytest -q tests_trax
 
-$(TRAX)/ready: requirements/trax.txt requirements/trax-no-deps.txt | $(READY)
+$(TRAX)/ready: requirements/trax.txt requirements/trax-no-deps.txt
 	test -x $(TRAX)/bin/python || $(PYTHON) -m venv $(TRAX)
 	$(TRAX)/bin/pip install -q --no-compile -r requirements/trax.txt
 	$(TRAX)/bin/pip install -q --no-compile --no-deps -r requirements/trax-no-deps.txt

@@ -9,7 +9,7 @@ from rewriter.engine.subject import Subject
 
 @rule(
     Stage.REPORT,
-    refuses=[Example("return torch.stack([row for row in x if row.max() > -100])")],
+    refuses=[Example("return x * len({i: row for i, row in enumerate(x) if row.max() > 0})")],
     leaves=[Example("return x + 1")],
 )
 def unhandled(subject: Subject) -> Outcomes:

@@ -31,8 +31,11 @@ def mutated_holders(
     """The outer variables and attribute paths, as source text, through which `body` changes something in place."""
     holders: dict[str, None] = {}
     reads = [name for name in read_names(body) if name in variables]
+    inside = {node for statement in body for node in ast.walk(statement)}
     for target in mutated:
         value = facts.value(target)
+        if value.storage and value.storage <= inside and not value.may_be(Kind.UNBOUND):
+            continue  # It is always made in here, although in a loop the variable also holds the last step's.
         if not value.storage and set(read_names([target])) & set(reads) and not isinstance(target, ast.Name):
             raise Aliased(f"changes `{ast.unparse(target)}` in place, inside a container that outlives it")
         for token in outer_storage(value.storage, body, variables):

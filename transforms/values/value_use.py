@@ -26,10 +26,13 @@ _REASON = "This function is handed a number or a shape that tensor values decide
     Stage.VALUES,
     BLOCKED,
     fixes=[
-        Example("steps = 2 if x.sum() > 0 else 5\nreturn x * torch.full((), steps)"),
         Example(
-            "rows = x[x[:, 0] > -9]\nreturn x + self.dense(rows).sum(0) / len(rows)",
-            init="self.dense = nn.Linear(4, 4)",
+            "return scaled(x, 2 if x.sum() > 0 else 5)",
+            outside="def scaled(x, steps):\n    return x * torch.full((), steps)",
+        ),
+        Example(
+            "return x + centre(x[x[:, 0] > -9])",
+            outside="def centre(rows):\n    return torch.sum(rows, 0) / len(rows)",
         ),
     ],
     leaves=[Example("steps = 2 if self.training else 5\nreturn x * torch.full((), steps)")],
