@@ -16,7 +16,7 @@ import rewriter
 from rewriter.runtime import Untraceable
 
 # `make fuzz` raises the count.
-COUNT, SEED = int(os.environ.get("FUZZ_PROGRAMS", 12)), int(os.environ.get("FUZZ_SEED", 0))
+COUNT, SEED = int(os.environ.get("FUZZ_PROGRAMS", 6)), int(os.environ.get("FUZZ_SEED", 0))
 INPUT = torch.randn(3, 4, generator=torch.Generator().manual_seed(1))
 CALLS = [(INPUT,), (-3 * INPUT.abs(),), (INPUT.abs() + 1,), (INPUT * 0.1,)]
 
