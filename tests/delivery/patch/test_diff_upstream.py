@@ -121,5 +121,6 @@ def test_rope_of_the_installed_transformers(tmp_path, patched):
     assert len((tmp_path / "transformers/trace_helpers.py").read_text().splitlines()) < 800
     runs = [(["-P"], "eager"), ([], "compiled")]
     commands = [[sys.executable, *flags, "-c", ROPE, mode, str(tmp_path)] for flags, mode in runs]
-    stock, compiled = (subprocess.run(command, capture_output=True, text=True, check=True) for command in commands)
+    stock, compiled = (subprocess.run(command, capture_output=True, text=True) for command in commands)
+    assert stock.returncode == compiled.returncode == 0, (stock.stderr + compiled.stderr)[-3000:]
     assert compiled.stdout == stock.stdout != ""
