@@ -26,7 +26,9 @@ def planned(folder, monkeypatch):
 
 def test_a_plan_is_read_back_from_disk_for_the_same_settings_only(planned):
     rewriter.rewrite(dynamic_llama())
-    model = rewriter.rewrite(dynamic_llama())
+    model = dynamic_llama()
+    model.generation_config._original_object_hash = 1  # As in another process.
+    rewriter.rewrite(model)
     assert len(planned) == 1
     assert_same(dynamic_llama(), model, offset_calls(), ["export"])
     rewriter.rewrite(dynamic_llama(attn_implementation="eager"))

@@ -23,7 +23,8 @@ _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", 
 
 
 def plan_for(model: torch.nn.Module, evidence: Evidence | None, options: Options, use_cache: bool) -> Plan:
-    if not use_cache or cache.folder() is None:
+    # A plan for torch.fx also covers the model's hooks, which the key does not describe.
+    if not use_cache or cache.folder() is None or options.target == "fx":
         return _planned(model, evidence, options)[0]
     key = _key(model, evidence, options)
     own_key = (key, frozenset(map(type, model.modules())))  # A module that was imported again has new classes.
@@ -106,7 +107,9 @@ class _Describer:
             function = getattr(thing, "__func__", thing)
             return _code_of(function) if isinstance(function, types.FunctionType) else "callable"
         if isinstance(thing, dict):
-            return repr(sorted(f"{self(key, 5)}={self(value, depth + 1)}" for key, value in dict.items(thing)))
+            # A generation configuration keeps a hash of itself, which differs from process to process.
+            items = [(key, value) for key, value in dict.items(thing) if key != "_original_object_hash"]
+            return repr(sorted(f"{self(key, 5)}={self(value, depth + 1)}" for key, value in items))
         if isinstance(thing, (list, tuple, set, frozenset)):
             return repr(sorted({self(item, depth + 1) for item in thing}))
         if id(thing) not in self._objects:
