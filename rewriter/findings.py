@@ -33,6 +33,11 @@ class Finding:
     def place(self) -> str:
         return f"{self.path}:{self.line}"
 
+    @property
+    def remains(self) -> bool:
+        """Whether it is a blocker that was not fixed."""
+        return self.status != "fixed" and bool(self.blocks)
+
     def __str__(self) -> str:
         advice = f" {self.advice}" if self.advice else ""
         return f"{self.place}: {self.status} [{self.rule}] in {self.function}: {self.reason}{advice}"

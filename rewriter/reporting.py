@@ -23,7 +23,7 @@ class Report:
     @property
     def refusals(self) -> tuple[Finding, ...]:
         """The blockers that remain."""
-        return tuple(finding for finding in self.findings if finding.status != "fixed" and finding.blocks)
+        return tuple(finding for finding in self.findings if finding.remains)
 
     def __iter__(self) -> Iterator[Finding]:
         return iter(self.findings)

@@ -86,7 +86,7 @@ def _deliver(patch: Patch, args: argparse.Namespace, options: Options) -> bool:
 def _summarise(patch: Patch) -> bool:
     """Returns whether no blocker is left."""
     relative = patch.repository.relative
-    left = [finding for finding in patch.findings if finding.status != "fixed" and finding.blocks]
+    left = [finding for finding in patch.findings if finding.remains]
     lines = [*(f"rewriter: {error}" for error in patch.errors), *map(str, left), *patch.notices]
     for function, origin in patch.deferred.items():
         place = f"{relative(function.module.path)}:{function.node.lineno}"

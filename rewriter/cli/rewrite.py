@@ -69,9 +69,10 @@ def _rewrite(path: str, output: str | None, options: Options) -> int:
 
 
 def _summarise(path: str, findings: tuple[Finding, ...]) -> int:
-    own = [finding for finding in findings if finding.path == path]
-    left = [finding for finding in own if finding.status != "fixed" and finding.blocks]
-    for finding in left:
+    from rewriter.reporting import Report
+
+    own = Report(tuple(finding for finding in findings if finding.path == path))
+    for finding in own.refusals:
         print(finding, file=sys.stderr)
     elsewhere = collections.defaultdict(list)
     for finding in (finding for finding in findings if finding.path != path):
@@ -82,5 +83,5 @@ def _summarise(path: str, findings: tuple[Finding, ...]) -> int:
         print(
             f"{first.place}: [{first.rule}] in {first.function}: {first.reason} {first.advice}{more}", file=sys.stderr
         )
-    print(f"{path}: {sum(finding.status == 'fixed' for finding in own)} edited, {len(left)} refused", file=sys.stderr)
-    return 1 if left else 0
+    print(f"{path}: {len(own.edits)} edited, {len(own.refusals)} refused", file=sys.stderr)
+    return 1 if own.refusals else 0

@@ -32,7 +32,7 @@ def description(
         subject=example.name if example else Path(patch.entries[0]).name,
         tracers=[_NAMES[tracer] for tracer in EVERY_TRACER if tracer in blocked],
         problems=[finding for finding in fixed if finding.blocks],
-        left=[finding for finding in patch.findings if finding.status != "fixed" and finding.blocks],
+        left=[finding for finding in patch.findings if finding.remains],
         deferred=[function.qualname for function in patch.deferred],
         rules=[all_rules()[name] for name in dict.fromkeys(finding.rule for finding in fixed)],
         notes=list(dict.fromkeys(finding.note for finding in fixed if finding.note)),
