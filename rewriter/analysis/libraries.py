@@ -34,6 +34,9 @@ def combined(*operands: Value) -> Value:
     if not all(operand.kind for operand in operands):
         return NOTHING
     kind = next((kind for kind in _RANKED if any(operand.may_be(kind) for operand in operands)), Kind.STATIC)
+    deciding = [operand for operand in operands if operand.may_be(kind)]
+    if kind is Kind.TENSOR and all(operand.may_be(Kind.SHAPE) for operand in deciding):
+        kind |= Kind.SHAPE  # What may be a size stays so, and is not taken for a bound that values decide.
     return Value(kind, fed=any(operand.is_fed() for operand in operands))
 
 

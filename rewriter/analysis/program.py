@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rewriter.analysis import contracts, libraries
+from rewriter.analysis import contracts, libraries, staging
 from rewriter.analysis.facts import CallSite, Facts, Store
 from rewriter.analysis.references import External, Function, Instance, Layer, World
 from rewriter.analysis.signatures import bind_arguments, defaults_of, parameters_of
@@ -63,6 +63,8 @@ class Unit:
     """For a decorator that is read from text, the instances whose methods it wraps."""
     is_root: bool = False
     result: Value = NOTHING
+    plain_result: Value = NOTHING
+    """What a caller gets that passes no number or shape which tensor values decide."""
     facts: Facts | None = None
     failure: str = ""
     """Why it could not be analysed."""
@@ -134,16 +136,19 @@ class Program:
         self._running.append(unit)
         try:
             unit.facts = self._interpret(unit, unit.source.node, None)
-            result = without_storage(unit.facts.result)
+            result = plain = without_storage(unit.facts.result)
+            if staging.is_stand_in(result) and any(map(staging.is_stand_in, unit.arguments.values())):
+                plain = without_storage(self._interpret(unit, unit.source.node, None, plain=True).result)
         except Exception as error:  # A fault in the analysis costs this function, and no more.
             if os.environ.get("REWRITER_DEBUG"):
                 raise
-            unit.facts, unit.failure, result = None, f"the analysis failed ({type(error).__name__}: {error})", UNKNOWN
+            unit.facts, unit.failure = None, f"the analysis failed ({type(error).__name__}: {error})"
+            result = plain = UNKNOWN
         finally:
             self._running.pop()
-        result = join(unit.result, result)
-        if result != unit.result:
-            unit.result = result
+        results = join(unit.result, result), join(unit.plain_result, plain)
+        if results != (unit.result, unit.plain_result):
+            unit.result, unit.plain_result = results
             self._queue = unit.callers | self._queue
 
     def analyse_again(self, unit: Unit, node: ast.FunctionDef, origins: list[int]) -> Facts:
@@ -157,8 +162,8 @@ class Program:
     def analysed(self) -> Iterator[tuple[Unit, Facts]]:
         return ((unit, unit.facts) for unit in list(self.units.values()) if unit.facts is not None)
 
-    def _interpret(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None) -> Facts:
-        arguments = dict(unit.arguments)
+    def _interpret(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None, plain: bool = False) -> Facts:
+        arguments = {name: staging.made_plain(value) if plain else value for name, value in unit.arguments.items()}
         seen = self.evidence.arguments.get((unit.source.module.path, unit.source.first_line), {})
         for parameter in parameters_of(node.args):
             value = arguments.get(parameter.arg, UNKNOWN)
@@ -177,7 +182,8 @@ class Program:
         if unit is None:
             unit = self.units[layer.source] = Unit(layer.source)
             if nesting_of(layer.source.node) > MAX_NESTING:
-                unit.failure, unit.result = f"it is nested more than {MAX_NESTING} levels deep", UNKNOWN
+                unit.failure = f"it is nested more than {MAX_NESTING} levels deep"
+                unit.result = unit.plain_result = UNKNOWN
         if layer.source.node.name == "forward":  # Anyone may call a module, with any flags.
             arguments = {name: value.but(constants=None) for name, value in arguments.items()}
         is_decorator = layer.live is None and layer is not function.layers[-1]
@@ -212,7 +218,8 @@ class Program:
             return UNKNOWN
         is_fed = any(value.is_fed() for value in arguments.values())
         shared = [arguments[name].storage for name in _returned_parameters(unit) if name in arguments]
-        return _at_call(unit.result, is_fed).but(storage=frozenset().union(*shared))
+        result = unit.result if any(map(staging.is_stand_in, arguments.values())) else unit.plain_result
+        return _at_call(result, is_fed).but(storage=frozenset().union(*shared))
 
     def free_variable(self, unit: Unit, name: str) -> Value | None:
         found = [self.world.free_variable(layer, name) for layer in unit.layers]

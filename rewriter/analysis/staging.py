@@ -26,6 +26,7 @@ from rewriter.analysis.values import (
     ARRAYS,
     DATA,
     HOST,
+    NO_KIND,
     NO_MARK,
     NUMBERS,
     STATIC,
@@ -41,6 +42,7 @@ from rewriter.analysis.values import (
 )
 
 RAGGED = Value(Kind.RAGGED, fed=True)
+_STAGED = Mark.UNEVEN | Mark.MEMBER | Mark.TEXT
 _PRESENCE = Value(Kind.TENSOR, fed=True)
 
 
@@ -56,6 +58,19 @@ def reads_values(call: CallSite) -> bool:
 def is_uneven(value: Value) -> bool:
     """Whether tensor values may decide the length of this sequence."""
     return Mark.UNEVEN in value.marks or value.may_be(Kind.RAGGED)
+
+
+def is_stand_in(value: Value) -> bool:
+    """Whether, while tracing, `value` may be or hold one of the runtime's stand-ins."""
+    return value.holds(Kind.HOST | Kind.RAGGED) or any(part.marks & _STAGED for part in (value, *value.parts()))
+
+
+def made_plain(value: Value) -> Value:
+    """What `value` is where no tensor value has become a number or a shape."""
+    kind = value.kind & ~(Kind.HOST | Kind.RAGGED)
+    kind |= Kind.TENSOR if value.may_be(Kind.RAGGED) else NO_KIND
+    kind |= Kind.STATIC if value.may_be(Kind.HOST) else NO_KIND
+    return map_parts(value.but(kind=kind, marks=value.marks & (Mark.MASK | Mark.UNIFORM)), made_plain)
 
 
 def marked(value: Value, marks: Mark) -> Value:

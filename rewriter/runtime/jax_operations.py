@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rewriter.runtime.jax_constants import JaxConstants, placed
+from rewriter.runtime.jax_ties import jax_top_places
 from rewriter.runtime.tracers import jax_environment
 
 
@@ -67,6 +68,14 @@ def _jax_take_along_dim(original: Any, input: Any, indices: Any, dim: int | None
     return jax_environment().j2t_iso(taken)
 
 
+def _jax_topk(original: Any, input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if input.dim() == 0 or input.numel() == 0 or not 0 < k <= input.shape[dim]:
+        return original(input, k, dim, largest, sorted)
+    jnp, scores = sys.modules["jax"].numpy, placed(input).jax()
+    places = jnp.moveaxis(jax_top_places(jnp.moveaxis(scores, dim, -1), k, largest, sorted), -1, dim)
+    return torch.return_types.topk(jax_environment().j2t_iso((jnp.take_along_axis(scores, places, dim), places)))
+
+
 def _jax_type_as(original: Any, tensor: Any, other: Any) -> Any:
     return tensor.to(other.dtype)
 
@@ -116,6 +125,7 @@ _JAX_SPELLINGS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _jax_attention,
     "searchsorted": _jax_searchsorted,
     "take_along_dim": _jax_take_along_dim,
+    "topk": _jax_topk,
     "type_as": _jax_type_as,
     "vmap": _jax_vmap,
 }

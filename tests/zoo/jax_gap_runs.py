@@ -25,6 +25,8 @@ OPERATIONS = {
     "scaled_dot_product_attention": "return F.scaled_dot_product_attention(x, x, x, x[:, :3].abs().tril(-1) > 0)",
     "searchsorted": "return torch.searchsorted(x.sort().values, x, right=True, out_int32=True)",
     "take_along_dim": "return x.take_along_dim(x.argsort(), 1)",
+    "topk": "scores = x.flatten().sign().repeat(12)\n"
+    "return torch.cat([scores.topk(2)[1], scores.topk(40).indices, torch.topk(scores, 5, largest=False)[1]])",
     "type_as": "steps = x.argsort()\nreturn steps.type_as(x[1:]) + x.gather(1, steps)",
     "vmap": "return torch.vmap(lambda i: i - 2)(x[0].argsort())",
     "keywords": "return F.linear(x, weight=self.experts[0]) + torch.arange(end=4, device=x.device)",

@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 import transformers
 
-import rewriter
-from rewriter.engine.rule import Example
 from rewriter.transforms.jax_gaps.gaps import OPERATIONS
 
 HERE = Path(__file__).parent
@@ -37,13 +35,3 @@ def test_the_model_that_this_release_stops_at():
     if transformers.__version__.startswith("4.48."):
         pytest.skip("this release has neither")
     assert_only_the_rewrite_runs("mistral" if transformers.__version__.startswith("4.") else "mixtral")
-
-
-def test_a_model_whose_rows_follow_topk_is_unblocked_only_on_request():
-    forward = """
-        _, best = torch.topk(x.sum(1), 2)
-        return x.gather(0, best.unsqueeze(-1).repeat(1, 4)) + torch.arange(end=4, device=x.device)
-    """
-    for unsafe, status in ((False, "unsafe"), (True, "fixed")):
-        findings = rewriter.rewrite_source(Example(forward).source(), unsafe=unsafe).findings
-        assert [finding.status for finding in findings if finding.rule == "jax-operation"] == [status]

@@ -27,6 +27,7 @@ OPERATIONS = {
     "scaled_dot_product_attention": Gap("gives NaN for a row that the mask hides whole", words("attn_mask"), 3),
     "searchsorted": Gap("takes one row and no options"),
     "take_along_dim": Gap("rejects its own 32-bit indices"),
+    "topk": Gap("chooses otherwise among equal scores"),
     "type_as": Gap("changes the receiver in place, and fails on a slice"),
     "vmap": Gap("fails on arithmetic with a Python number"),
 }

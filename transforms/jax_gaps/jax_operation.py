@@ -2,16 +2,12 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.liveness import assigned_names, read_names
-from rewriter.analysis.program import Program
 from rewriter.analysis.readers import is_wrapped
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.jax_gaps.gaps import BLOCKS, OPERATIONS, POSITIONAL
-
-TIES = "no two of the scores by which `topk` orders rows are equal: jax orders equal scores otherwise than torch"
 
 
 @rule(
@@ -67,26 +63,7 @@ def _by_position(subject: Subject, node: ast.Call) -> Edit | None:
         return None
     moved, kept = node.keywords[: len(names)], {k.arg or "": k.value for k in node.keywords[len(names) :]}
     code = call(node.func, *node.args, *(keyword.value for keyword in moved), **kept)
-    # With this edit such a model would run under jax, and may silently give its rows in another order.
-    assumes = TIES if _orders_rows_by_score(subject.program) else ""
-    return Edit(node, f"torchax does not take `{names[-1]}` as a keyword.", [Replace(node, code)], assumes=assumes)
-
-
-def _orders_rows_by_score(program: Program) -> bool:
-    """Whether some function gathers whole rows in the order that `topk` gives."""
-    for _, facts in program.analysed():
-        picks = [
-            node
-            for node in facts.excluded
-            if isinstance(node, ast.Assign)
-            and node.value in facts.calls
-            and facts.calls[node.value].operation == "topk"  # type: ignore[index]
-        ]
-        gathers = [site.node for site in facts.calls.values() if site.operation == "gather"] if picks else []
-        widened = [n for node in gathers for n in ast.walk(node) if getattr(n, "attr", "") in ("repeat", "expand")]
-        if set(assigned_names(picks)) & set(read_names(widened)):
-            return True
-    return False
+    return Edit(node, f"torchax does not take `{names[-1]}` as a keyword.", [Replace(node, code)])
 
 
 def _indexes_slice(subject: Subject, node: ast.Subscript) -> bool:

@@ -16,12 +16,13 @@ from rewriter.analysis.readers import (
     may_be_mask,
     size_arguments,
 )
+from rewriter.analysis.staging import is_stand_in
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.values.sharing import must_be_view
-from rewriter.transforms.values.sites import BLOCKED, PADDED_NOTE, candidates, excerpt, is_stand_in, operated_on, wrap
+from rewriter.transforms.values.sites import BLOCKED, PADDED_NOTE, candidates, excerpt, operated_on, wrap
 from rewriter.transforms.values.windows import as_bounds
 
 _SPARSE_NOTE = (

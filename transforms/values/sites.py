@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from rewriter.analysis import contracts
 from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.readers import is_wrapped
-from rewriter.analysis.values import Kind, Mark, Value
+from rewriter.analysis.values import Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit
 from rewriter.engine.subject import Subject
@@ -17,12 +17,6 @@ Node = TypeVar("Node", bound=ast.AST)
 
 BLOCKED = ("compile", "export", "onnx", "jax")
 PADDED_NOTE = "Traced with static shapes, it is padded to the largest size that it can have, which does more work."
-
-
-def is_stand_in(value: Value) -> bool:
-    """Whether, while tracing, `value` may be or hold one of the runtime's stand-ins."""
-    special = Mark.UNEVEN | Mark.MEMBER | Mark.TEXT
-    return value.holds(Kind.HOST | Kind.RAGGED) or any(part.marks & special for part in (value, *value.parts()))
 
 
 def escapes(subject: Subject) -> list[ast.Call]:

@@ -11,13 +11,13 @@ from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.readers import is_of_tensor, is_wrapped
 from rewriter.analysis.references import Nested
-from rewriter.analysis.staging import is_uneven, passes_stand_ins
+from rewriter.analysis.staging import is_stand_in, is_uneven, passes_stand_ins
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.values.sharing import must_be_view
-from rewriter.transforms.values.sites import BLOCKED, candidates, is_stand_in, operated_on, wrap
+from rewriter.transforms.values.sites import BLOCKED, candidates, operated_on, wrap
 
 _REASON = "This function is handed a number or a shape that tensor values decide."
 
@@ -53,7 +53,7 @@ def value_use(subject: Subject) -> Outcomes:
 
 def _call(subject: Subject, node: ast.Call) -> list[Edit]:
     site = subject.facts.calls[node]
-    if site.name.startswith(f"{contracts.RUNTIME}."):
+    if site.name.startswith(f"{contracts.RUNTIME}.") or subject.helper(node.func) == "traced_check":
         return []
     arguments = [*site.args, *site.keywords.values()]
     takes_stand_in = any(map(is_stand_in, arguments))

@@ -175,8 +175,10 @@ class Staged(Operand):
         function = self._value
         if isinstance(function, functools.partial):
             function = function.keywords.get("real_callable", function)  # torch.export patches `max` and `min`.
+        if isinstance(function, torch.nn.Module):
+            return _user_call(function, args, kwargs)
         module, name = f"{getattr(function, '__module__', None)}", f"{getattr(function, '__name__', '')}"
-        if isinstance(function, torch.nn.Module) or module.split(".")[0] not in ("builtins", "math", "numpy", "torch"):
+        if module.split(".")[0] not in ("builtins", "math", "numpy", "torch"):
             return _user_call(function, args, kwargs)
         result = DECLINED
         if module == "builtins" and name in BUILTIN_FUNCTIONS:
