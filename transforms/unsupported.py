@@ -18,7 +18,7 @@ _ALL = contracts.DEFAULT_TRACERS
     refuses=[
         Example("return self.memory(x)[0]", "self.memory = nn.LSTM(4, 4)"),
         Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
-        Example("return self.dense.to(x.dtype)(x)", "self.dense = nn.Linear(4, 4)"),
+        Example("return self.dense.float()(x)", "self.dense = nn.Linear(4, 4)"),
         Example("return F.interpolate(x[None], size=((x[0] > -9).sum(),))"),
     ],
     leaves=[

@@ -15,6 +15,7 @@ from rewriter.analysis.values import (
     ARRAYS,
     DATA,
     HOST,
+    NO_MARK,
     NONE,
     NOTHING,
     SHAPE,
@@ -39,6 +40,7 @@ class CallEvaluator(Evaluator):
     statement: ast.stmt
     branches: tuple[ast.If, ...] = ()
     """The `if` statements around `statement`."""
+    is_in_long_loop = False
 
     def run_nested(self, node: ast.FunctionDef | ast.Lambda, arguments: dict[str, Value]) -> Value:
         raise NotImplementedError
@@ -142,6 +144,8 @@ class CallEvaluator(Evaluator):
         package, _, operation = site.name.rpartition(".")
         if package == "builtins":
             return self._builtin(operation, site) if site.args else None
+        if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.runs") and site.args:
+            return self._grouping(site)
         if package == contracts.RUNTIME:
             return self._helper(operation, site)
         if site.receiver is None or site.name or not isinstance(site.node.func, ast.Attribute):
@@ -156,11 +160,20 @@ class CallEvaluator(Evaluator):
             return self._container_method(site, owner_node, receiver)
         return None
 
+    def _grouping(self, site: CallSite) -> Value | None:
+        item = self.element(site.args[0])
+        key = site.args[1] if len(site.args) > 1 else site.keywords.get("key")
+        found = item if key is None else self.call_value(key, site, (item,))
+        return staging.groups_of(item, found) if item.holds(Kind.HOST) else None
+
     def _container_method(self, site: CallSite, owner_node: ast.expr, receiver: Value) -> Value | None:
         operation = site.operation
         if operation in ("append", "insert", "add", "extend", "update") and site.args:
             added = self.element(site.args[-1]) if operation in ("extend", "update") else site.args[-1]
-            self.grow(owner_node, added, is_uneven=self.path.decided and operation == "append")
+            marks = site.args[-1].marks & staging.BOUNDLESS if operation == "extend" else NO_MARK
+            if self.path.decided and operation == "append":
+                marks = staging.BOUNDLESS if self.is_in_long_loop else Mark.UNEVEN
+            self.grow(owner_node, added, marks)
             return NONE
         if operation in ("get", "pop", "setdefault") or (operation.startswith("get_") and self._is_table(receiver)):
             found = self.element(receiver, site.args[0] if site.args else UNKNOWN)
@@ -175,11 +188,11 @@ class CallEvaluator(Evaluator):
         """Whether it is a registry of functions, which may have getters of its own."""
         return any(isinstance(target, Function) for target in self.element(container, UNKNOWN).references)
 
-    def grow(self, container_node: ast.expr, added: Value, is_uneven: bool = False) -> None:
+    def grow(self, container_node: ast.expr, added: Value, marks: Mark = NO_MARK) -> None:
         """Note a new item in a container."""
         container = self.facts.value(container_node)
         grown = container.but(items=None, element=container_of(join_all([*container.parts(), added])).element)
-        grown = staging.marked(grown, Mark.UNEVEN) if is_uneven else grown
+        grown = staging.marked(grown, marks)
         if isinstance(container_node, ast.Name) and container_node.id in self.path.variables:
             self.bind(container_node.id, grown)
         elif isinstance(container_node, ast.Attribute) and self.program.is_constructing:
@@ -196,6 +209,8 @@ class CallEvaluator(Evaluator):
             return SHAPE if first.may_be(ARRAYS | UNSURE) else STATIC
         if operation == "sorted" and "key" in site.keywords:
             self.call_value(site.keywords["key"], site, (self.element(first),))
+        if operation == "iter" and first.may_be(ARRAYS | Kind.CONTAINER):
+            return staging.marked(container_of(self.element(first)), Mark.ITERATOR)
         if operation in ("list", "tuple", "reversed", "sorted", "set", "iter", "dict"):
             return container_of(self.element(first))
         if operation == "enumerate":
@@ -257,6 +272,12 @@ class CallEvaluator(Evaluator):
             return choose(args[1], args[2], place)
         if operation in ("snapshot", "commit", "traced_check"):
             return STATIC
+        if operation == "cached" and len(args) == 2 and args[1].names():
+            return self.attribute(site.node, site.node.args[0], args[0], args[1].names()[0])
+        if operation == "converted" and args:
+            return args[0]
+        if operation == "folded":
+            return STATIC
         if operation in ("draw", "drop"):
             return FLAG
         if (sized := self._size_helper(operation, site)) is not None:
@@ -273,11 +294,22 @@ class CallEvaluator(Evaluator):
                 return choose(
                     self.call_value(args[1], site, operands), self.call_value(args[2], site, operands), place
                 )
+            if operation == "for_each" and len(args) == 3:
+                return self._turns(site)
             if operation == "while_loop" and len(args) == 3:
                 carried = choose(args[2], self.call_value(args[1], site, args[2].parts()), place)
                 self.call_value(args[0], site, carried.parts())
                 return choose(carried, self.call_value(args[1], site, carried.parts()), place)
         return None
+
+    def _turns(self, site: CallSite) -> Value:
+        items, turn, carried = site.args
+        outer, self.is_in_long_loop = self.is_in_long_loop, True
+        for _ in range(2):
+            stepped = self.call_value(turn, site, (self.element(items), *carried.parts()))
+            carried = choose(carried, stepped, self.place(site.node))
+        self.is_in_long_loop = outer
+        return carried
 
     def _size_helper(self, operation: str, site: CallSite) -> Value | None:
         """Helpers that leave the decision to Python, for every tracer but one."""

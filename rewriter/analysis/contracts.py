@@ -214,6 +214,9 @@ KEEP_DTYPE = VIEWS - words("float double half bfloat16 long int type_as") | word
     "clone repeat tile cat concat stack flip roll tril triu gather index_select pad masked_fill scatter numpy copy "
     "zeros_like ones_like full_like new_zeros new_ones new_full from_numpy"
 )
+NUMPY_COUNTING = words("numpy.lcm numpy.gcd numpy.ceil numpy.floor")
+GROUPING = "itertools.groupby"
+SPLITTERS = words("split split_with_sizes")
 NUMBER_BUILTINS = words("int float bool round max min any all sorted set divmod pow")
 SEQUENCE_BUILTINS = words("len sum list tuple reversed enumerate zip next")
 PLAIN_PYTHON = ("builtins.", "itertools.", "operator.", "functools.", "typing.", "copy.")

@@ -14,11 +14,11 @@ from rewriter.analysis.libraries import is_in_place
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Config, External, Function, Instance, Nested
 from rewriter.analysis.signatures import argument_nodes, parameters_of
-from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark
 
 _HARMLESS_HELPERS = contracts.words(
     "truth opposite negate contains both either select where gated snapshot commit is_none is_some is_unset "
-    "unwrapped attention_mask is_tracing under_jax underlying_data"
+    "unwrapped attention_mask is_tracing under_jax underlying_data folded"
 )
 
 
@@ -62,9 +62,9 @@ class Effects:
         return not (self.risky or self.draws or (self.steep and self.reads_weights))
 
 
-def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST]) -> Effects:
-    """The effects of the parts of `nodes` that some tracer runs."""
-    collector = _Collector(program, facts)
+def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whole: bool = False) -> Effects:
+    """The effects of the parts of `nodes` that some tracer runs. With `is_whole` they are all of a function."""
+    collector = _Collector(program, facts, is_whole)
     seen: set[ast.AST] = set()
     pending = list(nodes)
     while pending:
@@ -96,7 +96,7 @@ def unit_effects(program: Program, unit: Unit) -> Effects:
     if key not in program.memo:
         program.memo[key] = Effects(risky=True)  # What a recursive call sees.
         if unit.facts is not None:
-            program.memo[key] = effects_of(program, unit.facts, unit.source.node.body)
+            program.memo[key] = effects_of(program, unit.facts, unit.source.node.body, is_whole=True)
     return program.memo[key]
 
 
@@ -140,8 +140,8 @@ def drawing_call(facts: Facts, node: ast.AST) -> str:
 
 
 class _Collector:
-    def __init__(self, program: Program, facts: Facts) -> None:
-        self.program, self.facts, self.found = program, facts, Effects()
+    def __init__(self, program: Program, facts: Facts, is_whole: bool) -> None:
+        self.program, self.facts, self.is_whole, self.found = program, facts, is_whole, Effects()
 
     def visit(self, node: Any) -> None:
         facts, found = self.facts, self.found
@@ -184,14 +184,16 @@ class _Collector:
         references = facts.value(site.node.func).references
         if staging.reads_values(site):
             found.blockers.append(site.node)
-        if name.startswith(contracts.OUTSIDE_WORLD):
+        if name == "builtins.next" and self.is_whole and site.args and Mark.ITERATOR in site.args[0].marks:
+            found.risky, found.mutated = True, [*found.mutated, site.node.args[0]]  # No caller sees a local one move.
+        elif name.startswith(contracts.OUTSIDE_WORLD):
             found.obstacles.append(f"calls `{ast.unparse(site.node.func)}`, which no graph can do")
         elif name.startswith(contracts.HOST_RANDOM):
             found.obstacles.append("draws from a random generator that is not torch's")
         elif name.startswith(f"{contracts.RUNTIME}."):
             found.risky |= site.operation not in _HARMLESS_HELPERS or "guarded" in site.keywords
             found.draws = Draws.ALWAYS if site.operation in ("draw", "drop") else found.draws
-            found.mutated += site.node.args[:1] if site.operation == "set_data" else []
+            found.mutated += site.node.args[:1] if site.operation in ("set_data", "advance", "extended") else []
         elif name.startswith(("builtins.", "math.", "numpy.", "operator.", "typing.")):
             found.risky |= any(value.may_be(DATA) for value in site.args) and name.startswith(("math.", "numpy."))
         elif self._follow(site.node) or any(isinstance(target, (Nested, Config)) for target in references):

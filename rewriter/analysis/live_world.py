@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import inspect
 import logging
 import sys
@@ -194,7 +195,7 @@ class LiveWorld:
 
     def _of_instances(self, target: Instance, name: str) -> Value | None:
         member = inspect.getattr_static(target.cls, name, _MISSING)
-        if isinstance(member, (types.FunctionType, property, staticmethod, classmethod)):
+        if isinstance(member, (types.FunctionType, property, functools.cached_property, staticmethod, classmethod)):
             return self._member(member, target)
         found = []
         for instance in self.instances(target):
@@ -215,8 +216,9 @@ class LiveWorld:
             return self._function(member.__func__)
         if isinstance(member, classmethod):
             return self._function(member.__func__, owner if receiver is None else LiveObject(id(owner.cls), owner.cls))
-        if isinstance(member, property):
-            return self._function(member.fget, receiver, True) if receiver is not None else UNKNOWN
+        if isinstance(member, (property, functools.cached_property)):
+            getter = member.fget if isinstance(member, property) else member.func
+            return self._function(getter, receiver, True) if receiver is not None else UNKNOWN
         if isinstance(member, types.FunctionType):
             return self._function(member, receiver)
         return None if member is _MISSING else self.value_of(member)

@@ -43,6 +43,7 @@ from rewriter.analysis.values import (
 
 RAGGED = Value(Kind.RAGGED, fed=True)
 _STAGED = Mark.UNEVEN | Mark.MEMBER | Mark.TEXT
+BOUNDLESS = Mark.UNEVEN | Mark.LONG
 _PRESENCE = Value(Kind.TENSOR, fed=True)
 
 
@@ -109,7 +110,8 @@ def refined(node: ast.expr, value: Value, facts: Facts) -> Value:
     if isinstance(node, (ast.ListComp, ast.GeneratorExp)):
         tests = [test in facts.tests for loop in node.generators for test in loop.ifs]
         uneven = any(tests) or any(is_uneven(facts.value(loop.iter)) for loop in node.generators)
-        return marked(value, Mark.UNEVEN) if uneven else value
+        long = _marks_of([facts.value(loop.iter) for loop in node.generators], Mark.LONG)
+        return marked(value, Mark.UNEVEN | long) if uneven else value
     return value
 
 
@@ -284,6 +286,8 @@ def _tensor_call(site: CallSite, value: Value, facts: Facts) -> Value:
         value = _as_kind(value, Kind.RAGGED)
     elif value.holds(Kind.RAGGED):
         value = _as_kind(value, Kind.TENSOR)
+    if operation in contracts.SPLITTERS and any(Mark.UNEVEN in size.marks for size in size_arguments(site)):
+        return marked(value, BOUNDLESS)
     if operation in contracts.FINDERS or operation == "where" and len(site.inputs) == 1:
         return marked(value, Mark.FOUND)
     kept = first.marks & (Mark.FOUND | Mark.MEMBER) if operation in contracts.VIEWS else NO_MARK
@@ -332,6 +336,7 @@ def _gives_mask(site: CallSite, operation: str, first: Value) -> bool:
 def _builtin(operation: str, site: CallSite, value: Value, facts: Facts) -> Value:
     first = subject_of(site)
     uneven = Mark.UNEVEN if any(is_uneven(argument) for argument in site.args) else NO_MARK
+    uneven |= _marks_of(site.args, Mark.LONG)
     if operation == "len":
         return marked(HOST, Mark.SIZE) if uneven else STATIC if first.only(Kind.HOST) else value
     if operation in ("int", "float", "bool", "round"):
@@ -364,6 +369,12 @@ def is_ranked_by_values(site: CallSite, facts: Facts) -> bool:
     return not facts.external(keys[0]).startswith("builtins.") and any(value.holds(DATA) for value in site.args)
 
 
+def groups_of(item: Value, key: Value) -> Value:
+    """The result of `groupby` over tensor values."""
+    item = _chosen(item)
+    return marked(container_of(tuple_of([_chosen(key), marked(container_of(item), BOUNDLESS)])), BOUNDLESS)
+
+
 def helper_result(
     site: CallSite, element_of: Callable[[Value], Value], call: Callable[[Value, tuple[Value, ...]], Value]
 ) -> Value | None:
@@ -386,5 +397,14 @@ def helper_result(
         item = loop_element(first, element_of(first))
         arguments = (item.items or (element_of(item),) * 8) if "spread" in site.keywords else (item,)
         results = [call(function, arguments) for function in site.args[1:]]
-        return marked(container_of(results[0]), Mark.UNEVEN)
+        return marked(container_of(results[0]), Mark.UNEVEN | first.marks & Mark.LONG)
+    if operation == "long_list":
+        return marked(HOST, Mark.LIST | BOUNDLESS)
+    if operation == "cursor":
+        return container_of(element_of(first))
+    if operation == "advance":
+        return _chosen(element_of(element_of(first) if site.args[1:] else first))
+    if operation == "extended" and len(site.args) == 2:
+        more = site.args[1]
+        return join(first, marked(container_of(element_of(more)), Mark.UNEVEN | more.marks & Mark.LONG))
     return None

@@ -22,6 +22,7 @@ from rewriter.analysis.values import (
     UNKNOWN,
     UNSURE,
     Kind,
+    Mark,
     Place,
     Value,
     choose,
@@ -237,6 +238,8 @@ class Interpreter(CallEvaluator):
         outer = exits.breaks, exits.continues
         items = self.evaluate(node.iter) if isinstance(node, ast.For) else NOTHING
         element = staging.loop_element(items, self.element(items))
+        was_long = self.is_in_long_loop
+        self.is_in_long_loop |= Mark.LONG in items.marks
         for _ in range(MAX_PASSES):
             exits.breaks, exits.continues, head = [], [], self.path
             if isinstance(node, ast.For):
@@ -252,6 +255,7 @@ class Interpreter(CallEvaluator):
             self._meet(start, [head, end, *exits.continues], node if decides else None)
             if self.path.variables == head.variables:
                 break
+        self.is_in_long_loop = was_long
         breaks, (exits.breaks, exits.continues) = exits.breaks, outer
         end = self._branch_to(done and dataclasses.replace(self.path, decided=start.decided or decides), node.orelse)
         return self._meet(start, [end, *breaks], node if decides else None)

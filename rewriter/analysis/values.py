@@ -66,6 +66,10 @@ class Mark(enum.Flag):
     """A string with a tensor's value in it."""
     UNIFORM = enum.auto()
     """Drawn from 0 to 1, so never below 0."""
+    ITERATOR = enum.auto()
+    """What `iter` gave for a tensor or a list."""
+    LONG = enum.auto()
+    """An uneven list whose length has no static bound, so that a loop over it cannot be unrolled."""
 
 
 NO_MARK = Mark(0)

@@ -53,6 +53,9 @@ from rewriter.runtime.selection import is_none as is_none
 from rewriter.runtime.selection import is_some as is_some
 from rewriter.runtime.selection import select as select
 from rewriter.runtime.selection import unwrapped as unwrapped
+from rewriter.runtime.settled import cached as cached
+from rewriter.runtime.settled import converted as converted
+from rewriter.runtime.settled import folded as folded
 from rewriter.runtime.size_branches import by_size as by_size
 from rewriter.runtime.size_branches import compared as compared
 from rewriter.runtime.size_branches import same_sizes as same_sizes
@@ -60,6 +63,8 @@ from rewriter.runtime.size_branches import size_and as size_and
 from rewriter.runtime.size_branches import size_not as size_not
 from rewriter.runtime.size_branches import size_or as size_or
 from rewriter.runtime.size_branches import size_steps as size_steps
+from rewriter.runtime.staging.cursors import advance as advance
+from rewriter.runtime.staging.cursors import cursor as cursor
 from rewriter.runtime.staging.indexing import bound as bound
 from rewriter.runtime.staging.iteration import appended as appended
 from rewriter.runtime.staging.iteration import collect as collect
@@ -72,6 +77,10 @@ from rewriter.runtime.staging.staged import returned as returned
 from rewriter.runtime.staging.staged import sparse as sparse
 from rewriter.runtime.staging.staged import staged as staged
 from rewriter.runtime.staging.staged import view as view
+from rewriter.runtime.staging.stream_loops import extended as extended
+from rewriter.runtime.staging.stream_loops import for_each as for_each
+from rewriter.runtime.staging.stream_loops import runs as runs
+from rewriter.runtime.staging.streams import long_list as long_list
 from rewriter.runtime.state import carry_state as carry_state
 from rewriter.runtime.state import commit as commit
 from rewriter.runtime.state import is_unset as is_unset

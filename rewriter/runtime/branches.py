@@ -16,7 +16,7 @@ from rewriter.runtime.fx.recording import fx_is_proxy, fx_is_running
 from rewriter.runtime.number import Number
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.selection import gated, select
-from rewriter.runtime.structure import Untraceable
+from rewriter.runtime.structure import Changing, Untraceable
 from rewriter.runtime.tracers import under_jax
 
 
@@ -97,7 +97,7 @@ def both(first: Any, second: Arm, *, guarded: bool = False, value: bool = False)
     if isinstance(taken, bool):
         return second() if taken else first
     other = _second_operand(taken, second, guarded, value)
-    if value:
+    if value and not (other is False and isinstance(first, Number) and first.tensor.dtype == torch.bool):
         return select(taken, other, first)
     return False if other is False else Number(taken if other is True else taken & other)
 
@@ -136,7 +136,11 @@ def on_copies(arm: Arm, mutates: Sequence[int], draws: bool = False) -> Arm:
 def _writable_copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
-    if type(value) in (list, dict):
+    if isinstance(value, Changing):
+        return type(value)(*value.parts())
+    if type(value) is dict:
+        return {key: _writable_copy(item) if isinstance(item, Changing) else item for key, item in value.items()}
+    if type(value) is list:
         return value.copy()
     if value is None or isinstance(value, (bool, int, float, str, tuple, Number)):
         return value
@@ -156,4 +160,6 @@ def written_back(outcome: Any, operands: Sequence[Any], mutates: Sequence[int]) 
             target[:] = value
         elif isinstance(target, dict):
             target.update(value)
+        elif isinstance(target, Changing):
+            target.become(value)
     return result

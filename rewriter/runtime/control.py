@@ -13,6 +13,7 @@ import torch._dynamo
 from rewriter.runtime.structure import (
     Untraceable,
     describe_size,
+    is_decided_size,
     private_copy,
     put_together,
     resolve_size,
@@ -87,11 +88,13 @@ def _leaving(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Te
 
 def _arrived(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
     ((ticket, arrived),) = result.items()
-    layout, dtypes = getattr(_Filed, ticket)[:2]
+    layout, dtypes, axes = getattr(_Filed, ticket)[:3]
     tensors = [
         tensor if tensor.dtype == dtype else tensor.detach().view(torch.int64).to(dtype)
         for tensor, dtype in zip(arrived, dtypes, strict=False)
     ]
+    for place, axis in enumerate(axes):
+        tensors[place] = private_copy(tensors[place].movedim(0, axis)) if axis else tensors[place]
     return put_together(layout, tensors, operands)
 
 
@@ -128,7 +131,7 @@ def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any])
         tensors: list[torch.Tensor] = []
         layout = take_apart(arm(*_entering(operands)), tensors, operands)
         # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
-        return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]))): _leaving(tensors, taken)}
+        return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]), ())): _leaving(tensors, taken)}
 
     return _arrived(_torch_cond(taken, lambda: run(if_true), lambda: run(if_false)), operands)
 
@@ -144,19 +147,29 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
     def run() -> dict[Any, Any]:
         tensors: list[torch.Tensor] = []
         layout = take_apart(arm(*_entering(operands)), tensors, operands)
-        places = tuple([(t.device, tuple([describe_size(size, operands) for size in t.shape])) for t in tensors])
-        return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]), places)): _leaving(tensors, taken)}
+        shapes = [_placeholder_shape(tensor, operands) for tensor in tensors]
+        # torch.cond cannot merge strides that hold a size which differs between its sides, so that axis leaves first.
+        axes = tuple([shape.index(None) if None in shape else 0 for shape in shapes])
+        tensors = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in zip(tensors, axes, strict=True)]
+        places = tuple([(tensor.device, _placeholder_shape(tensor, operands)) for tensor in tensors])
+        dtypes = tuple([tensor.dtype for tensor in tensors])
+        return {_file_away((layout, dtypes, axes, places)): _leaving(tensors, taken)}
 
     def fill_in() -> dict[Any, Any]:
         ticket = _last_ticket()  # torch.cond has just traced `run`.
-        _, dtypes, places = getattr(_Filed, ticket)
+        _, dtypes, _, places = getattr(_Filed, ticket)
         tensors = [
-            torch.ones([resolve_size(size, operands) for size in shape], dtype=dtype, device=device)
+            torch.ones([2 if n is None else resolve_size(n, operands) for n in shape], dtype=dtype, device=device)
             for dtype, (device, shape) in zip(dtypes, places, strict=True)
         ]
         return {ticket: _leaving(tensors, taken)}
 
     return _arrived(_torch_cond(taken, run, fill_in), operands)
+
+
+def _placeholder_shape(tensor: torch.Tensor, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """With `None` for a size that values decide inside an arm, and that does not exist outside it."""
+    return tuple([describe_size(size, operands, is_decided_size(tensor, a)) for a, size in enumerate(tensor.shape)])
 
 
 def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:

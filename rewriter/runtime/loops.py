@@ -28,13 +28,13 @@ def while_loop(
 
     # One step outside the loop settles each variable's type: a name may start unbound, or as a Python number.
     first = select(taken, when(taken, body, carried, mutates=mutates, draws=draws), carried)
-    first = [Number(scalar_tensor(v, taken.device)) if isinstance(v, (bool, int, float)) else v for v in first]
+    first = in_graph_form(first, taken.device)
     going = taken & when(taken, lambda *values: truth(test(*values)), first)
 
     def step(*values: Any) -> tuple[Any, Any]:
         stepped = on_copies(body, mutates, draws)(*values)[0]
-        stepped = tuple([_like(new, old) for new, old in zip(stepped, values, strict=True)])
-        return _like(truth(test(*stepped)), taken), stepped
+        stepped = tuple([carried_like(new, old) for new, old in zip(stepped, values, strict=True)])
+        return carried_like(truth(test(*stepped)), taken), stepped
 
     # torch.while_loop gives the gradient of one step even if it takes none, so that case is selected around it.
     last = list(select(going, run_while(going, step, gated(going, tuple(first))), tuple(first)))
@@ -44,10 +44,16 @@ def while_loop(
     return tuple(last)
 
 
-def _like(new: Any, old: Any) -> Any:
+def in_graph_form(values: Sequence[Any], device: Any) -> list[Any]:
+    return [Number(scalar_tensor(v, device)) if isinstance(v, (bool, int, float)) else v for v in values]
+
+
+def carried_like(new: Any, old: Any) -> Any:
     """What a step assigns, in the form in which the loop carries that variable."""
     if isinstance(old, Maybe) and not isinstance(new, Maybe):
         return select(torch.ones_like(old.present), new, old)
+    if isinstance(new, Number) and isinstance(old, torch.Tensor):
+        return new.tensor.to(old.dtype) if old.is_floating_point() or not new.is_float() else new.tensor
     if not isinstance(new, (bool, int, float)):
         return new
     tensor = old.tensor if isinstance(old, Number) else old

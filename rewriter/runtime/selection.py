@@ -12,7 +12,7 @@ from rewriter.runtime.fx.recording import fx_is_proxy, fx_pick
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
 from rewriter.runtime.staging.dispatch import Operand
-from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable
+from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable, private_copy
 from rewriter.runtime.tracers import under_jax
 
 _NUMBERS = (bool, int, float, torch.SymInt, Number)
@@ -171,8 +171,10 @@ def _merge_tensors(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor
     if a.dtype != b.dtype or a.dim() != b.dim():
         raise Untraceable(f"tensor values choose between {a.dim()}-d {a.dtype} and {b.dim()}-d {b.dtype}")
     if torch.compiler.is_compiling():
-        if not all([statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True)]):  # noqa: C419
-            return run_either(taken, lambda a, b: a, lambda a, b: b, (a, b))
+        differing = [axis for axis in range(a.dim()) if not statically_known_true(a.shape[axis] == b.shape[axis])]
+        if differing:  # That axis goes first, where no stride holds its size.
+            sides = (a.movedim(differing[0], 0), b.movedim(differing[0], 0))
+            return private_copy(run_either(taken, lambda a, b: a, lambda a, b: b, sides).movedim(0, differing[0]))
     elif a.shape != b.shape:
         raise Untraceable(f"tensor values choose between the shapes {tuple(a.shape)} and {tuple(b.shape)}")
     elif under_jax():

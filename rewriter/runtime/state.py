@@ -45,6 +45,8 @@ class _Session:
     cells: dict[str, _Cell]
     examples: dict[str, Any]
     """What each attribute that starts unset holds after a call."""
+    trial: Callable[[], dict[str, Any]] | None = None
+    """Finds the `examples`. That takes a whole run, so it waits until they are needed."""
 
 
 def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] = ()) -> None:
@@ -89,33 +91,40 @@ def stateful(*patterns: str, lazy: bool = False) -> Callable[[Callable[..., Any]
     return decorate
 
 
-def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable[[], Any]) -> Any:
-    attributes, buffers = dict(vars(module)), dict(module._buffers)
-    session = _Session({}, {})
-    # The trial run of a lazy module must leave nothing in its submodules' caches either.
-    held = [value for part in (module.modules() if lazy else [module]) for value in vars(part).values()]
-    caches = [(value, dict(value)) for value in held if type(value) is dict]
+def _restorer(module: Any, is_deep: bool) -> Callable[[], None]:
+    """Puts the module back as it is now. With `is_deep`, its submodules too: a trial run must leave nothing there."""
+    parts = [vars(part) for part in (module.modules() if is_deep else [module])]
+    tables = [*parts, *(value for part in parts for value in part.values() if type(value) is dict)]
+    saved = [(table, dict(table)) for table in tables]
 
-    def reset() -> None:
-        for cache, entries in caches:
-            cache.clear()
-            cache.update(entries)
-        vars(module).clear()
-        vars(module).update(attributes)
-        module._buffers.clear()
-        module._buffers.update(buffers)
+    def restore() -> None:
+        for table, entries in saved:
+            table.clear()
+            table.update(entries)
+
+    return restore
+
+
+def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable[[], Any]) -> Any:
+    reset, names, session = _restorer(module, lazy), _carried_names(module, patterns), _Session({}, {})
+
+    def trial() -> dict[str, Any]:
+        """A cell needs its shape before the first read: a run that records nothing finds it."""
+        resume = _restorer(module, True)
+        reset()
+        vars(module)[_SESSION] = _Session({}, {})
+        mode = torch._guards.detect_fake_mode()
+        with disable_proxy_modes_tracing(), mode.shape_env.ignore_fresh_unbacked_symbols():  # type: ignore[union-attr]
+            call()
+        examples = {n: getattr(module, n) for n in _carried_names(module, patterns) if n not in names}
+        resume()
+        return examples
 
     try:
         vars(module)[_SESSION] = session
         if not torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export():
             return call()
-        names = _carried_names(module, patterns)
-        if lazy:  # A cell needs its shape before the first read: a run that records nothing finds it.
-            with disable_proxy_modes_tracing():
-                call()
-            session.examples = {n: getattr(module, n) for n in _carried_names(module, patterns) if n not in names}
-            reset()
-            vars(module)[_SESSION] = session
+        session.trial = trial if lazy else None
         return _run_with_cells(module, session, names, call)
     finally:
         reset()
@@ -206,6 +215,9 @@ def is_unset(module: Any, name: str) -> Any:
     value, session = getattr(module, name, None), _session_of(module)
     if session is None:
         return value is None
+    if value is None and session.trial is not None:
+        trial, session.trial = session.trial, None
+        session.examples = trial()
     if value is None and name in session.examples and name not in session.cells:
         example = session.examples[name]
         kept, written = _new_cell(example)
@@ -221,9 +233,9 @@ def may_be_unset(owner: Any, name: str) -> bool:
     return _held(owner, name)[1] is not True
 
 
-def snapshot(owner: Any, *names: str) -> dict[str, Any]:
-    """The attributes that a branch is about to write, for `commit`."""
-    for name in names:
+def snapshot(owner: Any, *names: str, taken: Any = None) -> dict[str, Any]:
+    """The attributes that a branch is about to write, for `commit`. `taken` is the branch's result of `truth`."""
+    for name in () if taken is True else names:
         is_unset(owner, name)  # In an exported program, this gives a cell to an attribute that no call has set yet.
     return {name: _held(owner, name) for name in names}
 

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    guard_scalar,
+    has_free_unbacked_symbols,
+    has_static_value,
+    statically_known_true,
+)
 
 
 class Untraceable(RuntimeError):
@@ -37,8 +42,25 @@ class StandIn:
         return self.plain()
 
 
-def describe_size(size: Any, known: Sequence[Any]) -> Any:
-    """A constant from which `resolve_size` finds `size` again. A symbol that `known` cannot express is pinned."""
+class Changing(StandIn):
+    """A stand-in for an object that code changes in place. A branch works on a copy of it."""
+
+    def become(self, other: Any) -> None:
+        raise NotImplementedError
+
+
+def is_decided_size(tensor: torch.Tensor, axis: int) -> bool:
+    """Whether tensor values decide this size of a real tensor."""
+    if not torch.compiler.is_compiling() or has_static_value(tensor.shape[axis]):
+        return False
+    return bool(has_free_unbacked_symbols(torch.empty(tensor.shape[axis], device="meta")))  # Dynamo takes no size.
+
+
+def describe_size(size: Any, known: Sequence[Any], is_decided: bool = False) -> Any:
+    """A constant from which `resolve_size` finds `size` again.
+
+    A symbol that `known` cannot express is pinned, or gives `None` if tensor values decide it.
+    """
     if has_static_value(size):
         return guard_scalar(size)
     places = [
@@ -51,7 +73,7 @@ def describe_size(size: Any, known: Sequence[Any]) -> Any:
         for second in places:
             if statically_known_true(resolve_size((first, second), known) == size):
                 return (first, second)
-    return guard_scalar(size)
+    return None if is_decided else guard_scalar(size)
 
 
 def resolve_size(description: Any, known: Sequence[Any]) -> Any:

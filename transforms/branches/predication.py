@@ -81,7 +81,7 @@ class _Arm:
         subject, opening, closing = self.subject, [], []
         for owner, names in self._written(body).items():
             before = subject.fresh("before")
-            opening.append(assignment([before], call("{rt}.snapshot", owner, *names.values())))
+            opening.append(assignment([before], call("{rt}.snapshot", owner, *names.values(), taken=self.taken)))
             closing.append(call("{rt}.commit", self.taken, owner, before))
         for name in shared:
             before = subject.fresh(f"{name}_before")

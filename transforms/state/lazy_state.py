@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.state import absence_test, modules_of, state_of
-from rewriter.analysis.values import Kind
+from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -43,4 +43,16 @@ def lazy_state(subject: Subject) -> Outcomes:
             if absence_test(subject.parent(node)):
                 whole, when_unset = subject.parent(node), not when_unset
             code = test if when_unset else expression("not {test}", test=test)
+            if (other := _plain_alternative(subject, whole)) is not None:
+                whole = subject.parent(whole)
+                code = expression("{other} or {test}", other=other, test=code)
             yield Edit(node, reason, [Replace(whole, code)], prepares=[node])
+
+
+def _plain_alternative(subject: Subject, test: ast.expr) -> ast.expr | None:
+    """In `test or length == 0`, the comparison: if it is asked first, an exported program may need no state."""
+    match subject.parent(test):
+        case ast.BoolOp(ast.Or(), [first, ast.Compare(ast.Name(), [ast.Eq()], [ast.Constant()]) as other]):
+            is_bound = not subject.value(other.left).may_be(Kind.UNBOUND)
+            return other if first is test and is_bound and not subject.value(other).may_be(DATA) else None
+    return None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.liveness import assigned_names, in_scope
-from rewriter.analysis.values import Kind
+from rewriter.analysis.liveness import in_scope
 from rewriter.engine.code import Moved, Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.values.private_lists import appends_to, is_private_list
 from rewriter.transforms.values.sites import BLOCKED, candidates
 
 _TEMPLATE = """
@@ -41,24 +41,17 @@ def conditional_append(subject: Subject) -> Outcomes:
     the items whose flags are set.
     """
     for node in candidates(subject, ast.Expr)[::-1]:
-        name = _appends_to(node)
+        name = appends_to(node)
         branch = None if name is None else _deciding_branch(subject, node)
-        if name is None or branch is None or not _is_private_list(subject, branch, name):
+        if name is None or branch is None or not is_private_list(subject, branch, name):
             continue
-        appends = [inner for inner in in_scope([branch]) if _appends_to(inner) == name]
+        appends = [inner for inner in in_scope([branch]) if appends_to(inner) == name]
         if node is not appends[-1] or len(_append_counts([branch], name)) == 1:
             continue
         added, item = subject.fresh("added"), subject.fresh("item")
         inside = statements("{added}, {item} = True, {value}", added=added, item=item, value=node.value.args[0])  # type: ignore[attr-defined]
         code = statements(_TEMPLATE, added=added, item=item, items=name, branch=Moved([branch], {node: inside}))
         yield Edit(branch, f"Tensor values decide whether `{name}` grows.", [Replace(branch, code)], prepares=[branch])
-
-
-def _appends_to(node: ast.AST) -> str | None:
-    match node:
-        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [argument], [])):
-            return None if isinstance(argument, ast.Starred) else name
-    return None
 
 
 def _deciding_branch(subject: Subject, node: ast.stmt) -> ast.If | None:
@@ -75,23 +68,6 @@ def _deciding_branch(subject: Subject, node: ast.stmt) -> ast.If | None:
     return None if found is None or any(isinstance(inner, exits) for inner in in_scope([found])) else found
 
 
-def _is_private_list(subject: Subject, branch: ast.If, name: str) -> bool:
-    """Whether `name` is a list of this scope that has no other name, and that `branch` only appends to."""
-    variables, scope = subject.facts.before[branch], subject.scope_of(branch)
-    value = variables.get(name)
-    if value is None or not value.may_be(Kind.CONTAINER) or name not in assigned_names(scope.body):
-        return False
-    if any(isinstance(token, str) for token in value.storage):
-        return False
-    if any(
-        other != name and held.may_be(Kind.CONTAINER) and held.storage & value.storage
-        for other, held in variables.items()
-    ):
-        return False
-    mentions = [inner for inner in ast.walk(branch) if isinstance(inner, ast.Name) and inner.id == name]
-    return len(mentions) == sum(_appends_to(inner) == name for inner in in_scope([branch]))
-
-
 def _append_counts(body: list[ast.stmt], name: str) -> set[int]:
     """How many items the ways through `body` add."""
     counts = {0}
@@ -101,6 +77,6 @@ def _append_counts(body: list[ast.stmt], name: str) -> set[int]:
         elif isinstance(statement, ast.With):
             own = _append_counts(statement.body, name)
         else:
-            own = {sum(_appends_to(inner) == name for inner in in_scope([statement]))}
+            own = {sum(appends_to(inner) == name for inner in in_scope([statement]))}
         counts = {before + more for before in counts for more in own}
     return counts

@@ -13,6 +13,7 @@ from rewriter.analysis.values import ARRAYS, DATA, Kind, Mark
 from rewriter.engine.code import Replace, call, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.arms import draws_keyword
 from rewriter.transforms.values.sites import BLOCKED, candidates, excerpt
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
@@ -176,12 +177,14 @@ def _comprehension(subject: Subject, node: ast.ListComp | ast.GeneratorExp) -> O
     names = [target.id for target in targets if isinstance(target, ast.Name)]
     if len(set(names)) < len(targets) or any(isinstance(inner, ast.NamedExpr) for inner in ast.walk(node)):
         return
-    if subject.effects([node.elt, *loop.ifs]).writes:
+    if (effects := subject.effects([node.elt, *loop.ifs])).writes:
         return
     functions = [expression("lambda {names}: {body}", names=names, body=body) for body in (node.elt, *loop.ifs)]
     within = None if loop.ifs else _indexed_container(subject, loop.target, [node.elt])
     items, options = _members(subject, loop.iter, within) if is_uneven(subject.value(loop.iter)) else ([loop.iter], {})
     flags = {"spread": isinstance(loop.target, ast.Tuple), "lazy": isinstance(node, ast.GeneratorExp)}
+    if Mark.LONG in subject.value(loop.iter).marks:
+        options["draws"] = draws_keyword(subject, node, effects)
     code = call(
         "{rt}.collect", *items, *functions, **options, **{name: "True" for name, flag in flags.items() if flag}
     )

@@ -63,7 +63,7 @@ class JaxProgram(Program):
     def instance_of(self, source: SourceFunction) -> Any:
         return source.owner and self.world.instance(TextClass(source.module, source.owner))
 
-    def _interpret(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None) -> Facts:
+    def _interpret(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None, plain: bool = False) -> Facts:
         facts = JaxInterpreter(self, unit, Facts(node), origins).run(dict(unit.arguments))
         if unit.source is self.top:
             last = next((facts.after[s] for s in node.body[::-1] if s in facts.after), {})

@@ -85,6 +85,10 @@ def _cloned_member(member: Any, cloner: Cloner) -> Any:
         return type(member)(cloner.clone(member.__func__))
     if isinstance(member, property) and cloner.replaces(member.fget):
         return member.getter(cloner.clone(member.fget))
+    if isinstance(member, functools.cached_property) and cloner.replaces(member.func):
+        clone = functools.cached_property(cloner.clone(member.func))
+        clone.attrname = member.attrname
+        return clone
     return cloner.clone(member)
 
 

@@ -21,6 +21,7 @@ from rewriter.runtime.staging.lookups import attribute_of, formatted, picked
 from rewriter.runtime.staging.ordering import sorted_along
 from rewriter.runtime.staging.padded import Padded, is_tensor_like
 from rewriter.runtime.staging.sizes import shape_of
+from rewriter.runtime.staging.streams import Stream
 from rewriter.runtime.structure import UNBOUND
 from rewriter.runtime.tracers import is_abstract
 
@@ -67,6 +68,8 @@ def _round(value: Any, ndigits: Any = None) -> Any:
 def _length(items: Any) -> Any:
     if isinstance(items, RaggedList):
         return items.length()
+    if isinstance(items, Stream):
+        return Number(items.length)
     return (
         shape_of(items)[0]
         if isinstance(items, (torch.Tensor, Operand)) and not isinstance(items, Number)
@@ -216,6 +219,8 @@ def _set(items: Any = ()) -> Any:
 
 def _container(kind: type) -> Callable[..., Any]:
     def run(items: Any = ()) -> Any:
+        if isinstance(items, Stream):
+            return items
         items = finite_sequence(items)
         if isinstance(items, RaggedList) and items.source is not None:
             return RaggedList(source=items.source, ordered=items.ordered)

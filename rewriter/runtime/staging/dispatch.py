@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from rewriter.runtime.structure import StandIn, Untraceable
 from rewriter.runtime.tracers import under_jax
@@ -15,6 +16,7 @@ DECLINED: Any = object()
 """A handler's answer when it has no exact static form: the operation then runs on real sizes and real numbers."""
 
 HANDLERS: dict[str, Callable[[Operation], Any]] = {}
+_SELECTIONS = ("getitem", "setitem", "masked_select", "nonzero", "unique", "unique_consecutive", "repeat_interleave")
 
 
 class Operation:
@@ -116,6 +118,13 @@ def require(condition: Any, message: str) -> None:
         torch._assert_async(condition.all() if condition.dim() else condition, message)
 
 
+def _has_real_sizes_only(inputs: Any) -> bool:
+    """Whether values decide the size of a real tensor among `inputs`. That is no capacity to pad to."""
+    if not torch.compiler.is_compiling() or holds_stand_in(inputs):
+        return False
+    return any([has_free_unbacked_symbols(tensor) for tensor in stand_ins_in(inputs, torch.Tensor)])
+
+
 def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name.startswith("__"):
         name = name[2:-2]
@@ -126,6 +135,8 @@ def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwar
     waiting = stand_ins_in((args, kwargs), Deferred)
     if waiting:
         handler = waiting[0].settle
+    elif name in _SELECTIONS and _has_real_sizes_only((args, kwargs)):
+        handler = None
     result = DECLINED if handler is None or kwargs.get("out") is not None or not args else handler(operation)
     return operation.run_for_real() if result is DECLINED else result
 

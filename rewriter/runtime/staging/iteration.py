@@ -10,13 +10,17 @@ import torch
 from rewriter.runtime.control import run_if
 from rewriter.runtime.number import Number, distance, scalar_tensor
 from rewriter.runtime.predicates import truth
-from rewriter.runtime.staging.dispatch import Operand, holds_stand_in, require, stand_ins_in
+from rewriter.runtime.staging.dispatch import Operand, captures_real_sizes, holds_stand_in, require, stand_ins_in
 from rewriter.runtime.staging.indexing import as_size
 from rewriter.runtime.staging.joining import Entry
 from rewriter.runtime.staging.known import Known
 from rewriter.runtime.staging.lists import RaggedList, entries_of, is_ragged_sequence
 from rewriter.runtime.staging.padded import Padded
+from rewriter.runtime.staging.stream_loops import for_each
+from rewriter.runtime.staging.streams import Records, Stream, as_stream, counted
 from rewriter.runtime.tracers import is_tracing
+
+_MAX_TURNS = 128
 
 
 def members(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
@@ -29,11 +33,18 @@ def members(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
         return ((True, item) for item in items)
     source = items.source if isinstance(items, RaggedList) and items.ordered else items
     mask = _candidates(source, within) if isinstance(source, Padded) else None
+    if mask is None and isinstance(source, Padded) and _is_too_long(source.data.shape[0]):
+        return ((True, item) for item in items.plain())
     if mask is None:
         return [(entry.present, entry.value) for entry in entries_of(items, items.device)]
     # Each turn gets a constant, so that it holds one expert and not a choice among all of them.
     known = [Known(value, source.dim() - 1, source.device) for value in range(mask.shape[0])]
     return list(zip(mask.unbind(0), [item.tolist() for item in known] if source is not items else known, strict=True))
+
+
+def _is_too_long(capacity: Any) -> bool:
+    """Plain torch.compile can break the graph, which serves better than minutes spent on unrolling."""
+    return torch.compiler.is_dynamo_compiling() and not captures_real_sizes() and capacity > _MAX_TURNS
 
 
 def _limit(within: Any) -> Any:
@@ -71,6 +82,7 @@ def collect(
     within: Any = None,
     spread: bool = False,
     lazy: bool = False,
+    draws: bool = False,
 ) -> Any:
     """`[element(item) for item in items if test(item)]`.
 
@@ -80,8 +92,8 @@ def collect(
         given = (tuple(item) if spread else (item,) for item in items)
         values = (element(*arguments) for arguments in given if test is None or test(*arguments))
         return values if lazy else list(values)
-    result: Any = []
-    for present, item in members(items, within):
+
+    def turn(item: Any, result: Any, present: Any = True) -> tuple[Any]:
         arguments = tuple(item) if spread else (item,)
         if test is not None and present is True:
             present = truth(test(*arguments))
@@ -90,7 +102,14 @@ def collect(
         if present is not False:
             value = element(*arguments) if present is True else run_if(present, element, arguments)
             result = appended(result, present, value)
-    return result
+        return (result,)
+
+    if isinstance(items, Stream):
+        return for_each(items, turn, ([],), grows=(0,), draws=draws)[0]
+    collected: Any = []
+    for present, item in members(items, within):
+        (collected,) = turn(item, collected, present)
+    return collected
 
 
 def _compact_entries(items: Any, device: Any) -> list[Entry]:
@@ -108,6 +127,12 @@ def _as_sequence(items: Any) -> Any:
 
 def zipped(*sequences: Any, **options: Any) -> Any:
     sequences = tuple([_as_sequence(items) for items in sequences])
+    streams = [items for items in sequences if isinstance(items, Stream)]
+    if streams:
+        records = Records([as_stream(items, streams[0].device) for items in sequences])
+        for column in records.columns if options.get("strict") else ():
+            require(column.length == records.length, "zip() arguments differ in length")
+        return records
     ragged = [items for items in sequences if is_ragged_sequence(items)]
     if not ragged:
         return zip(*sequences, strict=options.get("strict", False))
@@ -123,6 +148,8 @@ def zipped(*sequences: Any, **options: Any) -> Any:
 
 def enumerated(items: Any, start: Any = 0) -> Any:
     items = _as_sequence(items)
+    if isinstance(items, Stream):
+        return counted(items, start)
     if not is_ragged_sequence(items):
         return [(start + place, item) for place, item in enumerate(items)]
     entries = entries_of(items, items.device)

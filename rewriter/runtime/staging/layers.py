@@ -20,6 +20,7 @@ from rewriter.runtime.staging.padded import (
     unified,
     with_pads,
 )
+from rewriter.runtime.structure import is_decided_size
 
 
 def _contracted(operation: Operation, values: list[Any], labels: list[Any], result: list[Any], *lead: Any) -> Any:
@@ -140,6 +141,9 @@ def _conv1d(operation: Operation) -> Any:
 def _attention(operation: Operation) -> Any:
     query, key, value = [operation.argument(index, name) for index, name in enumerate(("query", "key", "value"))]
     mask, scale = operation.argument(3, "attn_mask"), operation.kwargs.get("scale")
+    for side in (query, key, value):
+        if isinstance(side, torch.Tensor) and is_decided_size(side, -2):
+            torch._check(side.shape[-2] > 0)  # torch asks that while it picks a kernel.
     if operation.argument(4, "dropout_p", 0.0) != 0 or not holds_stand_in((query, key, value, mask, scale)):
         return DECLINED
     if isinstance(scale, Number):

@@ -46,6 +46,7 @@ from rewriter.runtime.staging.pointwise import POINTWISE_HANDLERS
 from rewriter.runtime.staging.reductions import REDUCTION_HANDLERS
 from rewriter.runtime.staging.scatters import SCATTER_HANDLERS
 from rewriter.runtime.staging.sizes import shape_of
+from rewriter.runtime.staging.streams import STREAM_HANDLERS, Stream
 from rewriter.runtime.staging.unsized import Unsized
 from rewriter.runtime.tracers import is_abstract, is_tracing, under_jax
 
@@ -61,6 +62,7 @@ for _table in (
     DISCOVERY_HANDLERS,
     CONSTRUCTOR_HANDLERS,
     LIST_HANDLERS,
+    STREAM_HANDLERS,
 ):
     HANDLERS.update(_table)
 ARRAY_FUNCTIONS.update(NUMPY_FUNCTIONS)
@@ -219,7 +221,7 @@ class Staged(Operand):
             if self._stays_real(key) and not holds_stand_in(key):
                 return value[key]
             return perform("getitem", operator.getitem, (value, key), {})
-        if isinstance(value, (Padded, Known, Array, Unsized)):
+        if isinstance(value, (Padded, Known, Array, Unsized, Stream)):
             return value[key]
         if is_array(value):
             return (

@@ -1,0 +1,62 @@
+"""Iterators that a loop inside the graph advances: their position is a tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from rewriter.runtime.number import Number, scalar_tensor
+from rewriter.runtime.predicates import truth
+from rewriter.runtime.selection import select
+from rewriter.runtime.staging.dispatch import captures_real_sizes, realize, require
+from rewriter.runtime.staging.indexing import as_size
+from rewriter.runtime.staging.streams import Stream, as_stream
+from rewriter.runtime.structure import UNBOUND, Changing, Untraceable
+from rewriter.runtime.tracers import is_tracing
+
+
+class Cursor(Changing):
+    def __init__(self, items: Stream, position: torch.Tensor) -> None:
+        self.items = items
+        self.position = position
+
+    def parts(self) -> tuple[Any, ...]:
+        return (self.items, self.position)
+
+    def plain(self) -> Any:
+        raise Untraceable("tensor values decide where an iterator stands")
+
+    def become(self, other: Any) -> None:
+        self.position = other.position
+
+    def take(self, wanted: Any) -> Any:
+        """The next item. The cursor moves on only where `wanted` holds."""
+        wanted = scalar_tensor(wanted, self.items.device) if isinstance(wanted, bool) else wanted
+        require((self.position < self.items.length) | ~wanted, "an iterator has no item left")
+        item = self.items.at(torch.minimum(self.position, self.items.length - 1))
+        self.position = self.position + wanted
+        return item
+
+
+def cursor(items: Any) -> Any:
+    """`iter(items)`."""
+    if not is_tracing() or not captures_real_sizes():
+        return iter(realize(items))
+    stream = as_stream(items, None)
+    return Cursor(stream, torch.zeros_like(stream.length))
+
+
+def advance(iterators: Any, *key: Any) -> Any:
+    """`next(iterators)`, or with a key `next(iterators[key])`."""
+    options = list(iterators.items() if isinstance(iterators, dict) else enumerate(iterators)) if key else []
+    options = [(name, option) for name, option in options if isinstance(option, Cursor)]
+    number = as_size(key[0]) if options else None
+    if not isinstance(number, Number):
+        chosen = iterators[realize(key[0])] if key else iterators
+        return chosen.take(True) if isinstance(chosen, Cursor) else next(chosen)
+    flags, item = [truth(number == name) for name, _ in options], UNBOUND
+    require(torch.stack(flags).any(), "there is no iterator for this key")
+    for flag, (_, option) in zip(flags, options, strict=True):
+        item = select(flag, option.take(flag), item)
+    return item

@@ -1,0 +1,265 @@
+"""Loops over a stream, as `torch.while_loop`. What they append goes into buffers, which become streams again.
+
+A buffer needs its size first. A turn that is traced and never run shows the form of the items. Where that does not
+give their total size, one loop measures them before another stores them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from rewriter.runtime.branches import on_copies, written_back
+from rewriter.runtime.control import Arm, run_if, run_while
+from rewriter.runtime.loops import carried_like, in_graph_form
+from rewriter.runtime.number import PYTHON_NUMBERS, Number, scalar_tensor
+from rewriter.runtime.selection import select
+from rewriter.runtime.staging.dispatch import realize, require
+from rewriter.runtime.staging.lists import RaggedList, entries_of
+from rewriter.runtime.staging.padded import is_tensor_like
+from rewriter.runtime.staging.streams import (
+    Pieces,
+    Records,
+    Repeated,
+    Rows,
+    Stream,
+    Stretches,
+    followed,
+    real_size,
+)
+from rewriter.runtime.structure import Untraceable, is_decided_size, private_copy, put_together, take_apart
+
+Form = tuple[Any, ...]
+"""How an item is stored: `("numbers",)`, `("rows",)`, `("pieces", axis)`, `("tuple", forms)`, `("list", forms)`,
+`("constant", value)` or `("lost",)`. The first three are leaves, and each has a buffer."""
+
+
+def for_each(
+    items: Any,
+    turn: Arm,
+    carried: Sequence[Any] = (),
+    *,
+    grows: Sequence[int] = (),
+    mutates: Sequence[int] = (),
+    draws: bool = False,
+) -> tuple[Any, ...]:
+    """Replace `carried` by `turn(item, *carried)` for each item, and return it.
+
+    `grows` holds the positions of the lists that a turn only appends to, `mutates` those that it changes otherwise.
+    """
+    carried = tuple(carried)
+    if isinstance(items, Stream):
+        return _GraphLoop(items, turn, carried, grows, mutates, draws).results()
+    for item in items:
+        carried = turn(item, *carried)
+    return carried
+
+
+def runs(items: Any, key: Callable[[Any], Any] | None = None) -> Any:
+    """`itertools.groupby(items, key)`."""
+    if not isinstance(items, Stream):
+        return itertools.groupby(realize(items), key)
+    keys = items if key is None else for_each(items, lambda item, found: ([key(item)],), ([],), grows=(0,))[0]
+    if not isinstance(keys, Rows) or not keys.as_numbers or keys.values.dim() != 1:
+        raise Untraceable("items from a tensor can be grouped only by a number")
+    places = torch.arange(keys.values.shape[0], device=keys.device)
+    is_first = (places == 0) | (keys.values != keys.values.index_select(0, (places - 1).clamp(min=0)))
+    starts = is_first.nonzero()[:, 0]
+    return Records([Rows(keys.values.index_select(0, starts), True), Stretches(items, starts)])
+
+
+def extended(items: Any, more: Any) -> Any:
+    """`items`, after `items.extend(more)`."""
+    streams = [side for side in (items, more) if isinstance(side, Stream)]
+    if streams:
+        return followed(items, more, streams[0].device)
+    if isinstance(more, RaggedList):
+        return RaggedList(entries_of(items, more.device) + more.slots())
+    items.extend(more)
+    return items
+
+
+def _form_of(item: Any, leaves: list[tuple[Form, torch.Tensor]], device: Any) -> Form:
+    if type(item) in (tuple, list):
+        return ("list" if isinstance(item, list) else "tuple", tuple([_form_of(i, leaves, device) for i in item]))
+    if item is None or isinstance(item, str):
+        return ("constant", item)
+    if isinstance(item, (Number, *PYTHON_NUMBERS)):
+        leaves.append((("numbers",), scalar_tensor(item, device)))
+        return ("numbers",)
+    tensor = realize(item) if is_tensor_like(item) else None
+    axes = [] if tensor is None else [axis for axis in range(tensor.dim()) if is_decided_size(tensor, axis)]
+    if tensor is None or len(axes) > 1:
+        return ("lost",)
+    leaves.append((("pieces", axes[0]) if axes else ("rows",), tensor))
+    return leaves[-1][0]
+
+
+def _stream_of(form: Form, leaves: list[Stream], length: torch.Tensor) -> Stream:
+    if form[0] in ("tuple", "list"):
+        return Records([_stream_of(inner, leaves, length) for inner in form[1]], form[0] == "list")
+    if form[0] in ("constant", "lost"):
+        return Repeated(form[-1], length, form[0] == "lost")
+    return leaves.pop(0)
+
+
+def _own_copy(value: Any) -> Any:
+    """`torch.while_loop` rejects inputs that share memory, and a body that changes its inputs."""
+    tensors: list[torch.Tensor] = []
+    layout = take_apart(value, tensors, tensors)
+    return put_together(layout, [private_copy(tensor) for tensor in tensors], tensors)
+
+
+class _GraphLoop:
+    """A *column* gathers one leaf of the items of one list, or with the leaf `None` counts them."""
+
+    def __init__(
+        self, items: Stream, turn: Arm, given: Any, grows: Sequence[int], mutates: Sequence[int], draws: bool
+    ) -> None:
+        self.items, self.turn, self.given = _own_copy(items), turn, given
+        self.grows, self.mutates, self.draws = tuple(grows), tuple(mutates), draws
+        self.zero = torch.zeros_like(items.length)
+        start = _own_copy([None if place in grows else value for place, value in enumerate(given)])
+        never = items.length < 0
+        stepped, self.plans = run_if(never, lambda: self._planned(start), ())
+        self.start = in_graph_form(select(never, stepped, start), never.device)
+
+    def _run(self, item: Any, carried: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """One turn. Gives the variables, and for each list the flag, the form and the leaves of each new item."""
+        values: list[Any] = [
+            [] if place in self.grows else value for place, value in enumerate(_own_copy(list(carried)))
+        ]
+        values = list(on_copies(self.turn, (), self.draws)(item, *values)[0])
+        added = []
+        for place in self.grows:
+            new = []
+            for entry in entries_of(values[place], self.zero.device):
+                leaves: list[tuple[Form, torch.Tensor]] = []
+                new.append((entry.present, _form_of(entry.value, leaves, self.zero.device), leaves))
+            added.append((isinstance(values[place], RaggedList), new))
+            values[place] = None
+        return values, added
+
+    def _planned(self, start: Sequence[Any]) -> Any:
+        """The variables after a turn, and for each list its form, its items a turn, and a sample of each leaf."""
+        item = self.items.at(self.zero)
+        values, added = self._run(item, start)
+        plans = []
+        for is_filtered, new in added:
+            kinds = [(form, [leaf.dtype for _, leaf in leaves]) for _, form, leaves in new]
+            if any([kind != kinds[0] for kind in kinds]):
+                raise Untraceable("a loop whose length depends on data appends items of different forms to one list")
+            is_regular = len(new) == 1 and not is_filtered
+            samples = (
+                [self._sample(form, leaf, item if is_regular else None) for form, leaf in new[0][2]] if new else []
+            )
+            plans.append((new[0][1] if new else None, is_regular, samples))
+        return values, plans
+
+    def _sample(self, form: Form, leaf: torch.Tensor, item: Any) -> Any:
+        """The form, a tensor like the leaf, and which of the loop's own pieces is as long as the leaf."""
+        if form[0] != "pieces":
+            return form, leaf.new_zeros(leaf.shape), None
+        sample = leaf.new_zeros([1 if axis == form[1] else size for axis, size in enumerate(leaf.shape)])
+        parts = () if item is None else item if isinstance(self.items, Records) else (item,)
+        for place, (source, part) in enumerate(zip(self._sources(), parts, strict=False)):
+            if isinstance(source, Pieces) and statically_known_true(part.shape[source.axis] == leaf.shape[form[1]]):
+                return form, sample, place
+        return form, sample, None
+
+    def _sources(self) -> Sequence[Any]:
+        return self.items.columns if isinstance(self.items, Records) else (self.items,)
+
+    def _loop(self, buffers: Any) -> Any:
+        """Run all turns. For each list, `buffers` has a pair of tensors for each leaf, or `None` to measure only."""
+
+        def step(index: torch.Tensor, carried: Any, lists: Any) -> Any:
+            values, added = self._run(self.items.at(index), carried)
+            values = [carried_like(new, old) for new, old in zip(values, carried, strict=True)]
+            lists = [_gathered(own, new) for own, (_, new) in zip(lists, added, strict=True)]
+            return index + 1 < self.items.length, (index + 1, values, lists)
+
+        lists = [(self.zero, [self.zero for _ in plan[2]], own) for plan, own in zip(self.plans, buffers, strict=True)]
+        return run_while(self.items.length > 0, step, (self.zero, list(self.start), lists))[1:]
+
+    def _totals(self) -> list[Any]:
+        """For each list, how many items it gets, and for each leaf of pieces how long they are together."""
+        sources = self._sources()
+        if all([p[1] and all([s[0][0] != "pieces" or s[2] is not None for s in p[2]]) for p in self.plans]):
+            return [
+                (
+                    real_size(self.items.length),
+                    [None if s[2] is None else sources[s[2]].data.shape[sources[s[2]].axis] for s in plan[2]],
+                )
+                for plan in self.plans
+            ]
+        if self.draws:
+            raise Untraceable("a loop that draws random numbers would run twice, to measure what it appends")
+        measured = self._loop([None for _ in self.plans])[1]
+        return [(real_size(count), [real_size(size) for size in used]) for count, used, _ in measured]
+
+    def results(self) -> tuple[Any, ...]:
+        totals = self._totals()
+        buffers = [
+            [_empty_buffers(form, sample, count, size) for (form, sample, _), size in zip(plan[2], sizes, strict=True)]
+            for plan, (count, sizes) in zip(self.plans, totals, strict=True)
+        ]
+        values, lists = self._loop(buffers)
+        values = list(values)
+        for place, plan, (count, sizes), (length, used, filled) in zip(
+            self.grows, self.plans, totals, lists, strict=True
+        ):
+            leaves = [
+                _filled_stream(s[0], count, *rest) for s, *rest in zip(plan[2], sizes, used, filled, strict=True)
+            ]
+            new: Any = [] if plan[0] is None else _stream_of(plan[0], leaves, length)
+            values[place] = extended(self.given[place], new)
+        written_back((None, [values[place] for place in self.mutates]), self.given, self.mutates)
+        for place in self.mutates:
+            values[place] = (
+                values[place] if isinstance(self.given[place], (Number, *PYTHON_NUMBERS)) else self.given[place]
+            )
+        return tuple(values)
+
+
+# Every buffer has a spare place at its end, where an item that a filter left out can be put.
+def _empty_buffers(form: Form, sample: torch.Tensor, count: Any, size: Any) -> list[torch.Tensor]:
+    if form[0] != "pieces":
+        return [sample.new_zeros((count + 1, *sample.shape))]
+    data = sample.new_zeros([size + 1 if axis == form[1] else own for axis, own in enumerate(sample.shape)])
+    return [data, sample.new_zeros(count + 1, dtype=torch.int64)]
+
+
+def _filled_stream(form: Form, count: Any, size: Any, used: torch.Tensor, buffers: Any) -> Stream:
+    if form[0] != "pieces":
+        return Rows(buffers[0].narrow(0, 0, count), form[0] == "numbers")
+    require(used == size, "the lists that a loop runs over differ in length")
+    return Pieces(buffers[0].narrow(form[1], 0, size), buffers[1].narrow(0, 0, count), form[1])
+
+
+def _gathered(state: Any, new: Sequence[Any]) -> Any:
+    """`(count, used, buffers)` of one list, after a turn has appended `new`."""
+    count, used, buffers = state
+    for present, _, leaves in new:
+        sizes = [
+            scalar_tensor(leaf.shape[form[1]] if form[0] == "pieces" else 0, count.device) for form, leaf in leaves
+        ]
+        if buffers is not None:
+            buffers = [
+                _stored(form, leaf, own, count, start, size)
+                for (form, leaf), own, start, size in zip(leaves, buffers, used, sizes, strict=True)
+            ]
+        count, used = count + present, [start + size * present for start, size in zip(used, sizes, strict=True)]
+    return count, used, buffers
+
+
+def _stored(form: Form, leaf: torch.Tensor, buffers: Any, count: Any, start: Any, size: Any) -> list[torch.Tensor]:
+    if form[0] != "pieces":
+        return [buffers[0].index_copy(0, count.reshape(1), leaf.unsqueeze(0))]
+    data, axis = buffers[0], form[1]
+    places = (torch.arange(leaf.shape[axis], device=data.device) + start).clamp(max=data.shape[axis] - 1)
+    return [data.index_copy(axis, places, leaf), buffers[1].index_copy(0, count.reshape(1), size.reshape(1))]

@@ -1,0 +1,52 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.effects import callee_units, unit_effects
+from rewriter.analysis.program import Unit
+from rewriter.engine.code import Replace, call, literal
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+
+_SETTINGS = """
+from functools import cached_property
+
+
+class Settings:
+    @{decorator}
+    def scale(self):
+        return 2.0
+"""
+
+
+@rule(
+    Stage.RESPELL,
+    ("compile",),
+    fixes=[
+        Example(
+            "return x * self.settings.scale",
+            "self.settings = Settings()",
+            _SETTINGS.format(decorator="cached_property"),
+        )
+    ],
+    leaves=[
+        Example("return x * self.settings.scale", "self.settings = Settings()", _SETTINGS.format(decorator="property"))
+    ],
+)
+def cached_property(subject: Subject) -> Outcomes:
+    """Read a `functools.cached_property` without its lock, which `torch.compile` cannot enter.
+
+    If no eager call has filled the cache, a tracer computes the value and stores nothing.
+    """
+    for node in subject.find(ast.Attribute):
+        getters = [unit for _, unit in callee_units(subject.program, subject.facts, node) if _is_cached(unit)]
+        effects = [unit_effects(subject.program, unit) for unit in getters]
+        if getters and isinstance(node.ctx, ast.Load) and not any(e.draws or e.stores or e.obstacles for e in effects):
+            code = call("{rt}.cached", node.value, literal(node.attr))
+            yield Edit(node, f"The first read of `{node.attr}` takes a lock.", [Replace(node, code)])
+
+
+def _is_cached(unit: Unit) -> bool:
+    spellings = [ast.unparse(decorator).partition(".") for decorator in unit.source.node.decorator_list]
+    imports = unit.source.module.imports
+    return any(imports.get(first, first) + dot + rest == "functools.cached_property" for first, dot, rest in spellings)

@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.construction import initialiser_of
+from rewriter.analysis.staging import is_torch_layer
+from rewriter.engine.code import Replace, call
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+
+_NOTE = "Export still fails if the layer does have another dtype: convert it before."
+
+
+@rule(
+    Stage.RESPELL,
+    ("compile", "export", "onnx"),
+    fixes=[
+        Example("return self.dense.to(x.dtype)(x)", "self.dense = nn.Linear(4, 4)"),
+        Example("self.rates = self.rates.to(x.dtype)\nreturn x * self.rates", "self.rates = nn.Buffer(torch.ones(4))"),
+    ],
+    leaves=[Example("return x * self.rates.to(x.dtype)", "self.rates = nn.Buffer(torch.ones(4))")],
+)
+def idle_conversion(subject: Subject) -> Outcomes:
+    """A `.to()` that converts a layer or replaces a buffer no longer stops a tracer when it has nothing to convert.
+
+    Export fails on `layer.to(dtype)` even if the layer has that dtype. `torch.compile` fails when `.to()` hands back
+    the `nn.Buffer` itself, and that is assigned to the module.
+    """
+    for node in subject.find(ast.Call):
+        if not isinstance(node.func, ast.Attribute) or node.func.attr != "to":
+            continue
+        target, keywords = node.func.value, {keyword.arg or "": keyword.value for keyword in node.keywords}
+        if "" in keywords or any(isinstance(argument, ast.Starred) for argument in node.args):
+            continue
+        change = Replace(node, call("{rt}.converted", target, *node.args, **keywords))
+        if any(map(is_torch_layer, subject.value(target).references)) and "device" not in ast.unparse(node):
+            reason = "The forward pass converts a layer's weights in place."
+            yield Edit(node, reason, [change], _NOTE, blocks=("export", "onnx"))
+        elif _replaces_buffer(subject, node, target):
+            yield Edit(node, "An `nn.Buffer` object is assigned to the module.", [change], blocks=("compile",))
+
+
+def _replaces_buffer(subject: Subject, node: ast.Call, target: ast.expr) -> bool:
+    statement, path = subject.parent(node), ast.unparse(target)
+    if not isinstance(statement, ast.Assign) or path not in map(ast.unparse, statement.targets):
+        return False
+    initialiser = initialiser_of(subject.unit.source)
+    return initialiser is not None and any(
+        isinstance(setting, ast.Assign)
+        and path in map(ast.unparse, setting.targets)
+        and ast.unparse(getattr(setting.value, "func", setting.value)).endswith("Buffer")
+        for setting in ast.walk(initialiser.node)
+    )
