@@ -177,7 +177,7 @@ class Staged(Operand):
         function = self._value
         if isinstance(function, functools.partial):
             function = function.keywords.get("real_callable", function)  # torch.export patches `max` and `min`.
-        if isinstance(function, torch.nn.Module):
+        if isinstance(function, (torch.nn.Module, functools.partial)):
             return _user_call(function, args, kwargs)
         module, name = f"{getattr(function, '__module__', None)}", f"{getattr(function, '__name__', '')}"
         if module.split(".")[0] not in ("builtins", "math", "numpy", "torch"):
