@@ -100,7 +100,7 @@ def run_copy(model: torch.nn.Module, example: Any) -> Any:
 
 @contextlib.contextmanager
 def trial(model: torch.nn.Module) -> Iterator[None]:
-    """Undo whatever the block does to the model and to the random generators. Forward hooks do not run."""
+    """Undo whatever the block does to the model and to the random generators. The user's forward hooks do not run."""
     holders: list[tuple[Any, Any]] = []
     tensors: list[torch.Tensor] = []
     _collect(model, holders, tensors, set(), 0)
@@ -111,7 +111,9 @@ def trial(model: torch.nn.Module) -> Iterator[None]:
     states = random.getstate(), np.random.get_state()
     try:
         for module in model.modules():
-            module._forward_hooks.clear()
+            for key, hook in list(module._forward_hooks.items()):
+                if not str(getattr(hook, "__module__", "")).startswith("transformers."):  # Its hooks gather outputs.
+                    del module._forward_hooks[key]
         devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         with torch.random.fork_rng(devices=devices), torch.compiler.set_stance("force_eager"), guard:
             yield

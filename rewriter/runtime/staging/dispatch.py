@@ -128,6 +128,7 @@ def _has_real_sizes_only(inputs: Any) -> bool:
 def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name.startswith("__"):
         name = name[2:-2]
+    given = args
     if name != "getitem" and name != "setitem":
         args = tuple([item.operand() if isinstance(item, Operand) else item for item in args])
     operation = Operation(name, function, args, kwargs)
@@ -138,7 +139,12 @@ def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwar
     elif name in _SELECTIONS and _has_real_sizes_only((args, kwargs)):
         handler = None
     result = DECLINED if handler is None or kwargs.get("out") is not None or not args else handler(operation)
-    return operation.run_for_real() if result is DECLINED else result
+    if result is not DECLINED:
+        return result
+    # Handlers take a list as a tensor, but the real function wants the list.
+    pairs = zip(given, args, strict=True)
+    operation.args = tuple([old if isinstance(old, Operand) and old.is_list else new for old, new in pairs])
+    return operation.run_for_real()
 
 
 def perform_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
@@ -150,6 +156,7 @@ class Operand(StandIn):
 
     __array_ufunc__ = None  # NumPy then leaves `array + stand_in` to the reflected operator.
     precedence = 0
+    is_list = False
 
     def real(self) -> Any:
         """The value that the original code holds."""

@@ -26,6 +26,7 @@ class RaggedList(Operand):
     """
 
     precedence = 2
+    is_list = True
 
     def __init__(self, entries: Any = None, source: Any = None, ordered: bool = True) -> None:
         self.entries = entries
