@@ -4,7 +4,7 @@ import ast
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.references import External
+from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import ARRAYS, UNSURE, Value
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -16,7 +16,7 @@ _ALL = contracts.DEFAULT_TRACERS
     Stage.REPORT,
     _ALL,
     refuses=[
-        Example("return self.memory(x)[0]", "self.memory = nn.LSTM(4, 4)"),
+        Example("memory = self.memory\nreturn memory(x)[0]", "self.memory = nn.LSTM(4, 4)"),
         Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
         Example("return self.dense.float()(x)", "self.dense = nn.Linear(4, 4)"),
         Example("return F.interpolate(x[None], size=((x[0] > -9).sum(),))"),
@@ -33,10 +33,11 @@ def unsupported(subject: Subject) -> Outcomes:
                 advice = "Set it before the forward pass."
                 yield Refusal(node, "torch.compile cannot set `requires_grad`.", advice, ("compile",))
     for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
-        if _layers(subject.value(site.node.func)) & contracts.RECURRENT_LAYERS:
+        is_respelled = subject.helper(site.node.func) == "recurrent"
+        if torch_layers(subject.value(site.node.func)) & contracts.RECURRENT_LAYERS and not is_respelled:
             advice = "Set `torch._dynamo.config.allow_rnn = True`, or loop over a cell."
             yield Refusal(site.node, "torch.compile does not trace torch's recurrent layers.", advice, ("compile",))
-        elif site.operation in contracts.CONVERSIONS and site.receiver and _layers(site.receiver):
+        elif site.operation in contracts.CONVERSIONS and site.receiver and torch_layers(site.receiver):
             advice = "Convert the input, or call the functional form with converted weights."
             yield Refusal(
                 site.node, "The forward pass converts a layer's weights in place.", advice, ("export", "onnx")
@@ -44,14 +45,6 @@ def unsupported(subject: Subject) -> Outcomes:
         elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
             advice = "Pass the size as Python numbers, or sample with `grid_sample`."
             yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)
-
-
-def _layers(value: Value) -> set[str]:
-    """The names of torch's own layers that `value` can be."""
-    targets = [target for target in value.references if isinstance(target, External) and target.built]
-    classes = [cls for target in value.references if isinstance(cls := getattr(target, "cls", None), type)]
-    names = {target.name.rpartition(".")[2] for target in targets}
-    return names | {cls.__name__ for cls in classes if cls.__module__.startswith("torch.nn.")}
 
 
 def _size_of(site: CallSite) -> Value:

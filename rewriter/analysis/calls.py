@@ -272,9 +272,9 @@ class CallEvaluator(Evaluator):
             return choose(args[1], args[2], place)
         if operation in ("snapshot", "commit", "traced_check"):
             return STATIC
-        if operation == "cached" and len(args) == 2 and args[1].names():
+        if operation in ("cached", "recurrent") and len(args) == 2 and args[1].names():
             return self.attribute(site.node, site.node.args[0], args[0], args[1].names()[0])
-        if operation == "converted" and args:
+        if operation in ("converted", "counted_along") and args:
             return args[0]
         if operation == "folded":
             return STATIC

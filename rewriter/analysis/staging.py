@@ -250,6 +250,14 @@ def is_torch_layer(target: object) -> bool:
     return isinstance(target, Instance) and target.is_module and _runs_torch_code(target.cls)
 
 
+def torch_layers(value: Value) -> set[str]:
+    """The names of torch's own layers that `value` can be."""
+    targets = [target for target in value.references if isinstance(target, External) and target.built]
+    classes = [cls for target in value.references if isinstance(cls := getattr(target, "cls", None), type)]
+    names = {target.name.rpartition(".")[2] for target in targets}
+    return names | {cls.__name__ for cls in classes if cls.__module__.startswith("torch.nn.")}
+
+
 def _runs_torch_code(cls: object) -> bool:
     return str(getattr(getattr(cls, "forward", None), "__module__", "")).startswith("torch.")
 

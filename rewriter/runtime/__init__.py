@@ -47,6 +47,8 @@ from rewriter.runtime.predicates import contains as contains
 from rewriter.runtime.predicates import negate as negate
 from rewriter.runtime.predicates import opposite as opposite
 from rewriter.runtime.predicates import truth as truth
+from rewriter.runtime.recurrent import RecurrentWeights as RecurrentWeights
+from rewriter.runtime.recurrent import recurrent as recurrent
 from rewriter.runtime.selection import attention_mask as attention_mask
 from rewriter.runtime.selection import gated as gated
 from rewriter.runtime.selection import is_none as is_none
@@ -66,6 +68,7 @@ from rewriter.runtime.size_branches import size_steps as size_steps
 from rewriter.runtime.staging.cursors import advance as advance
 from rewriter.runtime.staging.cursors import cursor as cursor
 from rewriter.runtime.staging.indexing import bound as bound
+from rewriter.runtime.staging.indexing import counted_along as counted_along
 from rewriter.runtime.staging.iteration import appended as appended
 from rewriter.runtime.staging.iteration import collect as collect
 from rewriter.runtime.staging.iteration import members as members

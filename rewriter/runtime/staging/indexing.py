@@ -9,7 +9,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rewriter.runtime.number import Number, distance, read_number, scalar_tensor
 from rewriter.runtime.staging.compaction import true_coordinates
-from rewriter.runtime.staging.dispatch import DECLINED, Operand, Operation, holds_stand_in, require
+from rewriter.runtime.staging.dispatch import (
+    DECLINED,
+    Operand,
+    Operation,
+    captures_real_sizes,
+    holds_stand_in,
+    require,
+)
 from rewriter.runtime.staging.known import Known
 from rewriter.runtime.staging.padded import (
     Padded,
@@ -37,9 +44,27 @@ def as_size(value: Any) -> Any:
     value = value.operand() if isinstance(value, Operand) else value
     if isinstance(value, Padded):
         return value.item()
-    if isinstance(value, torch.Tensor):
-        return read_number(value) if is_abstract(value) else value.item()
-    return value
+    if not isinstance(value, torch.Tensor):
+        return value
+    if not is_abstract(value):
+        return value.item()
+    count = getattr(value, "_as_count", None)
+    if count is None:
+        return read_number(value)
+    require(value == count.tensor, "a count that is used as a size was changed in place")
+    return count
+
+
+def counted_along(count: Any, mask: Any, axis: int) -> Any:
+    """`count`, which counts along `axis` of `mask`. Where sizes are padded, that is its capacity as a size."""
+    if (
+        is_abstract(count)
+        and isinstance(mask, torch.Tensor)
+        and mask.dtype == torch.bool
+        and not captures_real_sizes()
+    ):
+        count._as_count = Number(read_number(count).tensor, mask.shape[axis])
+    return count
 
 
 def _is_mask(part: Any) -> bool:
