@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.readers import is_wrapped
+from rewriter.analysis.readers import is_wrapped, may_be_mask
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -29,7 +29,11 @@ def jax_operation(subject: Subject) -> Outcomes:
         if "jax" in subject.facts.excluded[node]:
             continue
         if isinstance(node, ast.Subscript):
-            if _indexes_slice(subject, node):
+            if isinstance(node.ctx, ast.Store) and may_be_mask(node.slice, subject.facts):
+                if _is_slice(subject, node.value):
+                    staged = Replace(node.value, call("{rt}.staged", node.value))
+                    yield Edit(node, "torchax cannot write to a slice through a mask.", [staged])
+            elif isinstance(node.ctx, ast.Load) and _is_advanced(subject, node.slice) and _is_slice(subject, node.value):
                 solid = Replace(node.value, call("{rt}.solid", node.value))
                 yield Edit(node, "torchax cannot index a slice by a tensor or a list.", [solid])
         elif (edit := _respelled(subject, node) or _by_position(subject, node)) is not None:
@@ -44,6 +48,8 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     gap = OPERATIONS.get(site.operation.lstrip("_"))
     is_method = not site.name and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
     if gap is None or not (site.name.startswith("torch.") or is_method):
+        return None
+    if gap.on_numbers and (is_method or any(value.may_be(ARRAYS) for value in site.args)):
         return None
     passed = [value for name, value in site.keywords.items() if name in gap.keywords]
     passed += [] if gap.position is None else site.args[gap.position : gap.position + 1]
@@ -66,14 +72,10 @@ def _by_position(subject: Subject, node: ast.Call) -> Edit | None:
     return Edit(node, f"torchax does not take `{names[-1]}` as a keyword.", [Replace(node, code)])
 
 
-def _indexes_slice(subject: Subject, node: ast.Subscript) -> bool:
-    if not isinstance(node.ctx, ast.Load) or not _is_advanced(subject, node.slice):
-        return False
-    sources = [node.value]
-    if isinstance(node.value, ast.Name):
-        sources = [
-            a.value for a in subject.find(ast.Assign, guarded=True) if ast.unparse(a.targets[0]) == node.value.id
-        ]
+def _is_slice(subject: Subject, node: ast.expr) -> bool:
+    sources = [node]
+    if isinstance(node, ast.Name):
+        sources = [a.value for a in subject.find(ast.Assign, guarded=True) if ast.unparse(a.targets[0]) == node.id]
     return any(
         isinstance(source, ast.Subscript)
         and subject.value(source.value).may_be(ARRAYS | UNSURE)

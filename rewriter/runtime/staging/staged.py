@@ -153,6 +153,9 @@ class Staged(Operand):
         self._value = value
         self._sparse = is_sparse
 
+    def operand(self) -> Any:
+        return self._value.operand() if isinstance(self._value, Operand) else self._value
+
     def _stays_real(self, inputs: Any) -> bool:
         if holds_stand_in((self._value, inputs), (Padded, Array, RaggedList)):
             return False
@@ -313,6 +316,6 @@ def _on_sequences(name: str, function: Callable[..., Any], left: Any, right: Any
     if name not in ("eq", "ne") or not both or isinstance(left, list) != isinstance(right, list):
         return function(left, right)
     equal = len(left) == len(right) and BUILTIN_FUNCTIONS["all"](
-        [Staged(a) == b for a, b in zip(left, right, strict=True)]
+        [Staged(a).combine("eq", operator.eq, (a, b)) for a, b in zip(left, right, strict=True)]
     )
     return equal if name == "eq" else equal ^ True
