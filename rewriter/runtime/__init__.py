@@ -58,6 +58,7 @@ from rewriter.runtime.selection import unwrapped as unwrapped
 from rewriter.runtime.settled import cached as cached
 from rewriter.runtime.settled import converted as converted
 from rewriter.runtime.settled import folded as folded
+from rewriter.runtime.settled import quotient as quotient
 from rewriter.runtime.size_branches import by_size as by_size
 from rewriter.runtime.size_branches import compared as compared
 from rewriter.runtime.size_branches import same_sizes as same_sizes

@@ -148,6 +148,7 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         tensors: list[torch.Tensor] = []
         layout = take_apart(arm(*_entering(operands)), tensors, operands)
         shapes = [_placeholder_shape(tensor, operands) for tensor in tensors]
+        tensors = [_respelled(tensor, shape, operands) for tensor, shape in zip(tensors, shapes, strict=True)]
         # torch.cond cannot merge strides that hold a size which differs between its sides, so that axis leaves first.
         axes = tuple([shape.index(None) if None in shape else 0 for shape in shapes])
         tensors = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in zip(tensors, axes, strict=True)]
@@ -165,6 +166,13 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         return {ticket: _leaving(tensors, taken)}
 
     return _arrived(_torch_cond(taken, run, fill_in), operands)
+
+
+def _respelled(tensor: torch.Tensor, shape: tuple[Any, ...], operands: Sequence[Any]) -> torch.Tensor:
+    """`tensor` with the size symbols of its placeholder: to torch.cond, `2 * (n // 2)` is not `n`, even if equal."""
+    if None in shape or all([isinstance(size, int) for size in shape]):  # noqa: C419
+        return tensor
+    return tensor.flatten().view([resolve_size(size, operands) for size in shape])
 
 
 def _placeholder_shape(tensor: torch.Tensor, operands: Sequence[Any]) -> tuple[Any, ...]:

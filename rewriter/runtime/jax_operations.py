@@ -16,13 +16,6 @@ from rewriter.runtime.jax_ties import jax_top_places
 from rewriter.runtime.tracers import jax_environment
 
 
-def _jax_div(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if not all(type(operand) is int for operand in args):
-        return original(*args, **kwargs)
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        return original(*args, **kwargs)
-
-
 def _jax_grouped_mm(
     original: Any, rows: Any, weights: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
@@ -126,7 +119,6 @@ def _jax_vmap(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _JAX_SPELLINGS: dict[str, Callable[..., Any]] = {
-    "div": _jax_div,
     "grouped_mm": _jax_grouped_mm,
     "interpolate": _jax_interpolate,
     "new_tensor": _jax_new_tensor,

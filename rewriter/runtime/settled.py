@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.staging.staged import staged
 from rewriter.runtime.tracers import is_tracing
 
 
@@ -33,6 +34,14 @@ def converted(target: Any, *args: Any, **kwargs: Any) -> Any:
     # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.
     is_awkward = torch.compiler.is_dynamo_compiling() and isinstance(result, torch.nn.Buffer)
     return result.view_as(result) if is_awkward else result
+
+
+def quotient(size: Any, divisor: Any, rounding_mode: str) -> Any:
+    """`torch.div` of two numbers. While tracing, that of two sizes is a number too."""
+    if is_tracing() and isinstance(size, (int, torch.SymInt)) and isinstance(divisor, (int, torch.SymInt)):
+        if size >= 0 and divisor > 0:
+            return size // divisor
+    return staged(torch.div)(size, divisor, rounding_mode=rounding_mode)
 
 
 @torch.compiler.assume_constant_result

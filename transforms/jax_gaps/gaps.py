@@ -17,13 +17,10 @@ class Gap:
     """If there are any, only calls that pass one of them are at fault."""
     position: int | None = None
     """Where such an argument stands, if it is passed without its keyword."""
-    on_numbers: bool = False
-    """Only calls that pass no tensor are at fault."""
 
 
 # By last name, as torch's functions and as methods.
 OPERATIONS = {
-    "div": Gap("traces the quotient of two Python numbers, which then cannot be a size", on_numbers=True),
     "grouped_mm": Gap("has no lowering"),
     "interpolate": Gap("cannot antialias", words("antialias")),
     "new_tensor": Gap("leaves the result on the host"),

@@ -49,8 +49,6 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     is_method = not site.name and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
     if gap is None or not (site.name.startswith("torch.") or is_method):
         return None
-    if gap.on_numbers and (is_method or any(value.may_be(ARRAYS) for value in site.args)):
-        return None
     passed = [value for name, value in site.keywords.items() if name in gap.keywords]
     passed += [] if gap.position is None else site.args[gap.position : gap.position + 1]
     if gap.keywords and all(value.known_truth() is False for value in passed):

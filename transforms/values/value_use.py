@@ -63,7 +63,9 @@ def _call(subject: Subject, node: ast.Call) -> list[Edit]:
     if not takes_stand_in or site.name.startswith(contracts.PLAIN_PYTHON) or _is_own_container(site):
         return []
     if passes_stand_ins(site, subject.facts):
-        return wrap(node, node.func, "")
+        # Dynamo cannot tell the type of an autograd function's `apply`, so its class gets the wrapper.
+        is_applied = isinstance(node.func, ast.Attribute) and node.func.attr == "apply"
+        return wrap(node, node.func.value if is_applied else node.func, "")  # type: ignore[attr-defined]
     if is_read:
         return []
     helper = "returned" if isinstance(subject.parent(node), ast.Return) else "plain"
