@@ -172,7 +172,7 @@ def _respelled(tensor: torch.Tensor, shape: tuple[Any, ...], operands: Sequence[
     """`tensor` with the size symbols of its placeholder: to torch.cond, `2 * (n // 2)` is not `n`, even if equal."""
     if None in shape or all([isinstance(size, int) for size in shape]):  # noqa: C419
         return tensor
-    return tensor.flatten().view([resolve_size(size, operands) for size in shape])
+    return tensor.expand([resolve_size(size, operands) for size in shape])
 
 
 def _placeholder_shape(tensor: torch.Tensor, operands: Sequence[Any]) -> tuple[Any, ...]:
