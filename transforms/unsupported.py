@@ -4,7 +4,7 @@ import ast
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.staging import torch_layers
+from rewriter.analysis.staging import is_torch_layer, torch_layers
 from rewriter.analysis.values import ARRAYS, UNSURE, Value
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -18,6 +18,7 @@ _ALL = contracts.DEFAULT_TRACERS
     refuses=[
         Example("memory = self.memory\nreturn memory(x)[0]", "self.memory = nn.LSTM(4, 4)"),
         Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
+        Example("self.dense = nn.Linear(x.shape[1], 4)\nreturn self.dense(x)"),
         Example("return self.dense.float()(x)", "self.dense = nn.Linear(4, 4)"),
         Example("return F.interpolate(x[None], size=((x[0] > -9).sum(),))"),
     ],
@@ -32,6 +33,9 @@ def unsupported(subject: Subject) -> Outcomes:
             if subject.value(node.value).may_be(ARRAYS | UNSURE):
                 advice = "Set it before the forward pass."
                 yield Refusal(node, "torch.compile cannot set `requires_grad`.", advice, ("compile",))
+        elif isinstance(node.ctx, ast.Store) and _gets_new_module(subject, node):
+            advice = "Build it before, or run the model once in eager mode on input like that which you trace."
+            yield Refusal(node, "The forward pass builds a module, and keeps it.", advice, ("compile",))
     for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
         is_respelled = subject.helper(site.node.func) == "recurrent"
         if torch_layers(subject.value(site.node.func)) & contracts.RECURRENT_LAYERS and not is_respelled:
@@ -45,6 +49,17 @@ def unsupported(subject: Subject) -> Outcomes:
         elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
             advice = "Pass the size as Python numbers, or sample with `grid_sample`."
             yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)
+
+
+def _gets_new_module(subject: Subject, target: ast.Attribute) -> bool:
+    value = getattr(subject.parent(target), "value", None)
+    sources = [a.value for a in subject.find(ast.Assign) if getattr(a.targets[0], "id", 0) == getattr(value, "id", "")]
+    return any(
+        isinstance(source, ast.Call)
+        and ast.unparse(source.func).rpartition(".")[2][:1].isupper()
+        and any(getattr(made, "is_module", False) or is_torch_layer(made) for made in subject.value(source).references)
+        for source in (value, *sources)
+    )
 
 
 def _size_of(site: CallSite) -> Value:

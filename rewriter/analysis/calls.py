@@ -276,6 +276,8 @@ class CallEvaluator(Evaluator):
             return self.attribute(site.node, site.node.args[0], args[0], args[1].names()[0])
         if operation in ("converted", "counted_along") and args:
             return args[0]
+        if operation == "total" and args:
+            return Value(Kind.TENSOR, fed=args[0].fed)
         if operation == "quotient":
             return HOST if any(value.may_be(DATA) for value in args) else SHAPE
         if operation == "folded":

@@ -70,6 +70,7 @@ from rewriter.runtime.staging.cursors import advance as advance
 from rewriter.runtime.staging.cursors import cursor as cursor
 from rewriter.runtime.staging.indexing import bound as bound
 from rewriter.runtime.staging.indexing import counted_along as counted_along
+from rewriter.runtime.staging.indexing import total as total
 from rewriter.runtime.staging.iteration import appended as appended
 from rewriter.runtime.staging.iteration import collect as collect
 from rewriter.runtime.staging.iteration import members as members

@@ -11,7 +11,8 @@ from rewriter.runtime.control import run_either, run_if
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_pick
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
-from rewriter.runtime.staging.dispatch import Operand
+from rewriter.runtime.staging.dispatch import Operand, require
+from rewriter.runtime.staging.padded import Padded
 from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable, private_copy
 from rewriter.runtime.tracers import under_jax
 
@@ -114,6 +115,9 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         a, b = scalar_tensor(a, taken.device), scalar_tensor(b, taken.device)
         dtype = a.dtype if a.is_floating_point() or b.dtype == torch.bool else b.dtype
         return Number(_picked(taken, a.to(dtype), b.to(dtype)))
+    if _is_blank_for(b, a) or _is_blank_for(a, b):
+        require(taken if _is_blank_for(b, a) else opposite(taken), "an empty tensor has another rank than usual")
+        return a if _is_blank_for(b, a) else b
     if isinstance(a, torch.Tensor) and isinstance(b, _NUMBERS):
         a, b = _as_tensors(a, b)
     elif isinstance(a, _NUMBERS) and isinstance(b, torch.Tensor):
@@ -143,6 +147,13 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
     if not isinstance(a, (dict, list, tuple)) and callable(a) and callable(b):
         return Choice(taken, a, b)
     raise Untraceable(f"tensor values choose between a {type(a).__name__} and a {type(b).__name__} that differ")
+
+
+def _is_blank_for(blank: Any, other: Any) -> bool:
+    """Whether `blank` is the `empty(0)` of `cat(items) if items else empty(0)`. The graph rejects that case."""
+    if not isinstance(other, Padded) or not isinstance(blank, torch.Tensor) or blank.dim() != 1:
+        return False
+    return other.counts[0] is not None and other.dim() > 1 and statically_known_true(blank.shape[0] == 0)
 
 
 def _merge_optional(taken: Any, a: Any, b: Any) -> Maybe:

@@ -33,7 +33,7 @@ def jax_operation(subject: Subject) -> Outcomes:
                 if _is_slice(subject, node.value):
                     staged = Replace(node.value, call("{rt}.staged", node.value))
                     yield Edit(node, "torchax cannot write to a slice through a mask.", [staged])
-            elif isinstance(node.ctx, ast.Load) and _is_advanced(subject, node.slice) and _is_slice(subject, node.value):
+            elif _is_advanced(subject, node.slice) and _is_slice(subject, node.value) and type(node.ctx) is ast.Load:
                 solid = Replace(node.value, call("{rt}.solid", node.value))
                 yield Edit(node, "torchax cannot index a slice by a tensor or a list.", [solid])
         elif (edit := _respelled(subject, node) or _by_position(subject, node)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite
@@ -47,8 +48,10 @@ def host_value(subject: Subject) -> Outcomes:
     reads_any = any(map(_reads_tensor, sites))
     for site in sites:
         node = site.node
-        if reads_any and _moves_to_host(site):
-            yield from wrap(node, operated_on(subject, node), "")
+        if _moves_to_host(site) and (reads_any or _is_passed_on(subject, node)):
+            reason = "" if reads_any else f"{excerpt(node)} reads tensor values under jax."
+            for edit in wrap(node, operated_on(subject, node), reason):
+                yield dataclasses.replace(edit, blocks=None if reads_any else ("jax",))
         elif _reads_tensor(site):
             yield from wrap(node, operated_on(subject, node), f"{excerpt(node)} reads tensor values into Python.")
         elif _compares_values(subject, site):
@@ -62,6 +65,12 @@ def _reads_tensor(site: CallSite) -> bool:
 def _moves_to_host(site: CallSite) -> bool:
     names_cpu = site.operation == "to" and any(value.names() == ["cpu"] for value in site.inputs[1:])
     return is_of_tensor(site) and (site.operation == "cpu" or names_cpu)
+
+
+def _is_passed_on(subject: Subject, node: ast.Call) -> bool:
+    """Whether a function that is rewritten too gets the value, and may be the one that reads it."""
+    parent = subject.parent(node)
+    return (subject.parent(parent) if isinstance(parent, ast.keyword) else parent) in subject.facts.callees
 
 
 def _compares_values(subject: Subject, site: CallSite) -> bool:

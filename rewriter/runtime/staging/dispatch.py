@@ -91,11 +91,13 @@ def stand_ins_in(value: Any, kind: Any = StandIn) -> list[Any]:
         item = waiting.pop()
         if isinstance(item, kind):
             found.append(item)
+        elif not isinstance(item, (tuple, list, slice, dict)):
+            continue
         elif isinstance(item, (tuple, list)):
             waiting.extend(item)
         elif isinstance(item, slice):
             waiting.extend((item.start, item.stop, item.step))
-        elif isinstance(item, dict):
+        else:
             waiting.extend(item.values())
     return found
 

@@ -67,6 +67,12 @@ def counted_along(count: Any, mask: Any, axis: int) -> Any:
     return count
 
 
+def total(mask: Any) -> Any:
+    """`mask.sum()`. Where sizes are padded, its capacity as a size is that of the mask."""
+    count = mask.sum()
+    return counted_along(count, mask.flatten(), 0) if is_abstract(count) else count
+
+
 def _is_mask(part: Any) -> bool:
     return is_tensor_like(part) and part.dtype in (torch.bool, torch.uint8)
 

@@ -155,7 +155,9 @@ def _reshape(operation: Operation) -> Any:
         sizes = list(operation.args[1].shape) if name.endswith("_as") else operation.sizes(1)
     if any([isinstance(size, torch.dtype) for size in sizes]):
         return DECLINED
-    return reshaped(source, [as_size(size) for size in sizes])
+    result = reshaped(source, [as_size(size) for size in sizes])
+    is_copied_view = name in ("view", "view_as") and isinstance(result, Padded) and result.origin is not None
+    return Padded(result.data, result.counts, (source,)) if is_copied_view else result
 
 
 def _expand(operation: Operation) -> Any:

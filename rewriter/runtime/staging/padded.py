@@ -35,7 +35,8 @@ class SliceLength(Number):
 class Padded(Operand):
     """`data` holds the values, then zeros. `counts` has each axis's real size, or `None` if that is static.
 
-    `origin` is `(base, key)` where eager code holds the view `base[key]`, and `()` for a view of that.
+    `origin` is `(base, key)` where eager code holds the view `base[key]`, `(base,)` where it holds
+    `base.view(...)`, and `()` for any other view of such a value.
     `members` is set on ascending, distinct integers: the mask of those present if it is known, else `True`.
     """
 
@@ -144,7 +145,9 @@ class Padded(Operand):
         if self.origin is not None and len(self.origin) == 0:
             raise Untraceable("an in-place operation changes a view of a tensor whose size depends on data")
         self.data.copy_(conformed(value, self))
-        if self.origin is not None:
+        if self.origin is not None and len(self.origin) == 1:
+            self.origin[0].overwrite(perform_method("reshape_as", Padded(self.data, self.counts), self.origin[0]))
+        elif self.origin is not None:
             perform("setitem", assign_item, (*self.origin, self), {})
         return self
 

@@ -26,16 +26,20 @@ _CASTS = ("long", "int")
             packed[torch.arange(most) < counts[:, None]] = x[positive]
             return packed.square().sum(1)
             """
-        )
+        ),
+        Example("count = (x[0] > 0).sum()\nsteps = torch.arange(count)\nreturn x + (steps[:, None] * steps).sum()"),
     ],
     leaves=[Example("positive = x > 0\nmost = positive.sum(dim=1).max()\nreturn x * most")],
 )
-def largest_count(subject: Subject) -> Outcomes:
-    """A size that is the largest count along an axis of a mask gets the length of that axis as its capacity."""
+def counted_size(subject: Subject) -> Outcomes:
+    """A size that counts a mask, or is the largest count along one of its axes, gets the most that it can be."""
     sized = [node for node in candidates(subject, ast.Call) if makes_ragged(subject.facts.calls[node])]
     sizes = {getattr(argument, "id", "") for node in sized for argument in node.args}
     for statement in candidates(subject, ast.Assign):
         match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(mask, "sum"), [], [])) if name in sizes:
+                change = Replace(statement.value, call("{rt}.total", mask))
+                yield Edit(statement, "Tensor values decide a size.", [change], PADDED_NOTE)
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(counts, "max"), [], [])) if name in sizes:
                 if (source := _counted(subject, statement, counts)) is not None:
                     change = Replace(statement.value, call("{rt}.counted_along", statement.value, *source))
