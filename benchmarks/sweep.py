@@ -1,9 +1,10 @@
 """Rewrites every modeling file of the installed transformers, and counts what goes wrong.
 
-python benchmarks/sweep.py [--every N] [--jobs N]
+python benchmarks/sweep.py [--every N] [--jobs N] [--again]
 
-A file fails on a crash or an `internal` finding, if a second pass changes it, or if its output does not import where
-the original does. Each output is imported under its own name, in one process for all. PYTHONPATH picks the release.
+A file fails on a crash, if its output does not import where the original does, or on an `internal` finding, which
+includes that the last pass over the output still changed it.
+Each output is imported under its own name, in one process for all. PYTHONPATH picks the release.
 """
 
 from __future__ import annotations
@@ -23,13 +24,13 @@ import rewriter
 PACKAGE = Path(importlib.util.find_spec("transformers").origin).parent
 
 
-def rewrite_twice(path):
+def rewrite_file(path, again):
     """The rewritten text, if it differs, and the faults."""
     gc.set_threshold(200_000, 10, 10)
     text = path.read_text("utf-8")
     try:
         first = rewriter.rewrite_source(text, path)
-        second = first if first.text == text else rewriter.rewrite_source(first.text, path)
+        second = rewriter.rewrite_source(first.text, path) if again and first.text != text else first
     except Exception as error:
         return None, [f"crash: {type(error).__name__}: {error}"]
     faults = {f"internal: {f.function}: {f.reason}" for f in first.findings + second.findings if f.rule == "internal"}
@@ -62,11 +63,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--every", type=int, default=1, help="take every Nth file")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--again", action="store_true", help="also give each output to the rewriter anew")
     args, start = parser.parse_args(), time.perf_counter()
     files = [path for path in sorted(PACKAGE.glob("models/*/modeling_*.py")) if "_tf_" not in path.name][:: args.every]
     outputs, failed = {}, set()
     with concurrent.futures.ProcessPoolExecutor(args.jobs) as pool:
-        for count, (path, (text, faults)) in enumerate(zip(files, pool.map(rewrite_twice, files), strict=True), 1):
+        results = pool.map(rewrite_file, files, [args.again] * len(files))
+        for count, (path, (text, faults)) in enumerate(zip(files, results, strict=True), 1):
             outputs |= {} if text is None else {path: text}
             failed |= {path} if faults else set()
             for fault in faults:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.replay import assert_same, assert_same_gradients
 
-from rewriter.delivery.files import rewrite_module
+from rewriter.delivery.files import one_pass
 from rewriter.delivery.manual import manual, options_for
 from rewriter.engine.registry import all_rules
 from rewriter.sources.module import SourceModule
@@ -20,7 +20,7 @@ def examples(kind):
 
 
 def rewritten(rule, text):
-    return rewrite_module(SourceModule(text, "<example>"), options_for(rule), look_elsewhere=False)
+    return one_pass(SourceModule(text, "<example>"), options_for(rule), look_elsewhere=False)
 
 
 def calls():

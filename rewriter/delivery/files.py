@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import collections
 import dataclasses
+import difflib
 import re
 import shlex
 from collections.abc import Iterable
@@ -12,13 +13,14 @@ from typing import NamedTuple
 
 from rewriter.analysis.construction import initialiser_of
 from rewriter.analysis.text_world import analyse_text
-from rewriter.analysis.values import Kind
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.driver import Outcome, rewrite_program, runtime_alias, survey
 from rewriter.engine.formatting import formatted
 from rewriter.engine.options import Options
 from rewriter.findings import Finding
 from rewriter.sources.module import SourceFunction, SourceModule
+
+_MAX_PASSES = 5
 
 
 class Rewritten(NamedTuple):
@@ -28,6 +30,34 @@ class Rewritten(NamedTuple):
 
 
 def rewrite_module(module: SourceModule, options: Options, look_elsewhere: bool = True) -> Rewritten:
+    """Makes passes until one changes nothing: an edit can change what the analysis knows of other functions."""
+    text, findings = one_pass(module, options, look_elsewhere)
+    before = module.text
+    for _ in range(_MAX_PASSES):
+        if text == before:
+            return Rewritten(text, findings)
+        before = text
+        text, later = one_pass(SourceModule(before, module.path, module.name), options, look_elsewhere=False)
+        findings = findings if text == before else _merged(findings, later, module, before)
+    reason, advice = "The edits do not settle.", "Please report this."
+    unsettled = Finding("internal", module.path, 1, 0, "<module>", "refused", reason, advice)
+    return Rewritten(text, findings if text == before else (*findings, unsettled))
+
+
+def _merged(
+    findings: tuple[Finding, ...], later: tuple[Finding, ...], module: SourceModule, text: str
+) -> tuple[Finding, ...]:
+    """Adds the edits of a later pass over `text`, and drops the refusals of functions that have none left."""
+    origins = []
+    for _, start, end, first, last in difflib.SequenceMatcher(None, module.lines, text.split("\n")).get_opcodes():
+        origins += [max(min(start + step + 1, end), 1) for step in range(last - first)]
+    edits = [dataclasses.replace(f, line=origins[f.line - 1]) for f in later if f.status == "fixed"]
+    cured = {f.function for f in edits} - {f.function for f in later if f.status == "refused"}
+    kept = [f for f in findings if f.status != "refused" or f.path != module.path or f.function not in cured]
+    return tuple(sorted([*kept, *edits], key=lambda f: (f.path != module.path, f.line * (f.path == module.path))))
+
+
+def one_pass(module: SourceModule, options: Options, look_elsewhere: bool) -> Rewritten:
     program = analyse_text([module], everything=True)
     outcomes = list(rewrite_program(program, options))
     findings = sorted((finding for outcome in outcomes for finding in outcome.findings), key=lambda f: f.line)
@@ -35,18 +65,7 @@ def rewrite_module(module: SourceModule, options: Options, look_elsewhere: bool 
         units = [unit for unit, _ in part.analysed() if unit.source.module is not module]
         findings += [_elsewhere(finding) for unit in units for finding in survey(part, unit, options)]
     findings = list(dict.fromkeys(findings))
-    text = with_runtime_import(module, edited_text(module, outcomes, options))
-    if any(map(_returns_new_stand_ins, outcomes)):
-        text = rewrite_module(SourceModule(text, module.path, module.name), options, look_elsewhere=False).text
-    return Rewritten(text, tuple(findings))
-
-
-def _returns_new_stand_ins(outcome: Outcome) -> bool:
-    """Its callers were edited for what it returned before, and need another look."""
-    before, after, kinds = outcome.unit.facts, outcome.facts, Kind.HOST | Kind.RAGGED
-    if before is None or after is None or not outcome.is_edited or not outcome.unit.callers:
-        return False
-    return after.result.holds(kinds) and not before.result.holds(kinds)
+    return Rewritten(with_runtime_import(module, edited_text(module, outcomes, options)), tuple(findings))
 
 
 def _elsewhere(finding: Finding) -> Finding:

@@ -8,6 +8,7 @@ import functools
 import sys
 import types
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rewriter.delivery.live.plan import FunctionPlan
 from rewriter.delivery.package.contents import Contents, Excerpt
@@ -159,7 +160,12 @@ class Copier:
             elif owner is not None and isinstance(node, ast.Call) and ast.unparse(node) == "super()":
                 # The override stands for the stock method, so the next one is that of the stock class's base.
                 receiver = [*draft.node.args.posonlyargs, *draft.node.args.args][0].arg
-                text = f"super({self.free('stock')}.{owner.name}, {receiver})"
+                home, method = f"{self.free('stock')}.{owner.name}, {receiver}", draft.parents[node]
+                outer: Any = draft.parents[method]
+                text = f"super({home})"
+                if isinstance(method, ast.Attribute) and method in getattr(outer, "args", ()):
+                    if getattr(outer.func, "id", "") == self.free("rewritten"):
+                        node, text = outer, f'{self.support("inherited")}({home}, "{method.attr}")'
                 yield Splice(draft.start_of(node), draft.end_of(node), text)
 
     def origin_of(self, node: ast.ImportFrom) -> str:

@@ -51,6 +51,18 @@ def rewritten(callee: Callable[..., Any]) -> Callable[..., Any]:
     return callee
 
 
+def inherited(home: type, instance: Any, name: str) -> Callable[..., Any]:
+    """`rewritten(super(home, instance).name)`. Dynamo would call that method without ever showing which it is."""
+    is_past = False
+    for cls in type(instance).__mro__ if not isinstance(instance, type) else ():
+        if is_past and name in cls.__dict__:
+            if isinstance(cls.__dict__[name], types.FunctionType):
+                return functools.partial(rewritten(cls.__dict__[name]), instance)
+            break
+        is_past = is_past or cls is home
+    return rewritten(getattr(super(home, instance), name))
+
+
 class Traceable:
     """The base of the classes that users load. The stock code builds the model, and its modules then change class."""
 
