@@ -1,0 +1,146 @@
+"""`make bench`: the speed of rewritten models, as ratios within one process. PYTHONPATH picks the release.
+
+python benchmarks/speed.py eager|compiled MODEL...
+python benchmarks/speed.py hand-edit       (transformers 4.48)
+python benchmarks/speed.py many-experts    (transformers 4)
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import functools
+import os
+import statistics
+import time
+import types
+
+import speed_models
+import torch
+import transformers
+from torch._inductor.utils import fresh_cache
+
+import rewriter
+
+
+def paired(ours, theirs, rounds=40):
+    """The median ratio of CPU times, over rounds that swap which goes first."""
+    ratios = []
+    for turn in range(rounds + 2):
+        seconds = {}
+        for run in (ours, theirs) if turn % 2 else (theirs, ours):
+            start = time.process_time()
+            run()
+            seconds[run] = time.process_time() - start
+        ratios.append(seconds[ours] / seconds[theirs])
+    return statistics.median(ratios[2:])
+
+
+def first_call(compiled, call):
+    """CPU seconds, the C++ compiler's included, with an empty inductor cache."""
+    with fresh_cache(delete=False):
+        start = sum(os.times()[:4])
+        compiled(**call)
+        return sum(os.times()[:4]) - start
+
+
+def show(name, measure, value):
+    print(f"{transformers.__version__:8}{name:12}{measure:56}{value:.3g}", flush=True)
+
+
+def with_rewrite(name, **options):
+    """The original and its rewrite. They share weights, so that both find the same ones in the CPU's caches."""
+    original = speed_models.build(name, **options)
+    shared = {id(parameter): parameter for parameter in original.parameters()}
+    return original, rewriter.rewrite(copy.deepcopy(original, shared))
+
+
+def eager(name):
+    for tiny in (True, False):
+        models = with_rewrite(name, tiny=tiny)[::-1]
+        runs = [functools.partial(model, **speed_models.prompt(model)) for model in models]
+        show(name, "eager, tiny" if tiny else "eager", paired(*runs, rounds=400 if tiny else 20))
+
+
+def compiled(name):
+    models = with_rewrite(name)[::-1]
+    show(name, "million parameters", models[0].num_parameters() / 1e6)
+    call, graphs = speed_models.prompt(models[0]), torch._dynamo.utils.counters["stats"]
+    wanted, (ours, theirs) = models[1](**call).logits, map(torch.compile, models)
+    models[0](**call)
+    seconds = first_call(ours, call)
+    show(name, "graphs after the rewrite", count := graphs["unique_graphs"])
+    torch.testing.assert_close(ours(**call).logits, wanted, rtol=1e-3, atol=1e-3)
+    for seed in (1, 2, 3, 0):
+        ours(**speed_models.prompt(models[0], seed))
+    show(name, "recompiles on other values", graphs["unique_graphs"] - count)
+    show(name, "first compile", seconds / first_call(theirs, call))
+    show(name, "prefill", paired(lambda: ours(**call), lambda: theirs(**call), rounds=20))
+    steps = [speed_models.decode_step(model) for model in models]
+    if steps[0] is not None:
+        show(name, "decode step", paired(lambda: ours(**steps[0]), lambda: theirs(**steps[1])))
+
+
+def _select_frequencies(self, position_ids, device):
+    """What a person would write for Phi-3."""
+    limit = self.config.original_max_position_embeddings
+    long, _ = self.rope_init_fn(self.config, device, seq_len=limit + 1)
+    self.inv_freq = torch.where(position_ids.max() + 1 > limit, long, self.original_inv_freq.to(device))
+
+
+def hand_edit():
+    edited, rewritten = with_rewrite("phi3")
+    rotary = edited.model.rotary_emb
+    rotary._longrope_frequency_update = types.MethodType(_select_frequencies, rotary)
+    ours, theirs, call = torch.compile(rewritten), torch.compile(edited), speed_models.prompt(edited)
+    del call["attention_mask"]  # The edit leaves the branches on the mask alone.
+    show("phi3", "first compile, over the hand edit", first_call(ours, call) / first_call(theirs, call))
+    show("phi3", "prefill, over the hand edit", paired(lambda: ours(**call), lambda: theirs(**call)))
+
+
+def many_experts(backend):
+    original, rewritten = with_rewrite("mixtral", experts=64, layers=1)
+    sparse, block = (model.model.layers[0].block_sparse_moe for model in (original, rewritten))
+    tokens = torch.randn(1, 256, original.config.hidden_size)
+    tracers = {
+        "exported": lambda: torch.export.export(block, (tokens,)).module(),
+        f"fullgraph, {backend}": lambda: torch.compile(block, fullgraph=True, backend=backend),
+    }
+    for name, trace in tracers.items():
+        traced = trace()
+        torch.testing.assert_close(traced(tokens)[0], sparse(tokens)[0], rtol=1e-3, atol=1e-3)
+        ratio = paired(functools.partial(traced, tokens), functools.partial(sparse, tokens), rounds=20)
+        show("mixtral", f"64 experts, {name}, over the eager loop", ratio)
+
+
+def warm_up():
+    """Pay for inductor's imports and its probes of the compiler, which would fall on the first model."""
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 32).eval()
+    first_call(torch.compile(lambda x: layer(x.sin()).softmax(-1)), {"x": torch.ones(4, 32)})
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=("eager", "compiled", "hand-edit", "many-experts"))
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(speed_models.MODELS))
+    parser.add_argument("--backend", default="inductor", help="for many-experts")
+    args = parser.parse_args()
+    if unknown := set(args.models) - set(speed_models.MODELS):
+        parser.error(f"unknown model {unknown.pop()!r}")
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    torch._inductor.config.compile_threads = 1
+    transformers.logging.set_verbosity_error()
+    for name in args.models if args.measure in ("eager", "compiled") else ():
+        eager(name) if args.measure == "eager" else (warm_up(), compiled(name))
+    if args.measure == "hand-edit":
+        warm_up()
+        hand_edit()
+    elif args.measure == "many-experts":
+        many_experts(args.backend)
+
+
+if __name__ == "__main__":
+    main()
