@@ -274,7 +274,7 @@ class CallEvaluator(Evaluator):
             return STATIC
         if operation in ("cached", "recurrent") and len(args) == 2 and args[1].names():
             return self.attribute(site.node, site.node.args[0], args[0], args[1].names()[0])
-        if operation in ("converted", "counted_along") and args:
+        if operation in ("converted", "counted_along", "through") and args:
             return args[0]
         if operation == "total" and args:
             return Value(Kind.TENSOR, fed=args[0].fed)

@@ -6,9 +6,10 @@ import contextlib
 import copy
 import inspect
 import random
+import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ from rewriter.analysis.values import (
 from rewriter.errors import UsageError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+_GUARD_NAME = re.compile(r"is_\w*(compiling|tracing)")
 
 
 def as_call(example: Any) -> Call:
@@ -50,7 +52,7 @@ def observe(model: torch.nn.Module, example: Any) -> Evidence:
         try:
             with trial(model), torch.set_grad_enabled(with_gradients), watcher.watching():
                 outputs = run_copy(model, example)
-            diverging = _diverging(model, example, outputs, watcher.tested)
+            diverging = _diverging(model, example, outputs, watcher)
             break
         except UsageError:
             raise
@@ -62,23 +64,27 @@ def observe(model: torch.nn.Module, example: Any) -> Evidence:
     return Evidence(watcher.arguments, frozenset(watcher.tested), diverging)
 
 
-def _diverging(model: torch.nn.Module, example: Any, outputs: Any, tested: set[Place]) -> frozenset[Place]:
-    """Run again as the model's own guards would have it run under torch.compile, and compare."""
-    if not tested:
-        return frozenset()
-    watcher, was_compiling = _Watcher(), torch.compiler._is_compiling_flag
-    try:
-        with trial(model), torch.no_grad(), watcher:
-            torch.compiler._is_compiling_flag = True
-            try:
+def _diverging(model: torch.nn.Module, example: Any, outputs: Any, seen: _Watcher) -> frozenset[Place]:
+    """Run again as the model's own guards would have it run under torch.compile, and compare.
+
+    Gives the tests of tensor values that a guard skips to some effect. Where it skips none, it gives the guard.
+    """
+
+    def skipped(guards: set[Place]) -> set[Place] | None:
+        watcher = _Watcher(guards)
+        try:
+            with trial(model), torch.no_grad(), watcher.watching():
                 others = run_copy(model, example)
-            finally:
-                torch.compiler._is_compiling_flag = was_compiling
-    except Exception:
-        return frozenset()  # That path needs a real tracer, and so shows nothing.
-    pairs = zip(*(torch.utils._pytree.tree_leaves(result) for result in (outputs, others)), strict=False)
-    agree = all(_agree(a, b) for a, b in pairs if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor))
-    return frozenset() if agree else frozenset(tested - watcher.tested)
+        except Exception:
+            return None  # That path needs a real tracer, and so shows nothing.
+        pairs = zip(*(torch.utils._pytree.tree_leaves(result) for result in (outputs, others)), strict=False)
+        agree = all(_agree(a, b) for a, b in pairs if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor))
+        return None if agree else seen.tested - watcher.tested
+
+    if not seen.guards or (by_all := skipped(seen.guards)) is None:
+        return frozenset()
+    blamed = [tests or {guard} for guard in seen.guards if (tests := skipped({guard})) is not None]
+    return frozenset().union(*blamed or [by_all])
 
 
 def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -171,21 +177,26 @@ class _WeightGuard(TorchFunctionMode):
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self) -> None:
+    """The guards at the places in `fooled` are told that torch.compile is running."""
+
+    def __init__(self, fooled: Container[Place] = ()) -> None:
         super().__init__()
+        self.fooled = fooled
+        self.guards: set[Place] = set()
         self.arguments: dict[Place, dict[str, Value]] = {}
         self.tested: set[Place] = set()
         self._is_read: dict[types.CodeType, bool] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        earlier = sys.getprofile()
+        earlier, was_compiling = sys.getprofile(), torch.compiler._is_compiling_flag
         sys.setprofile(self._on_event)
         try:
             with self:
                 yield
         finally:
             sys.setprofile(earlier)
+            torch.compiler._is_compiling_flag = was_compiling
 
     def _reads(self, frame: types.FrameType) -> bool:
         if frame.f_code not in self._is_read:
@@ -194,7 +205,13 @@ class _Watcher(TorchFunctionMode):
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         code = frame.f_code
-        if event == "call" and self._reads(frame) and not code.co_flags & inspect.CO_GENERATOR:
+        if code is torch.compiler.is_compiling.__code__:
+            while frame.f_back is not None and _GUARD_NAME.fullmatch(frame.f_code.co_name):
+                frame = frame.f_back
+            place = (frame.f_code.co_filename, frame.f_lineno)
+            self.guards |= {place} if self._reads(frame) else set()
+            torch.compiler._is_compiling_flag = event == "call" and place in self.fooled
+        elif event == "call" and self._reads(frame) and not code.co_flags & inspect.CO_GENERATOR:
             seen, variables = self.arguments.setdefault((code.co_filename, code.co_firstlineno), {}), frame.f_locals
             for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
                 if (value := _described(variables.get(name))) is not UNKNOWN:

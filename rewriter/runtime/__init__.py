@@ -39,6 +39,7 @@ from rewriter.runtime.jax_constants import keep_parametrizations as keep_paramet
 from rewriter.runtime.jax_constants import placed as placed
 from rewriter.runtime.jax_constants import solid as solid
 from rewriter.runtime.jax_operations import portable as portable
+from rewriter.runtime.jax_views import through as through
 from rewriter.runtime.lengths import any_length as any_length
 from rewriter.runtime.lengths import at_least as at_least
 from rewriter.runtime.lengths import room_for as room_for

@@ -16,6 +16,13 @@ from rewriter.runtime.jax_ties import jax_top_places
 from rewriter.runtime.tracers import jax_environment
 
 
+def _jax_fill_diagonal(original: Any, tensor: Any, fill_value: Any, wrap: bool = False) -> Any:
+    if not hasattr(type(tensor), "jax"):
+        return original(fill_value, wrap=wrap)
+    filled = sys.modules["jax"].numpy.fill_diagonal(tensor.jax(), fill_value, wrap, inplace=False)
+    return tensor.copy_(jax_environment().j2t_iso(filled))
+
+
 def _jax_grouped_mm(
     original: Any, rows: Any, weights: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
@@ -119,6 +126,7 @@ def _jax_vmap(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _JAX_SPELLINGS: dict[str, Callable[..., Any]] = {
+    "fill_diagonal_": _jax_fill_diagonal,
     "grouped_mm": _jax_grouped_mm,
     "interpolate": _jax_interpolate,
     "new_tensor": _jax_new_tensor,

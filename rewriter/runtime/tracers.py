@@ -6,12 +6,17 @@ import sys
 from typing import Any
 
 import torch
+from torch.fx import _symbolic_trace
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+# Looked up once: eager mode asks at every helper.
+_jit_is_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def jax_environment() -> Any:
     """The torchax environment that runs this call, or `None`."""
-    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or not _dispatch_modes():
         return None
     for mode in _get_current_dispatch_mode_stack():
         if type(mode).__module__.startswith("torchax."):
@@ -25,12 +30,9 @@ def under_jax() -> bool:
 
 def is_tracing() -> bool:
     """Whether torch.compile, torch.export, ONNX export, torch.jit.trace, torch.fx or torchax runs this call."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
-        or under_jax()
-    )
+    if torch.compiler.is_compiling() or _jit_is_tracing() or _symbolic_trace._is_fx_tracing_flag:
+        return True
+    return _dispatch_modes() > 0 and under_jax()
 
 
 def is_abstract(value: Any) -> bool:

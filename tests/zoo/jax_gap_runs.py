@@ -18,6 +18,7 @@ from rewriter.engine.rule import Example
 
 # One `forward` for each gap. Those of `gaps.OPERATIONS` go by its names.
 OPERATIONS = {
+    "fill_diagonal_": "y = x * 2\ny.fill_diagonal_(7)\nreturn y",
     "grouped_mm": "ends = (x[0, :2] > 9).int().cumsum(0, dtype=torch.int32) + self.ends\n"
     "return F.grouped_mm(x, self.experts, offs=ends)",
     "interpolate": "return F.interpolate(x[None, None], (2, 7), mode='bicubic', antialias=True)",
@@ -31,6 +32,9 @@ OPERATIONS = {
     "vmap": "return torch.vmap(lambda i: i - 2)(x[0].argsort())",
     "keywords": "return F.linear(x, weight=self.experts[0]) + torch.arange(end=4, device=x.device)",
     "indexed slice": "return x[1:][:, x[0].argsort()]",
+    "written slice": "y = x * 2\nrow = y[0]\nrow[x[1] > 0] = 5\nreturn y",
+    "written view": "y = x * 2\ny[0].zero_()\ny.t()[1] = 4\n"
+    "y[1:].view(-1).masked_fill_(x[1:].flatten() > 0, 3)\nreturn y",
     "constants": "steps = torch.arange(4)\nreturn x * SCALES + steps * len(steps.tolist())",
     "written constant": "out = torch.zeros(3, 8)\nout[:, :4] = x\nreturn out",
     "parametrization": "return self.normed(x)",

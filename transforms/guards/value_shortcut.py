@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from rewriter.analysis import staging
 from rewriter.analysis.effects import callee_units, unit_effects
@@ -38,12 +39,20 @@ def value_shortcut(subject: Subject) -> Outcomes:
 
     Where the code already skips the test under torch.compile, that guard is widened to every tracer. Where it does
     not, and the shortcut's `None` reaches code which cannot be rewritten, taking the general path is unsafe.
+
+    Example inputs can show that a guard changes the outputs. One that hides a test of tensor values is then reported,
+    and any other is removed.
     """
-    if unequal := [n for n in subject.facts.guarded_tests if subject.place(n) in subject.program.evidence.diverging]:
+    if unequal := [node for node in subject.facts.guarded_tests if _diverges(subject, node)]:
         reason = "A tracer skips this test of tensor values, and on the example inputs that changes the outputs."
         advice = "Make the shortcut and the general path agree; `rewriter check` shows where they part."
         yield Refusal(min(unequal, key=lambda node: node.lineno), reason, advice, blocks=EVERY_TRACER)
         return
+    for call in subject.find(ast.Call):
+        if "compile" in subject.value(call).true_under and not subject.helper(call) and _diverges(subject, call):
+            reason = "A tracer takes another path here, and on the example inputs that changes the outputs."
+            yield Edit(call, reason, [Replace(call, expression("False"))], "Tracers now take the path of eager mode.")
+            return
     missing = frozenset().union(*(subject.options.tracers - tracers for tracers in _guarded_reads(subject)))
     for guard in _guards(subject) if missing else ():
         if blocks := tuple(sorted(missing - subject.value(guard).true_under)):
@@ -60,6 +69,14 @@ def value_shortcut(subject: Subject) -> Outcomes:
             yield Edit(
                 node, reason, [Replace(node.test, test)], assumes="None has the same effect as the general value"
             )
+
+
+def _diverges(subject: Subject, node: Any) -> bool:
+    """Python may file a test that spans lines under any of them, or under the first of its statement."""
+    path, diverging = subject.place(node)[0], subject.program.evidence.diverging
+    first = subject.statement_of(node).lineno if node in subject.facts.guarded_tests else node.lineno
+    lines = range(first, node.end_lineno + 1) if diverging else ()
+    return any((path, subject.draft.origin(line)) in diverging for line in lines)
 
 
 def _reads(facts: Facts) -> Iterator[ast.AST]:

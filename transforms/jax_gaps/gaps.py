@@ -21,6 +21,7 @@ class Gap:
 
 # By last name, as torch's functions and as methods.
 OPERATIONS = {
+    "fill_diagonal_": Gap("changes nothing"),
     "grouped_mm": Gap("has no lowering"),
     "interpolate": Gap("cannot antialias", words("antialias")),
     "new_tensor": Gap("leaves the result on the host"),
@@ -34,6 +35,10 @@ OPERATIONS = {
 
 # Functions whose leading parameters torchax names otherwise, or needs by position, with torch's names for them.
 POSITIONAL = {"torch.arange": ("end",), "torch.nn.functional.linear": ("input", "weight")}
+
+# Methods that always give a view, and the only writes that torchax carries over from a slice to its base.
+VIEW_METHODS = words("view view_as transpose permute t narrow select diagonal squeeze unsqueeze unflatten movedim")
+WRITES_TO_SLICES = words("[] add_ sub_ mul_ div_ copy_")
 
 # These make a tensor on the host, unless they are given a device.
 FACTORIES = words(

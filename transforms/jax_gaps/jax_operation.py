@@ -45,6 +45,8 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     function = node.func.args[0] if is_wrapped(node.func) else node.func  # type: ignore[attr-defined]
     if site is None or node in subject.facts.callees or isinstance(function, ast.Call):
         return None
+    if any(subject.helper(inner) == "through" for inner in ast.walk(function)):
+        return None
     gap = OPERATIONS.get(site.operation.lstrip("_"))
     is_method = not site.name and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
     if gap is None or not (site.name.startswith("torch.") or is_method):
@@ -54,6 +56,8 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     if gap.keywords and all(value.known_truth() is False for value in passed):
         return None
     reason = f"For `{site.operation}`, torchax {gap.fault}."
+    if site.operation.endswith("_") and isinstance(getattr(function, "value", None), ast.Subscript):
+        return None  # `jax-view-write` takes it.
     return Edit(node, reason, [Replace(function, call("{rt}.portable", function))])
 
 
