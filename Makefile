@@ -5,6 +5,8 @@ READY := .venv/ready
 RELEASES := 4.57.6 4.48.0
 OVERLAYS := $(RELEASES:%=.venv/releases/%/ready)
 export OMP_NUM_THREADS ?= 1
+# The tests start many processes, each of which would compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --jobs=2
 
 .PHONY: setup demo lint test $(RELEASES:%=test-%)
@@ -41,6 +43,20 @@ $(RELEASES:%=test-%): test-%: .venv/releases/%/ready
 .PHONY: zoo
 zoo: $(READY)
 	$(BIN)/python benchmarks/zoo.py $(ZOO)
+
+# Takes about half an hour, and needs a C++ compiler. Keep the machine quiet.
+.PHONY: bench
+SPEED := $(BIN)/python benchmarks/speed.py
+ON_4_57 := PYTHONPATH=$(CURDIR)/.venv/releases/4.57.6
+bench: setup
+	$(SPEED) eager llama longformer llava
+	$(ON_4_57) $(SPEED) eager phi3 mixtral
+	$(SPEED) compiled llama longformer llava
+	$(ON_4_57) $(SPEED) compiled phi3 mixtral
+	PYTHONPATH=$(CURDIR)/.venv/releases/4.48.0 $(SPEED) hand-edit
+	$(ON_4_57) $(SPEED) many-experts
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/compared onnx-diagnostic==0.9.3
+	$(ON_4_57):$(CURDIR)/.venv/compared $(BIN)/python benchmarks/compare.py
 
 # Trax needs an old jax, so it has an environment of its own. Only the rewriter's output runs there.
 TRAX := .venv/trax

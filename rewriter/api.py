@@ -16,6 +16,7 @@ from rewriter.delivery.live.grafting import graft, plans_in, ungraft
 from rewriter.delivery.live.reuse import plan_for
 from rewriter.engine.options import Names, Options
 from rewriter.errors import MismatchError, RefusedError, RewriteWarning, UsageError
+from rewriter.loading.readable import readable
 from rewriter.reporting import Report
 
 Model = TypeVar("Model")
@@ -99,6 +100,11 @@ def _verify(original: torch.nn.Module, model: torch.nn.Module, example_inputs: A
 
 def from_pretrained(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
     """Load the class that a checkpoint names, and rewrite it. Takes `rewrite`'s keywords, and transformers' own."""
+    with readable(name_or_path) as location:
+        return _from_pretrained(location, kwargs)
+
+
+def _from_pretrained(name_or_path: str, kwargs: dict[str, Any]) -> Any:
     import transformers
 
     options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}

@@ -18,7 +18,7 @@ COMMANDS = ("scan", "rewrite", "diff", "package", "check", "rules")
 EPILOG = "Exit status: 0 done or clean; 1 blockers remain, or a check failed; 2 bad usage or unreadable input."
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def command_parser() -> argparse.ArgumentParser:
     description = "Rewrite models so that they compile, export and run under JAX, with the same numbers."
     parser = argparse.ArgumentParser(prog="rewriter", description=description, epilog=EPILOG)
     parser.add_argument("--version", action="version", version=f"trace-rewriter {rewriter.__version__}")
@@ -28,8 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.HELP, description=module.HELP, epilog=EPILOG)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
-        args = parser.parse_args(argv)
+        args = command_parser().parse_args(argv)
         return args.run(args)
     except SystemExit as request:
         return request.code if isinstance(request.code, int) else 2

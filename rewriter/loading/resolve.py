@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rewriter.errors import UsageError
+from rewriter.loading.readable import readable
 from rewriter.loading.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ def load_model(spec: ModelSpec) -> torch.nn.Module:
     from rewriter.loading import catalog, checkpoint, tiny
 
     if is_folder:
-        return checkpoint.load_checkpoint(str(path), spec)
+        with readable(path) as location:
+            return checkpoint.load_checkpoint(location, spec)
     types = catalog.model_types()
     if spec.name in types:
         return tiny.build_model_type(spec.name, spec.overrides)

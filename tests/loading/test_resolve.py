@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+import rewriter
 from rewriter.errors import UsageError
 from rewriter.loading import ModelSpec, add_model_arguments, load_model
 
@@ -49,6 +50,14 @@ def test_a_folder_gives_its_own_class_and_weights(saved, tmp_path):
     model = load_model(ModelSpec(str(tmp_path), {"layer_norm_eps": 0.5}))
     assert type(model) is type(saved) and model.bert.embeddings.LayerNorm.eps == 0.5
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_configuration_reads_the_same_however_it_was_saved(saved, tmp_path, encoding):
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    for model in (load_model(ModelSpec(str(tmp_path))), rewriter.from_pretrained(tmp_path)):
+        torch.testing.assert_close(model.state_dict(), saved.state_dict())
 
 
 def test_tiny_needs_the_configuration_alone(tmp_path):
