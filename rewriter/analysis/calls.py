@@ -191,7 +191,7 @@ class CallEvaluator(Evaluator):
     def grow(self, container_node: ast.expr, added: Value, marks: Mark = NO_MARK) -> None:
         """Note a new item in a container."""
         container = self.facts.value(container_node)
-        grown = container.but(items=None, element=container_of(join_all([*container.parts(), added])).element)
+        grown = container.but(items=None, head=(), element=container_of(join_all([*container.parts(), added])).element)
         grown = staging.marked(grown, marks)
         if isinstance(container_node, ast.Name) and container_node.id in self.path.variables:
             self.bind(container_node.id, grown)

@@ -238,10 +238,14 @@ class Evaluator:
     def _Subscript(self, node: ast.Subscript) -> Value:
         container, index = self.evaluate(node.value), self.evaluate(node.slice)
         if isinstance(node.slice, ast.Slice) and container.may_be(Kind.CONTAINER):
-            return container.but(items=None, element=self.element(container), constants=None, storage=frozenset())
+            return container.but(
+                items=None, element=self.element(container), head=(), constants=None, storage=frozenset()
+            )
         positions = [option for option in index.constants or () if isinstance(option, int)]
         if container.items and len(positions) == 1 and -len(container.items) <= positions[0] < len(container.items):
             return join(container.items[positions[0]], self.element(container.but(items=()), index))
+        if len(positions) == 1 and 0 <= positions[0] < len(container.head):
+            return join(container.head[positions[0]], self.element(container.but(items=()), index))
         if container.constants is not None and container.names() and not positions:
             return STATIC if isinstance(node.slice, ast.Slice) else NOTHING  # A string takes no other key.
         result = self.element(container, index)
@@ -328,7 +332,9 @@ class Evaluator:
         sides = (left, right)
         if any(s.only(Kind.CONTAINER | Kind.NONE | Kind.UNBOUND) and s.may_be(Kind.CONTAINER) for s in sides):
             if not any(side.only(ARRAYS) for side in sides):
-                return container_of(join_all(self.element(s) for s in sides if s.may_be(Kind.CONTAINER | UNSURE)))
+                both = container_of(join_all(self.element(s) for s in sides if s.may_be(Kind.CONTAINER | UNSURE)))
+                leads = isinstance(op, ast.Add) and not left.may_be(UNSURE) and not left.references
+                return both.but(head=left.items or left.head) if leads else both
         if isinstance(op, ast.Add) and left.names() and right.names():
             return constant(*(a + b for a in left.names() for b in right.names()))
         result = libraries.combined(left, right)

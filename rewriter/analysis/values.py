@@ -100,6 +100,8 @@ class Value(NamedTuple):
     optional: frozenset[Place] = frozenset()
     """The branches on tensor values that decide whether it is `None`."""
     marks: Mark = NO_MARK
+    head: tuple[Value, ...] = ()
+    """The first items of a tuple of unknown length. `element` covers these too."""
 
     def may_be(self, kind: Kind) -> bool:
         return self.kind._value_ & kind._value_ != 0
@@ -157,14 +159,16 @@ def _shallow(value: Value, depth: int) -> Value:
     if not value.parts():
         return value
     if depth == 0:
-        return value.but(kind=value.kind | Kind.UNKNOWN, items=None, element=None, fed=value.is_fed())
+        return value.but(kind=value.kind | Kind.UNKNOWN, items=None, element=None, head=(), fed=value.is_fed())
     return map_parts(value, lambda part: _shallow(part, depth - 1))
 
 
 def map_parts(value: Value, change: Any) -> Value:
     if value.items is not None:
         return value.but(items=tuple(change(item) for item in value.items))
-    return value if value.element is None else value.but(element=change(value.element))
+    if value.element is None:
+        return value
+    return value.but(element=change(value.element), head=tuple(map(change, value.head)))
 
 
 def without_storage(value: Value) -> Value:
@@ -177,13 +181,14 @@ def join(a: Value, b: Value) -> Value:
         return a
     if a.kind is NO_KIND:
         return b
-    items, element = a.items, a.element
+    items, element, head = a.items, a.element, a.head
     if a.items is not None and b.items is not None and len(a.items) == len(b.items):
         items = tuple(map(join, a.items, b.items))
     elif not a.may_be(Kind.CONTAINER):
-        items, element = b.items, b.element
+        items, element, head = b.items, b.element, b.head
     elif b.may_be(Kind.CONTAINER):
         items, element = None, join_all([*a.parts(), *b.parts()])
+        head = tuple(map(join, a.items or a.head, b.items or b.head))
     options = [side.constants for side in (a, b) if side.kind is not Kind.UNBOUND]
     constants = None if None in options else frozenset().union(*options)  # type: ignore[arg-type]
     references = a.references | b.references
@@ -199,6 +204,7 @@ def join(a: Value, b: Value) -> Value:
         _either_under(a, b, a.false_under, b.false_under, False),
         a.optional | b.optional,
         a.marks | b.marks if b.marks else a.marks,
+        head,
     )
 
 

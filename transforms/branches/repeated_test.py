@@ -44,7 +44,7 @@ def repeated_test(subject: Subject) -> Outcomes:
             continue
         flag, rest = first.test.id, body[place:]
         branches = [s for s in rest if isinstance(s, ast.If) and getattr(s.test, "id", "") == flag]
-        shared = sum(s.end_lineno - s.lineno + 1 for s in rest if s not in branches)  # type: ignore[operator]
+        shared = sum((s.end_lineno or 0) - s.lineno + 1 for s in rest if s not in branches)
         if len(branches) < 2 or shared > _MAX_SHARED_LINES or flag in assigned_names(rest):
             continue
         after = subject.facts.after.get(first, {})
