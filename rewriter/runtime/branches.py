@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.control import Arm, run_either, run_if
+from rewriter.runtime.control import Arm, can_run_lean, run_either, run_if, run_lean
 from rewriter.runtime.fx.choices import fx_both_arms
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_is_running
 from rewriter.runtime.number import Number
@@ -29,17 +29,20 @@ def cond(
     mutates: Sequence[int] = (),
     uneven: bool = False,
     draws: bool = False,
+    void: bool = False,
 ) -> Any:
     """Run one arm: `torch.cond` when compiling, `jax.lax.cond` under torchax.
 
     `uneven` allows results that `torch.cond` rejects, such as numbers, or `None` on one side.
-    `draws` says that an arm draws random numbers.
+    `draws` says that an arm draws random numbers, and `void` that the arms return nothing.
     """
     taken = truth(test)
     if isinstance(taken, bool):
         return if_true(*operands) if taken else if_false(*operands)
     if fx_is_proxy(taken) and (results := fx_both_arms(taken, if_true, if_false, operands, mutates)):
         return results[0]
+    if void and mutates and not uneven and can_run_lean(operands, mutates):
+        return written_back((None, run_lean(taken, if_true, if_false, operands, mutates)), operands, mutates)
     if_true, if_false = on_copies(if_true, mutates, draws), on_copies(if_false, mutates, draws)
     if uneven or not (torch.compiler.is_compiling() or under_jax()):
         result = select(taken, run_if(taken, if_true, operands), run_if(opposite(taken), if_false, operands))

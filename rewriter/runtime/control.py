@@ -136,6 +136,30 @@ def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any])
     return _arrived(_torch_cond(taken, lambda: run(if_true), lambda: run(if_false)), operands)
 
 
+def can_run_lean(operands: Sequence[Any], mutates: Sequence[int]) -> bool:
+    """Whether `run_lean` can take these operands: nothing needs gradients, and no two are views of one tensor."""
+    if not torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return False
+    roots = [item if item._base is None else item._base for item in operands if isinstance(item, torch.Tensor)]
+    shared = [root for place, root in enumerate(roots) for other in roots[:place] if root is other]
+    nested = [item for item in operands if isinstance(item, (tuple, list, dict))]
+    return not shared and not nested and all([isinstance(operands[place], torch.Tensor) for place in mutates])  # noqa: C419
+
+
+def run_lean(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any], mutates: Sequence[int]) -> Any:
+    """For arms that only change tensors in place: gives their new values, and copies each just once.
+
+    A loop over experts runs one such branch for each, and further copies would cost as much as the experts do.
+    """
+
+    def run(arm: Arm) -> tuple[torch.Tensor, ...]:
+        copies = [private_copy(item) if place in mutates else item for place, item in enumerate(operands)]
+        arm(*copies)
+        return tuple([copies[place] for place in mutates])
+
+    return _torch_cond(taken, lambda: run(if_true), lambda: run(if_false))
+
+
 def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
     """Run `arm` where `taken` holds. Elsewhere the result has the same layout, and tensors full of ones."""
     if (environment := jax_environment()) is not None:

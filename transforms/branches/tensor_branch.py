@@ -117,9 +117,9 @@ def dispatch(
         return call("{rt}.where", *arguments, mutates=operands.mutates_keyword())
     is_even = are_plain_tensors(pairs) and all(subject.value(target).only(Kind.TENSOR) for target in effects.mutated)
     draws = draws_keyword(subject, node, effects)
-    return call(
-        "{rt}.cond", *arguments, mutates=operands.mutates_keyword(), uneven=None if is_even else "True", draws=draws
-    )
+    mutates, is_in_loop = operands.mutates_keyword(), isinstance(subject.parent(node), ast.For)
+    void = "True" if mutates is not None and is_even and is_in_loop and not pairs else None
+    return call("{rt}.cond", *arguments, mutates=mutates, uneven=None if is_even else "True", draws=draws, void=void)
 
 
 def is_at_hand(subject: Subject, node: ast.expr) -> bool:
