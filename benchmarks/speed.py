@@ -62,11 +62,12 @@ def eager(name):
         show(name, "eager, tiny" if tiny else "eager", paired(*runs, rounds=400 if tiny else 20))
 
 
-def compiled(name):
+def compiled(name, fullgraph):
     models = with_rewrite(name)[::-1]
     show(name, "million parameters", models[0].num_parameters() / 1e6)
     call, graphs = speed_models.prompt(models[0]), torch._dynamo.utils.counters["stats"]
-    wanted, (ours, theirs) = models[1](**call).logits, map(torch.compile, models)
+    wanted = models[1](**call).logits
+    ours, theirs = torch.compile(models[0], fullgraph=fullgraph), torch.compile(models[1])
     models[0](**call)
     seconds = first_call(ours, call)
     show(name, "graphs after the rewrite", count := graphs["unique_graphs"])
@@ -126,6 +127,7 @@ def main():
     parser.add_argument("measure", choices=("eager", "compiled", "hand-edit", "many-experts"))
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(speed_models.MODELS))
     parser.add_argument("--backend", default="inductor", help="for many-experts")
+    parser.add_argument("--fullgraph", action="store_true", help="compile the rewritten model with fullgraph=True")
     args = parser.parse_args()
     if unknown := set(args.models) - set(speed_models.MODELS):
         parser.error(f"unknown model {unknown.pop()!r}")
@@ -134,7 +136,11 @@ def main():
     torch._inductor.config.compile_threads = 1
     transformers.logging.set_verbosity_error()
     for name in args.models if args.measure in ("eager", "compiled") else ():
-        eager(name) if args.measure == "eager" else (warm_up(), compiled(name))
+        if args.measure == "eager":
+            eager(name)
+        else:
+            warm_up()
+            compiled(name, args.fullgraph)
     if args.measure == "hand-edit":
         warm_up()
         hand_edit()

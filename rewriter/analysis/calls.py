@@ -270,11 +270,11 @@ class CallEvaluator(Evaluator):
             return args[-1].but(optional=frozenset())
         if operation == "select" and len(args) == 3:
             return choose(args[1], args[2], place)
-        if operation in ("snapshot", "commit", "traced_check"):
+        if operation in ("snapshot", "commit", "traced_check", "unfill"):
             return STATIC
         if operation in ("cached", "recurrent") and len(args) == 2 and args[1].names():
             return self.attribute(site.node, site.node.args[0], args[0], args[1].names()[0])
-        if operation in ("converted", "counted_along", "through") and args:
+        if operation in ("converted", "counted_along", "through", "grouped") and args:
             return args[0]
         if operation == "total" and args:
             return Value(Kind.TENSOR, fed=args[0].fed)

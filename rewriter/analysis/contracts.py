@@ -215,6 +215,7 @@ KEEP_DTYPE = VIEWS - words("float double half bfloat16 long int type_as") | word
     "zeros_like ones_like full_like new_zeros new_ones new_full from_numpy"
 )
 NUMPY_COUNTING = words("numpy.lcm numpy.gcd numpy.ceil numpy.floor")
+GROUPED_OPERATORS = r"torch\.ops\.\w+\.grouped_mm\w*"
 GROUPING = "itertools.groupby"
 SPLITTERS = words("split split_with_sizes")
 NUMBER_BUILTINS = words("int float bool round max min any all sorted set divmod pow")

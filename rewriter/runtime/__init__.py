@@ -44,6 +44,7 @@ from rewriter.runtime.lengths import any_length as any_length
 from rewriter.runtime.lengths import at_least as at_least
 from rewriter.runtime.lengths import room_for as room_for
 from rewriter.runtime.loops import while_loop as while_loop
+from rewriter.runtime.onnx_operations import grouped as grouped
 from rewriter.runtime.predicates import contains as contains
 from rewriter.runtime.predicates import negate as negate
 from rewriter.runtime.predicates import opposite as opposite
@@ -60,6 +61,8 @@ from rewriter.runtime.settled import cached as cached
 from rewriter.runtime.settled import converted as converted
 from rewriter.runtime.settled import folded as folded
 from rewriter.runtime.settled import quotient as quotient
+from rewriter.runtime.settled import set_apart as set_apart
+from rewriter.runtime.settled import unfill as unfill
 from rewriter.runtime.size_branches import by_size as by_size
 from rewriter.runtime.size_branches import compared as compared
 from rewriter.runtime.size_branches import same_sizes as same_sizes

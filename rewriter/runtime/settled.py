@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from rewriter.runtime.staging.staged import staged
+from rewriter.runtime.structure import UNBOUND
 from rewriter.runtime.tracers import is_tracing
+
+_SMALL_CONSTANT = 4096
 
 
 def cached(owner: Any, name: str) -> Any:
@@ -21,6 +24,22 @@ def cached(owner: Any, name: str) -> Any:
         if name in cls.__dict__:
             break
     return getattr(owner, name)
+
+
+def unfill(owner: Any, name: str, held: Any) -> None:
+    """Under torch.compile, take back a small constant that was just stored. `held` is what the attribute had."""
+    if torch.compiler.is_dynamo_compiling() and (held is None or held is UNBOUND):
+        value = getattr(owner, name, None)
+        if isinstance(value, torch.Tensor) and value.numel() <= _SMALL_CONSTANT:
+            setattr(owner, name, None) if held is None else delattr(owner, name)
+
+
+def set_apart(module: Any, *names: str) -> None:
+    """Copy these tensors. Dynamo compiles again when two attributes stop being one tensor."""
+    for name in names:
+        table = module._buffers if name in module._buffers else vars(module)
+        if type(table.get(name)) is torch.Tensor:
+            table[name] = table[name].clone()
 
 
 def converted(target: Any, *args: Any, **kwargs: Any) -> Any:

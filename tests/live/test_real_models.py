@@ -153,3 +153,14 @@ def test_bert_and_distilbert_go_through_jax_export():
 @pytest.mark.skipif(not transformers.__version__.startswith("4.57"), reason="one release is enough for the download")
 def test_the_real_distilbert_goes_through_jax_export():
     exports_to_jax("distilbert/distilbert-base-uncased")
+
+
+@pytest.mark.parametrize("build", [dynamic_llama, longrope_phi3])
+def test_other_positions_cause_no_recompile(build):
+    model, graphs = rewriter.rewrite(build()), []
+    torch._dynamo.reset()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad():
+        for call in offset_calls():
+            compiled(**call)
+    assert len(graphs) == 1

@@ -1,9 +1,10 @@
 from __future__ import annotations
 
 import ast
+from typing import Any
 
 from rewriter.analysis.construction import can_set_up
-from rewriter.analysis.effects import effects_of
+from rewriter.analysis.effects import Effects, effects_of
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import state_of
 from rewriter.analysis.values import Kind
@@ -74,12 +75,26 @@ def forward_state(subject: Subject) -> Outcomes:
         tensors = tuple_of([literal(name) for name in state.tensors]) if state.tensors else None
         sets_up = names and scope is subject.node and can_set_up(subject.program, subject.unit)
         setup = [call("{rt}.carry_state", "self", *names, tensors=tensors)] if sets_up else []
+        if scope is subject.node and (twins := _twins(subject, modules, (*state.carried, *state.cached), effects)):
+            setup += [call("{rt}.set_apart", "self", *map(literal, twins))]
         decorator = Decorate(scope, call("{rt}.stateful", *names, lazy="True" if is_lazy else None))
         listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
         note = f"ONNX and jax do not keep {listed} from call to call." if names else ""
         yield Edit(
             at, f"The forward pass writes {listed}.", [decorator], note, setup, blocks=None if names else ("jax",)
         )
+
+
+def _twins(subject: Subject, modules: set[Instance], names: tuple[str, ...], effects: Effects) -> list[str]:
+    """Those of `names` that are now one tensor with another attribute, where nothing is changed in place."""
+    world: Any = subject.program.world
+    if not world.is_live or effects.mutated or not can_set_up(subject.program, subject.unit):
+        return []
+    found = set()
+    for instance in (instance for module in modules for instance in world.instances(module)):
+        tensors = {name: id(t) for name, t in (vars(instance) | instance._buffers).items() if hasattr(t, "data_ptr")}
+        found |= {name for name in names if list(tensors.values()).count(tensors.get(name, 0)) > 1}
+    return sorted(found)
 
 
 def _is_entry(subject: Subject, scope: ast.FunctionDef, own: str) -> bool:

@@ -29,7 +29,7 @@ _LIGHT = _TESTS | _PICKS | contracts.words("is_tracing under_jax truth opposite 
 _LIGHT |= contracts.words("snapshot commit stateful carry_state is_unset pin_buffers")
 _STAND_IN = "Operand"
 """The base of the stand-ins that compute. A bundle that has it needs the full forms of all helpers."""
-_PLAIN_KEYWORDS = contracts.words("lazy tensors")
+_PLAIN_KEYWORDS = contracts.words("lazy tensors taken")
 
 
 def needs_stand_ins(outcome: Outcome) -> bool:

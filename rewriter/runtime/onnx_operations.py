@@ -1,0 +1,22 @@
+"""Operations that the ONNX exporter lacks, in terms of ones that it has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def _product_by_groups(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    places = torch.arange(rows.shape[0], device=rows.device)
+    groups = (places[:, None] >= offs).sum(1)
+    result = rows.new_zeros(rows.shape[0], weights.shape[2])
+    for group in range(weights.shape[0]):
+        chosen = (groups == group).nonzero()[:, 0]
+        result = result.index_put((chosen,), rows.index_select(0, chosen) @ weights[group])
+    return result
+
+
+def grouped(product: Any) -> Any:
+    """`product`, an operator that multiplies runs of rows each by its own matrix. For ONNX, a product for each."""
+    return _product_by_groups if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export() else product
