@@ -77,6 +77,7 @@ def compiled(name, fullgraph):
     show(name, "recompiles on other values", graphs["unique_graphs"] - count)
     show(name, "first compile", seconds / first_call(theirs, call))
     show(name, "prefill", paired(lambda: ours(**call), lambda: theirs(**call), rounds=20))
+    torch._dynamo.reset()  # torch 2.13 can crash while it explains why a call with other keywords is compiled anew.
     steps = [speed_models.decode_step(model) for model in models]
     if steps[0] is not None:
         show(name, "decode step", paired(lambda: ours(**steps[0]), lambda: theirs(**steps[1])))

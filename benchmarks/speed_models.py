@@ -76,7 +76,7 @@ def prompt(model, seed=0):
 def decode_step(model):
     """One token, with a static cache. `None` for a model that does not decode."""
     parameters = inspect.signature(model.forward).parameters
-    if "use_cache" not in parameters:
+    if not model.can_generate():
         return None
     config, old = model.config.get_text_config(), transformers.__version__.startswith("4.48.")
     cache = transformers.StaticCache(config=config, max_cache_len=LIMIT, **({"max_batch_size": 1} if old else {}))

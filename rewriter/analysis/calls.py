@@ -313,7 +313,10 @@ class CallEvaluator(Evaluator):
             stepped = self.call_value(turn, site, (self.element(items), *carried.parts()))
             carried = choose(carried, stepped, self.place(site.node))
         self.is_in_long_loop = outer
-        return carried
+        given = [keyword.value for keyword in site.node.keywords if keyword.arg == "grows"]
+        grows = [place.value for node in given for place in ast.walk(node) if isinstance(place, ast.Constant)]
+        lists = [staging.marked(v, staging.BOUNDLESS) if i in grows else v for i, v in enumerate(carried.parts())]
+        return carried if carried.items is None else carried.but(items=tuple(lists))
 
     def _size_helper(self, operation: str, site: CallSite) -> Value | None:
         """Helpers that leave the decision to Python, for every tracer but one."""

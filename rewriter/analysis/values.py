@@ -159,7 +159,8 @@ def _shallow(value: Value, depth: int) -> Value:
     if not value.parts():
         return value
     if depth == 0:
-        return value.but(kind=value.kind | Kind.UNKNOWN, items=None, element=None, head=(), fed=value.is_fed())
+        host = Kind.HOST if value.holds(Kind.HOST) and not value.holds(ARRAYS) else NO_KIND
+        return value.but(kind=value.kind | Kind.UNKNOWN | host, items=None, element=None, head=(), fed=value.is_fed())
     return map_parts(value, lambda part: _shallow(part, depth - 1))
 
 

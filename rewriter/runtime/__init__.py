@@ -61,7 +61,6 @@ from rewriter.runtime.settled import cached as cached
 from rewriter.runtime.settled import converted as converted
 from rewriter.runtime.settled import folded as folded
 from rewriter.runtime.settled import quotient as quotient
-from rewriter.runtime.settled import set_apart as set_apart
 from rewriter.runtime.settled import unfill as unfill
 from rewriter.runtime.size_branches import by_size as by_size
 from rewriter.runtime.size_branches import compared as compared
@@ -93,6 +92,7 @@ from rewriter.runtime.staging.streams import long_list as long_list
 from rewriter.runtime.state import carry_state as carry_state
 from rewriter.runtime.state import commit as commit
 from rewriter.runtime.state import is_unset as is_unset
+from rewriter.runtime.state import set_apart as set_apart
 from rewriter.runtime.state import snapshot as snapshot
 from rewriter.runtime.state import stateful as stateful
 from rewriter.runtime.structure import UNBOUND as UNBOUND

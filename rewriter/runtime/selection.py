@@ -11,24 +11,17 @@ from rewriter.runtime.control import run_either, run_if
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_pick
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import opposite, truth
-from rewriter.runtime.staging.dispatch import Operand, require
+from rewriter.runtime.staging.dispatch import DECLINED, Deferred, Operand, require
 from rewriter.runtime.staging.padded import Padded
-from rewriter.runtime.structure import UNBOUND, StandIn, Untraceable, private_copy
+from rewriter.runtime.structure import UNBOUND, Flagged, StandIn, Untraceable, private_copy
 from rewriter.runtime.tracers import under_jax
 
 _NUMBERS = (bool, int, float, torch.SymInt, Number)
 _NARROWED_BY_JAX = {torch.int64: torch.int32, torch.float64: torch.float32}
 
 
-class Maybe(StandIn):
-    """`value` where the 0-d tensor `present` holds, and `None` elsewhere."""
-
-    def __init__(self, present: torch.Tensor, value: Any) -> None:
-        self.present = present
-        self.value = value
-
-    def parts(self) -> tuple[Any, ...]:
-        return (self.present, self.value)
+class Maybe(Flagged):
+    """`value` where `present` holds, and `None` elsewhere."""
 
     def plain(self) -> Any:
         raise Untraceable("tensor values decide whether this is None, and it reached code that cannot test that")
@@ -124,6 +117,9 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         b, a = _as_tensors(b, a)
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return _merge_tensors(taken, a, b)
+    for side in (a, b):
+        if isinstance(side, Deferred) and (merged := side.chosen(taken, a, b)) is not DECLINED:
+            return merged
     if isinstance(a, StandIn) and type(a) is type(b):
         return type(a)(*_merge(taken, a.parts(), b.parts()))
     if any([isinstance(side, Operand) and not isinstance(side, Number) for side in (a, b)]):  # noqa: C419

@@ -34,14 +34,6 @@ def unfill(owner: Any, name: str, held: Any) -> None:
             setattr(owner, name, None) if held is None else delattr(owner, name)
 
 
-def set_apart(module: Any, *names: str) -> None:
-    """Copy these tensors. Dynamo compiles again when two attributes stop being one tensor."""
-    for name in names:
-        table = module._buffers if name in module._buffers else vars(module)
-        if type(table.get(name)) is torch.Tensor:
-            table[name] = table[name].clone()
-
-
 def converted(target: Any, *args: Any, **kwargs: Any) -> Any:
     """`target.to(...)`, for a layer or a buffer."""
     given = [*args, *kwargs.values()]

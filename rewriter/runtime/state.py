@@ -64,10 +64,18 @@ def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] 
         pin_buffers(module, _CELL + name, _WRITTEN + name)
 
 
-def stateful(*patterns: str, lazy: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def set_apart(module: Any, *names: str) -> None:
+    """Make each of these tensors an object of its own. Dynamo compiles again when two attributes stop being one."""
+    for name in names:
+        table = module._buffers if name in module._buffers else vars(module)
+        if type(table.get(name)) is torch.Tensor and not table[name].requires_grad:
+            table[name] = table[name].detach()
+
+
+def stateful(*patterns: str, lazy: bool = False, apart: Sequence[str] = ()) -> Callable[..., Any]:
     """Decorate a method that writes attributes. Those that match `patterns` matter to the next call.
 
-    `lazy` says that one of them may be unset at first.
+    `lazy` says that one of them may be unset at first. Those in `apart` go through `set_apart` after an eager call.
     """
 
     def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +88,11 @@ def stateful(*patterns: str, lazy: bool = False) -> Callable[[Callable[..., Any]
                     raise Untraceable("strict export would drop this module's state; export with strict=False")
                 names = [name for name in patterns if _is_persistent(self, name)]
                 return _run_with_cells(self, _Session({}, {}), names, lambda: method(self, *args, **kwargs))
-            if not is_tracing() or _SESSION in vars(self):
+            if not is_tracing():
+                result = method(self, *args, **kwargs)
+                set_apart(self, *apart)
+                return result
+            if _SESSION in vars(self):
                 return method(self, *args, **kwargs)
             if patterns and fx_is_running():
                 raise Untraceable(f"an fx graph would not keep `{patterns[0]}` from one call to the next")

@@ -49,6 +49,31 @@ class Changing(StandIn):
         raise NotImplementedError
 
 
+class Flagged(StandIn):
+    """A value that counts only where the 0-d tensor `present` holds."""
+
+    def __init__(self, present: torch.Tensor, value: Any) -> None:
+        self.present = present
+        self.value = value
+
+    def parts(self) -> tuple[Any, ...]:
+        return (self.present, self.value)
+
+
+class Constant:
+    """Any object, as part of a layout. Two with equal keys do the same."""
+
+    def __init__(self, key: Any, value: Any = None) -> None:
+        self.key = key
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
 def is_decided_size(tensor: torch.Tensor, axis: int) -> bool:
     """Whether tensor values decide this size of a real tensor."""
     if not torch.compiler.is_compiling() or has_static_value(tensor.shape[axis]):
@@ -94,7 +119,7 @@ def take_apart(value: Any, tensors: list[torch.Tensor], known: Sequence[Any] = (
         return ("unbound",)
     if isinstance(value, (bool, float)):
         return ("constant", guard_scalar(value))
-    if value is None or isinstance(value, (str, torch.dtype, torch.device)):
+    if value is None or isinstance(value, (str, torch.dtype, torch.device, Constant)):
         return ("constant", value)
     if isinstance(value, (int, torch.SymInt)):
         return ("size", describe_size(value, known))

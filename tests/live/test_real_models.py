@@ -163,4 +163,6 @@ def test_other_positions_cause_no_recompile(build):
     with torch.no_grad():
         for call in offset_calls():
             compiled(**call)
+        model(**offset_calls()[0])
+        compiled(**offset_calls()[0])
     assert len(graphs) == 1

@@ -75,9 +75,11 @@ def forward_state(subject: Subject) -> Outcomes:
         tensors = tuple_of([literal(name) for name in state.tensors]) if state.tensors else None
         sets_up = names and scope is subject.node and can_set_up(subject.program, subject.unit)
         setup = [call("{rt}.carry_state", "self", *names, tensors=tensors)] if sets_up else []
-        if scope is subject.node and (twins := _twins(subject, modules, (*state.carried, *state.cached), effects)):
-            setup += [call("{rt}.set_apart", "self", *map(literal, twins))]
-        decorator = Decorate(scope, call("{rt}.stateful", *names, lazy="True" if is_lazy else None))
+        written = (*state.carried, *state.cached) if scope is subject.node else ()
+        twins = [literal(name) for name in _twins(subject, modules, written, effects)]
+        setup += [call("{rt}.set_apart", "self", *twins)] if twins else []
+        options = {"lazy": "True" if is_lazy else None, "apart": tuple_of(twins) if twins else None}
+        decorator = Decorate(scope, call("{rt}.stateful", *names, **options))
         listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
         note = f"ONNX and jax do not keep {listed} from call to call." if names else ""
         yield Edit(

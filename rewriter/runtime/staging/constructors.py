@@ -8,8 +8,10 @@ import torch
 
 from rewriter.runtime.number import Number, common_dtype, distance, is_fractional, scalar_tensor
 from rewriter.runtime.staging.dispatch import DECLINED, Operand, Operation, holds_stand_in, require
+from rewriter.runtime.staging.formulas import Formula
 from rewriter.runtime.staging.indexing import Ahead, as_size
 from rewriter.runtime.staging.padded import Padded, is_tensor_like, padded
+from rewriter.runtime.staging.terms import ramp_term, stored_term, strided_term
 from rewriter.runtime.staging.unsized import unsized
 from rewriter.runtime.tracers import under_jax
 
@@ -78,6 +80,8 @@ def _filled(operation: Operation) -> Any:
         return padded(
             value.expand([size.bound if isinstance(size, Number) else size for size in sizes]).clone(), counts
         )
+    if under_jax():
+        return Formula(strided_term(stored_term(value), sizes, []))
     if len([count for count in counts if count is not None]) > 1:
         return DECLINED
 
@@ -115,6 +119,8 @@ def _arange(operation: Operation) -> Any:
     ):
         require(count.tensor >= 0, "arange ends before it starts")
         count = Number(count.tensor, getattr(stop, "bound", None))
+    if under_jax() and count.bound is None:
+        return Formula(ramp_term(start, step, count, dtype or torch.int64))
     return unsized(count, 0, data_at, operation.run_for_real)
 
 

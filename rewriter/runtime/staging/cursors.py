@@ -10,10 +10,11 @@ from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.predicates import truth
 from rewriter.runtime.selection import select
 from rewriter.runtime.staging.dispatch import captures_real_sizes, realize, require
+from rewriter.runtime.staging.formulas import is_array_like
 from rewriter.runtime.staging.indexing import as_size
 from rewriter.runtime.staging.streams import Stream, as_stream
 from rewriter.runtime.structure import UNBOUND, Changing, Untraceable
-from rewriter.runtime.tracers import is_tracing
+from rewriter.runtime.tracers import is_tracing, under_jax
 
 
 class Cursor(Changing):
@@ -41,7 +42,7 @@ class Cursor(Changing):
 
 def cursor(items: Any) -> Any:
     """`iter(items)`."""
-    if not is_tracing() or not captures_real_sizes():
+    if not is_tracing() or not (captures_real_sizes() or under_jax() and is_array_like(items)):
         return iter(realize(items))
     stream = as_stream(items, None)
     return Cursor(stream, torch.zeros_like(stream.length))

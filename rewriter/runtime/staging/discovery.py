@@ -9,11 +9,14 @@ import torch
 from rewriter.runtime.number import Number
 from rewriter.runtime.staging.compaction import raveled, true_coordinates, true_places
 from rewriter.runtime.staging.dispatch import DECLINED, Operation, holds_stand_in, require
+from rewriter.runtime.staging.formulas import Formula
 from rewriter.runtime.staging.indexing import along_axis
 from rewriter.runtime.staging.ordering import sorted_along
 from rewriter.runtime.staging.padded import Padded, conformed, counts_of, data_of, padded, with_pads
 from rewriter.runtime.staging.pointwise import POINTWISE_HANDLERS
+from rewriter.runtime.staging.terms import looked_up_term, owners_term, stored_term
 from rewriter.runtime.staging.unsized import frozen_copy, unsized
+from rewriter.runtime.tracers import under_jax
 
 
 def _nonzero(operation: Operation) -> Any:
@@ -115,6 +118,8 @@ def _repeat_interleave(operation: Operation) -> Any:
 
     size = operation.kwargs.get("output_size")
     if size is None or isinstance(size, Number):
+        if under_jax():
+            return Formula(looked_up_term(stored_term(source), axis, owners_term(ends, Number(total))))
         if any([n is not None for other, n in enumerate(counts_of(source)) if other != axis]):
             return DECLINED
         kept = frozen_copy(data)

@@ -196,6 +196,10 @@ class Deferred(Operand):
     def settle(self, operation: Operation) -> Any:
         raise NotImplementedError
 
+    def chosen(self, taken: torch.Tensor, first: Any, second: Any) -> Any:
+        """`first if taken else second`, of which this value is one."""
+        return DECLINED
+
 
 def _operator_method(name: str, function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
     def method(self: Operand, other: Any) -> Any:

@@ -73,11 +73,11 @@ def total(mask: Any) -> Any:
     return counted_along(count, mask.flatten(), 0) if is_abstract(count) else count
 
 
-def _is_mask(part: Any) -> bool:
+def is_mask(part: Any) -> bool:
     return is_tensor_like(part) and part.dtype in (torch.bool, torch.uint8)
 
 
-def _is_everything(part: Any) -> bool:
+def is_everything(part: Any) -> bool:
     return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
 
 
@@ -112,20 +112,20 @@ def _normal_part(part: Any, device: Any) -> Any:
         items = [as_size(item) for item in part]
         return torch.stack([scalar_tensor(item, device) for item in items]) if items else part
     if isinstance(part, torch.Tensor):
-        return as_size(part) if part.dim() == 0 and not _is_mask(part) else part.to(device)
+        return as_size(part) if part.dim() == 0 and not is_mask(part) else part.to(device)
     return part
 
 
-def _normal_key(key: Any, source: Any) -> Any:
+def normal_key(key: Any, source: Any) -> Any:
     """One entry for each axis, and each new axis. `None` for a key that is better left to torch."""
     parts = [_normal_part(part, source.device) for part in (key if isinstance(key, tuple) else (key,))]
     used = 0
     for part in parts:
-        if isinstance(part, (bool, list, range)) or _is_mask(part) and part.dim() == 0:
+        if isinstance(part, (bool, list, range)) or is_mask(part) and part.dim() == 0:
             return None
         if isinstance(part, slice) and isinstance(part.step, Number):
             return None
-        used += 0 if part is None or part is Ellipsis else part.dim() if _is_mask(part) else 1
+        used += 0 if part is None or part is Ellipsis else part.dim() if is_mask(part) else 1
     if used > source.dim():
         return None
     rest = [_EVERYTHING] * (source.dim() - used)
@@ -137,7 +137,7 @@ def _normal_key(key: Any, source: Any) -> Any:
 
 def _depends_on_values(key: Any) -> bool:
     for part in key if isinstance(key, tuple) else (key,):
-        if holds_stand_in(part) or _is_mask(part) or isinstance(part, torch.Tensor) and part.dim() == 0:
+        if holds_stand_in(part) or is_mask(part) or isinstance(part, torch.Tensor) and part.dim() == 0:
             return True
         inner = (part.start, part.stop) if isinstance(part, slice) else part if isinstance(part, list) else ()
         if any([isinstance(item, torch.Tensor) for item in inner]):
@@ -194,8 +194,8 @@ def _basic(source: Any, parts: list[Any], key: Any) -> tuple[Any, list[Any]]:
             data = data.unsqueeze(axis)
             counts.append(None)
             remaining.append(_EVERYTHING)
-        elif is_tensor_like(part) or _is_everything(part):
-            counts.extend([given.pop(0) for _ in range(part.dim() if _is_mask(part) else 1)])
+        elif is_tensor_like(part) or is_everything(part):
+            counts.extend([given.pop(0) for _ in range(part.dim() if is_mask(part) else 1)])
             remaining.append(part)
         elif isinstance(part, slice):
             count = given.pop(0)
@@ -221,7 +221,7 @@ def _basic(source: Any, parts: list[Any], key: Any) -> tuple[Any, list[Any]]:
 def _without_masks(source: Any, parts: list[Any]) -> list[Any]:
     expanded: list[Any] = []
     for part in parts:
-        if not _is_mask(part):
+        if not is_mask(part):
             expanded.append(part)
             continue
         for mine, theirs in zip(part.shape, source.shape[len(expanded) :], strict=False):
@@ -263,7 +263,7 @@ def subscripted(source: Any, key: Any) -> Any:
         return DECLINED
     if under_jax() and isinstance(source, torch.Tensor):
         source = source.to("jax")
-    parts = _normal_key(key, source)
+    parts = normal_key(key, source)
     return DECLINED if parts is None else _advanced(*_basic(source, parts, key))
 
 
@@ -279,7 +279,7 @@ def _setitem(operation: Operation) -> Any:
         value = value.tensor.to(target.dtype)
     if not isinstance(target, Padded) and not isinstance(value, Padded) and not _depends_on_values(key):
         return operation.run(target, key, value)
-    parts = _normal_key(key, target)
+    parts = normal_key(key, target)
     data = data_of(target)
     if parts is None or any([statically_known_true(size == 0) for size in data.shape]):
         return DECLINED
@@ -298,13 +298,13 @@ def _setitem(operation: Operation) -> Any:
 def _assigned(target: Any, parts: list[Any], value: Any) -> Any:
     """The data of `target` after the assignment: number its rows, subscript the numbers, and scatter there."""
     data, counts = data_of(target), counts_of(target)
-    if value.dim() == 0 and _is_mask(parts[0]) and not holds_stand_in((target, parts)):
-        if all([_is_everything(part) for part in parts[1:]]):
+    if value.dim() == 0 and is_mask(parts[0]) and not holds_stand_in((target, parts)):
+        if all([is_everything(part) for part in parts[1:]]):
             return torch.where(
                 parts[0].reshape([*parts[0].shape] + [1] * (len(parts) - 1)), value.to(data.device), data
             )
     lead = data.dim()
-    while lead > 1 and _is_everything(parts[-1]) and counts[lead - 1] is None:
+    while lead > 1 and is_everything(parts[-1]) and counts[lead - 1] is None:
         lead, parts = lead - 1, parts[:-1]
     rows, row_shape = size_product(data.shape[:lead]), list(data.shape[lead:])
     # Rows count from one, so that the zeros in the pads all name a spare row.

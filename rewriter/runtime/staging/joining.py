@@ -8,21 +8,16 @@ import torch
 
 from rewriter.runtime.number import Number, scalar_tensor
 from rewriter.runtime.staging.compaction import compacted
-from rewriter.runtime.staging.dispatch import DECLINED, Operation, holds_stand_in, require
+from rewriter.runtime.staging.dispatch import DECLINED, Deferred, Operation, holds_stand_in, require
 from rewriter.runtime.staging.indexing import along_axis, as_size
 from rewriter.runtime.staging.padded import Padded, along, counts_of, data_of, padded, rewrapped, unified, view_of
-from rewriter.runtime.structure import StandIn, Untraceable
+from rewriter.runtime.staging.sealed import as_parts_of
+from rewriter.runtime.structure import Flagged, Untraceable
+from rewriter.runtime.tracers import under_jax
 
 
-class Entry(StandIn):
-    """An item of a Python list that is there only where the 0-d tensor `present` holds."""
-
-    def __init__(self, present: torch.Tensor, value: Any) -> None:
-        self.present = present
-        self.value = value
-
-    def parts(self) -> tuple[Any, ...]:
-        return (self.present, self.value)
+class Entry(Flagged):
+    """An item of a Python list that is there only where `present` holds."""
 
     def plain(self) -> Any:
         raise Untraceable("tensor values decide whether this item is in its list")
@@ -57,6 +52,9 @@ def _join(operation: Operation) -> Any:
     items = operation.argument(0, "tensors")
     if not isinstance(items, (tuple, list)) or not holds_stand_in(items):
         return DECLINED
+    for item in items:
+        if isinstance(item, Entry) and isinstance(item.value, Deferred):
+            return item.value.settle(operation)
     items = [item if isinstance(item, (Entry, Padded, torch.Tensor)) else item.plain() for item in items]
     if all([isinstance(item, Entry) for item in items]):
         require(torch.stack([item.present for item in items]).any(), f"{operation.name} of an empty list")
@@ -83,7 +81,8 @@ def _split(operation: Operation) -> Any:
             edges.append(edges[-1] + size)
         whole = scalar_tensor(source.shape[axis], source.device)
         require(scalar_tensor(edges[-1], source.device) == whole, "the split sizes do not add up to the size")
-    return tuple([along_axis(source, axis, slice(a, b)) for a, b in zip(edges[:-1], edges[1:], strict=True)])
+    pieces = [along_axis(source, axis, slice(a, b)) for a, b in zip(edges[:-1], edges[1:], strict=True)]
+    return tuple(as_parts_of(source, axis, pieces) if under_jax() and operation.name != "tensor_split" else pieces)
 
 
 def _static_pieces(operation: Operation) -> Any:

@@ -28,10 +28,9 @@ from rewriter.runtime.staging.padded import (
 )
 
 
-def _permute(operation: Operation) -> Any:
+def permutation(operation: Operation) -> Any:
+    """The order into which `transpose` or one of its kin puts the axes, or `None`."""
     source = operation.args[0]
-    if not isinstance(source, Padded):
-        return DECLINED
     order = list(range(source.dim()))
     if operation.name == "permute":
         order = operation.sizes(1)
@@ -40,11 +39,19 @@ def _permute(operation: Operation) -> Any:
     else:
         first, second = operation.argument(1, "dim0"), operation.argument(2, "dim1")
         if not isinstance(first, int) or not isinstance(second, int):
-            return DECLINED
+            return None
         if operation.name in ("movedim", "moveaxis"):
             order.insert(second % source.dim(), order.pop(first))
         else:
             order[first], order[second] = order[second], order[first]
+    return order
+
+
+def _permute(operation: Operation) -> Any:
+    source = operation.args[0]
+    order = permutation(operation) if isinstance(source, Padded) else None
+    if order is None:
+        return DECLINED
     return view_of(source, source.data.permute(order), [source.counts[axis] for axis in order])
 
 
@@ -137,11 +144,9 @@ def _regrouped(source: Padded, sizes: list[Any]) -> Any:
     return padded(data, [size if isinstance(size, Number) else None for size in sizes], ())
 
 
-def _reshape(operation: Operation) -> Any:
-    source, name = operation.args[0], operation.name
-    if not isinstance(source, Padded):
-        return DECLINED
-    shape = list(source.shape)
+def requested_shape(operation: Operation) -> Any:
+    """The sizes that `reshape` or one of its kin asks for, or `None`."""
+    shape, name = list(operation.args[0].shape), operation.name
     if name in ("flatten", "ravel"):
         first, last = (
             operation.argument(1, "start_dim", 0) % len(shape),
@@ -153,9 +158,15 @@ def _reshape(operation: Operation) -> Any:
         sizes = shape[:axis] + inner + shape[axis + 1 :]
     else:
         sizes = list(operation.args[1].shape) if name.endswith("_as") else operation.sizes(1)
-    if any([isinstance(size, torch.dtype) for size in sizes]):
+    return None if any([isinstance(size, torch.dtype) for size in sizes]) else [as_size(size) for size in sizes]
+
+
+def _reshape(operation: Operation) -> Any:
+    source, name = operation.args[0], operation.name
+    sizes = requested_shape(operation) if isinstance(source, Padded) else None
+    if sizes is None:
         return DECLINED
-    result = reshaped(source, [as_size(size) for size in sizes])
+    result = reshaped(source, sizes)
     is_copied_view = name in ("view", "view_as") and isinstance(result, Padded) and result.origin is not None
     return Padded(result.data, result.counts, (source,)) if is_copied_view else result
 

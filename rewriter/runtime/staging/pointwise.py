@@ -32,7 +32,7 @@ _UNARY = """abs absolute neg negative pos sign sgn invert bitwise_not logical_no
     sigmoid floor ceil round trunc frac isnan isinf isfinite isneginf isposinf isclose nan_to_num relu relu6 gelu silu
     mish elu selu celu leaky_relu softplus softsign hardtanh hardswish hardsigmoid log_sigmoid logsigmoid threshold
     addcmul""".split()
-_CASTS = "to type float double half bfloat16 long int short bool byte cpu cuda clone detach contiguous".split()
+CASTS = "to type float double half bfloat16 long int short bool byte cpu cuda clone detach contiguous".split()
 _BOUNDS = ("clamp", "clip")
 _SETTINGS = ("alpha", "rounding_mode", "out")
 
@@ -169,7 +169,7 @@ POINTWISE_HANDLERS = {
     **dict.fromkeys(ELEMENTWISE, _pointwise),
     **dict.fromkeys([f"{name}_" for name in ELEMENTWISE], _in_place),
     **dict.fromkeys(("fill_", "zero_", "copy_"), _fill),
-    **dict.fromkeys(_CASTS, _cast),
+    **dict.fromkeys(CASTS, _cast),
     **dict.fromkeys(("zeros_like", "ones_like", "empty_like", "full_like"), _like),
     **dict.fromkeys(("bucketize", "isin"), _against_table),
     "type_as": _type_as,

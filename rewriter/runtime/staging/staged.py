@@ -31,6 +31,9 @@ from rewriter.runtime.staging.dispatch import (
     realize,
     stand_ins_in,
 )
+from rewriter.runtime.staging.formula_layout import FORMULA_LAYOUT_HANDLERS
+from rewriter.runtime.staging.formula_sums import FORMULA_SUM_HANDLERS
+from rewriter.runtime.staging.formulas import FORMULA_ELEMENT_HANDLERS, FORMULA_HANDLERS
 from rewriter.runtime.staging.indexing import INDEXING_HANDLERS, as_size
 from rewriter.runtime.staging.joining import JOINING_HANDLERS
 from rewriter.runtime.staging.known import Known
@@ -46,8 +49,8 @@ from rewriter.runtime.staging.pointwise import POINTWISE_HANDLERS
 from rewriter.runtime.staging.reductions import REDUCTION_HANDLERS
 from rewriter.runtime.staging.scatters import SCATTER_HANDLERS
 from rewriter.runtime.staging.sizes import shape_of
-from rewriter.runtime.staging.streams import STREAM_HANDLERS, Stream
-from rewriter.runtime.staging.unsized import Unsized
+from rewriter.runtime.staging.streams import FORMULA_STREAM_HANDLERS, STREAM_HANDLERS, Stream
+from rewriter.runtime.staging.unsized import Boundless
 from rewriter.runtime.tracers import is_abstract, is_tracing, under_jax
 
 for _table in (
@@ -65,6 +68,8 @@ for _table in (
     STREAM_HANDLERS,
 ):
     HANDLERS.update(_table)
+for _table in (FORMULA_ELEMENT_HANDLERS, FORMULA_LAYOUT_HANDLERS, FORMULA_SUM_HANDLERS, FORMULA_STREAM_HANDLERS):
+    FORMULA_HANDLERS.update(_table)
 ARRAY_FUNCTIONS.update(NUMPY_FUNCTIONS)
 
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg")
@@ -224,7 +229,7 @@ class Staged(Operand):
             if self._stays_real(key) and not holds_stand_in(key):
                 return value[key]
             return perform("getitem", operator.getitem, (value, key), {})
-        if isinstance(value, (Padded, Known, Array, Unsized, Stream)):
+        if isinstance(value, (Padded, Known, Array, Boundless, Stream)):
             return value[key]
         if is_array(value):
             return (
@@ -240,7 +245,7 @@ class Staged(Operand):
             perform("setitem", assign_item, (value, key, item), {})
         elif isinstance(value, list) and not isinstance(key, slice):
             store_in_list(value, key, item)
-        elif isinstance(value, (Padded, Array)):
+        elif isinstance(value, (Padded, Array, Boundless)):
             value[key] = item
         elif isinstance(value, dict):
             value[realize(key)] = item

@@ -18,10 +18,13 @@ from rewriter.runtime.control import Arm, run_if, run_while
 from rewriter.runtime.loops import carried_like, in_graph_form
 from rewriter.runtime.number import PYTHON_NUMBERS, Number, scalar_tensor
 from rewriter.runtime.selection import select
+from rewriter.runtime.staging.compaction import true_places
 from rewriter.runtime.staging.dispatch import realize, require
+from rewriter.runtime.staging.formulas import Formula, term_of
 from rewriter.runtime.staging.lists import RaggedList, entries_of
-from rewriter.runtime.staging.padded import is_tensor_like
+from rewriter.runtime.staging.padded import Padded, data_of, is_tensor_like, padded, ragged_axes, same_count
 from rewriter.runtime.staging.streams import (
+    Formulas,
     Pieces,
     Records,
     Repeated,
@@ -31,11 +34,13 @@ from rewriter.runtime.staging.streams import (
     followed,
     real_size,
 )
-from rewriter.runtime.structure import Untraceable, is_decided_size, private_copy, put_together, take_apart
+from rewriter.runtime.structure import Constant, Untraceable, is_decided_size, private_copy, put_together, take_apart
+from rewriter.runtime.tracers import under_jax
 
 Form = tuple[Any, ...]
 """How an item is stored: `("numbers",)`, `("rows",)`, `("pieces", axis)`, `("tuple", forms)`, `("list", forms)`,
-`("constant", value)` or `("lost",)`. The first three are leaves, and each has a buffer."""
+`("term", layout, count)`, `("constant", value)` or `("lost",)`. The first three are leaves, and each has a buffer. A
+term has `count` leaves of rows."""
 
 
 def for_each(
@@ -53,7 +58,7 @@ def for_each(
     """
     carried = tuple(carried)
     if isinstance(items, Stream):
-        return _GraphLoop(items, turn, carried, grows, mutates, draws).results()
+        return (_PaddedLoop if under_jax() else _GraphLoop)(items, turn, carried, grows, mutates, draws).results()
     for item in items:
         carried = turn(item, *carried)
     return carried
@@ -66,9 +71,10 @@ def runs(items: Any, key: Callable[[Any], Any] | None = None) -> Any:
     keys = items if key is None else for_each(items, lambda item, found: ([key(item)],), ([],), grows=(0,))[0]
     if not isinstance(keys, Rows) or not keys.as_numbers or keys.values.dim() != 1:
         raise Untraceable("items from a tensor can be grouped only by a number")
-    places = torch.arange(keys.values.shape[0], device=keys.device)
-    is_first = (places == 0) | (keys.values != keys.values.index_select(0, (places - 1).clamp(min=0)))
-    starts = is_first.nonzero()[:, 0]
+    values = data_of(keys.values)
+    places = torch.arange(values.shape[0], device=keys.device)
+    is_first = (places == 0) | (values != values.index_select(0, (places - 1).clamp(min=0)))
+    starts = true_places(is_first & (places < keys.length)) if under_jax() else is_first.nonzero()[:, 0]
     return Records([Rows(keys.values.index_select(0, starts), True), Stretches(items, starts)])
 
 
@@ -91,6 +97,14 @@ def _form_of(item: Any, leaves: list[tuple[Form, torch.Tensor]], device: Any) ->
     if isinstance(item, (Number, *PYTHON_NUMBERS)):
         leaves.append((("numbers",), scalar_tensor(item, device)))
         return ("numbers",)
+    if under_jax() and isinstance(item, Padded) and len(ragged_axes(item)) == 1:
+        leaves.append((("pieces", ragged_axes(item)[0]), item))
+        return leaves[-1][0]
+    if under_jax() and isinstance(item, (Formula, Padded)):
+        tensors: list[torch.Tensor] = []
+        layout = Constant(take_apart(term_of(item), tensors))
+        leaves += [(("rows",), tensor) for tensor in tensors]
+        return ("term", layout, len(tensors))
     tensor = realize(item) if is_tensor_like(item) else None
     axes = [] if tensor is None else [axis for axis in range(tensor.dim()) if is_decided_size(tensor, axis)]
     if tensor is None or len(axes) > 1:
@@ -102,6 +116,8 @@ def _form_of(item: Any, leaves: list[tuple[Form, torch.Tensor]], device: Any) ->
 def _stream_of(form: Form, leaves: list[Stream], length: torch.Tensor) -> Stream:
     if form[0] in ("tuple", "list"):
         return Records([_stream_of(inner, leaves, length) for inner in form[1]], form[0] == "list")
+    if form[0] == "term":
+        return Formulas(form[1], [leaves.pop(0) for _ in range(form[2])])
     if form[0] in ("constant", "lost"):
         return Repeated(form[-1], length, form[0] == "lost")
     return leaves.pop(0)
@@ -145,7 +161,8 @@ class _GraphLoop:
         return values, added
 
     def _planned(self, start: Sequence[Any]) -> Any:
-        """The variables after a turn, and for each list its form, its items a turn, and a sample of each leaf."""
+        """The variables after a turn, and for each list its form, whether every turn adds one item, a sample of each
+        leaf, and the most items that a turn adds."""
         item = self.items.at(self.zero)
         values, added = self._run(item, start)
         plans = []
@@ -157,7 +174,7 @@ class _GraphLoop:
             samples = (
                 [self._sample(form, leaf, item if is_regular else None) for form, leaf in new[0][2]] if new else []
             )
-            plans.append((new[0][1] if new else None, is_regular, samples))
+            plans.append((new[0][1] if new else None, is_regular, samples, len(new)))
         return values, plans
 
     def _sample(self, form: Form, leaf: torch.Tensor, item: Any) -> Any:
@@ -202,6 +219,13 @@ class _GraphLoop:
         measured = self._loop([None for _ in self.plans])[1]
         return [(real_size(count), [real_size(size) for size in used]) for count, used, _ in measured]
 
+    def _filled(self, count: Any, length: Any, sample: Any, size: Any, used: Any, buffers: Any) -> Stream:
+        form = sample[0]
+        if form[0] != "pieces":
+            return Rows(buffers[0].narrow(0, 0, count), form[0] == "numbers")
+        require(used == size, "the lists that a loop runs over differ in length")
+        return Pieces(buffers[0].narrow(form[1], 0, size), buffers[1].narrow(0, 0, count), form[1])
+
     def results(self) -> tuple[Any, ...]:
         totals = self._totals()
         buffers = [
@@ -213,9 +237,7 @@ class _GraphLoop:
         for place, plan, (count, sizes), (length, used, filled) in zip(
             self.grows, self.plans, totals, lists, strict=True
         ):
-            leaves = [
-                _filled_stream(s[0], count, *rest) for s, *rest in zip(plan[2], sizes, used, filled, strict=True)
-            ]
+            leaves = [self._filled(count, length, *own) for own in zip(plan[2], sizes, used, filled, strict=True)]
             new: Any = [] if plan[0] is None else _stream_of(plan[0], leaves, length)
             values[place] = extended(self.given[place], new)
         written_back((None, [values[place] for place in self.mutates]), self.given, self.mutates)
@@ -226,19 +248,65 @@ class _GraphLoop:
         return tuple(values)
 
 
+class _PaddedLoop(_GraphLoop):
+    """Under jax nothing is measured: each buffer has room for the most that the loop can append."""
+
+    def __init__(self, items: Stream, *rest: Any) -> None:
+        columns = items.columns if isinstance(items, Records) else (items,)
+        self.takes_all = all([column.length is columns[0].length for column in columns])
+        self.forms: list[Any] = []
+        super().__init__(items, *rest)
+        # The layout of a term can change when a variable that started as a Python number is a tensor.
+        self.forms = []
+        self.plans = run_if(items.length < 0, lambda: self._planned(self.start)[1], ())
+
+    def _run(self, item: Any, carried: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        values, added = super()._run(item, carried)
+        self.forms.append([[form for _, form, _ in new] for _, new in added])
+        if self.forms[-1] != self.forms[0]:
+            raise Untraceable("a loop whose length depends on data appends items of different forms to one list")
+        return values, added
+
+    def _sample(self, form: Form, leaf: Any, item: Any) -> Any:
+        sample = torch.zeros_like(data_of(leaf))
+        parts = () if item is None or form[0] != "pieces" else item if isinstance(self.items, Records) else (item,)
+        for place, (source, part) in enumerate(zip(self._sources(), parts, strict=False)):
+            if isinstance(source, Pieces) and same_count(part.shape[source.axis], leaf.shape[form[1]]):
+                return form, sample, place
+        return form, sample, None
+
+    def _totals(self) -> list[Any]:
+        counts = [self.items.capacity() * plan[3] for plan in self.plans]
+        return [
+            (count, [_room_for_pieces(*sample, count) for sample in plan[2]])
+            for count, plan in zip(counts, self.plans, strict=True)
+        ]
+
+    def _filled(self, count: Any, length: Any, sample: Any, size: Any, used: Any, buffers: Any) -> Stream:
+        form, _, place = sample
+        rows = _cut(buffers[-1], 0, count, length)
+        if form[0] != "pieces":
+            return Rows(rows, form[0] == "numbers")
+        is_full = place is not None and self.takes_all and isinstance(self._sources()[place].data, torch.Tensor)
+        return Pieces(_cut(buffers[0], form[1], size, None if is_full else used), rows, form[1])
+
+
+def _room_for_pieces(form: Form, sample: torch.Tensor, place: Any, count: int) -> Any:
+    """Pieces that are as long as those which the loop runs over need the room of the whole, which each of them has."""
+    return None if form[0] != "pieces" else sample.shape[form[1]] * (count if place is None else 1)
+
+
+def _cut(buffer: torch.Tensor, axis: int, room: int, used: Any) -> Any:
+    counts = [Number(used, room) if other == axis and used is not None else None for other in range(buffer.dim())]
+    return padded(buffer.narrow(axis, 0, room).clone(), counts)
+
+
 # Every buffer has a spare place at its end, where an item that a filter left out can be put.
 def _empty_buffers(form: Form, sample: torch.Tensor, count: Any, size: Any) -> list[torch.Tensor]:
     if form[0] != "pieces":
         return [sample.new_zeros((count + 1, *sample.shape))]
     data = sample.new_zeros([size + 1 if axis == form[1] else own for axis, own in enumerate(sample.shape)])
     return [data, sample.new_zeros(count + 1, dtype=torch.int64)]
-
-
-def _filled_stream(form: Form, count: Any, size: Any, used: torch.Tensor, buffers: Any) -> Stream:
-    if form[0] != "pieces":
-        return Rows(buffers[0].narrow(0, 0, count), form[0] == "numbers")
-    require(used == size, "the lists that a loop runs over differ in length")
-    return Pieces(buffers[0].narrow(form[1], 0, size), buffers[1].narrow(0, 0, count), form[1])
 
 
 def _gathered(state: Any, new: Sequence[Any]) -> Any:
@@ -260,6 +328,6 @@ def _gathered(state: Any, new: Sequence[Any]) -> Any:
 def _stored(form: Form, leaf: torch.Tensor, buffers: Any, count: Any, start: Any, size: Any) -> list[torch.Tensor]:
     if form[0] != "pieces":
         return [buffers[0].index_copy(0, count.reshape(1), leaf.unsqueeze(0))]
-    data, axis = buffers[0], form[1]
+    data, axis, leaf = buffers[0], form[1], data_of(leaf)
     places = (torch.arange(leaf.shape[axis], device=data.device) + start).clamp(max=data.shape[axis] - 1)
     return [data.index_copy(axis, places, leaf), buffers[1].index_copy(0, count.reshape(1), size.reshape(1))]

@@ -1,6 +1,7 @@
 """Python sequences whose length has no static bound. Each computes its item at an index that is a tensor.
 
-They exist only where the tracer captures real sizes. `stream_loops` runs a loop over one inside the graph.
+`stream_loops` runs a loop over one inside the graph. Under fullgraph and export their tensors have real sizes. Under
+jax they are padded, and each stream has a `capacity`: the most items that it can have.
 """
 
 from __future__ import annotations
@@ -10,15 +11,26 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.control import run_while
 from rewriter.runtime.number import Number, scalar_tensor, widened
 from rewriter.runtime.staging.constructors import stacked_numbers
-from rewriter.runtime.staging.dispatch import Deferred, Operation, captures_real_sizes, perform, realize, require
-from rewriter.runtime.staging.indexing import as_size, checked_index
+from rewriter.runtime.staging.dispatch import (
+    DECLINED,
+    Deferred,
+    Operation,
+    captures_real_sizes,
+    perform,
+    realize,
+    require,
+)
+from rewriter.runtime.staging.formulas import Formula
+from rewriter.runtime.staging.indexing import along_axis, as_size, checked_index
 from rewriter.runtime.staging.joining import JOINING_HANDLERS
 from rewriter.runtime.staging.lists import LIST_HANDLERS, RaggedList, are_numbers, listed
-from rewriter.runtime.staging.padded import Padded, is_tensor_like
-from rewriter.runtime.structure import Untraceable, is_decided_size
-from rewriter.runtime.tracers import is_abstract
+from rewriter.runtime.staging.padded import Padded, data_of, is_tensor_like
+from rewriter.runtime.staging.terms import Indices, Term, extent, laid_over, new_term
+from rewriter.runtime.structure import Constant, Untraceable, is_decided_size, put_together
+from rewriter.runtime.tracers import is_abstract, under_jax
 
 _NO_BOUND = "the length of a list depends on data and has no known bound"
 
@@ -35,6 +47,9 @@ class Stream(Deferred):
     def joined(self, axis: int, stack: bool) -> torch.Tensor:
         """`torch.cat` or `torch.stack` of the items."""
         raise Untraceable(f"{_NO_BOUND}, and its items cannot be joined along axis {axis}")
+
+    def capacity(self) -> int:
+        raise Untraceable(_NO_BOUND)
 
     def followed_by(self, other: Any) -> Stream:
         raise Untraceable(f"{_NO_BOUND}, and it grows by items of another form")
@@ -103,6 +118,9 @@ class Rows(Stream):
     def operand(self) -> Any:
         return self.values if self.as_numbers else self
 
+    def capacity(self) -> int:
+        return super().capacity() if isinstance(self.values, Formula) else data_of(self.values).shape[0]
+
     def at(self, index: torch.Tensor) -> Any:
         row = row_at(self.values, index)
         return listed(row) if self.as_numbers else row
@@ -130,9 +148,14 @@ class Pieces(Stream):
     def parts(self) -> tuple[Any, ...]:
         return (self.data, self.sizes, self.axis)
 
+    def capacity(self) -> int:
+        return data_of(self.sizes).shape[0]
+
     def at(self, index: torch.Tensor) -> Any:
-        size = row_at(self.sizes, index)
-        places = torch.arange(real_size(size), device=self.device) + (row_at(self.sizes.cumsum(0), index) - size)
+        size, end = row_at(self.sizes, index), row_at(self.sizes.cumsum(0), index)
+        if under_jax():
+            return along_axis(self.data, self.axis, slice(Number(end - size), Number(end)))
+        places = torch.arange(real_size(size), device=self.device) + (end - size)
         return self.data.index_select(self.axis, places.to(self.data.device))
 
     def joined(self, axis: int, stack: bool) -> torch.Tensor:
@@ -156,6 +179,9 @@ class Records(Stream):
 
     def parts(self) -> tuple[Any, ...]:
         return (self.columns, self.as_lists)
+
+    def capacity(self) -> int:
+        return min([column.capacity() for column in self.columns])
 
     def at(self, index: torch.Tensor) -> Any:
         items = [column.at(index) for column in self.columns]
@@ -194,6 +220,9 @@ class Stretch(Stream):
     def parts(self) -> tuple[Any, ...]:
         return (self.items, self.start, self.length)
 
+    def capacity(self) -> int:
+        return self.items.capacity()
+
     def at(self, index: torch.Tensor) -> Any:
         return self.items.at(self.start + index)
 
@@ -209,19 +238,77 @@ class Stretches(Stream):
     def parts(self) -> tuple[Any, ...]:
         return (self.items, self.starts)
 
+    def capacity(self) -> int:
+        return self.items.capacity()
+
     def at(self, index: torch.Tensor) -> Any:
         start = row_at(self.starts, index)
         end = row_at(torch.cat([self.starts, self.items.length.reshape(1)]), index + 1)
         return Stretch(self.items, start, end - start)
 
 
+class Formulas(Stream):
+    """Items whose terms all have one `layout`. Each column holds one tensor of that layout, for every item."""
+
+    def __init__(self, layout: Constant, columns: Any) -> None:
+        self.layout = layout
+        self.columns = tuple(columns)
+        self.length = self.columns[0].length
+
+    def parts(self) -> tuple[Any, ...]:
+        return (self.layout, self.columns)
+
+    def capacity(self) -> int:
+        return self.columns[0].capacity()
+
+    def term_at(self, index: torch.Tensor) -> Term:
+        return put_together(self.layout.key, [column.at(index) for column in self.columns])
+
+    def at(self, index: torch.Tensor) -> Any:
+        return Formula(self.term_at(index))
+
+    def folded(self, axis: int, fold: Callable[..., Any], state: Any) -> tuple[torch.Tensor, Any]:
+        """Replace `state` by `fold(state, term, start)` for each item. Also gives their total size along `axis`."""
+
+        def step(index: torch.Tensor, start: torch.Tensor, state: Any) -> Any:
+            term = self.term_at(index)
+            return index + 1 < self.length, (index + 1, start + extent(term.shape[axis]), fold(state, term, start))
+
+        return run_while(self.length > 0, step, (extent(0), extent(0), state))[1:]
+
+    def joined(self, axis: int, stack: bool) -> Any:
+        if stack:
+            return super().joined(axis, stack)
+        first = self.term_at(extent(0))
+        axis %= len(first.shape)
+        total = Number(self.folded(axis, lambda state, term, start: state, None)[0])
+        shape = [total if other == axis else size for other, size in enumerate(first.shape)]
+        return Formula(new_term(_all_joined_at, shape, first.dtype, self, axis))
+
+
+def _all_joined_at(term: Term, indices: Indices, items: Formulas, axis: int) -> torch.Tensor:
+    indices = term.inside(indices)
+    blank = torch.zeros_like(sum(indices[1:], indices[0])).to(term.dtype)
+    return items.folded(axis, lambda values, piece, start: laid_over(values, indices, piece, axis, start), blank)[1]
+
+
+def has_streams() -> bool:
+    """Whether the tracer can run a loop over a stream. Plain torch.compile breaks the graph instead."""
+    return captures_real_sizes() or under_jax()
+
+
+def held(tensor: Any) -> Any:
+    """`tensor`, as a stream holds it."""
+    return tensor if under_jax() else realize(tensor)
+
+
 def as_stream(items: Any, device: Any) -> Stream:
     if isinstance(items, Stream):
         return items
-    if is_tensor_like(items):
-        return Rows(realize(items), False)
+    if is_tensor_like(items) or isinstance(items, Formula):
+        return Rows(held(items), False)
     if isinstance(items, RaggedList) and items.ordered and items.holds_numbers():
-        return Rows(items.packed().plain(), True)
+        return Rows(held(items.packed()), True)
     items = list(items)
     if items and all([type(item) is int for item in items]):
         return Rows(torch.tensor(items, device=device), True)
@@ -237,7 +324,8 @@ def as_stream(items: Any, device: Any) -> Stream:
 
 def counted(items: Stream, start: Any) -> Stream:
     """`enumerate(items, start)`."""
-    places = torch.arange(real_size(items.length), device=items.device) + scalar_tensor(start, items.device)
+    places = torch.arange(items.capacity() if under_jax() else real_size(items.length), device=items.device)
+    places = places + scalar_tensor(start, items.device)
     return Records([Rows(places, True), items])
 
 
@@ -261,8 +349,8 @@ def _as_pieces(items: Any, axis: int) -> Stream:
 
 def long_list(tensor: Any) -> Any:
     """`tensor.tolist()`, for a loop that runs inside the graph: the graph does not grow with the list."""
-    if (isinstance(tensor, Padded) or is_abstract(tensor)) and captures_real_sizes():
-        return Rows(widened(realize(tensor)), True)
+    if (isinstance(tensor, Padded) or is_abstract(tensor)) and has_streams():
+        return Rows(widened(held(tensor)), True)
     return realize(tensor).tolist()
 
 
@@ -277,6 +365,8 @@ def _tolist_of_any_length(operation: Operation) -> Any:
 
 def _split_into_any_number(operation: Operation) -> Any:
     sizes = operation.argument(1, "split_size_or_sections", operation.kwargs.get("split_size"))
+    if isinstance(sizes, Padded) and under_jax() and sizes.dim() == 1 and sizes.counts[0] is not None:
+        return Pieces(operation.args[0], sizes, operation.argument(2, "dim", 0))
     if isinstance(sizes, Padded) and captures_real_sizes():
         sizes = sizes.plain()
     if not _has_open_length(sizes):
@@ -286,6 +376,25 @@ def _split_into_any_number(operation: Operation) -> Any:
     return Pieces(data, sizes, axis)
 
 
+def _tolist_formula(operation: Operation) -> Any:
+    return Rows(operation.args[0], True)
+
+
+def _split_by_formula(operation: Operation) -> Any:
+    """No more pieces than places are provided for. More, of which some must be empty, give NaN."""
+    data, axis = operation.args[0], operation.argument(2, "dim", 0)
+    sizes = operation.argument(1, "split_size_or_sections", operation.kwargs.get("split_size"))
+    if not is_tensor_like(data) or not isinstance(sizes, Formula) or not data.is_floating_point():
+        return DECLINED
+    count, most = sizes.shape[0].tensor, data_of(data).shape[axis]
+    data = data * torch.where(count <= most, 1.0, float("nan")).to(data.dtype)
+    return Pieces(data, sizes.term.computed([Number(count, most)]), axis)
+
+
+FORMULA_STREAM_HANDLERS = {
+    "tolist": _tolist_formula,
+    **dict.fromkeys(("split", "split_with_sizes"), _split_by_formula),
+}
 STREAM_HANDLERS = {
     "tolist": _tolist_of_any_length,
     **dict.fromkeys(("split", "split_with_sizes"), _split_into_any_number),

@@ -41,10 +41,41 @@ _MAX_COST = 64
 _PROBE = 2
 
 
-class Unsized(Deferred):
-    """`build(capacity)` gives the first `capacity` places as a `Padded`, and `original()` the real tensor."""
+class Boundless(Deferred):
+    """A tensor that cannot be computed yet. It has a `shape`, and a `probe`: some tensor of its rank and dtype."""
 
     precedence = 2
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> Any:
+        return size_product(self.shape)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", "device", "ndim", "dim", "is_floating_point"):
+            return getattr(self.probe, name)
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        if name.endswith("_") or name in ("T", "mT", "data"):
+            raise Untraceable(f"`{name}` is used on a tensor whose size has no known bound")
+        return lambda *args, **kwargs: perform_method(name, self, *args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return perform("getitem", lambda own, key: own[key], (self, key), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise Untraceable("a tensor whose size has no known bound is changed in place")
+
+    def __len__(self) -> int:
+        return len(self.plain())
+
+    def __iter__(self) -> Any:
+        return iter(self.plain())
+
+
+class Unsized(Boundless):
+    """`build(capacity)` gives the first `capacity` places as a `Padded`, and `original()` the real tensor."""
 
     def __init__(self, build: Callable[[Any], Padded], original: Callable[[], Any], cost: int = 1) -> None:
         self.build = build
@@ -65,30 +96,6 @@ class Unsized(Deferred):
     @property
     def shape(self) -> tuple[Any, ...]:
         return tuple([self.count if axis == self.axis else size for axis, size in enumerate(self.probe.shape)])
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def numel(self) -> Any:
-        return size_product(self.shape)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("dtype", "device", "ndim", "dim", "is_floating_point"):
-            return getattr(self.probe, name)
-        if name.startswith("_") or not hasattr(torch.Tensor, name):
-            raise AttributeError(name)
-        if name.endswith("_") or name in ("T", "mT", "data"):
-            raise Untraceable(f"`{name}` is used on a tensor whose size has no known bound")
-        return lambda *args, **kwargs: perform_method(name, self, *args, **kwargs)
-
-    def __getitem__(self, key: Any) -> Any:
-        return perform("getitem", lambda own, key: own[key], (self, key), {})
-
-    def __len__(self) -> int:
-        return len(self.plain())
-
-    def __iter__(self) -> Any:
-        return iter(self.plain())
 
     def within(self, capacity: Any) -> Padded:
         require(self.count.tensor <= capacity, "sizes do not match")
