@@ -1,14 +1,11 @@
 """Small models of every kind of blocker, rewritten at load time without example inputs."""
 
 import copy
-import os
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
+from support.commands import run_module
 from support.modules import case_names, load_case
 from support.replay import assert_same, assert_same_gradients
 
@@ -57,9 +54,4 @@ def test_unfixable_case_is_refused_and_runs_as_before(name):
 
 def test_branches_loops_and_state_run_under_jax():
     names = ["if_else_gate", "for_break_early_exit", "while_fixed_point", "mask_all_ones_none", "lazy_calibration"]
-    script = Path(__file__).parent / "support" / "under_jax.py"
-    paths = os.pathsep.join([str(script.parents[1]), *sys.path])
-    done = subprocess.run(
-        [sys.executable, "-P", script, *names], capture_output=True, text=True, env=os.environ | {"PYTHONPATH": paths}
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert run_module("under_jax", *names).split() == names

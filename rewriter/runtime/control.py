@@ -102,34 +102,49 @@ def _has_backward() -> bool:
     return torch.is_grad_enabled() and not torch.compiler.is_exporting()
 
 
-def _unaliased(operands: Sequence[Any]) -> Sequence[Any]:
-    """`torch.cond` rejects operands that share memory, and those that it keeps for backward must not change."""
-    if _has_backward():
-        return [private_copy(item) if isinstance(item, torch.Tensor) else item for item in operands]
-    if len([item for item in operands if isinstance(item, torch.Tensor)]) < 2:
-        return operands
-    return [item.clone() if isinstance(item, torch.Tensor) else item for item in operands]
+def _handed_over(operands: Sequence[Any]) -> Callable[[], list[Any]]:
+    """A function that gives the operands inside an arm.
+
+    `torch.cond` rejects operands that share memory, and those that it keeps for backward must not change. Inductor
+    compiles an arm for the strides of the trace, but may give its operands others. So they enter as vectors.
+    """
+    tensors = {place: item for place, item in enumerate(operands) if isinstance(item, torch.Tensor)}
+    shapes = {place: tuple(tensor.shape) for place, tensor in tensors.items() if _may_be_laid_out_anew(tensor)}
+    for place, tensor in list(tensors.items()):
+        if place in shapes or _has_backward():
+            tensors[place] = private_copy(tensor).flatten() if place in shapes else private_copy(tensor)
+        elif len(tensors) > 1:
+            tensors[place] = tensor.clone()
+
+    def inside() -> list[Any]:
+        given = [tensors.get(place, item) for place, item in enumerate(operands)]
+        return [_entering(item.view(shapes[place]) if place in shapes else item) for place, item in enumerate(given)]
+
+    return inside
 
 
-def _entering(operands: Sequence[Any]) -> Sequence[Any]:
-    """The operands, such that their gradients are contiguous: `torch.cond` needs the same strides from both arms."""
-    if not _has_backward():
-        return operands
-    return [
-        (item.flatten() * 1).view(item.shape) if isinstance(item, torch.Tensor) and item.requires_grad else item
-        for item in operands
-    ]
+def _may_be_laid_out_anew(tensor: torch.Tensor) -> bool:
+    if tensor.dim() < 2 or not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    return not any([is_decided_size(tensor, axis) for axis in range(tensor.dim())])  # noqa: C419
+
+
+def _entering(item: Any) -> Any:
+    """An operand whose gradient is contiguous: `torch.cond` needs the same strides from both arms."""
+    if isinstance(item, torch.Tensor) and item.requires_grad and _has_backward():
+        return (item.flatten() * 1).view(item.shape)
+    return item
 
 
 def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any]) -> Any:
     """Run one of two arms whose results have the same structure, dtypes and ranks."""
     if (environment := jax_environment()) is not None:
         return _jax_cond(environment, taken, if_true, if_false, operands)
-    operands = _unaliased(operands)
+    inside = _handed_over(operands)
 
     def run(arm: Arm) -> dict[Any, Any]:
         tensors: list[torch.Tensor] = []
-        layout = take_apart(arm(*_entering(operands)), tensors, operands)
+        layout = take_apart(arm(*inside()), tensors, operands)
         # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
         return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]), ())): _leaving(tensors, taken)}
 
@@ -166,11 +181,11 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         return _jax_cond(environment, taken, arm, None, operands)
     if not torch.compiler.is_compiling():
         return arm(*operands)  # torch.fx and torch.jit.trace have no control flow.
-    operands = _unaliased(operands)
+    inside = _handed_over(operands)
 
     def run() -> dict[Any, Any]:
         tensors: list[torch.Tensor] = []
-        layout = take_apart(arm(*_entering(operands)), tensors, operands)
+        layout = take_apart(arm(*inside()), tensors, operands)
         shapes = [_placeholder_shape(tensor, operands) for tensor in tensors]
         tensors = [_respelled(tensor, shape, operands) for tensor, shape in zip(tensors, shapes, strict=True)]
         # torch.cond cannot merge strides that hold a size which differs between its sides, so that axis leaves first.

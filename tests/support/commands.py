@@ -1,7 +1,10 @@
 """Runs the command line in the test's own process, on small trees of source files."""
 
+import os
 import subprocess
+import sys
 import textwrap
+from pathlib import Path
 from typing import NamedTuple
 
 from rewriter.cli import main
@@ -36,3 +39,12 @@ def write(root, files):
 
 def git(root, *arguments, **options):
     return subprocess.run(["git", *arguments], cwd=root, check=True, capture_output=True, **options).stdout
+
+
+def run_module(module, *arguments):
+    """The output of one of these support modules, run in a process of its own."""
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-m", f"support.{module}", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path})
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -35,3 +35,4 @@ def check(name):
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         check(name)
+        print(name)

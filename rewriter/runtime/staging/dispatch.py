@@ -16,6 +16,8 @@ DECLINED: Any = object()
 """A handler's answer when it has no exact static form: the operation then runs on real sizes and real numbers."""
 
 HANDLERS: dict[str, Callable[[Operation], Any]] = {}
+LAST_RESORTS: dict[str, Callable[[Operation], Any]] = {}
+"""Under jax, which has no real sizes, these take an operation that its handler declined."""
 _SELECTIONS = ("getitem", "setitem", "masked_select", "nonzero", "unique", "unique_consecutive", "repeat_interleave")
 
 
@@ -54,6 +56,9 @@ def _run_under_jax(operation: Operation) -> Any:
     try:
         args, kwargs = realize(operation.args), realize(operation.kwargs)
     except Untraceable as error:
+        result = LAST_RESORTS[operation.name](operation) if operation.name in LAST_RESORTS else DECLINED
+        if result is not DECLINED:
+            return result
         raise Untraceable(f"`{operation.name}` has no form with static shapes: {error}") from None
     return operation.function(*args, **kwargs)
 

@@ -137,7 +137,9 @@ def _subscript_formula(operation: Operation) -> Any:
     arrays = [part for part in parts or () if is_array_like(part)]
     if parts is None or not is_array_like(source) or len(arrays) > 1 or any([_holds_flags(a) for a in arrays]):
         return DECLINED
-    sizes, shape, axes, indexed = list(source.shape), [], [], 0
+    shape: list[Any] = []
+    axes: list[Any] = []
+    sizes, indexed = list(source.shape), 0
     for part in parts:
         size = 1 if part is None else sizes.pop(0)
         if part is None or is_array_like(part) or is_everything(part):
@@ -233,6 +235,8 @@ def _unbind_formula(operation: Operation) -> Any:
     return tuple([source[(*[slice(None)] * (axis % source.dim()), place)] for place in range(source.shape[axis])])
 
 
+RESIZING = "view reshape unflatten expand broadcast_to repeat tile meshgrid".split()
+"""These can make a formula of any tensor."""
 FORMULA_LAYOUT_HANDLERS = {
     **dict.fromkeys(("permute", "t", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis"), _permute_formula),
     **dict.fromkeys(("view", "reshape", "view_as", "reshape_as", "flatten", "ravel", "unflatten"), _reshape_formula),

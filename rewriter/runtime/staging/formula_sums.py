@@ -11,18 +11,17 @@ from rewriter.runtime.control import run_while
 from rewriter.runtime.number import Number
 from rewriter.runtime.staging.dispatch import DECLINED, Operation
 from rewriter.runtime.staging.formulas import mapped_term
-from rewriter.runtime.staging.terms import Indices, Term, extent, first_places, new_term, reshaped_term
+from rewriter.runtime.staging.terms import Indices, Term, blank_at, extent, first_places, new_term, reshaped_term
 
 _BLOCK = 1024
 
 
-def _over_blocks(vector: Term, fold: Callable[..., Any], start: Any) -> Any:
-    """Replace `start` by `fold(start, places, values)` for each block. The last is filled up with the last value."""
-    size = extent(vector.shape[0])
+def _over_blocks(count: Any, fold: Callable[..., Any], start: Any) -> Any:
+    """Replace `start` by `fold(start, places)` for each block of `count` places. The last block runs past the end."""
+    size = extent(count)
 
     def step(first: torch.Tensor, state: Any) -> Any:
-        places = first_places(_BLOCK) + first
-        return first + _BLOCK < size, (first + _BLOCK, fold(state, places, vector.at([places]).expand(_BLOCK)))
+        return first + _BLOCK < size, (first + _BLOCK, fold(state, first_places(_BLOCK) + first))
 
     return run_while(size > 0, step, (torch.zeros_like(size), start))[1]
 
@@ -30,13 +29,12 @@ def _over_blocks(vector: Term, fold: Callable[..., Any], start: Any) -> Any:
 def _running_sum_at(term: Term, indices: Indices, vector: Term) -> torch.Tensor:
     wanted = term.inside(indices)[0]
 
-    def fold(state: Any, places: torch.Tensor, values: torch.Tensor) -> Any:
-        sums = (state[0] + values.cumsum(0)).to(term.dtype)
+    def fold(state: Any, places: torch.Tensor) -> Any:
+        sums = (state[0] + vector.at([places]).expand(_BLOCK).cumsum(0)).to(term.dtype)
         found = sums[(wanted - places[0]).clamp(0, _BLOCK - 1)]
         return sums[-1].clone(), torch.where(wanted >= places[0], found, state[1])
 
-    nothing = torch.zeros_like(wanted).to(term.dtype)
-    return _over_blocks(vector, fold, (nothing.sum().to(term.dtype), nothing))[1]
+    return _over_blocks(term.shape[0], fold, (blank_at([], term.dtype), blank_at(indices, term.dtype)))[1]
 
 
 def _summands(operation: Operation) -> Term:
@@ -51,25 +49,22 @@ def _cumsum_formula(operation: Operation) -> Any:
 
 
 def _summed_at(term: Term, indices: Indices, source: Term, axis: int) -> torch.Tensor:
-    outer, size = [index.unsqueeze(-1) for index in indices], source.shape[axis]
-    values = source.at([*outer[:axis], first_places(size), *outer[axis:]])
-    return values.expand([*values.shape[:-1], size]).sum(-1).to(term.dtype)
+    size = source.shape[axis]
+
+    def fold(total: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        outer = [index.unsqueeze(-1) for index in indices]
+        values = source.at([*outer[:axis], places, *outer[axis:]])
+        return total + torch.where(places < extent(size), values, torch.zeros_like(values)).sum(-1).to(term.dtype)
+
+    nothing = blank_at(indices, term.dtype)
+    return _over_blocks(size, fold, nothing) if isinstance(size, Number) else fold(nothing, first_places(size))
 
 
 def _sum_formula(operation: Operation) -> Any:
     source, axis = _summands(operation), operation.argument(1, "dim")
     if operation.argument(2, "keepdim") or axis is not None and not isinstance(axis, int):
         return DECLINED
-    if axis is None or len(source.shape) == 1:
-        vector = reshaped_term(source, [-1])
-
-        def fold(total: torch.Tensor, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-            return total + torch.where(places < extent(vector.shape[0]), values, torch.zeros_like(values)).sum()
-
-        return _over_blocks(vector, fold, extent(0).to(source.dtype))
-    axis %= len(source.shape)
-    if isinstance(source.shape[axis], Number):
-        return DECLINED
+    source, axis = (reshaped_term(source, [-1]), 0) if axis is None else (source, axis % len(source.shape))
     return new_term(_summed_at, [*source.shape[:axis], *source.shape[axis + 1 :]], source.dtype, source, axis)
 
 
@@ -78,10 +73,10 @@ def _extreme_formula(operation: Operation) -> Any:
         return DECLINED
     vector, name = reshaped_term(operation.args[0].term, [-1]), operation.name[-3:]
 
-    def fold(best: torch.Tensor, places: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        return getattr(torch.cat([best.reshape(1), values]), name)()
+    def fold(best: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        return getattr(torch.cat([best.reshape(1), vector.at([places])]), name)()
 
-    return _over_blocks(vector, fold, vector.at([first_places(1)]).reshape(()))
+    return _over_blocks(vector.shape[0], fold, vector.at([first_places(1)]).reshape(()))
 
 
 FORMULA_SUM_HANDLERS = {

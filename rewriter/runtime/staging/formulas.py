@@ -18,12 +18,13 @@ from rewriter.runtime.staging.dispatch import (
     perform_method,
     stand_ins_in,
 )
-from rewriter.runtime.staging.padded import Padded, assign_item, is_one, is_tensor_like
+from rewriter.runtime.staging.padded import Padded, assign_item, data_of, is_one, is_tensor_like
 from rewriter.runtime.staging.pointwise import CASTS, ELEMENTWISE
-from rewriter.runtime.staging.terms import Indices, Term, chosen_term, extent, is_open, new_term, stored_term
+from rewriter.runtime.staging.terms import Indices, Term, chosen_term, extent, has_no_bound, new_term, stored_term
 from rewriter.runtime.staging.unsized import Boundless, Unsized, frozen_copy
 from rewriter.runtime.structure import Constant, Untraceable
 
+_SHARED = "a tensor whose size has no known bound shares memory with another, and one is changed in place"
 FORMULA_HANDLERS: dict[str, Callable[[Operation], Any]] = {}
 """Each gives a `Formula`, a `Term` of a new tensor, some other result, or `DECLINED`."""
 
@@ -32,7 +33,8 @@ class Formula(Boundless):
     """Holds the present `Term` of a tensor.
 
     Views share `writes`, which has an item for each change in place. A view that has missed one cannot be read.
-    `origin` is `(base, key)` for the view `base[key]`, which passes its changes on.
+    `origin` is `(base, key)` for the view `base[key]`, which passes its changes on. A view of an ordinary tensor
+    cannot pass them on: it has that tensor as the first of its `writes`, beside the array that the tensor held.
     """
 
     def __init__(self, term: Term, writes: Any = None, origin: Any = None) -> None:
@@ -43,11 +45,16 @@ class Formula(Boundless):
 
     @property
     def term(self) -> Term:
-        if self.seen != len(self.writes):
-            raise Untraceable("a tensor whose size has no known bound was changed in place through another view")
+        if self.seen != len(self.writes) or any([_array_of(base) is not held for base, held in self._bases()]):
+            raise Untraceable(_SHARED)
         return self._term
 
+    def _bases(self) -> list[Any]:
+        return [write for write in self.writes[:1] if write is not None]
+
     def overwrite(self, term: Term) -> Formula:
+        if self._bases():
+            raise Untraceable(_SHARED)
         if self.origin is None:
             self.writes.append(None)
         else:
@@ -68,6 +75,10 @@ class Formula(Boundless):
     @property
     def probe(self) -> torch.Tensor:
         return _sample_of(self._term)
+
+    @property
+    def T(self) -> Any:
+        return self.permute(list(range(self.dim()))[::-1])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         perform("setitem", assign_item, (self, key, value), {})
@@ -101,11 +112,9 @@ class Formula(Boundless):
         return Formula(chosen_term(stored_term(taken), a, b, shape))
 
     def settle(self, operation: Operation) -> Any:
-        handler = FORMULA_HANDLERS.get(operation.name)
-        is_mixed = holds_stand_in(operation.args, Unsized) or operation.kwargs.get("out") is not None
-        result = DECLINED if handler is None or is_mixed else handler(operation)
+        result = as_formula(operation)
         if result is not DECLINED:
-            return formula_of(result) if isinstance(result, Term) else result
+            return result
         inputs = (operation.args, operation.kwargs)
         if any([sum([isinstance(n, Number) for n in item.shape]) > 1 for item in stand_ins_in(inputs, Formula)]):
             return DECLINED
@@ -123,11 +132,25 @@ def term_of(value: Any) -> Term:
 
 def formula_of(term: Term, base: Any = None, key: Any = None) -> Any:
     """The tensor, or a `Formula` while a size has no bound. It is a view of `base`, with a `key` of `base[key]`."""
-    is_view = isinstance(base, Formula)
-    if any([is_open(size) for size in term.shape]):
-        return Formula(term, base.writes if is_view else None, None if key is None or not is_view else (base, key))
-    tensor = term.computed(term.shape)
-    return Padded(tensor.data, tensor.counts, ()) if is_view and isinstance(tensor, Padded) else tensor
+    if not any([has_no_bound(size) for size in term.shape]):
+        tensor = term.computed(term.shape)
+        return Padded(tensor.data, tensor.counts, ()) if base is not None and isinstance(tensor, Padded) else tensor
+    if isinstance(base, Formula):
+        return Formula(term, base.writes, None if key is None else (base, key))
+    return Formula(term, None if base is None else [(base, _array_of(base))])
+
+
+def _array_of(tensor: Any) -> Any:
+    """torchax replaces this array when the tensor, or a slice of it, is changed in place."""
+    data = data_of(tensor)
+    return data.source_jax() if hasattr(type(data), "source_jax") else getattr(data, "_elem", None)
+
+
+def as_formula(operation: Operation) -> Any:
+    handler = FORMULA_HANDLERS.get(operation.name)
+    is_mixed = holds_stand_in(operation.args, Unsized) or operation.kwargs.get("out") is not None
+    result = DECLINED if handler is None or is_mixed else handler(operation)
+    return formula_of(result) if isinstance(result, Term) else result
 
 
 def _as_unsized(formula: Formula) -> Unsized:
@@ -155,7 +178,7 @@ def common_size(sizes: Sequence[Any]) -> Any:
     fixed = [size for size in sizes if not isinstance(size, Number)]
     if fixed or all([_is_same_size(size, sizes[0]) for size in sizes]):
         return (fixed or sizes)[0]
-    common, bounds = sizes[0].tensor, [size.bound for size in sizes if not is_open(size)]
+    common, bounds = sizes[0].tensor, [size.bound for size in sizes if not has_no_bound(size)]
     for size in sizes[1:]:
         common = torch.where(common == 1, size.tensor, common)
     return Number(common, max(bounds, default=None))
@@ -182,7 +205,7 @@ def _elementwise_formula(operation: Operation) -> Any:
         return DECLINED
     rank = max([item.dim() for item in arrays])
     shape = [common_size([item.shape[axis] for item in arrays if item.dim() >= -axis]) for axis in range(-rank, 0)]
-    is_known = not any([is_open(size) for size in shape])
+    is_known = not any([has_no_bound(size) for size in shape])
 
     def operand(item: Any) -> Any:
         if not is_known:

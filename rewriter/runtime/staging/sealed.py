@@ -40,7 +40,8 @@ class Part(Padded):
     def plain(self) -> torch.Tensor:
         if self.place is None:
             return super().plain()
-        sealed = _sealed_type(type(self.data.clone()))(self.data.jax(), jax_environment())
+        torchax_tensor: Any = type(self.data.clone())
+        sealed = _sealed_type(torchax_tensor)(self.data.jax(), jax_environment())
         sealed.place, sealed.share = self.place, self.place[0].share(self.place[1])
         return sealed
 

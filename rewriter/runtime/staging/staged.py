@@ -22,6 +22,7 @@ from rewriter.runtime.staging.discovery import DISCOVERY_HANDLERS
 from rewriter.runtime.staging.dispatch import (
     DECLINED,
     HANDLERS,
+    LAST_RESORTS,
     Operand,
     Operation,
     captures_real_sizes,
@@ -31,9 +32,10 @@ from rewriter.runtime.staging.dispatch import (
     realize,
     stand_ins_in,
 )
-from rewriter.runtime.staging.formula_layout import FORMULA_LAYOUT_HANDLERS
+from rewriter.runtime.staging.formula_layout import FORMULA_LAYOUT_HANDLERS, RESIZING
+from rewriter.runtime.staging.formula_streams import FORMULA_STREAM_HANDLERS
 from rewriter.runtime.staging.formula_sums import FORMULA_SUM_HANDLERS
-from rewriter.runtime.staging.formulas import FORMULA_ELEMENT_HANDLERS, FORMULA_HANDLERS
+from rewriter.runtime.staging.formulas import FORMULA_ELEMENT_HANDLERS, FORMULA_HANDLERS, as_formula
 from rewriter.runtime.staging.indexing import INDEXING_HANDLERS, as_size
 from rewriter.runtime.staging.joining import JOINING_HANDLERS
 from rewriter.runtime.staging.known import Known
@@ -49,7 +51,7 @@ from rewriter.runtime.staging.pointwise import POINTWISE_HANDLERS
 from rewriter.runtime.staging.reductions import REDUCTION_HANDLERS
 from rewriter.runtime.staging.scatters import SCATTER_HANDLERS
 from rewriter.runtime.staging.sizes import shape_of
-from rewriter.runtime.staging.streams import FORMULA_STREAM_HANDLERS, STREAM_HANDLERS, Stream
+from rewriter.runtime.staging.streams import STREAM_HANDLERS, Stream
 from rewriter.runtime.staging.unsized import Boundless
 from rewriter.runtime.tracers import is_abstract, is_tracing, under_jax
 
@@ -70,6 +72,7 @@ for _table in (
     HANDLERS.update(_table)
 for _table in (FORMULA_ELEMENT_HANDLERS, FORMULA_LAYOUT_HANDLERS, FORMULA_SUM_HANDLERS, FORMULA_STREAM_HANDLERS):
     FORMULA_HANDLERS.update(_table)
+LAST_RESORTS.update(dict.fromkeys(RESIZING, as_formula))
 ARRAY_FUNCTIONS.update(NUMPY_FUNCTIONS)
 
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg")

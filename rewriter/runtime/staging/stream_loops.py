@@ -20,11 +20,11 @@ from rewriter.runtime.number import PYTHON_NUMBERS, Number, scalar_tensor
 from rewriter.runtime.selection import select
 from rewriter.runtime.staging.compaction import true_places
 from rewriter.runtime.staging.dispatch import realize, require
+from rewriter.runtime.staging.formula_streams import Formulas
 from rewriter.runtime.staging.formulas import Formula, term_of
 from rewriter.runtime.staging.lists import RaggedList, entries_of
 from rewriter.runtime.staging.padded import Padded, data_of, is_tensor_like, padded, ragged_axes, same_count
 from rewriter.runtime.staging.streams import (
-    Formulas,
     Pieces,
     Records,
     Repeated,
@@ -278,7 +278,7 @@ class _PaddedLoop(_GraphLoop):
     def _totals(self) -> list[Any]:
         counts = [self.items.capacity() * plan[3] for plan in self.plans]
         return [
-            (count, [_room_for_pieces(*sample, count) for sample in plan[2]])
+            (count, [_room_for_pieces(count, *sample) for sample in plan[2]])
             for count, plan in zip(counts, self.plans, strict=True)
         ]
 
@@ -291,7 +291,7 @@ class _PaddedLoop(_GraphLoop):
         return Pieces(_cut(buffers[0], form[1], size, None if is_full else used), rows, form[1])
 
 
-def _room_for_pieces(form: Form, sample: torch.Tensor, place: Any, count: int) -> Any:
+def _room_for_pieces(count: int, form: Form, sample: torch.Tensor, place: Any) -> Any:
     """Pieces that are as long as those which the loop runs over need the room of the whole, which each of them has."""
     return None if form[0] != "pieces" else sample.shape[form[1]] * (count if place is None else 1)
 

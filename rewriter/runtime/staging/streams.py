@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.control import run_while
 from rewriter.runtime.number import Number, scalar_tensor, widened
 from rewriter.runtime.staging.constructors import stacked_numbers
 from rewriter.runtime.staging.dispatch import (
-    DECLINED,
     Deferred,
     Operation,
     captures_real_sizes,
@@ -28,8 +26,7 @@ from rewriter.runtime.staging.indexing import along_axis, as_size, checked_index
 from rewriter.runtime.staging.joining import JOINING_HANDLERS
 from rewriter.runtime.staging.lists import LIST_HANDLERS, RaggedList, are_numbers, listed
 from rewriter.runtime.staging.padded import Padded, data_of, is_tensor_like
-from rewriter.runtime.staging.terms import Indices, Term, extent, laid_over, new_term
-from rewriter.runtime.structure import Constant, Untraceable, is_decided_size, put_together
+from rewriter.runtime.structure import Untraceable, is_decided_size
 from rewriter.runtime.tracers import is_abstract, under_jax
 
 _NO_BOUND = "the length of a list depends on data and has no known bound"
@@ -247,51 +244,6 @@ class Stretches(Stream):
         return Stretch(self.items, start, end - start)
 
 
-class Formulas(Stream):
-    """Items whose terms all have one `layout`. Each column holds one tensor of that layout, for every item."""
-
-    def __init__(self, layout: Constant, columns: Any) -> None:
-        self.layout = layout
-        self.columns = tuple(columns)
-        self.length = self.columns[0].length
-
-    def parts(self) -> tuple[Any, ...]:
-        return (self.layout, self.columns)
-
-    def capacity(self) -> int:
-        return self.columns[0].capacity()
-
-    def term_at(self, index: torch.Tensor) -> Term:
-        return put_together(self.layout.key, [column.at(index) for column in self.columns])
-
-    def at(self, index: torch.Tensor) -> Any:
-        return Formula(self.term_at(index))
-
-    def folded(self, axis: int, fold: Callable[..., Any], state: Any) -> tuple[torch.Tensor, Any]:
-        """Replace `state` by `fold(state, term, start)` for each item. Also gives their total size along `axis`."""
-
-        def step(index: torch.Tensor, start: torch.Tensor, state: Any) -> Any:
-            term = self.term_at(index)
-            return index + 1 < self.length, (index + 1, start + extent(term.shape[axis]), fold(state, term, start))
-
-        return run_while(self.length > 0, step, (extent(0), extent(0), state))[1:]
-
-    def joined(self, axis: int, stack: bool) -> Any:
-        if stack:
-            return super().joined(axis, stack)
-        first = self.term_at(extent(0))
-        axis %= len(first.shape)
-        total = Number(self.folded(axis, lambda state, term, start: state, None)[0])
-        shape = [total if other == axis else size for other, size in enumerate(first.shape)]
-        return Formula(new_term(_all_joined_at, shape, first.dtype, self, axis))
-
-
-def _all_joined_at(term: Term, indices: Indices, items: Formulas, axis: int) -> torch.Tensor:
-    indices = term.inside(indices)
-    blank = torch.zeros_like(sum(indices[1:], indices[0])).to(term.dtype)
-    return items.folded(axis, lambda values, piece, start: laid_over(values, indices, piece, axis, start), blank)[1]
-
-
 def has_streams() -> bool:
     """Whether the tracer can run a loop over a stream. Plain torch.compile breaks the graph instead."""
     return captures_real_sizes() or under_jax()
@@ -376,25 +328,6 @@ def _split_into_any_number(operation: Operation) -> Any:
     return Pieces(data, sizes, axis)
 
 
-def _tolist_formula(operation: Operation) -> Any:
-    return Rows(operation.args[0], True)
-
-
-def _split_by_formula(operation: Operation) -> Any:
-    """No more pieces than places are provided for. More, of which some must be empty, give NaN."""
-    data, axis = operation.args[0], operation.argument(2, "dim", 0)
-    sizes = operation.argument(1, "split_size_or_sections", operation.kwargs.get("split_size"))
-    if not is_tensor_like(data) or not isinstance(sizes, Formula) or not data.is_floating_point():
-        return DECLINED
-    count, most = sizes.shape[0].tensor, data_of(data).shape[axis]
-    data = data * torch.where(count <= most, 1.0, float("nan")).to(data.dtype)
-    return Pieces(data, sizes.term.computed([Number(count, most)]), axis)
-
-
-FORMULA_STREAM_HANDLERS = {
-    "tolist": _tolist_formula,
-    **dict.fromkeys(("split", "split_with_sizes"), _split_by_formula),
-}
 STREAM_HANDLERS = {
     "tolist": _tolist_of_any_length,
     **dict.fromkeys(("split", "split_with_sizes"), _split_into_any_number),

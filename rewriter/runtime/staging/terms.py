@@ -38,7 +38,7 @@ class Term(StandIn):
         # A term that several others use is asked at the same indices by each.
         if self.latest is None or not indices or list(map(id, indices)) != list(map(id, self.latest[0])):
             values = self.rule.value(self, indices, *self.operands)
-            self.latest = indices, values.reshape(1) if indices and values.dim() == 0 else values
+            self.latest = indices, values if indices and values.dim() else values.reshape([1] if indices else [])
         return self.latest[1]
 
     def inside(self, indices: Indices) -> list[torch.Tensor]:
@@ -55,7 +55,7 @@ def new_term(rule: Callable[..., Any], shape: Sequence[Any], dtype: torch.dtype,
     return Term(Constant(rule.__name__, rule), shape, dtype, operands)
 
 
-def is_open(size: Any) -> bool:
+def has_no_bound(size: Any) -> bool:
     return isinstance(size, Number) and size.bound is None
 
 
@@ -65,6 +65,11 @@ def extent(size: Any) -> torch.Tensor:
 
 def first_places(count: int) -> torch.Tensor:
     return torch.arange(count, device="jax")
+
+
+def blank_at(indices: Indices, dtype: torch.dtype) -> torch.Tensor:
+    """Zeros of the shape that `indices` broadcast to."""
+    return torch.zeros_like(sum(indices, extent(0))).to(dtype)
 
 
 def clamped(index: torch.Tensor, size: Any) -> torch.Tensor:

@@ -1,14 +1,11 @@
 """The rules for values and the stand-ins behind them, on many spellings of each kind."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from support import value_runs
+from support import formula_runs, value_runs
+from support.commands import run_module
 from support.value_programs import PROGRAMS, REJECTED, inputs
 
 import rewriter
@@ -79,11 +76,13 @@ def test_real_tracers(tracer, name, tmp_path):
 def test_jax():
     pytest.importorskip("jax")
     names = [*BRANCHING, "numbers-float64", "numbers-exact_logarithms", "slices-trimmed_attention", "arrays-tables"]
-    path = os.pathsep.join([str(Path(value_runs.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, "-m", "support.value_runs", *names]
-    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path})
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == names
+    assert json.loads(run_module("value_runs", *names)) == names
+
+
+def test_sizes_with_no_bound_under_jax():
+    pytest.importorskip("jax")
+    wanted = dict.fromkeys(formula_runs.EQUAL, "equal") | dict.fromkeys(formula_runs.REFUSED, "refused")
+    assert json.loads(run_module("formula_runs", *wanted)) == wanted
 
 
 @pytest.mark.parametrize(
