@@ -156,13 +156,14 @@ def test_the_real_distilbert_goes_through_jax_export():
 
 
 @pytest.mark.parametrize("build", [dynamic_llama, longrope_phi3])
-def test_other_positions_cause_no_recompile(build):
+@pytest.mark.parametrize("eager_calls", [0, 1])
+def test_other_positions_cause_no_recompile(build, eager_calls):
     model, graphs = rewriter.rewrite(build()), []
     torch._dynamo.reset()
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
     with torch.no_grad():
+        for call in offset_calls()[:eager_calls]:
+            model(**call)
         for call in offset_calls():
             compiled(**call)
-        model(**offset_calls()[0])
-        compiled(**offset_calls()[0])
     assert len(graphs) == 1
