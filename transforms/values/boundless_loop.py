@@ -26,14 +26,14 @@ from rewriter.transforms.values.private_lists import appends_to, is_private_list
 from rewriter.transforms.values.sites import candidates, excerpt
 
 _NOTE = (
-    "Under fullgraph and export it is a `torch.while_loop`. jax cannot capture it, and plain torch.compile only with "
-    "`capture_scalar_outputs` and `capture_dynamic_output_shape_ops` set in `torch._dynamo.config`."
+    "It is a loop inside the graph. Under jax each piece is padded to the whole. Plain torch.compile captures it only "
+    "with `capture_scalar_outputs` and `capture_dynamic_output_shape_ops` set in `torch._dynamo.config`."
 )
 
 
 @rule(
     Stage.VALUES,
-    ("compile", "export"),
+    ("compile", "export", "jax"),
     fixes=[
         Example(
             """
@@ -66,7 +66,7 @@ def boundless_loop(subject: Subject) -> Outcomes:
 
     Vision-language models do this for each image, window or run of tokens. The body becomes a function for
     `rt.for_each`, a plain loop in eager mode. Lists that it appends to are held in buffers, and iterators that it
-    advances keep their position in a tensor. The sizes are real, so jax and plain `torch.compile` cannot capture it.
+    advances keep their position in a tensor. Plain `torch.compile` breaks the graph there.
     """
     for loop in candidates(subject, ast.For):
         if Mark.LONG not in subject.value(loop.iter).marks or subject.helper(loop.iter) == "members":

@@ -53,7 +53,7 @@ def data_shape(subject: Subject) -> Outcomes:
     Boolean masks, `nonzero`, `unique`, `masked_select`, `bincount`, `repeat_interleave`, `split` by counts and slices
     with bounds from tensors all give one. While tracing, it is held at the largest size that it can have, beside its
     real size. Reductions, softmax, products and scatters leave the padding out, so the numbers are the original's.
-    An operation with no such form gets the real size, which fullgraph and export can capture, and JAX cannot.
+    An operation with no such form gets the real size under fullgraph and export, and a formula under JAX.
     """
     for node in candidates(subject, ast.Call, ast.Subscript):
         if isinstance(node, ast.Subscript):
