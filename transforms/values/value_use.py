@@ -149,17 +149,20 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
     are_lists = any(
         Mark.LIST in side.marks or side.may_be(Kind.CONTAINER) and side.holds(Kind.HOST) for side in (left, right)
     )
-    is_size = (
-        left.may_be(Kind.SHAPE | UNSURE)
-        or Mark.SIZE in left.marks
-        or not left.may_be(DATA)
-        and not isinstance(node.left, ast.Constant)
-    )
-    return (
-        wrap(node, node.left, "")
-        if are_lists or is_size and right.may_be(Kind.HOST) and not left.may_be(ARRAYS)
-        else []
-    )
+    # Dynamo compares a symbolic size with an object of ours by identity, whichever side it is on.
+    if are_lists or _meets_as_size(node.left, left, right):
+        if edits := wrap(node, node.left, ""):
+            return edits
+    is_free = right.constants is None and not are_lists
+    return wrap(node, node.comparators[0], "") if is_free and _meets_as_size(node.comparators[0], right, left) else []
+
+
+def _meets_as_size(node: ast.expr, value: Value, other: Value) -> bool:
+    """Whether `value` may be a size, and `other` a stand-in."""
+    if value.may_be(ARRAYS) or not other.may_be(Kind.HOST | Kind.RAGGED):
+        return False
+    is_number = not value.may_be(DATA) and not isinstance(node, ast.Constant)
+    return is_number or value.may_be(Kind.SHAPE | UNSURE) or Mark.SIZE in value.marks
 
 
 def _invert(subject: Subject, node: ast.UnaryOp) -> list[Edit]:

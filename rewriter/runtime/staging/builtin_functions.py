@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -125,9 +126,11 @@ def _extreme(largest: bool) -> Callable[..., Any]:
 
 
 def _beats(rank: Any, best: Any, largest: bool) -> Any:
-    if isinstance(best, Number):
-        return best < rank if largest else best > rank
-    return rank > best if largest else rank < best
+    name, function = ("gt", operator.gt) if largest else ("lt", operator.lt)
+    # Dynamo does not take the operator to a `Number` when the other side is a symbolic size.
+    numbers = [side for side in (rank, best) if isinstance(side, Number)]
+    is_plain = not numbers or any([isinstance(side, Operand) and side.precedence > 0 for side in (rank, best)])
+    return function(rank, best) if is_plain else numbers[0].combine(name, function, (rank, best))
 
 
 def _either(taken: Any, first: Any, second: Any) -> Any:
