@@ -321,7 +321,7 @@ class CallEvaluator(Evaluator):
     def _size_helper(self, operation: str, site: CallSite) -> Value | None:
         """Helpers that leave the decision to Python, for every tracer but one."""
         args = site.args
-        if operation in ("any_length", "compared", "portable", "placed", "solid") and args:
+        if operation in ("any_length", "compared", "portable", "placed", "solid", "converting") and args:
             return args[0]
         if operation in ("size_not", "same_sizes", "at_least"):
             return SHAPE

@@ -34,6 +34,7 @@ from rewriter.runtime.fx.questions import fx_not as fx_not
 from rewriter.runtime.fx.questions import fx_or as fx_or
 from rewriter.runtime.fx.questions import fx_rejects as fx_rejects
 from rewriter.runtime.fx.questions import fx_value as fx_value
+from rewriter.runtime.jax_constants import converting as converting
 from rewriter.runtime.jax_constants import converts_constants as converts_constants
 from rewriter.runtime.jax_constants import keep_parametrizations as keep_parametrizations
 from rewriter.runtime.jax_constants import placed as placed

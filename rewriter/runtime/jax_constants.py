@@ -34,7 +34,10 @@ def solid(tensor: Any) -> Any:
 
 
 class JaxConstants(torch.overrides.TorchFunctionMode):
-    """Converts a host tensor where it meets one of torchax's. Until then Python can still read its values."""
+    """Converts a host tensor where it meets one of torchax's. Until then Python can still read its values.
+
+    It also copies a slice that is the source of `copy_`.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -47,6 +50,8 @@ class JaxConstants(torch.overrides.TorchFunctionMode):
         if name.strip("_") in _PROMOTING and len(args) == 2 and type(args[1]) in (int, float):
             if torch._C._functorch.is_batchedtensor(args[0]):
                 args = (args[0], torch.tensor(args[1]))
+        if name == "copy_":
+            args = (args[0], *[solid(source) for source in args[1:]])
         args, kwargs = tree_map_only(torch.Tensor, placed, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -62,6 +67,11 @@ def converts_constants(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return run
+
+
+def converting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which is not rewritten. Under jax it gets what `converts_constants` does."""
+    return function if jax_environment() is None else converts_constants(functools.partial(function))
 
 
 class _SetUnlessJax:

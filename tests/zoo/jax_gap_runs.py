@@ -32,6 +32,7 @@ OPERATIONS = {
     "vmap": "return torch.vmap(lambda i: i - 2)(x[0].argsort())",
     "keywords": "return F.linear(x, weight=self.experts[0]) + torch.arange(end=4, device=x.device)",
     "indexed slice": "return x[1:][:, x[0].argsort()]",
+    "copied slice": "y = x[:2] * 2\ny.copy_(x[1:])\nreturn y",
     "written slice": "y = x * 2\nrow = y[0]\nrow[x[1] > 0] = 5\nreturn y",
     "written view": "y = x * 2\ny[0].zero_()\ny.t()[1] = 4\n"
     "y[1:].view(-1).masked_fill_(x[1:].flatten() > 0, 3)\nreturn y",

@@ -26,7 +26,7 @@ def assert_only_the_rewrite_runs(*names):
 
 def test_operations_and_constants():
     others = ["keywords", "indexed slice", "constants", "written constant", "parametrization"]
-    others += ["written slice", "written view"]
+    others += ["copied slice", "written slice", "written view"]
     assert_only_the_rewrite_runs(*OPERATIONS, *others)
 
 

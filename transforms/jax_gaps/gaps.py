@@ -39,6 +39,8 @@ POSITIONAL = {"torch.arange": ("end",), "torch.nn.functional.linear": ("input", 
 # Methods that always give a view, and the only writes that torchax carries over from a slice to its base.
 VIEW_METHODS = words("view view_as transpose permute t narrow select diagonal squeeze unsqueeze unflatten movedim")
 WRITES_TO_SLICES = words("[] add_ sub_ mul_ div_ copy_")
+# The methods of transformers' `Cache` that copy from a slice. Their code is not rewritten.
+SLICE_COPIERS = words("update_conv_state")
 
 # These make a tensor on the host, unless they are given a device.
 FACTORIES = words(

@@ -1,13 +1,15 @@
 from __future__ import annotations
 
 import ast
+import inspect
+from typing import Any
 
 from rewriter.analysis.readers import is_wrapped, may_be_mask
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.jax_gaps.gaps import BLOCKS, OPERATIONS, POSITIONAL
+from rewriter.transforms.jax_gaps.gaps import BLOCKS, OPERATIONS, POSITIONAL, SLICE_COPIERS
 
 
 @rule(
@@ -36,8 +38,27 @@ def jax_operation(subject: Subject) -> Outcomes:
             elif _is_advanced(subject, node.slice) and _is_slice(subject, node.value) and type(node.ctx) is ast.Load:
                 solid = Replace(node.value, call("{rt}.solid", node.value))
                 yield Edit(node, "torchax cannot index a slice by a tensor or a list.", [solid])
-        elif (edit := _respelled(subject, node) or _by_position(subject, node)) is not None:
+        elif (edit := _respelled(subject, node) or _by_position(subject, node) or _copied(subject, node)) is not None:
             yield edit
+
+
+def _copied(subject: Subject, node: ast.Call) -> Edit | None:
+    method, reason = getattr(node.func, "attr", ""), "torchax cannot copy from a slice."
+    if method == "copy_" and node.args and _is_slice(subject, node.args[0]):
+        return Edit(node, reason, [Replace(node.args[0], call("{rt}.solid", node.args[0]))])
+    names = {method}.union(*map(_names_in_kernel, subject.value(node.func).references))
+    if names & SLICE_COPIERS and node not in subject.facts.callees and not isinstance(node.func, ast.Call):
+        return Edit(node, reason, [Replace(node.func, call("{rt}.converting", node.func))])
+    return None
+
+
+def _names_in_kernel(target: Any) -> tuple[str, ...]:
+    """The names that a function uses, if the `kernels` package has made it a layer, which is not rewritten."""
+    forward = getattr(getattr(target, "cls", None), "forward", None)
+    if not inspect.isfunction(forward) or not forward.__globals__.get("__name__", "").startswith("kernels."):
+        return ()
+    inner = inspect.getclosurevars(forward).nonlocals.get("func")
+    return inspect.unwrap(inner).__code__.co_names if inspect.isfunction(inner) else ()
 
 
 def _respelled(subject: Subject, node: ast.Call) -> Edit | None:

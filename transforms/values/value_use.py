@@ -149,20 +149,22 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
     are_lists = any(
         Mark.LIST in side.marks or side.may_be(Kind.CONTAINER) and side.holds(Kind.HOST) for side in (left, right)
     )
-    # Dynamo compares a symbolic size with an object of ours by identity, whichever side it is on.
-    if are_lists or _meets_as_size(node.left, left, right):
-        if edits := wrap(node, node.left, ""):
+    if are_lists and not is_wrapped(node.left):
+        return wrap(node, node.left, "")
+    # Dynamo compares a symbolic size with any object of ours by identity, so no size may meet one without a wrapper.
+    sides = [node.left, node.comparators[0]]
+    for own, other in (sides, sides[::-1]):
+        is_ours = is_wrapped(other) or subject.value(other).may_be(Kind.HOST | Kind.RAGGED)
+        if is_ours and _may_be_size(subject, own, own is node.left) and (edits := wrap(node, own, "")):
             return edits
-    is_free = right.constants is None and not are_lists
-    return wrap(node, node.comparators[0], "") if is_free and _meets_as_size(node.comparators[0], right, left) else []
+    return []
 
 
-def _meets_as_size(node: ast.expr, value: Value, other: Value) -> bool:
-    """Whether `value` may be a size, and `other` a stand-in."""
-    if value.may_be(ARRAYS) or not other.may_be(Kind.HOST | Kind.RAGGED):
+def _may_be_size(subject: Subject, node: ast.expr, comes_first: bool) -> bool:
+    value = subject.value(node)
+    if value.may_be(ARRAYS) or isinstance(node, ast.Constant) or value.constants is not None and not comes_first:
         return False
-    is_number = not value.may_be(DATA) and not isinstance(node, ast.Constant)
-    return is_number or value.may_be(Kind.SHAPE | UNSURE) or Mark.SIZE in value.marks
+    return not value.may_be(DATA) or value.may_be(Kind.SHAPE | UNSURE) or Mark.SIZE in value.marks
 
 
 def _invert(subject: Subject, node: ast.UnaryOp) -> list[Edit]:

@@ -12,6 +12,8 @@ class CountScale(nn.Module):
         scale = 3.0 if count == length else 1.0
         shift = 1.0 if length != count else 0.0
         hits = (x[0] > 0).nonzero()[:, 0] + 1 == length
+        rows = x[:, x[0] > 0] if x.dim() > 2 else x
+        shift += 5.0 if rows.shape[1] == length else 0.0
         return x * scale + shift + hits.sum() + max(count * 2, length) + (count < length)
 
 
