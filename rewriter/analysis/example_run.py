@@ -34,6 +34,7 @@ from rewriter.analysis.values import (
 from rewriter.errors import UsageError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+_SIZES_DIFFER = re.compile(r"size of (the )?tensor .*must match")
 _GUARD_NAME = re.compile(r"is_\w*(compiling|tracing)")
 
 
@@ -75,8 +76,9 @@ def _diverging(model: torch.nn.Module, example: Any, outputs: Any, seen: _Watche
         try:
             with trial(model), torch.no_grad(), watcher.watching():
                 others = run_copy(model, example)
-        except Exception:
-            return None  # That path needs a real tracer, and so shows nothing.
+        except Exception as error:
+            # Sizes that do not fit would stop a tracer too. Any other error may come from the lack of one.
+            return set() if _SIZES_DIFFER.search(str(error)) else None
         pairs = zip(*(torch.utils._pytree.tree_leaves(result) for result in (outputs, others)), strict=False)
         agree = all(_agree(a, b) for a, b in pairs if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor))
         return None if agree else seen.tested - watcher.tested

@@ -37,6 +37,9 @@ EQUAL = {
         padded = F.pad(places[:-5], (1, 1), value=7)
         return flat + places[3:], flat * joined, flat + padded, flat[:6] + places[1:-2:2], places[-2], places[w]
     """,
+    "descent": """
+        return flat * torch.arange(h + 34, h - 1, -3)
+    """,
     "lookups": """
         places = torch.arange(h * w) * h % 16
         table = x.flatten()

@@ -16,6 +16,11 @@ import rewriter
 
 ONE_LAYER = SIZES | {"num_hidden_layers": 1}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+PAIRED = {"vocab_size": 50, "d_model": 16} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 16}.items()
+}
 
 pytestmark = pytest.mark.releases
 
@@ -75,9 +80,7 @@ def test_global_attention_on_some_calls():
 
 @on("4.57")
 def test_a_clamp_in_half_precision():
-    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
-    model = built("bart", vocab_size=50, d_model=16, **sizes).half()
+    model = built("bart", **PAIRED).half()
     assert_cured(model, text_calls(decoder_input_ids=token_ids(3), use_cache=False), "compile")
 
 
@@ -85,6 +88,12 @@ def test_a_clamp_in_half_precision():
 def test_a_guard_that_changes_the_formula_is_removed():
     model = built("recurrent_gemma", **SIZES | {"num_hidden_layers": 3}, lru_width=16, num_key_value_heads=2)
     assert_cured(model, text_calls(use_cache=False), "compile")
+
+
+@on("4.57")
+def test_a_guard_whose_traced_path_gives_sizes_that_do_not_fit_is_removed():
+    model = built("pegasus_x", **PAIRED, num_global_tokens=2, block_size=4)
+    assert_cured(model, text_calls(decoder_input_ids=token_ids(3), use_cache=False), "export")
 
 
 @on("4.57")

@@ -98,9 +98,14 @@ def _arange(operation: Operation) -> Any:
     if "end" in operation.kwargs or "step" in operation.kwargs or not holds_stand_in(given):
         return DECLINED
     start, stop, step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
-    if any([is_fractional(item) for item in given]) or isinstance(step, Number) or step <= 0:
+    if any([is_fractional(item) for item in given]) or isinstance(step, Number):
         return DECLINED
     dtype, device = _options(operation, given)
+    if step < 0 and under_jax():
+        length = Number(scalar_tensor((start - stop - step - 1) // -step, device))
+        return Formula(ramp_term(start, step, length, dtype or torch.int64))
+    if step <= 0:
+        return DECLINED
 
     def data_at(capacity: Any) -> torch.Tensor:
         steps = torch.arange(capacity, device=device) * step + scalar_tensor(start, device)
