@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import torch
-from torch.fx import _symbolic_trace
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 # Looked up once: eager mode asks at every helper.
@@ -30,7 +30,7 @@ def under_jax() -> bool:
 
 def is_tracing() -> bool:
     """Whether torch.compile, torch.export, ONNX export, torch.jit.trace, torch.fx or torchax runs this call."""
-    if torch.compiler.is_compiling() or _jit_is_tracing() or _symbolic_trace._is_fx_tracing_flag:
+    if torch.compiler.is_compiling() or _jit_is_tracing() or is_fx_symbolic_tracing():
         return True
     return _dispatch_modes() > 0 and under_jax()
 

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 def fx_is_running() -> bool:
-    if torch.compiler.is_compiling() or not torch.fx._symbolic_trace._is_fx_tracing_flag:
+    if torch.compiler.is_compiling() or not torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return False
     return get_proxy_mode() is None  # `make_fx` raises the same flag, and traces real tensors.
 
