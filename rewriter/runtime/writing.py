@@ -93,17 +93,30 @@ def _put_all(attributes: Sequence[Attribute], values: Sequence[Any]) -> None:
         put_attribute(owner, name, value)
 
 
-def underlying_data(tensor: Any) -> Any:
-    """`tensor.data`."""
-    return tensor.detach() if isinstance(tensor, torch.Tensor) and torch.compiler.is_compiling() else tensor.data
+def _loses_data(tensor: Any, only_export: bool) -> bool:
+    if not isinstance(tensor, torch.Tensor) or not torch.compiler.is_compiling():
+        return False
+    return not (only_export and torch.compiler.is_dynamo_compiling())
 
 
-def set_data(tensor: Any, value: Any) -> None:
-    """`tensor.data = value`."""
-    if not isinstance(tensor, torch.Tensor) or not (torch.compiler.is_compiling() or under_jax()):
+def underlying_data(tensor: Any, *, only_export: bool = False) -> Any:
+    """`tensor.data`. Outside a branch, `only_export` leaves it to the tracers that follow it themselves."""
+    return tensor.detach() if _loses_data(tensor, only_export) else tensor.data
+
+
+def set_data(tensor: Any, value: Any, *, only_export: bool = False, shared: bool = False) -> None:
+    """`tensor.data = value`. With `shared`, another variable holds the old contents, which must stay as they are."""
+    if not (_loses_data(tensor, only_export) or (isinstance(tensor, torch.Tensor) and under_jax())):
         tensor.data = value
     elif tensor.shape != value.shape or tensor.dtype != value.dtype:
         raise Untraceable("an assignment to `.data` changes the shape or the dtype of a tensor")
-    else:
+    elif not shared:
         with torch.no_grad():
             tensor.copy_(value)
+    elif torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        tensor.data = value
+    elif torch.compiler.is_dynamo_compiling() or under_jax():
+        raise Untraceable("an assignment to `.data` replaces contents that another variable still holds")
+    else:
+        with torch.no_grad():
+            tensor.set_(value)

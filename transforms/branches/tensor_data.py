@@ -3,9 +3,10 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from rewriter.analysis.aliases import storage_of
 from rewriter.analysis.effects import is_tensor_data
 from rewriter.analysis.program import Unit
-from rewriter.engine.code import Moved, Replace, call, statements
+from rewriter.engine.code import Moved, Replace, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 
@@ -18,18 +19,22 @@ LEVEL = "self.level = nn.Parameter(torch.ones(4))"
         Example("if x.sum() > 0:\n    x = x @ x.data.T @ x\nreturn x"),
         Example("if x.sum() > 0:\n    self.level.data = x.mean(0)\nreturn x + self.level", LEVEL),
         Example("if x.sum() > 0:\n    self.level.data *= 2\nreturn x + self.level", LEVEL),
+        Example("self.level.data.clamp_(max=0.5)\nreturn x + self.level", LEVEL),
     ],
-    leaves=[Example("return x + x.data")],
+    leaves=[Example("return x + x.detach()")],
 )
 def tensor_data(subject: Subject) -> Outcomes:
-    """`tensor.data`, in code that a branch on tensor values may hold, becomes `tensor.detach()` while tracing.
+    """`tensor.data` becomes `tensor.detach()` while exporting, and in a branch on tensor values while compiling too.
 
-    Inside `torch.cond`, torch.export takes `.data` for a constant, and silently loses what is read or written there.
+    torch.export takes `.data` for a constant. It then fails, or, inside `torch.cond`, silently loses what is read or
+    written there.
     """
     for node in subject.find(ast.Attribute):
-        if not is_tensor_data(subject.facts, node) or not _may_be_conditional(subject, node):
+        if not is_tensor_data(subject.facts, node):
             continue
-        parent, data = subject.parent(node), call("{rt}.underlying_data", node.value)
+        is_conditional = _may_be_conditional(subject, node)
+        scope = {} if is_conditional else {"only_export": expression("True")}
+        parent, data = subject.parent(node), call("{rt}.underlying_data", node.value, **scope)
         if isinstance(node.ctx, ast.Load):
             change: Any = Replace(node, data)
         elif isinstance(parent, ast.AugAssign):
@@ -38,10 +43,22 @@ def tensor_data(subject: Subject) -> Outcomes:
                 parent, [statements("{name} = {data}", name=name, data=data), Moved([parent], {node: name})]
             )
         elif isinstance(parent, ast.Assign) and len(parent.targets) == 1:
-            change = Replace(parent, statements("{run}", run=call("{rt}.set_data", node.value, parent.value)))
+            shared = expression("True") if _is_shared(subject, node.value, parent) else None
+            assignment = call("{rt}.set_data", node.value, parent.value, shared=shared, **scope)
+            change = Replace(parent, statements("{run}", run=assignment))
         else:
             continue
-        yield Edit(node, "A branch on tensor values would lose track of `.data`.", [change])
+        if is_conditional:
+            yield Edit(node, "A branch on tensor values would lose track of `.data`.", [change])
+        else:
+            yield Edit(node, "torch.export takes `.data` for a constant.", [change], blocks=("export", "onnx"))
+
+
+def _is_shared(subject: Subject, tensor: ast.expr, assignment: ast.Assign) -> bool:
+    """Whether another variable holds the memory that `tensor` gives up, so that it must not be written over."""
+    storage = subject.facts.value(tensor).storage
+    others = subject.facts.before.get(assignment, {}).items()
+    return any(name != ast.unparse(tensor) and storage & storage_of(value) for name, value in others)
 
 
 def _may_be_conditional(subject: Subject, node: ast.expr) -> bool:
