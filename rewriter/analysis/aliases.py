@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rewriter.analysis.facts import Facts, Variables
-from rewriter.analysis.liveness import read_names
+from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import Kind, Value
 
 
@@ -31,13 +31,17 @@ def mutated_holders(
     """The outer variables and attribute paths, as source text, through which `body` changes something in place."""
     holders: dict[str, None] = {}
     reads = [name for name in read_names(body) if name in variables]
+    assigned = assigned_names(body)
     inside = {node for statement in body for node in ast.walk(statement)}
     for target in mutated:
         value = facts.value(target)
         if value.storage and value.storage <= inside and not value.may_be(Kind.UNBOUND):
             continue  # It is always made in here, although in a loop the variable also holds the last step's.
-        if not value.storage and set(read_names([target])) & set(reads) and not isinstance(target, ast.Name):
-            raise Aliased(f"changes `{ast.unparse(target)}` in place, inside a container that outlives it")
+        if not value.storage and set(read_names([target])) & set(reads):
+            if not isinstance(target, ast.Name):
+                raise Aliased(f"changes `{ast.unparse(target)}` in place, inside a container that outlives it")
+            if value.only(Kind.STATIC) and value.kind and target.id not in assigned:
+                raise Aliased(f"changes `{target.id}` in place, which is not a tensor")
         for token in outer_storage(value.storage, body, variables):
             sharing = [name for name in reads if token in storage_of(variables[name])]
             paths = [n for s in body for n in ast.walk(s) if isinstance(n, ast.Attribute) and ast.unparse(n) == token]
@@ -50,6 +54,8 @@ def mutated_holders(
                 raise Aliased(f"changes `{ast.unparse(target)}` in place, inside a container that outlives it")
             if paths and facts.value(paths[0]).may_be(Kind.CONTAINER | Kind.UNKNOWN):
                 raise Aliased(f"changes `{token}` in place, and with it the model's structure")
+            if paths and set(read_names(paths)) & set(assigned):
+                raise Aliased(f"changes `{token}` in place, and itself chooses whose that is")
             holders[sharing[0]] = None
     return list(holders)
 

@@ -129,7 +129,16 @@ TENSOR_METHODS = (
 SEQUENCE_RESULTS = words("unbind chunk split tensor_split meshgrid broadcast_tensors")
 MODULE_CONTAINERS = words("ModuleList ModuleDict Sequential ParameterList ParameterDict")
 TENSOR_CLASSES = words("Parameter Buffer Tensor LongTensor FloatTensor BoolTensor IntTensor Array ndarray")
-CONTAINER_WRITES = words("append extend insert pop remove clear update setdefault add sort reverse popitem discard")
+CONTAINER_WRITES = words(
+    "append extend insert pop remove clear update setdefault add sort reverse popitem discard "
+    "appendleft extendleft popleft rotate move_to_end"
+)
+WRITING_OPERATORS = words(
+    "setitem delitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift iconcat"
+)
+MODULE_TENSORS = words("parameters buffers named_parameters named_buffers get_parameter get_buffer state_dict")
+# Worth nothing to a traced model, whether they run or not.
+IDLE_METHODS = words("flatten_parameters")
 
 # Each of torch's checks, and the position of its condition.
 CHECKS = {

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rewriter.analysis import contracts, staging
+from rewriter.analysis.borrowing import is_kept_by_module, lenders
 from rewriter.analysis.facts import CallSite, Facts, Store
 from rewriter.analysis.libraries import is_in_place
 from rewriter.analysis.program import Program, Unit
@@ -85,6 +86,10 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whol
                 r.node for r in facts.value(node).references if isinstance(r, Nested) and r.node in facts.excluded
             ]
     collector.found.stores = [store for (node, _), store in facts.stores.items() if node in seen]
+    sources = list(lenders(facts, seen, collector.found.mutated))
+    collector.found.risky |= bool(sources)
+    kept = sorted(ast.unparse(source) for source in sources if is_kept_by_module(facts, source))
+    collector.found.obstacles += [f"changes tensors in place that it takes from `{source}`" for source in kept]
     return collector.found
 
 
@@ -164,10 +169,25 @@ class _Collector:
             self._arithmetic(node.op, node.target, node.value)
             if facts.value(node.target).may_be(ARRAYS | UNSURE | Kind.CONTAINER):
                 found.mutated.append(node.target)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and self._has_unknown_effect(node.value):
+            found.obstacles.append(f"calls `{ast.unparse(node.value.func)}`, whose effect cannot be undone")
         elif isinstance(node, (ast.Yield, ast.YieldFrom, ast.Await)):
             found.obstacles.append("yields")
         elif isinstance(node, (ast.Global, ast.Nonlocal)):
             found.obstacles.append(f"writes the outer variable `{node.names[0]}`")
+
+    def _has_unknown_effect(self, node: ast.Call) -> bool:
+        """A call whose result is dropped is made for its effect. Is none known?"""
+        facts, site = self.facts, self.facts.calls.get(node)
+        if site is None or site.name.startswith(("torch.", f"{contracts.RUNTIME}.")) or is_log_call(facts, node):
+            return False
+        is_read = node in facts.callees or any(isinstance(r, Nested) for r in facts.value(site.node.func).references)
+        if is_read or any(store is node for store, _ in facts.stores) or site.operation in contracts.IDLE_METHODS:
+            return False
+        alone = _Collector(self.program, facts, self.is_whole)
+        alone._call(site)
+        is_left_to_tracer = alone.found.risky and (not site.name or site.name in contracts.CHECKS)
+        return not (alone.found.writes or alone.found.obstacles or is_left_to_tracer or site.name == "builtins.next")
 
     def _arithmetic(self, op: ast.operator, left: ast.expr, right: ast.expr) -> None:
         varies = [self.facts.value(side).may_be(DATA | UNSURE) for side in (left, right)]
@@ -197,6 +217,8 @@ class _Collector:
             found.mutated += site.node.args[:1] if site.operation in ("set_data", "advance", "extended") else []
         elif name.startswith(("builtins.", "math.", "numpy.", "operator.", "typing.")):
             found.risky |= any(value.may_be(DATA) for value in site.args) and name.startswith(("math.", "numpy."))
+            writes = name.startswith("operator.") and site.operation.strip("_") in contracts.WRITING_OPERATORS
+            found.mutated += site.node.args[:1] if writes else []
         elif self._follow(site.node) or any(isinstance(target, (Nested, Config)) for target in references):
             pass
         elif name.startswith(contracts.STATIC_PREFIXES):

@@ -9,6 +9,7 @@ import random
 import re
 import sys
 import types
+from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
@@ -129,8 +130,7 @@ def trial(model: torch.nn.Module) -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         for holder, items in holders:
-            holder.clear()
-            (holder.extend if isinstance(holder, list) else holder.update)(items)
+            _refill(holder, items)
         for tensor, saved in guard.saved[::-1]:
             tensor.data.copy_(saved)
         for tensor, data, saved in contents:
@@ -139,15 +139,25 @@ def trial(model: torch.nn.Module) -> Iterator[None]:
                 data.copy_(saved)
 
 
+def _refill(holder: Any, items: Any) -> None:
+    if isinstance(holder, np.ndarray):
+        np.copyto(holder, items)
+    else:
+        holder.clear()
+        (holder.extend if isinstance(holder, (list, deque)) else holder.update)(items)
+
+
 def _collect(thing: Any, holders: list[Any], tensors: list[torch.Tensor], seen: set[int], depth: int) -> None:
     if id(thing) in seen or depth > 4 or isinstance(thing, (type, types.ModuleType, types.FunctionType, str, int)):
         return
     seen.add(id(thing))
     if type(thing) in (torch.Tensor, torch.nn.Parameter):
         tensors += [thing] if thing.layout == torch.strided else []
+    elif type(thing) is np.ndarray:
+        holders += [(thing, thing.copy())] if thing.flags.writeable else []
     elif isinstance(thing, torch.nn.Module):
         _collect(vars(thing), holders, tensors, seen, 0)
-    elif type(thing).__module__ in ("builtins", "collections") and isinstance(thing, (dict, list, set, tuple)):
+    elif type(thing).__module__ in ("builtins", "collections") and isinstance(thing, (dict, list, set, deque, tuple)):
         holders += [] if isinstance(thing, tuple) else [(thing, thing.copy())]
         for item in list(thing.values() if isinstance(thing, dict) else thing):
             _collect(item, holders, tensors, seen, depth + 1)

@@ -60,7 +60,9 @@ def tensor_result(call: CallSite) -> Value:
 
 
 def is_in_place(operation: str) -> bool:
-    return operation.endswith("_") and not operation.endswith("__") and operation != "requires_grad_"
+    if operation.endswith("__"):
+        return operation.strip("_") in contracts.WRITING_OPERATORS
+    return operation.endswith("_") and operation != "requires_grad_"
 
 
 def external_result(call: CallSite) -> Value:

@@ -138,7 +138,9 @@ def test_blockers_are_fixed_wherever_they_are(route, define):
 
 def test_the_example_run_leaves_no_trace(define):
     model = define("""
+        import collections
         import random
+        import numpy as np
         import torch
         from torch import nn
 
@@ -146,9 +148,12 @@ def test_the_example_run_leaves_no_trace(define):
             def __init__(self):
                 super().__init__()
                 self.norm, self.seen = nn.BatchNorm1d(4), []
+                self.window, self.counts = collections.deque([0], maxlen=2), np.zeros(2)
 
             def forward(self, x):
                 self.seen.append(random.random())
+                self.window.appendleft(1)
+                self.counts[0] += 1
                 self.norm.weight.data.mul_(2)
                 self.last = x.add_(torch.rand(4))
                 return self.norm(x)
@@ -159,6 +164,7 @@ def test_the_example_run_leaves_no_trace(define):
         rewriter.rewrite(model, (example,))
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert model.seen == [] and not hasattr(model, "last")
+    assert list(model.window) == [0] and not model.counts.any()
     assert torch.equal(example, torch.ones(2, 4)) and torch.equal(torch.get_rng_state(), generator)
 
 

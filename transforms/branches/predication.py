@@ -119,9 +119,8 @@ class _Arm:
         if isinstance(statement, (ast.FunctionDef, ast.Raise)):
             return
         effects = subject.effects([statement])
-        in_place = [
-            node for node in effects.mutated if not isinstance(node, ast.Attribute) or subject.value(node).only(ARRAYS)
-        ]
+        undone = [store.node for store in attribute_writes(subject, effects)]
+        in_place = [node for node in effects.mutated if node not in undone]
         opens_up = needs_predication(subject, [statement], effects)
         if _calls_must_be_skipped(subject, effects) and not blocks_of(statement):
             replacing[statement] = self._writing_segment(statement, effects)

@@ -46,6 +46,7 @@ LINEAR = "self.dense = nn.Linear(4, 4)"
     refuses=[
         Example("if x.sum() > 0:\n    return x.mean(dim=1)\nelse:\n    return x"),
         Example("y = x * 2\nz = y\nif x.sum() > 0:\n    y = y + 1\ny += 1\nreturn y + z"),
+        Example("if x.sum() > 0:\n    self.scales['x'] = 2\nreturn x * self.scales['x']", "self.scales = {'x': 1}"),
     ],
 )
 def tensor_branch(subject: Subject) -> Outcomes:

@@ -1,0 +1,58 @@
+"""A branch whose write cannot be undone must be refused: traced, it would happen on every call."""
+
+import pytest
+import torch
+from support.replay import assert_same
+
+import rewriter
+from rewriter.engine.rule import Example
+
+INIT = """
+self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+self.register_buffer("total", torch.zeros(4))
+self.table, self.factor = {"bias": torch.ones(4)}, 1.0
+"""
+RESULT = "return self.layers[0](y) * self.factor + self.total + self.table['bias'] + float(host[0])"
+CALLS = [(torch.full((3, 4), value),) for value in (-1.0, 2.0, -3.0, 4.0)]
+
+
+def models(define, write):
+    forward = f"y, host = x.clone(), np.ones(1)\nif x.sum() > 0:\n    {write}\n{RESULT}"
+    module = define(Example(forward, INIT, "import heapq\nimport operator").source())
+    built = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        built.append(module.Model().eval())
+    return built
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "self.table['bias'] = self.table['bias'] + 1",
+        "self._buffers['total'] = self.total + 1",
+        "bias = self.table['bias']; bias.add_(1)",
+        "total = self.get_buffer('total'); total += 1",
+        "for tensor in self.buffers(): tensor.add_(1)",
+        "[tensor.add_(1) for tensor in self.buffers()]",
+        "for weight in self.layers.parameters(): weight.data.mul_(0.5)",
+        "for layer in self.layers: layer.bias.data.add_(1)",
+        "self.layers[0].load_state_dict(self.layers[1].state_dict())",
+        "self.layers.train()",
+        "object.__setattr__(self, 'factor', 2.0)",
+        "host[0] = 2",
+        "np.add(host, 2, out=host)",
+        "heapq.heappush([], 1)",
+    ],
+)
+def test_the_branch_is_refused_and_runs_as_before(define, write):
+    original, rewritten = models(define, write)
+    with pytest.warns(rewriter.RewriteWarning, match="depends on tensor values"):
+        rewriter.rewrite(rewritten)
+    assert_same(original, rewritten, CALLS, ("eager",))
+
+
+@pytest.mark.parametrize("write", ["y.__setitem__(0, 1.0)", "y.__iadd__(1)", "operator.imul(y, 2)"])
+def test_an_operator_that_is_called_by_name_writes_only_where_it_is_taken(define, write):
+    original, rewritten = models(define, write)
+    assert_same(original, rewriter.rewrite(rewritten), CALLS, ("eager", "compile", "export"))

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.state import modules_of
+from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+
+_GROWS = ("append", "appendleft", "extend", "insert")
+
+
+@rule(
+    Stage.REPORT,
+    ("export", "onnx", "jax"),
+    refuses=[
+        Example("self.counts['calls'] += 1\nreturn x * self.counts['calls']", "self.counts = {'calls': 0}"),
+        Example("self.sums[0] = self.sums[0] + x.sum()\nreturn x + self.sums[0]", "self.sums = [0.0]"),
+        Example("self.past.append(x.detach())\nreturn sum(self.past)", "self.past = []"),
+    ],
+    leaves=[
+        Example("self.seen.append(x.detach())\nreturn x", "self.seen = []"),
+        Example("self.parts.clear()\nself.parts.append(x)\nreturn sum(self.parts)", "self.parts = []"),
+        Example("self.total[0] += 1\nreturn x + self.total", 'self.register_buffer("total", torch.zeros(4))'),
+    ],
+)
+def nested_state(subject: Subject) -> Outcomes:
+    """Reports a list or a dictionary of the module that builds up from call to call, and that the call reads.
+
+    An exported program would silently start from the same contents each time.
+    """
+    statements = subject.find(ast.AugAssign, ast.Assign, ast.Expr)
+    writes = [(node, held) for node in statements if (held := _built_up(node)) is not None]
+    inside = {inner for node, _ in writes for inner in ast.walk(node)}
+    for node, held in writes:
+        value, path = subject.value(held), ast.unparse(held)
+        if not modules_of(subject.facts, held.value) or not value.may_be(Kind.CONTAINER) or value.may_be(ARRAYS):
+            continue
+        uses = [use for use in subject.find(ast.Attribute) if use not in inside and ast.unparse(use) == path]
+        if uses and not any(_starts_afresh(subject, use) for use in uses):
+            yield Refusal(node, f"`{path}` builds up from call to call, which export drops.", "Keep it in buffers.")
+
+
+def _built_up(statement: ast.stmt) -> ast.Attribute | None:
+    match statement:
+        case ast.AugAssign(target=ast.Subscript(value=ast.Attribute() as held)):
+            return held
+        case ast.Assign(targets=[ast.Subscript(value=ast.Attribute() as held) as item], value=value):
+            return held if ast.unparse(item) in map(ast.unparse, ast.walk(value)) else None
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Attribute() as held, attr=method))):
+            return held if method in _GROWS else None
+    return None
+
+
+def _starts_afresh(subject: Subject, use: ast.Attribute) -> bool:
+    parent = subject.parent(use)
+    is_set = isinstance(use.ctx, ast.Store) or isinstance(getattr(parent, "ctx", None), ast.Store)
+    return is_set or getattr(parent, "attr", "") == "clear"
