@@ -232,6 +232,8 @@ class _Collector:
         modules = [r for r in references if isinstance(r, Instance) or (isinstance(r, External) and r.built)]
         if modules:
             found.risky = found.reads_weights = True
+            given = [node for node in site.node.args[:1] if isinstance(node, ast.Name)]
+            found.mutated += given if self._work_in_place(modules) else []
             if isinstance(site.node.func, ast.Attribute) and self._track_statistics(modules):
                 changed = {(ast.unparse(site.node.func), name) for name in contracts.RUNNING_STATISTICS}
                 found.called_stores[site.node], found.called_changes[site.node] = changed, changed
@@ -276,6 +278,12 @@ class _Collector:
             return False
         return all(own.training and own.track_running_stats for cls in classes for own in built[cls])
 
+    def _work_in_place(self, modules: list[Any]) -> bool:
+        """Whether one of them may be an activation with `inplace=True`."""
+        built = getattr(self.program.world, "modules", {})
+        instances = [own for module in modules for own in built.get(getattr(module, "cls", None), ())]
+        return any(getattr(own, "inplace", False) is True for own in instances)
+
     def _may_drop(self, modules: list[Any]) -> bool:
         built = getattr(self.program.world, "modules", {})
         if all(getattr(module, "cls", None) in built for module in modules):
@@ -301,6 +309,8 @@ class _Collector:
             found.obstacles += [f"calls `{unit.source.qualname}`, which {reason}" for reason in inner.obstacles[:1]]
             if isinstance(node, ast.Call) and unit.facts is not None:
                 self._translate(node, function, unit, unit.facts, inner)
+            elif any(store.accumulates or store.value.is_fed() for store in inner.stores):
+                found.obstacles.append(f"reads `{unit.source.qualname}`, a property that writes attributes")
         return bool(called)
 
     def _translate(self, node: ast.Call, function: Function, unit: Unit, facts: Facts, inner: Effects) -> None:

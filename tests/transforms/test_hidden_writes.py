@@ -56,3 +56,16 @@ def test_the_branch_is_refused_and_runs_as_before(define, write):
 def test_an_operator_that_is_called_by_name_writes_only_where_it_is_taken(define, write):
     original, rewritten = models(define, write)
     assert_same(original, rewriter.rewrite(rewritten), CALLS, ("eager", "compile", "export"))
+
+
+def test_an_activation_that_works_in_place_writes_only_where_it_is_taken(define):
+    forward = "y = x - 3\nif x.sum() > 0:\n    x = self.activation(y)\nreturn x + y"
+    model = define(Example(forward, "self.activation = nn.ReLU(inplace=True)").source()).Model
+    assert_same(model(), rewriter.rewrite(model()), CALLS, ("eager", "compile", "export"))
+
+
+def test_a_branch_that_reads_a_counting_property_is_refused(define):
+    source = Example("if x.sum() > 0:\n    x = x * self.ticket\nreturn x", "self.count = 0").source()
+    source += "\n    @property\n    def ticket(self):\n        self.count += 1\n        return self.count\n"
+    with pytest.warns(rewriter.RewriteWarning, match="a property that writes"):
+        rewriter.rewrite(define(source).Model())
