@@ -184,6 +184,9 @@ class _Collector:
         is_read = node in facts.callees or any(isinstance(r, Nested) for r in facts.value(site.node.func).references)
         if is_read or any(store is node for store, _ in facts.stores) or site.operation in contracts.IDLE_METHODS:
             return False
+        owners = site.receiver.references if site.receiver else frozenset()
+        if owners and not site.name and not any(isinstance(owner, (Instance, External)) for owner in owners):
+            return False  # A configuration's methods put its own fields in order, whatever the inputs.
         alone = _Collector(self.program, facts, self.is_whole)
         alone._call(site)
         is_left_to_tracer = alone.found.risky and (not site.name or site.name in contracts.CHECKS)
