@@ -7,10 +7,16 @@ from collections.abc import Iterable, Iterator
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import Facts
-from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.analysis.liveness import in_scope
+from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind
+
+_Callers = tuple[Unit, ...]
 
 
-def lenders(facts: Facts, nodes: Iterable[ast.AST], changed: Iterable[ast.expr]) -> Iterator[ast.expr]:
+def lenders(
+    program: Program, facts: Facts, nodes: Iterable[ast.AST], changed: Iterable[ast.expr], inside: _Callers = ()
+) -> Iterator[ast.expr]:
     """The subscripts, calls and sequences among `nodes` that may have handed out what `changed` writes to."""
     names: set[str] = set()
     tokens: set[object] = set()
@@ -25,7 +31,7 @@ def lenders(facts: Facts, nodes: Iterable[ast.AST], changed: Iterable[ast.expr])
         bound = (name for target in targets for name in ast.walk(target) if isinstance(name, ast.Name))
         if source is None or not any(name in tokens or name.id in names for name in bound):
             continue
-        if isinstance(node, (ast.For, ast.comprehension)) or _takes_out(facts, source):
+        if isinstance(node, (ast.For, ast.comprehension)) or _takes_out(program, facts, source, inside):
             yield source
 
 
@@ -59,11 +65,29 @@ def _root(node: ast.AST) -> str:
     return getattr(node, "id", "")
 
 
-def _takes_out(facts: Facts, source: ast.expr) -> bool:
+def _takes_out(program: Program, facts: Facts, source: ast.expr, inside: _Callers) -> bool:
     if isinstance(source, ast.Subscript):
-        return not facts.value(source.value).only(ARRAYS) or _takes_out(facts, source.value)
+        return not facts.value(source.value).only(ARRAYS) or _takes_out(program, facts, source.value, inside)
     if (site := facts.calls.get(source)) is None:  # type: ignore[call-overload]
         return False
     if site.operation in contracts.VIEWS and isinstance(site.node.func, ast.Attribute) and not site.name:
-        return _takes_out(facts, site.node.func.value)
+        return _takes_out(program, facts, site.node.func.value, inside)
+    if layers := [layer for callee in facts.callees.get(source, ()) for layer in callee.function.layers]:
+        return any(_may_lend(program, program.unit_of(layer.source), inside) for layer in layers)
     return not site.name.startswith("torch.") and not (site.receiver and site.receiver.only(ARRAYS))
+
+
+def _may_lend(program: Program, unit: Unit | None, inside: _Callers) -> bool:
+    """Whether a function may return a tensor that it did not make."""
+    if unit is None or (facts := unit.facts) is None or unit in inside:
+        return True
+    inside, nodes = (*inside, unit), list(in_scope(unit.source.node.body))
+    results = [node.value for node in nodes if isinstance(node, (ast.Return, ast.Yield)) and node.value]
+    parts = [part for result in results for part in (result.elts if isinstance(result, ast.Tuple) else [result])]
+    parts = [part for part in parts if facts.value(part).holds(ARRAYS | UNSURE)]
+    return any(
+        facts.value(part).may_be(Kind.CONTAINER | UNSURE)
+        or any(isinstance(token, str) for token in facts.value(part).storage)
+        or _takes_out(program, facts, part, inside)
+        for part in parts
+    ) or any(lenders(program, facts, nodes, parts, inside))

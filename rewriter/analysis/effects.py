@@ -86,7 +86,7 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whol
                 r.node for r in facts.value(node).references if isinstance(r, Nested) and r.node in facts.excluded
             ]
     collector.found.stores = [store for (node, _), store in facts.stores.items() if node in seen]
-    sources = list(lenders(facts, seen, collector.found.mutated))
+    sources = list(lenders(program, facts, seen, collector.found.mutated))
     collector.found.risky |= bool(sources)
     kept = sorted(ast.unparse(source) for source in sources if is_kept_by_module(facts, source))
     collector.found.obstacles += [f"changes tensors in place that it takes from `{source}`" for source in kept]

@@ -69,3 +69,37 @@ def test_a_branch_that_reads_a_counting_property_is_refused(define):
     source += "\n    @property\n    def ticket(self):\n        self.count += 1\n        return self.count\n"
     with pytest.warns(rewriter.RewriteWarning, match="a property that writes"):
         rewriter.rewrite(define(source).Model())
+
+
+def lazily_filled(define, before, value):
+    lines = [before, "if not hasattr(self, 'cache'):", f"    self.cache = {value}", "self.last = x + self.cache"]
+    forward = "self.last = x\nif x.sum() > 0:\n" + "".join(f"    {line}\n" for line in lines) + "return self.last"
+    return define(Example(forward).source()).Model
+
+
+def test_a_cache_that_a_branch_fills_never_holds_a_placeholder(define):
+    model = lazily_filled(define, "pass", "torch.arange(4.0) @ torch.full((4, 4), 2.0)")
+    assert_same(model(), rewriter.rewrite(model(), strict=True), CALLS, ("eager", "compile", "onegraph", "export"))
+
+
+@pytest.mark.parametrize(
+    ("before", "value"),
+    [
+        ("table = torch.arange(4.0) @ torch.full((4, 4), 2.0)", "table + 1"),
+        ("table = torch.zeros(4); table[1] = 3", "table"),
+    ],
+)
+def test_a_cache_that_needs_the_guarded_part_of_a_branch_is_refused(define, before, value):
+    model = lazily_filled(define, before, value)
+    with pytest.warns(rewriter.RewriteWarning, match="fills `cache`"):
+        rewritten = rewriter.rewrite(model())
+    assert_same(model(), rewritten, CALLS, ("eager",))
+
+
+@pytest.mark.parametrize(
+    ("result", "is_guarded"), [("torch.ones(4)", False), ("table['bias']", True), ("[table['bias']][0]", True)]
+)
+def test_a_helper_lends_only_what_it_did_not_make(result, is_guarded):
+    forward = "if x.sum() > 0:\n    y, step = helper(x, self.table)\n    y += step\n    x = x + y\nreturn x"
+    source = Example(forward, INIT, f"def helper(x, table):\n    y = {result}\n    return y, 1").source()
+    assert ("rt.where" not in rewriter.rewrite_source(source).text) is is_guarded

@@ -75,6 +75,10 @@ def predicated(subject: Subject, node: ast.If, results: Sequence[str]) -> list[C
 class _Arm:
     def __init__(self, subject: Subject, taken: str, preamble: list[Change]) -> None:
         self.subject, self.taken, self.preamble = subject, taken, preamble
+        self.undone: set[tuple[str, str]] = set()
+        """The owner and the name of each attribute that is put back where the arm is not taken."""
+        self.placeholders: set[str] = set()
+        """The variables that have their real values only where it is taken."""
 
     def lowered(self, body: list[ast.stmt], shared: Sequence[str]) -> list[Any]:
         """`shared` are the variables that it sets and that code after it reads."""
@@ -98,10 +102,12 @@ class _Arm:
                 name = _name_expression(store)
                 key = ast.unparse(name) if isinstance(name, ast.AST) else store.name
                 found.setdefault(ast.unparse(store.owner), {})[key] = name
+                self.undone.add((ast.unparse(store.owner), store.name))
         for owner, name in sorted(set().union(*effects.called_stores.values())):
             if owner == "?" or "*" in name or not all(part.isidentifier() for part in owner.split(".")):
                 raise Unlowerable("calls code that writes attributes which cannot be named here")
             found.setdefault(owner, {})[name] = literal(name)
+            self.undone.add((owner, name))
         for owner, names in found.items():
             uses = read_names([ast.parse(owner), *(name for name in names.values() if isinstance(name, ast.AST))])
             if set(uses) & set(assigned_names(body)):
@@ -115,12 +121,27 @@ class _Arm:
         return Moved(body, replacing)
 
     def _statement(self, statement: ast.stmt, replacing: dict[Any, Any]) -> None:
-        subject = self.subject
         if isinstance(statement, (ast.FunctionDef, ast.Raise)):
             return
-        effects = subject.effects([statement])
-        undone = [store.node for store in attribute_writes(subject, effects)]
-        in_place = [node for node in effects.mutated if node not in undone]
+        effects, guarded = self.subject.effects([statement]), len(replacing)
+        writes = attribute_writes(self.subject, effects)
+        in_place = [node for node in effects.mutated if node not in [store.node for store in writes]]
+        lasting = [store.name for store in writes if (ast.unparse(store.owner), store.name) not in self.undone]
+        reads_placeholder = not self.placeholders.isdisjoint(read_names([statement]))
+        if lasting and not blocks_of(statement):
+            # Such a write stays on every path, so it runs unguarded, and its value must be the real one.
+            if reads_placeholder or effects.draws or effects.called_stores or in_place:
+                reason = f"fills `{lasting[0]}` with a value that can be computed only where the branch is taken"
+                raise Unlowerable(reason, "Fill it in `__init__`.")
+            return
+        self._guard(statement, effects, in_place, replacing)
+        if reads_placeholder or len(replacing) > guarded:
+            self.placeholders |= {*assigned_names([statement]), *read_names(in_place)}
+
+    def _guard(
+        self, statement: ast.stmt, effects: Effects, in_place: list[ast.expr], replacing: dict[Any, Any]
+    ) -> None:
+        subject = self.subject
         opens_up = needs_predication(subject, [statement], effects)
         if _calls_must_be_skipped(subject, effects) and not blocks_of(statement):
             replacing[statement] = self._writing_segment(statement, effects)
