@@ -257,6 +257,7 @@ class Evaluator:
             return staged
         found = [self.program.world.item(target, key) for target in container.references]
         values = [*container.parts(), *(value for value in found if value is not None)]
+        values += [value for name, value in container.named if key is not None and name in key.names()]
         if kind := container.kind & (DATA | UNSURE):
             values.append(Value(kind, fed=container.fed, storage=container.storage))
         if not values and container.may_be(NUMBERS):

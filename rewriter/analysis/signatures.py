@@ -5,7 +5,18 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.values import STATIC, UNKNOWN, Value, constant, container_of, join
+from rewriter.analysis.values import (
+    NOTHING,
+    STATIC,
+    UNKNOWN,
+    Kind,
+    Value,
+    constant,
+    container_of,
+    join,
+    joined_by_name,
+    without_storage,
+)
 
 
 def parameters_of(arguments: ast.arguments) -> list[ast.arg]:
@@ -40,7 +51,7 @@ def bind_arguments(arguments: ast.arguments, site: CallSite | None, receiver: Va
     if receiver is not None:
         args.insert(0, receiver)
     bound = dict(zip([p.arg for p in (*arguments.posonlyargs, *arguments.args)], args, strict=False))
-    defaults = defaults_of(arguments)
+    defaults, spread = defaults_of(arguments), dict(site.keywords.get("**", NOTHING).named if site else ())
     for name in (parameter.arg for parameter in parameters_of(arguments) if parameter.arg not in bound):
         if site is not None and name in site.keywords:
             bound[name] = site.keywords[name]
@@ -49,9 +60,20 @@ def bind_arguments(arguments: ast.arguments, site: CallSite | None, receiver: Va
         value = (
             UNKNOWN if default is None else constant(default.value) if isinstance(default, ast.Constant) else STATIC
         )
-        bound[name] = join(value, UNKNOWN) if site is None or site.open_ended else value
+        bound[name] = (
+            join(value, join(UNKNOWN, spread.get(name, NOTHING))) if site is None or site.open_ended else value
+        )
     rest = [parameter.arg for parameter in (arguments.vararg, arguments.kwarg) if parameter]
-    return bound | dict.fromkeys(rest, container_of(UNKNOWN.but(fed=True)))
+    left = [
+        (name, value)
+        for name, value in (*spread.items(), *(site.keywords.items() if site else ()))
+        if name not in bound
+    ]
+    bound |= dict.fromkeys(rest, container_of(UNKNOWN.but(fed=True)))
+    if arguments.kwarg:
+        staged = [(name, without_storage(value)) for name, value in left if value.holds(Kind.HOST | Kind.RAGGED)]
+        bound[arguments.kwarg.arg] = bound[arguments.kwarg.arg].but(named=joined_by_name(staged))
+    return bound
 
 
 def name_patterns(node: ast.expr, value: Value) -> list[str]:

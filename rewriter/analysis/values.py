@@ -102,6 +102,8 @@ class Value(NamedTuple):
     marks: Mark = NO_MARK
     head: tuple[Value, ...] = ()
     """The first items of a tuple of unknown length. `element` covers these too."""
+    named: tuple[tuple[str, Value], ...] = ()
+    """For `**kwargs`, the entries that hold a number or a shape which tensor values decide. Sorted by name."""
 
     def may_be(self, kind: Kind) -> bool:
         return self.kind._value_ & kind._value_ != 0
@@ -206,7 +208,15 @@ def join(a: Value, b: Value) -> Value:
         a.optional | b.optional,
         a.marks | b.marks if b.marks else a.marks,
         head,
+        joined_by_name([*a.named, *b.named]) if b.named else a.named,
     )
+
+
+def joined_by_name(entries: Iterable[tuple[str, Value]]) -> tuple[tuple[str, Value], ...]:
+    found: dict[str, Value] = {}
+    for name, value in entries:
+        found[name] = join(found.get(name, NOTHING), value)
+    return tuple((name, found[name]) for name in sorted(found))
 
 
 def _either_under(a: Value, b: Value, first: frozenset[str], second: frozenset[str], truth: bool) -> frozenset[str]:

@@ -188,8 +188,7 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         layout = take_apart(arm(*inside()), tensors, operands)
         shapes = [_placeholder_shape(tensor, operands) for tensor in tensors]
         tensors = [_respelled(tensor, shape, operands) for tensor, shape in zip(tensors, shapes, strict=True)]
-        # torch.cond cannot merge strides that hold a size which differs between its sides, so that axis leaves first.
-        axes = tuple([shape.index(None) if None in shape else 0 for shape in shapes])
+        axes = tuple([_leading_axis(tensor, shape) for tensor, shape in zip(tensors, shapes, strict=True)])
         tensors = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in zip(tensors, axes, strict=True)]
         places = tuple([(tensor.device, _placeholder_shape(tensor, operands)) for tensor in tensors])
         dtypes = tuple([tensor.dtype for tensor in tensors])
@@ -205,6 +204,12 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         return {ticket: _leaving(tensors, taken)}
 
     return _arrived(_torch_cond(taken, run, fill_in), operands)
+
+
+def _leading_axis(tensor: torch.Tensor, shape: tuple[Any, ...]) -> int:
+    """torch.cond cannot merge strides that hold a size which tensor values decide, so that axis leaves first."""
+    decided = [axis for axis in range(tensor.dim()) if is_decided_size(tensor, axis)]
+    return shape.index(None) if None in shape else decided[0] if decided else 0
 
 
 def _respelled(tensor: torch.Tensor, shape: tuple[Any, ...], operands: Sequence[Any]) -> torch.Tensor:
