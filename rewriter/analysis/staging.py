@@ -353,7 +353,8 @@ def _builtin(operation: str, site: CallSite, value: Value, facts: Facts) -> Valu
         return marked(value, Mark.TEXT) if first.may_be(DATA) else value
     if operation == "range":
         is_size = all(Mark.SIZE in bound.marks or not bound.may_be(DATA) for bound in site.args)
-        return marked(value, Mark.UNEVEN | (Mark.SIZE if is_size else NO_MARK)) if value.holds(DATA) else value
+        kind = Mark.SIZE if is_size else NO_MARK if _heads_a_loop(site.node, facts) else Mark.LONG
+        return marked(value, Mark.UNEVEN | kind) if value.holds(DATA) else value
     if operation == "set" and first.holds(DATA):
         return marked(value, Mark.UNEVEN)
     if operation in ("max", "min", "sorted") and is_ranked_by_values(site, facts):
@@ -363,6 +364,11 @@ def _builtin(operation: str, site: CallSite, value: Value, facts: Facts) -> Valu
     if operation in ("enumerate", "zip"):
         return marked(_chosen(value), uneven) if uneven else value
     return marked(value, uneven) if operation in ("list", "tuple", "reversed", "sorted") else value
+
+
+def _heads_a_loop(node: ast.Call, facts: Facts) -> bool:
+    """Such a `range` has rules of its own, which look for a bound in the loop's body."""
+    return any(getattr(loop, "iter", None) is node for loop in ast.walk(facts.function))
 
 
 def is_ranked_by_values(site: CallSite, facts: Facts) -> bool:

@@ -17,7 +17,7 @@ from rewriter.runtime.staging.known import Known
 from rewriter.runtime.staging.lists import RaggedList, entries_of, is_ragged_sequence
 from rewriter.runtime.staging.padded import Padded
 from rewriter.runtime.staging.stream_loops import for_each
-from rewriter.runtime.staging.streams import Records, Stream, as_stream, counted
+from rewriter.runtime.staging.streams import Records, Rows, Stream, as_stream, counted, real_size
 from rewriter.runtime.tracers import is_tracing
 
 _MAX_TURNS = 128
@@ -173,6 +173,10 @@ def steps(*bounds: Any, within: Any = None) -> Any:
         require((stop.tensor <= limit) | (stop.tensor <= scalar_tensor(start, device)), "index out of range")
     if not isinstance(step, Number) and distance(start, stop) is not None:
         return [start + offset for offset in range(0, distance(start, stop), step)]
+    if limit is None and not isinstance(step, Number) and step > 0 and captures_real_sizes():
+        first = scalar_tensor(start, device)
+        count = ((scalar_tensor(stop, device) - first + (step - 1)) // step).clamp(min=0)
+        return Rows(torch.arange(real_size(count), device=device) * step + first, True)
     if limit is None or isinstance(step, Number) or step < 0 or isinstance(start, Number) and step != 1:
         return range(*[bound.real() if isinstance(bound, Number) else bound for bound in bounds])
     first, last = scalar_tensor(start, device), scalar_tensor(stop, device)

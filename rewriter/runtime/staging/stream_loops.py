@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rewriter.runtime.branches import on_copies, written_back
+from rewriter.runtime.branches import on_copies, when, written_back
 from rewriter.runtime.control import Arm, run_if, run_while
 from rewriter.runtime.loops import carried_like, in_graph_form
 from rewriter.runtime.number import PYTHON_NUMBERS, Number, scalar_tensor
@@ -22,6 +22,7 @@ from rewriter.runtime.staging.compaction import true_places
 from rewriter.runtime.staging.dispatch import realize, require
 from rewriter.runtime.staging.formula_streams import Formulas
 from rewriter.runtime.staging.formulas import Formula, term_of
+from rewriter.runtime.staging.joining import Entry
 from rewriter.runtime.staging.lists import RaggedList, entries_of
 from rewriter.runtime.staging.padded import Padded, data_of, is_tensor_like, padded, ragged_axes, same_count
 from rewriter.runtime.staging.streams import (
@@ -59,9 +60,34 @@ def for_each(
     carried = tuple(carried)
     if isinstance(items, Stream):
         return (_PaddedLoop if under_jax() else _GraphLoop)(items, turn, carried, grows, mutates, draws).results()
+    if isinstance(items, RaggedList):
+        for entry in items.slots():
+            carried = _guarded_turn(entry, turn, carried, grows, mutates, draws)
+        return carried
     for item in items:
         carried = turn(item, *carried)
     return carried
+
+
+def _guarded_turn(
+    entry: Entry, turn: Arm, carried: Sequence[Any], grows: Sequence[int], mutates: Sequence[int], draws: bool
+) -> tuple[Any, ...]:
+    """One turn of a loop that has a bound after all, for an item that may be absent."""
+
+    def arm(*values: Any) -> Any:
+        return turn(entry.value, *[[] if place in grows else value for place, value in enumerate(values)])
+
+    given = [None if place in grows else value for place, value in enumerate(carried)]
+    stepped, results = when(entry.present, arm, given, mutates=mutates, draws=draws), []
+    for place, (new, old) in enumerate(zip(stepped, carried, strict=True)):
+        if place in grows:
+            device = entry.present.device
+            added = [Entry(entry.present & item.present, item.value) for item in entries_of(new, device)]
+            results.append(extended(old, RaggedList(added)) if added else old)
+        else:
+            is_written_back = place in mutates and not isinstance(old, (Number, *PYTHON_NUMBERS))
+            results.append(old if is_written_back else select(entry.present, new, old))
+    return tuple(results)
 
 
 def runs(items: Any, key: Callable[[Any], Any] | None = None) -> Any:

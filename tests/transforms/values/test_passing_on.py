@@ -46,3 +46,27 @@ if x.sum() > 0:
 return self.last.sum(1)"""
     model = define(Example(forward).source()).Model
     assert_same(model(), rewriter.rewrite(model(), strict=True), CALLS, ("eager", "compile"))
+
+
+OVER_RANGES = """
+pieces, total, turns, tally = [x[0]], x, 0, torch.zeros(4)
+for first, second in zip(firsts, seconds):
+    pieces.append(x[first % 3] * second)
+    total, turns = total * 0.5 + first, turns + 1
+    tally.add_(second)
+return torch.cat(pieces).sum() + total * turns + tally"""
+
+
+@pytest.mark.parametrize(
+    ("ranges", "tracers"),
+    [
+        ("n = (x.sum() * 3).long()\nfirsts, seconds = range(0, n, 2), range(1, n, 2)", ["compile", "export"]),
+        ("n = len(x[0][x[0] > 0])\nfirsts, seconds = range(int(x[1, 1] > 0), n), range(n)", ["onegraph", "export"]),
+    ],
+    ids=["unbounded", "bounded"],
+)
+def test_a_range_that_is_kept_in_a_variable(define, ranges, tracers):
+    model = define(Example(ranges + OVER_RANGES).source()).Model
+    rewritten = rewriter.rewrite(model(), strict=True)
+    assert "rt.for_each" in str(rewriter.report(rewritten))
+    assert_same(model(), rewritten, CALLS, ["eager", *tracers])
