@@ -17,6 +17,7 @@ from rewriter.runtime.staging.dispatch import (
     map_stand_ins,
     perform,
     perform_method,
+    realize,
     require,
     stand_ins_in,
 )
@@ -58,14 +59,19 @@ class Boundless(Deferred):
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(name)
         if name.endswith("_") or name in ("T", "mT", "data"):
-            raise Untraceable(f"`{name}` is used on a tensor whose size has no known bound")
+            return getattr(self.changeable(f"`{name}` is used on a tensor whose size has no known bound"), name)
         return lambda *args, **kwargs: perform_method(name, self, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
         return perform("getitem", lambda own, key: own[key], (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise Untraceable("a tensor whose size has no known bound is changed in place")
+        tensor = self.changeable("a tensor whose size has no known bound is changed in place")
+        tensor[realize(key)] = realize(value)
+
+    def changeable(self, refusal: str) -> Any:
+        """The real tensor, for a use that may change it."""
+        raise Untraceable(refusal)
 
     def __len__(self) -> int:
         return len(self.plain())
@@ -75,12 +81,19 @@ class Boundless(Deferred):
 
 
 class Unsized(Boundless):
-    """`build(capacity)` gives the first `capacity` places as a `Padded`, and `original()` the real tensor."""
+    """`build(capacity)` gives the first `capacity` places as a `Padded`, and `original()` the real tensor.
 
-    def __init__(self, build: Callable[[Any], Padded], original: Callable[[], Any], cost: int = 1) -> None:
+    Plain torch.compile can go on with the real tensor after a graph break. From then on it alone holds the values.
+    `sources` are the `Unsized` that this one is computed from, with which it may share memory.
+    """
+
+    def __init__(self, build: Callable[[Any], Padded], original: Callable[[], Any], sources: Any = ()) -> None:
         self.build = build
         self.original = original
-        self.cost = cost
+        self.sources = tuple(sources)
+        self.cost: int = 1 + sum([source.cost for source in sources])
+        self.realized: Any = None
+        self.is_changed = False
         self.probe = build(_PROBE)
         self.axis = ragged_axes(self.probe)[0]
         self.count = Number(self.probe.counts[self.axis].tensor)
@@ -91,7 +104,25 @@ class Unsized(Boundless):
     def plain(self) -> Any:
         if under_jax():
             raise Untraceable("the size of a tensor depends on data, and has no known bound")
-        return self.original()
+        if self.realized is None:
+            self._require_current()
+            self.realized = self.original()
+        return self.realized
+
+    def _with_sources(self) -> list[Unsized]:
+        return [self, *[item for source in self.sources for item in source._with_sources()]]
+
+    def _require_current(self) -> None:
+        if any([item.is_changed for item in self._with_sources()]):
+            raise Untraceable("a tensor whose size has no known bound is used after its source was changed in place")
+
+    def changeable(self, refusal: str) -> Any:
+        if under_jax():
+            return super().changeable(refusal)
+        tensor = self.plain()
+        for item in self._with_sources():
+            item.is_changed = True
+        return tensor
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -102,6 +133,10 @@ class Unsized(Boundless):
         return self.build(capacity)
 
     def settle(self, operation: Operation) -> Any:
+        for item in stand_ins_in((operation.args, operation.kwargs), Unsized):
+            if item.realized is not None:
+                return DECLINED
+            item._require_current()
         if operation.name == "getitem" and operation.args[0] is self:
             key = operation.args[1] if isinstance(operation.args[1], tuple) else (operation.args[1],)
             cut = key[self.axis] if self.axis < len(key) and all([isinstance(p, slice) for p in key]) else None
@@ -145,8 +180,7 @@ class Unsized(Boundless):
 
     def _postponed(self, operation: Operation) -> Any:
         waiting = stand_ins_in(operation.args, Unsized)
-        cost = 1 + sum([item.cost for item in waiting])
-        if cost > _MAX_COST or holds_stand_in(operation.kwargs, Unsized):
+        if sum([item.cost for item in waiting]) >= _MAX_COST or holds_stand_in(operation.kwargs, Unsized):
             return DECLINED
         if any([item.count.tensor is not self.count.tensor for item in waiting]):
             return DECLINED
@@ -159,7 +193,7 @@ class Unsized(Boundless):
         frozen = Operation(
             operation.name, operation.function, tuple([frozen_copy(a) for a in operation.args]), operation.kwargs
         )
-        return Unsized(lambda size: _performed(frozen, lambda item: item.build(size)), frozen.run_for_real, cost)
+        return Unsized(lambda size: _performed(frozen, lambda item: item.build(size)), frozen.run_for_real, waiting)
 
 
 def _has_wide_index(key: Any) -> bool:
