@@ -136,6 +136,15 @@ CONTAINER_WRITES = words(
 WRITING_OPERATORS = words(
     "setitem delitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift iconcat"
 )
+# The position of the `inplace` parameter, in the functions of `torch.nn.functional` that have one.
+INPLACE_POSITIONS = {
+    **dict.fromkeys(words("relu relu6 selu hardsigmoid hardswish silu mish"), 1),
+    **dict.fromkeys(words("elu celu leaky_relu"), 2),
+    **dict.fromkeys(words("hardtanh threshold dropout dropout1d dropout2d dropout3d"), 3),
+    **dict.fromkeys(words("alpha_dropout feature_alpha_dropout"), 3),
+    "rrelu": 4,
+}
+MODULE_WRITES = words("train eval apply load_state_dict requires_grad_ zero_grad add_module register_parameter")
 MODULE_TENSORS = words("parameters buffers named_parameters named_buffers get_parameter get_buffer state_dict")
 # Worth nothing to a traced model, whether they run or not.
 IDLE_METHODS = words("flatten_parameters")

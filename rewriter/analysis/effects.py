@@ -11,7 +11,7 @@ from typing import Any
 from rewriter.analysis import contracts, staging
 from rewriter.analysis.borrowing import is_kept_by_module, lenders
 from rewriter.analysis.facts import CallSite, Facts, Store
-from rewriter.analysis.libraries import is_in_place
+from rewriter.analysis.libraries import is_given_inplace, is_in_place
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Config, External, Function, Instance, Nested
 from rewriter.analysis.signatures import argument_nodes, parameters_of
@@ -222,6 +222,7 @@ class _Collector:
             found.risky |= any(value.may_be(DATA) for value in site.args) and name.startswith(("math.", "numpy."))
             writes = name.startswith("operator.") and site.operation.strip("_") in contracts.WRITING_OPERATORS
             found.mutated += site.node.args[:1] if writes else []
+            found.risky |= site.operation in ("map", "filter")  # What they call is not followed.
         elif self._follow(site.node) or any(isinstance(target, (Nested, Config)) for target in references):
             pass
         elif name.startswith(contracts.STATIC_PREFIXES):
@@ -242,6 +243,8 @@ class _Collector:
                 found.called_stores[site.node], found.called_changes[site.node] = changed, changed
             found.draws = max(found.draws, Draws.IN_TRAINING if self._may_drop(modules) else Draws.NEVER)
             return
+        if operation in contracts.MODULE_WRITES and owner is not None and _may_be_module(self.facts, owner):
+            found.obstacles.append(f"calls `{ast.unparse(site.node.func)}`, whose effect cannot be undone")
         if kind := drawing_call(self.facts, site.node):
             flag = next((k.value for k in site.node.keywords if k.arg == "training"), None)
             flag = site.node.args[2] if len(site.node.args) > 2 else flag
@@ -249,7 +252,7 @@ class _Collector:
             found.draws = max(found.draws, Draws.IN_TRAINING if follows_mode else Draws.ALWAYS)
         found.mutated += [keyword.value for keyword in site.node.keywords if keyword.arg == "out"]
         if site.name:
-            in_place = is_in_place(operation) or "inplace" in site.keywords
+            in_place = is_in_place(operation) or is_given_inplace(site)
             found.mutated += site.node.args[:1] if in_place else []
         elif receiver is not None and owner is not None:
             is_container = not receiver.only(ARRAYS | Kind.NONE | Kind.UNBOUND)
@@ -353,3 +356,7 @@ def _is_module_attribute(facts: Facts, path: str) -> bool:
 
 def _is_module(facts: Facts, node: ast.AST) -> bool:
     return any(isinstance(target, Instance) and target.is_module for target in facts.value(node).references)
+
+
+def _may_be_module(facts: Facts, node: ast.AST) -> bool:
+    return _is_module(facts, node) or any(getattr(target, "built", False) for target in facts.value(node).references)

@@ -349,7 +349,8 @@ class Evaluator:
             value = self.evaluate(node.operand)
             if isinstance(node.op, ast.USub) and isinstance(getattr(node.operand, "value", None), (int, float)):
                 return constant(-node.operand.value)  # type: ignore[attr-defined]
-            return libraries.combined(value)
+            result = libraries.combined(value)
+            return result.but(storage=value.storage) if isinstance(node.op, ast.UAdd) else result  # `+x` is `x`.
         value = self.test(node.operand)
         known = value.known_truth()
         result = HOST if node.operand in self.facts.tests else STATIC if known is None else constant(not known)

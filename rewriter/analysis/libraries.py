@@ -49,7 +49,7 @@ def tensor_result(call: CallSite) -> Value:
         is_number = operation in ("numel", "nelement") or operation.startswith("sym_") or len(inputs) > 1
         return SHAPE if is_number else SIZES
     sources = inputs[1:] if operation in contracts.LIKES else inputs[:1] if operation in contracts.CASTS else inputs
-    shares = operation in contracts.VIEWS | contracts.PASS_THROUGH or is_in_place(operation)
+    shares = operation in contracts.VIEWS | contracts.PASS_THROUGH or is_in_place(operation) or is_given_inplace(call)
     result = Value(
         Kind.RAGGED if any(source.holds(Kind.RAGGED) for source in inputs[:1]) else Kind.TENSOR,
         fed=any(source.is_fed() for source in sources) or operation in contracts.SAMPLERS,
@@ -63,6 +63,12 @@ def is_in_place(operation: str) -> bool:
     if operation.endswith("__"):
         return operation.strip("_") in contracts.WRITING_OPERATORS
     return operation.endswith("_") and operation != "requires_grad_"
+
+
+def is_given_inplace(call: CallSite) -> bool:
+    """Whether a torch function is passed its `inplace` argument, by name or by position."""
+    position = contracts.INPLACE_POSITIONS.get(call.operation) if call.name.startswith("torch.") else None
+    return "inplace" in call.keywords or (position is not None and len(call.args) > position)
 
 
 def external_result(call: CallSite) -> Value:
@@ -83,8 +89,10 @@ def external_result(call: CallSite) -> Value:
         return built.but(kind=Kind.STATIC | Kind.CONTAINER, element=members if members.kind else UNKNOWN)
     if name.startswith(contracts.ARRAY_PACKAGES):
         return tensor_result(call)
-    if name in ("copy.copy", "copy.deepcopy", "typing.cast") and call.args:
-        return call.args[-1 if operation == "cast" else 0].but(storage=frozenset())
+    if name == "typing.cast" and call.args:
+        return call.args[-1]
+    if name in ("copy.copy", "copy.deepcopy") and call.args:
+        return call.args[0].but(storage=frozenset())
     if name.startswith(("math.", "numpy.", "operator.", "builtins.", "os.", *contracts.HOST_RANDOM)):
         if name.startswith("builtins.") and operation in _STATIC_BUILTINS:
             return STATIC

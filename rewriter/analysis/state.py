@@ -29,6 +29,19 @@ def modules_of(facts: Facts, owner: ast.AST) -> set[Instance]:
     return {target for target in facts.value(owner).references if isinstance(target, Instance) and target.is_module}
 
 
+def is_lasting(facts: Facts, node: ast.AST) -> bool:
+    """Whether `node` is reached from a module or a global variable, so that the next call finds it again."""
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+    if not isinstance(node, ast.Name):
+        return False
+    nodes = list(ast.walk(facts.function))
+    local = {n.arg for n in nodes if isinstance(n, ast.arg)}
+    local |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    local -= {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
+    return node.id not in local or bool(modules_of(facts, node))
+
+
 def absence_test(node: ast.AST) -> tuple[ast.expr, str, bool] | None:
     """For a test of whether an attribute is unset: the owner, the name, and the answer if it is unset."""
     match node:

@@ -18,7 +18,7 @@ CALLS = [(torch.full((3, 4), value),) for value in (-1.0, 2.0, -3.0, 4.0)]
 
 def models(define, write):
     forward = f"y, host = x.clone(), np.ones(1)\nif x.sum() > 0:\n    {write}\n{RESULT}"
-    module = define(Example(forward, INIT, "import heapq\nimport operator").source())
+    module = define(Example(forward, INIT, "import heapq\nimport operator\nimport typing").source())
     built = []
     for _ in range(2):
         torch.manual_seed(0)
@@ -39,7 +39,9 @@ def models(define, write):
         "for layer in self.layers: layer.bias.data.add_(1)",
         "self.layers[0].load_state_dict(self.layers[1].state_dict())",
         "self.layers.train()",
+        "_ = self.layers[0].train()",
         "object.__setattr__(self, 'factor', 2.0)",
+        "z = F.dropout(y, 1.0, True, True)",
         "host[0] = 2",
         "np.add(host, 2, out=host)",
         "heapq.heappush([], 1)",
@@ -56,6 +58,26 @@ def test_the_branch_is_refused_and_runs_as_before(define, write):
 def test_an_operator_that_is_called_by_name_writes_only_where_it_is_taken(define, write):
     original, rewritten = models(define, write)
     assert_same(original, rewriter.rewrite(rewritten), CALLS, ("eager", "compile", "export"))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "z = +y; z += 1",
+        "z = typing.cast(torch.Tensor, y); z += 1",
+        "y = y - 5; z = F.relu(y, True)",
+        "z = F.hardtanh(y, 0.0, 0.5, True)",
+    ],
+)
+def test_a_write_through_another_name_happens_only_where_it_is_taken(define, write):
+    original, rewritten = models(define, write)
+    assert_same(original, rewriter.rewrite(rewritten), CALLS, ("eager", "compile", "export"))
+
+
+def test_a_function_that_map_calls_is_not_run_needlessly():
+    forward = "y = x.clone()\nif x.sum() > 0:\n    x = list(map(grow, [y]))[0]\nreturn x + y"
+    source = Example(forward, outside="def grow(x):\n    return x.add_(1)").source()
+    assert "rt.where" not in rewriter.rewrite_source(source).text
 
 
 def test_an_activation_that_works_in_place_writes_only_where_it_is_taken(define):

@@ -13,6 +13,7 @@ from typing import Any
 from rewriter.analysis.aliases import Aliased, mutated_holders, storage_of
 from rewriter.analysis.effects import Draws, Effects, drawing_call
 from rewriter.analysis.facts import Store
+from rewriter.analysis.libraries import is_given_inplace
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, read_names
 from rewriter.analysis.state import changes_nothing
 from rewriter.analysis.values import ARRAYS, UNBOUND, UNSURE, Kind
@@ -252,7 +253,7 @@ def _is_plain_draw(subject: Subject, node: ast.Call) -> bool:
     return (
         not is_method
         and not site.open_ended
-        and "inplace" not in site.keywords
+        and not is_given_inplace(site)
         and site.operation not in ("gumbel_softmax", "rrelu")
     )
 
