@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.state import modules_of
+from rewriter.analysis.state import is_lasting
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -17,15 +17,17 @@ _GROWS = ("append", "appendleft", "extend", "insert")
         Example("self.counts['calls'] += 1\nreturn x * self.counts['calls']", "self.counts = {'calls': 0}"),
         Example("self.sums[0] = self.sums[0] + x.sum()\nreturn x + self.sums[0]", "self.sums = [0.0]"),
         Example("self.past.append(x.detach())\nreturn sum(self.past)", "self.past = []"),
+        Example("COUNTS['calls'] += 1\nreturn x * COUNTS['calls']", outside="COUNTS = {'calls': 0}"),
     ],
     leaves=[
         Example("self.seen.append(x.detach())\nreturn x", "self.seen = []"),
         Example("self.parts.clear()\nself.parts.append(x)\nreturn sum(self.parts)", "self.parts = []"),
+        Example("counts = {'calls': 0}\ncounts['calls'] += 1\nreturn x * counts['calls']"),
         Example("self.total[0] += 1\nreturn x + self.total", 'self.register_buffer("total", torch.zeros(4))'),
     ],
 )
 def nested_state(subject: Subject) -> Outcomes:
-    """Reports a list or a dictionary of the module that builds up from call to call, and that the call reads.
+    """Reports a list or a dictionary that builds up from call to call, and that the call reads.
 
     An exported program would silently start from the same contents each time.
     """
@@ -34,25 +36,25 @@ def nested_state(subject: Subject) -> Outcomes:
     inside = {inner for node, _ in writes for inner in ast.walk(node)}
     for node, held in writes:
         value, path = subject.value(held), ast.unparse(held)
-        if not modules_of(subject.facts, held.value) or not value.may_be(Kind.CONTAINER) or value.may_be(ARRAYS):
+        if not value.may_be(Kind.CONTAINER) or value.may_be(ARRAYS) or not is_lasting(subject.facts, held):
             continue
-        uses = [use for use in subject.find(ast.Attribute) if use not in inside and ast.unparse(use) == path]
+        uses = [use for use in subject.find(type(held)) if use not in inside and ast.unparse(use) == path]
         if uses and not any(_starts_afresh(subject, use) for use in uses):
             yield Refusal(node, f"`{path}` builds up from call to call, which export drops.", "Keep it in buffers.")
 
 
-def _built_up(statement: ast.stmt) -> ast.Attribute | None:
+def _built_up(statement: ast.stmt) -> ast.expr | None:
     match statement:
-        case ast.AugAssign(target=ast.Subscript(value=ast.Attribute() as held)):
+        case ast.AugAssign(target=ast.Subscript(value=held)):
             return held
-        case ast.Assign(targets=[ast.Subscript(value=ast.Attribute() as held) as item], value=value):
+        case ast.Assign(targets=[ast.Subscript(value=held) as item], value=value):
             return held if ast.unparse(item) in map(ast.unparse, ast.walk(value)) else None
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Attribute() as held, attr=method))):
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=held, attr=method))):
             return held if method in _GROWS else None
     return None
 
 
-def _starts_afresh(subject: Subject, use: ast.Attribute) -> bool:
+def _starts_afresh(subject: Subject, use: ast.expr) -> bool:
     parent = subject.parent(use)
-    is_set = isinstance(use.ctx, ast.Store) or isinstance(getattr(parent, "ctx", None), ast.Store)
+    is_set = any(isinstance(getattr(node, "ctx", None), ast.Store) for node in (use, parent))
     return is_set or getattr(parent, "attr", "") == "clear"

@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from rewriter.analysis.effects import callee_units
+from rewriter.analysis.facts import Facts
+from rewriter.analysis.program import Program
+from rewriter.analysis.state import is_lasting, modules_of
+from rewriter.analysis.values import ARRAYS
+from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+
+_METER = """
+class Meter:
+    total = 0.0
+
+    def add(self, x):
+        self.total = self.total + x.sum()
+        return self.total
+"""
+
+
+@rule(
+    Stage.REPORT,
+    ("export", "onnx", "jax"),
+    refuses=[
+        Example("return x + self.meter.add(x)", "self.meter = Meter()", _METER),
+        Example("global CALLS\nCALLS += 1\nreturn x * CALLS", outside="CALLS = 0"),
+    ],
+    leaves=[
+        Example("return x + Meter().add(x)", outside=_METER),
+        Example("global CALLS\nCALLS += 1\nreturn x + 1", outside="CALLS = 0"),
+    ],
+)
+def outside_state(subject: Subject) -> Outcomes:
+    """Reports state that one call leaves for the next in a global variable, or in an object that is no module.
+
+    An exported program would silently start from the same state each time.
+    """
+    program, facts = subject.program, subject.facts
+    found: list[tuple[ast.AST, str]] = [
+        (place, ast.unparse(place))
+        for place in _remembered(program, facts)
+        if is_lasting(facts, place) and not modules_of(facts, getattr(place, "value", place))
+    ]
+    for node in subject.find(ast.Call):
+        helper = getattr(node.func, "value", None)
+        for function, unit in callee_units(program, facts, node):
+            if unit.facts is None or getattr(function.receiver, "is_module", True) or not is_lasting(facts, node.func):
+                continue
+            owner = node.func if unit.source.node.name == "__call__" or helper is None else helper
+            own = [parameter.arg for parameter in unit.source.node.args.args[:1]]
+            found += [
+                (node, f"{ast.unparse(owner)}.{place.attr}")
+                for place in _remembered(program, unit.facts)
+                if isinstance(place, ast.Attribute) and ast.unparse(place.value) in own
+            ]
+    for at, path in found:
+        yield Refusal(at, f"`{path}` is kept for the next call, which export drops.", "Keep it in a buffer.")
+
+
+def _remembered(program: Program, facts: Facts) -> Iterator[ast.Name | ast.Attribute]:
+    """The attributes and global variables that a function reads, and then sets for its next call to read."""
+    outer = {name for node in facts.excluded if isinstance(node, ast.Global) for name in node.names}
+    if not facts.stores and not outer:
+        return
+    statements = [node for node in facts.excluded if isinstance(node, (ast.Assign, ast.AugAssign))]
+    written = set()
+    for statement in sorted(statements, key=lambda node: node.lineno):
+        for place in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+            if not isinstance(place, (ast.Name, ast.Attribute)) or (path := ast.unparse(place)) in written:
+                continue
+            written.add(path)
+            if (isinstance(place, ast.Attribute) or path in outer) and _carries(program, facts, statement, place):
+                yield place
+
+
+def _carries(program: Program, facts: Facts, write: ast.Assign | ast.AugAssign, place: ast.expr) -> bool:
+    value, inside = facts.value(write.value), set(ast.walk(write))
+    reads = [node for node in _reads(facts, place) if ast.unparse(node) == ast.unparse(place)]
+    counts = isinstance(write, ast.AugAssign) or isinstance(write.value, ast.BinOp) and inside.intersection(reads)
+    if isinstance(place, ast.Attribute) and facts.value(place.value).may_be(ARRAYS):
+        return False
+    if not counts and not (value.is_fed() and any(node.lineno <= write.lineno for node in reads)):
+        return False
+    others = [other for _, other in program.analysed() if other.function.name != facts.function.name]
+    return any(node not in inside for other in (facts, *others) for node in _reads(other, place))
+
+
+def _reads(facts: Facts, place: ast.expr) -> Iterator[ast.expr]:
+    """The reads of a variable of that name, or of an attribute of that name on any object."""
+    field = "id" if isinstance(place, ast.Name) else "attr"
+    for node in facts.excluded:
+        if getattr(node, field, None) == getattr(place, field) and isinstance(node.ctx, ast.Load):
+            yield node
