@@ -42,6 +42,8 @@ def test_state_outside_the_modules_is_named(define, forward, name):
     "forward",
     [
         "return Smoother()(x)",
+        "old = self.config.last\nself.config.last = x.mean()\n"
+        "try:\n    return x + self.config.last\nfinally:\n    self.config.last = old",
         "smooth = Smoother()\nreturn smooth(smooth(x))",
         "self.config.last = x.mean()\nreturn x + self.config.last",
         "self.config.steps = 0\nself.config.steps += 1\nreturn x * self.config.steps",

@@ -7,7 +7,7 @@ from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program
 from rewriter.analysis.state import is_lasting, modules_of
-from rewriter.analysis.values import ARRAYS
+from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
@@ -66,14 +66,20 @@ def _remembered(program: Program, facts: Facts) -> Iterator[ast.Name | ast.Attri
     if not facts.stores and not outer:
         return
     statements = [node for node in facts.excluded if isinstance(node, (ast.Assign, ast.AugAssign))]
-    written = set()
+    endings = [last for node in ast.walk(facts.function) if isinstance(node, ast.Try) for last in node.finalbody]
+    restores = [node for last in endings for node in ast.walk(last) if isinstance(node, (ast.Assign, ast.AugAssign))]
+    settled = {ast.unparse(place) for statement in restores for place in _targets(statement)}
     for statement in sorted(statements, key=lambda node: node.lineno):
-        for place in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
-            if not isinstance(place, (ast.Name, ast.Attribute)) or (path := ast.unparse(place)) in written:
+        for place in _targets(statement):
+            if not isinstance(place, (ast.Name, ast.Attribute)) or (path := ast.unparse(place)) in settled:
                 continue
-            written.add(path)
+            settled.add(path)  # What follows the first write finds this call's own value.
             if (isinstance(place, ast.Attribute) or path in outer) and _carries(program, facts, statement, place):
                 yield place
+
+
+def _targets(statement: ast.Assign | ast.AugAssign) -> list[ast.expr]:
+    return statement.targets if isinstance(statement, ast.Assign) else [statement.target]
 
 
 def _carries(program: Program, facts: Facts, write: ast.Assign | ast.AugAssign, place: ast.expr) -> bool:
@@ -82,7 +88,8 @@ def _carries(program: Program, facts: Facts, write: ast.Assign | ast.AugAssign, 
     counts = isinstance(write, ast.AugAssign) or isinstance(write.value, ast.BinOp) and inside.intersection(reads)
     if isinstance(place, ast.Attribute) and facts.value(place.value).may_be(ARRAYS):
         return False
-    if not counts and not (value.is_fed() and any(node.lineno <= write.lineno for node in reads)):
+    is_data = value.is_fed() and value.holds(DATA | Kind.INPUT)
+    if not counts and not (is_data and any(node.lineno <= write.lineno for node in reads)):
         return False
     others = [other for _, other in program.analysed() if other.function.name != facts.function.name]
     return any(node not in inside for other in (facts, *others) for node in _reads(other, place))
