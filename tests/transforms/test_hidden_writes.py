@@ -54,22 +54,19 @@ def test_the_branch_is_refused_and_runs_as_before(define, write):
     assert_same(original, rewritten, CALLS, ("eager",))
 
 
-@pytest.mark.parametrize("write", ["y.__setitem__(0, 1.0)", "y.__iadd__(1)", "operator.imul(y, 2)"])
-def test_an_operator_that_is_called_by_name_writes_only_where_it_is_taken(define, write):
-    original, rewritten = models(define, write)
-    assert_same(original, rewriter.rewrite(rewritten), CALLS, ("eager", "compile", "export"))
-
-
 @pytest.mark.parametrize(
     "write",
     [
+        "y.__setitem__(0, 1.0)",
+        "y.__iadd__(1)",
+        "operator.imul(y, 2)",
         "z = +y; z += 1",
         "z = typing.cast(torch.Tensor, y); z += 1",
         "y = y - 5; z = F.relu(y, True)",
         "z = F.hardtanh(y, 0.0, 0.5, True)",
     ],
 )
-def test_a_write_through_another_name_happens_only_where_it_is_taken(define, write):
+def test_an_indirect_write_happens_only_where_it_is_taken(define, write):
     original, rewritten = models(define, write)
     assert_same(original, rewriter.rewrite(rewritten), CALLS, ("eager", "compile", "export"))
 
