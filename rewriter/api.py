@@ -20,7 +20,7 @@ from rewriter.loading.readable import readable
 from rewriter.reporting import Report
 
 Model = TypeVar("Model")
-_OPTIONS = ("example_inputs", "target", "only", "skip", "unsafe", "strict", "verify", "cache")
+_OPTIONS = ("example_inputs", "target", "only", "skip", "unsafe", "strict", "verify", "cache", "plain")
 _LISTED = 5
 
 
@@ -35,6 +35,7 @@ def rewrite(
     strict: bool = False,
     verify: bool = False,
     cache: bool = True,
+    plain: bool = False,
 ) -> Model:
     """Rewrite `model` in place so that it can be traced, and return it. Other instances of its class are untouched.
 
@@ -48,9 +49,10 @@ def rewrite(
         strict: Raise `RefusedError`, and change nothing, if a blocker would remain. Otherwise that is one warning.
         verify: Compare the result with the original in eager mode. On a mismatch raise, and change nothing.
         cache: Reuse the edits for a model that is like one seen before.
+        plain: Refuse what needs the emulator. With no target, serve compile, export and ONNX.
     """
     module = _as_module(model)
-    options = Options.checked(target, only, skip, unsafe)
+    options = Options.checked(target, only, skip, unsafe, plain=plain)
     earlier = plans_in(module)
     ungraft(module)
     try:

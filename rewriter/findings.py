@@ -6,6 +6,7 @@ import dataclasses
 from typing import Literal
 
 Status = Literal["fixed", "refused", "unsafe"]
+Tier = Literal["plain", "helper", "emulated", ""]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Finding:
     """The tracers that fail or go wrong on the original code. Empty where the edit only tidies."""
     diff: str = ""
     """A unified diff of the whole function."""
+    tier: Tier = ""
+    """What an edit needs: PyTorch alone, a helper on plain tensors, or the emulator. Empty where no edit was made."""
 
     @property
     def place(self) -> str:
@@ -38,6 +41,11 @@ class Finding:
         """Whether it is a blocker that was not fixed."""
         return self.status != "fixed" and bool(self.blocks)
 
+    @property
+    def explanation(self) -> str:
+        """The reason, and the tier of an edit."""
+        return f"{self.reason} ({self.tier})" if self.tier else self.reason
+
     def __str__(self) -> str:
         advice = f" {self.advice}" if self.advice else ""
-        return f"{self.place}: {self.status} [{self.rule}] in {self.function}: {self.reason}{advice}"
+        return f"{self.place}: {self.status} [{self.rule}] in {self.function}: {self.explanation}{advice}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import textwrap
@@ -25,15 +26,22 @@ class Report:
         """The blockers that remain."""
         return tuple(finding for finding in self.findings if finding.remains)
 
+    @property
+    def summary(self) -> str:
+        """The numbers of edits and refusals, and of the edits in each tier."""
+        counts = collections.Counter(finding.tier for finding in self.edits)
+        tiers = ", ".join(f"{counts[tier]} {tier}" for tier in ("plain", "helper", "emulated") if counts[tier])
+        return f"{len(self.edits)} edited, {len(self.refusals)} refused" + (f" (edits: {tiers})" if tiers else "")
+
     def __iter__(self) -> Iterator[Finding]:
         return iter(self.findings)
 
     def __str__(self) -> str:
-        sections = [f"{len(self.edits)} edited, {len(self.refusals)} refused"]
+        sections = [self.summary]
         for (path, function), group in itertools.groupby(self.findings, key=lambda f: (f.path, f.function)):
             findings, lines = list(group), [f"{function} ({path})"]
             for finding in findings:
-                lines.append(f"  {finding.place}: {finding.status} [{finding.rule}] {finding.reason}")
+                lines.append(f"  {finding.place}: {finding.status} [{finding.rule}] {finding.explanation}")
                 lines += [f"      {text}" for text in (finding.advice, finding.note) if text]
             diff = next((finding.diff for finding in findings if finding.diff), "")
             sections.append("\n".join(lines) + textwrap.indent(f"\n\n{diff}".rstrip(), "  "))

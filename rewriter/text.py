@@ -21,6 +21,7 @@ def rewrite_source(
     skip: Names = None,
     unsafe: bool = False,
     line_length: int = 119,
+    plain: bool = False,
 ) -> Rewritten:
     """Rewrite the text of a module, without running it. Returns the new `text` and the `findings`.
 
@@ -29,7 +30,7 @@ def rewrite_source(
     """
     if not isinstance(text, str):
         raise UsageError(f"expected source text, not {type(text).__name__}")
-    options = Options.checked(target, only, skip, unsafe, line_length=line_length)
+    options = Options.checked(target, only, skip, unsafe, line_length=line_length, plain=plain)
     name = "" if path is None else package_root(os.fspath(path))[1]
     module = SourceModule(plain_newlines(text), "<source>" if path is None else os.fspath(path), name)
     result = rewrite_module(module, options)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.replay import assert_same, assert_same_gradients
 
+from rewriter import transforms
 from rewriter.delivery.files import one_pass
 from rewriter.delivery.manual import manual, options_for
 from rewriter.engine.registry import all_rules
@@ -19,8 +20,9 @@ def examples(kind):
     return [pytest.param(rule, example, id=f"{rule.name}-{index}") for rule, index, example in found]
 
 
-def rewritten(rule, text):
-    return one_pass(SourceModule(text, "<example>"), options_for(rule), look_elsewhere=False)
+def rewritten(rule, example, text=None):
+    module = SourceModule(text or example.source(), "<example>")
+    return one_pass(module, options_for(rule, example), look_elsewhere=False)
 
 
 def calls():
@@ -30,10 +32,10 @@ def calls():
 
 @pytest.mark.parametrize(("rule", "example"), examples("fixes"))
 def test_a_fix_converges_runs_equal_and_traces(rule, example, define):
-    text, findings = rewritten(rule, example.source())
+    text, findings = rewritten(rule, example)
     assert (rule.name, "fixed") in [(finding.rule, finding.status) for finding in findings]
     assert text != example.source()
-    assert rewritten(rule, text).text == text
+    assert rewritten(rule, example, text).text == text
     if rule.dialect != "torch":
         return  # The tests for JAX sources run those.
     assert not [finding for finding in findings if finding.status != "fixed" and finding.blocks]
@@ -48,12 +50,12 @@ def test_a_fix_converges_runs_equal_and_traces(rule, example, define):
 
 @pytest.mark.parametrize(("rule", "example"), examples("leaves"))
 def test_what_a_rule_must_leave_alone(rule, example):
-    assert rule.name not in [finding.rule for finding in rewritten(rule, example.source()).findings]
+    assert rule.name not in [finding.rule for finding in rewritten(rule, example).findings]
 
 
 @pytest.mark.parametrize(("rule", "example"), examples("refuses"))
 def test_a_refusal_says_why_and_what_to_do(rule, example):
-    refusals = [f for f in rewritten(rule, example.source()).findings if (f.rule, f.status) == (rule.name, "refused")]
+    refusals = [f for f in rewritten(rule, example).findings if (f.rule, f.status) == (rule.name, "refused")]
     assert refusals and all(refusal.reason and refusal.advice for refusal in refusals)
 
 
@@ -61,6 +63,10 @@ def test_a_refusal_says_why_and_what_to_do(rule, example):
 def test_each_rule_explains_itself_by_examples(rule):
     assert rule.summary.endswith(".")
     assert (rule.fixes or rule.refuses) and rule.leaves
+
+
+def test_each_rule_has_its_place_in_the_order():
+    assert list(transforms.ORDER) == [rule.name for rule in RULES]
 
 
 def test_the_page_of_rules_is_current():

@@ -40,12 +40,12 @@ def is_opaque(module: str) -> bool:
 
 
 # Tests for a tracer, and the tracers under which each is true.
-_COMPILING = words("compile export onnx")
+COMPILING = words("compile export onnx")
 GUARDS = {
-    "torch.compiler.is_compiling": _COMPILING,
-    "torch._dynamo.is_compiling": _COMPILING,
-    "torch._dynamo.external_utils.is_compiling": _COMPILING,
-    "torch._utils.is_compiling": _COMPILING,
+    "torch.compiler.is_compiling": COMPILING,
+    "torch._dynamo.is_compiling": COMPILING,
+    "torch._dynamo.external_utils.is_compiling": COMPILING,
+    "torch._utils.is_compiling": COMPILING,
     "torch.compiler.is_dynamo_compiling": words("compile"),
     "torch.compiler.is_exporting": words("export onnx"),
     "torch.onnx.is_in_onnx_export": words("onnx"),

@@ -373,7 +373,7 @@ class Evaluator:
             return constant(False)
         if isinstance(op, (ast.Is, ast.IsNot)):
             decided = left.optional and left.may_be(Kind.NONE) and right.only(Kind.NONE)
-            return HOST if decided else STATIC
+            return HOST if decided and self.program.emulates else STATIC
         if isinstance(op, (ast.In, ast.NotIn)):
             is_key = bool(left.names()) or right.may_be(Kind.CONTAINER) and not left.only(DATA)
             if not is_key and (left.only(DATA) or right.may_be(DATA)):

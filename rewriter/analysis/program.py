@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import contextlib
 import dataclasses
 import fnmatch
 import os
@@ -96,6 +97,8 @@ class Program:
         """Names that rewritten code may use before its module imports them."""
         self.jax_modules: list[SourceModule] = []
         """The files whose JAX code has an analysis of its own."""
+        self.emulates = True
+        """Whether a value may be one of the emulator's, such as a tensor that is `None` for some inputs."""
         self.memo: dict[Any, Any] = {}
         """For answers that are derived from the settled program."""
         self._readers: dict[Instance, dict[tuple[Unit, str], None]] = collections.defaultdict(dict)
@@ -151,7 +154,7 @@ class Program:
             unit.result, unit.plain_result = results
             self._queue = unit.callers | self._queue
 
-    def analyse_again(self, unit: Unit, node: ast.FunctionDef, origins: list[int]) -> Facts:
+    def analyse_again(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None) -> Facts:
         """The facts of an edited version of the unit. What is known of all other functions stays as it is."""
         self._settled = True
         return self._interpret(unit, node, origins)
@@ -261,8 +264,17 @@ class Program:
         readers = [unit for unit, name in self._readers[target] if names_overlap(store.name, name)]
         self._queue = dict.fromkeys(readers) | self._queue
 
+    @contextlib.contextmanager
+    def without_emulator(self) -> Iterator[None]:
+        self.emulates = False
+        try:
+            yield
+        finally:
+            self.emulates = True
+
     def use_runtime_as(self, alias: str) -> None:
         self.aliases[alias] = reference(External(contracts.RUNTIME))
+        self.aliases["torch"] = reference(External("torch"))
 
 
 def names_overlap(first: str, second: str) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rewriter.cli.selection import add_selection
 from rewriter.errors import UsageError
+from rewriter.reporting import Report
 
 if TYPE_CHECKING:
     from rewriter.delivery.patch.build import Patch
@@ -92,8 +93,7 @@ def _summarise(patch: Patch) -> bool:
         place = f"{relative(function.module.path)}:{function.node.lineno}"
         advice = f"diff {relative(origin.module.path)}, or pass --wide"
         lines.append(f"{place}: {function.qualname} is left as it is, since many models share it: {advice}.")
-    fixed = sum(finding.status == "fixed" for finding in patch.findings)
     where = f"Apply it in {patch.repository.root}" + ("." if patch.repository.is_git else ", which is not a git root.")
-    lines.append(f"{fixed} edited, {len(left)} refused. " + (where if patch.texts else "The patch is empty."))
+    lines.append(f"{Report(tuple(patch.findings)).summary}. " + (where if patch.texts else "The patch is empty."))
     print("\n".join(lines), file=sys.stderr)
     return not left and not patch.deferred and not patch.notices

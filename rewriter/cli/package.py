@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from rewriter.delivery.package.build import build_package
 
     package = build_package(request, destination, lambda text: print(text, file=sys.stderr, flush=True))
-    print(f"wrote {destination}: {len(package.report.edits)} edited, {len(package.report.refusals)} refused")
+    print(f"wrote {destination}: {package.report.summary}")
     for result in package.results:
         print(f"  {result.name}: {'ok' if result.passed else 'FAILED'} ({result.detail})")
     for refusal in package.report.refusals:

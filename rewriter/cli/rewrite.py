@@ -83,5 +83,5 @@ def _summarise(path: str, findings: tuple[Finding, ...]) -> int:
         print(
             f"{first.place}: [{first.rule}] in {first.function}: {first.reason} {first.advice}{more}", file=sys.stderr
         )
-    print(f"{path}: {len(own.edits)} edited, {len(own.refusals)} refused", file=sys.stderr)
+    print(f"{path}: {own.summary}", file=sys.stderr)
     return 1 if own.refusals else 0

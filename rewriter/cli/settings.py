@@ -13,7 +13,15 @@ from rewriter.cli.selection import selection
 from rewriter.errors import UsageError
 from rewriter.sources.files import read_toml
 
-_TYPES = {"target": str, "only": list, "skip": list, "unsafe": bool, "exclude": list, "line-length": int}
+_TYPES = {
+    "target": str,
+    "only": list,
+    "skip": list,
+    "unsafe": bool,
+    "plain": bool,
+    "exclude": list,
+    "line-length": int,
+}
 _WORDS = {str: "a string", list: "a list of strings", bool: "true or false", int: "a positive number"}
 
 
@@ -35,6 +43,7 @@ def settings_for(args: argparse.Namespace) -> Settings:
         "only": table.get("only") if given["only"] is None else given["only"],
         "skip": ",".join([*table.get("skip", ()), given["skip"] or ""]),
         "unsafe": given["unsafe"] or table.get("unsafe", False),
+        "plain": given["plain"] or table.get("plain", False),
     }
     globs = [_anchored(folder, pattern) for pattern in table.get("exclude", ())]
     globs += [_anchored(Path.cwd(), pattern) for pattern in args.exclude or ()]

@@ -14,9 +14,10 @@ from typing import NamedTuple
 from rewriter.analysis.construction import initialiser_of
 from rewriter.analysis.text_world import analyse_text
 from rewriter.engine.draft import Draft, Splice
-from rewriter.engine.driver import Outcome, rewrite_program, runtime_alias, survey
+from rewriter.engine.driver import rewrite_program, survey
 from rewriter.engine.formatting import formatted
 from rewriter.engine.options import Options
+from rewriter.engine.run import Outcome, runtime_alias
 from rewriter.findings import Finding
 from rewriter.sources.module import SourceFunction, SourceModule
 
@@ -65,7 +66,7 @@ def one_pass(module: SourceModule, options: Options, look_elsewhere: bool) -> Re
         units = [unit for unit, _ in part.analysed() if unit.source.module is not module]
         findings += [_elsewhere(finding) for unit in units for finding in survey(part, unit, options)]
     findings = list(dict.fromkeys(findings))
-    return Rewritten(with_runtime_import(module, edited_text(module, outcomes, options)), tuple(findings))
+    return Rewritten(with_imports(module, edited_text(module, outcomes, options)), tuple(findings))
 
 
 def _elsewhere(finding: Finding) -> Finding:
@@ -110,10 +111,12 @@ def _extended(draft: Draft, added: list[str], options: Options) -> Draft:
     return formatted(draft.spliced(splices), draft, options.line_length)
 
 
-def with_runtime_import(module: SourceModule, text: str, statement: str = "from rewriter import runtime as {}") -> str:
-    """`text` is `module`'s, edited. The statement goes below the imports that open the file."""
+def with_imports(module: SourceModule, text: str) -> str:
+    """`text` is `module`'s, edited. What the edits need is imported below the imports that open the file."""
     alias = runtime_alias(module)
-    if text == module.text or alias in module.imports or not re.search(rf"\b{alias}\.", text):
+    wanted = {"torch": "import torch", alias: f"from rewriter import runtime as {alias}"}
+    added = [statement for name, statement in wanted.items() if gains_name(module, text, name)]
+    if not added:
         return text
     line = module.tree.body[0].end_lineno or 0 if ast.get_docstring(module.tree) is not None else 0
     for node in module.tree.body:
@@ -123,7 +126,13 @@ def with_runtime_import(module: SourceModule, text: str, statement: str = "from 
     lines = text.split("\n")
     while not line and lines[line].startswith("#"):
         line = next(index for index, content in enumerate(lines) if not content.startswith("#"))
-    return "\n".join([*lines[:line], statement.format(alias), *lines[line:]])
+    return "\n".join([*lines[:line], *added, *lines[line:]])
+
+
+def gains_name(module: SourceModule, text: str, name: str) -> bool:
+    """Whether the edited `text` uses a module by a name that the file does not import."""
+    before, after = (len(re.findall(rf"(?<![\w.]){name}\.", side)) for side in (module.text, text))
+    return after > before and name not in module.imports
 
 
 def with_absolute_imports(module: SourceModule, text: str) -> str:

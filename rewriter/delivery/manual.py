@@ -21,9 +21,10 @@ a rule, a function or a class. `only=` (`--only`) applies the named rules alone.
 """
 
 
-def options_for(rule: Rule) -> Options:
-    """The options under which the rule runs."""
-    return Options(target="fx" if rule.blocks == ("fx",) else None, line_length=100)
+def options_for(rule: Rule, example: Example) -> Options:
+    """The options under which the rule's example is rewritten."""
+    usual = "fx" if rule.blocks == ("fx",) else "export" if rule.attempt == "plain" else None
+    return Options(target=example.target or usual, line_length=100, plain=rule.attempt == "plain")
 
 
 def explain(rule: Rule) -> str:
@@ -40,7 +41,7 @@ def manual() -> str:
 
 def _diff(rule: Rule, example: Example) -> str:
     before = example.source()
-    after = rewrite_module(SourceModule(before, "<example>"), options_for(rule), look_elsewhere=False).text
+    after = rewrite_module(SourceModule(before, "<example>"), options_for(rule, example), look_elsewhere=False).text
     after = after.replace("from rewriter import runtime as rt\n", "")
     lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2))[3:]
     return "\n".join(["```diff", *(" ..." if line.startswith("@@") else line.rstrip() for line in lines), "```"])

@@ -1,78 +1,105 @@
-"""Applies the rules to each function of a program, round by round, until none has an edit left."""
+"""Rewrites each function of a program in the plainest tier that leaves it no blocker."""
 
 from __future__ import annotations
 
-import ast
-import dataclasses
-import difflib
-import functools
-import itertools
-import os
-import re
-from collections.abc import Iterator
+import collections
+from collections.abc import Iterable, Iterator
 
-from rewriter.analysis.certainty import Certainty
-from rewriter.analysis.contracts import SCRIPTERS
+from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts
+from rewriter.analysis.optionals import deciding_places
 from rewriter.analysis.program import Program, Unit
-from rewriter.engine.draft import Draft, Splice
-from rewriter.engine.formatting import formatted
+from rewriter.analysis.staging import is_stand_in
+from rewriter.analysis.values import Value
+from rewriter.engine.jax_driver import rewrite_jax_file
 from rewriter.engine.options import Options
-from rewriter.engine.rule import EVERY_TRACER, Edit, Refusal, Rule, Stage
-from rewriter.engine.subject import Subject
-from rewriter.findings import Finding, Status
-from rewriter.sources.module import CARRIED_MODULE, SourceModule
-
-MAX_ROUNDS = 400
-_SKIP = re.compile(r"#\s*rewriter:\s*skip\b")
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """What became of one function."""
-
-    unit: Unit
-    draft: Draft
-    facts: Facts | None
-    findings: tuple[Finding, ...] = ()
-    setup: tuple[str, ...] = ()
-    """Statements for the end of `__init__`, in which the instance is `self`."""
-
-    @property
-    def is_edited(self) -> bool:
-        return self.draft.origins is not None
-
-
-@functools.lru_cache(maxsize=64)
-def runtime_alias(module: SourceModule) -> str:
-    """The name under which rewritten code in `module` refers to the runtime."""
-    imported = [a for a, name in module.imports.items() if name == "rewriter.runtime" or name.endswith(CARRIED_MODULE)]
-    options = itertools.chain(imported, ["rt", "trace_rt"], (f"trace_rt_{n}" for n in itertools.count(2)))
-    return next(name for name in options if name in imported or not re.search(rf"\b{name}\b", module.text))
+from rewriter.engine.run import Outcome, Run
+from rewriter.findings import Finding
 
 
 def rewrite_program(program: Program, options: Options) -> Iterator[Outcome]:
-    """An outcome for each function that the rewrite may change, callees first."""
-    stuck: set[Unit] = set()
-    for unit in (unit for unit in _callees_first(program) if program.editable(unit.source)):
-        outcome = _Run(program, unit, options, stuck).outcome()
-        if any(f.status != "fixed" and "compile" in f.blocks for f in outcome.findings):
-            stuck.add(unit)
-        yield outcome
+    """An outcome for each function that the rewrite may change, callees first.
+
+    Each function is first rewritten without the emulator. If that leaves a blocker, it is rewritten again from its
+    original text, with the emulator, and so are the functions that share emulated values or state with it.
+    """
+    units = [unit for unit in _callees_first(program) if program.editable(unit.source)]
+    outcomes: dict[Unit, Outcome] = {}
+    if options.plain or options.target != "fx":
+        with program.without_emulator():
+            _attempt(program, units, options, outcomes)
+    if not options.plain:
+        blocked = sharing_with(program, [unit for unit in units if unit not in outcomes or outcomes[unit].is_blocked])
+        _attempt(program, [unit for unit in units if unit in blocked], options, outcomes)
+    yield from outcomes.values()
     yield from jax_outcomes(program, options)
+
+
+def _attempt(program: Program, units: list[Unit], options: Options, outcomes: dict[Unit, Outcome]) -> None:
+    stuck: set[Unit] = set()
+    for unit in units:
+        outcomes[unit] = Run(program, unit, options, stuck).outcome()
+        if any(f.status != "fixed" and "compile" in f.blocks for f in outcomes[unit].findings):
+            stuck.add(unit)
+
+
+def sharing_with(program: Program, units: Iterable[Unit]) -> set[Unit]:
+    """The units, and all that pass emulated values to them, take such values from them, or write their state."""
+    found = set(units)
+    pending, neighbours = list(found), _neighbours(program) if found else {}
+    while pending:
+        fresh = neighbours.get(pending.pop(), set()) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _neighbours(program: Program) -> dict[Unit, set[Unit]]:
+    pairs: list[tuple[Unit, Unit]] = []
+    for unit, facts in program.analysed():
+        for node in facts.callees:
+            inputs = facts.calls[node].inputs if node in facts.calls else ()  # type: ignore[index]
+            if any(map(_needs_emulator, (*inputs, facts.value(node)))):
+                pairs += [(unit, callee) for _, callee in callee_units(program, facts, node)]
+        # A module's state is kept by all its methods together, and by the decorators around them.
+        if facts.stores:
+            owners = {owner for store in facts.stores.values() for owner in facts.value(store.owner).references}
+            pairs += [(unit, other) for other, known in program.analysed() if _is_about(other, known, owners)]
+    neighbours = collections.defaultdict(set)
+    for first, second in pairs:
+        neighbours[first].add(second)
+        neighbours[second].add(first)
+    return neighbours
+
+
+def _is_about(unit: Unit, facts: Facts, owners: set[object]) -> bool:
+    used = [*facts.loads.values(), *(store.owner for store in facts.stores.values())]
+    return any(
+        not owners.isdisjoint(found) for found in (unit.receivers(), *(facts.value(n).references for n in used))
+    )
+
+
+def _needs_emulator(value: Value) -> bool:
+    return is_stand_in(value) or bool(value.named or deciding_places(value))
 
 
 def jax_outcomes(program: Program, options: Options) -> Iterator[Outcome]:
     """An outcome for each file that holds JAX code."""
     for module in program.jax_modules:
-        from rewriter.engine.jax_driver import rewrite_jax_file  # It builds on this module.
-
         yield rewrite_jax_file(module, options, program)
 
 
 def survey(program: Program, unit: Unit, options: Options) -> list[Finding]:
     """The blockers in a function, as a first look shows them. Nothing is edited, so `fixed` means fixable."""
-    return _Run(program, unit, options, set()).survey()
+    if not options.is_torch_only:
+        return Run(program, unit, options, set()).survey()
+    with program.without_emulator():
+        plain = Run(program, unit, options, set()).survey()
+    if not plain:
+        return []
+    # The emulator's rules name more causes, and know what can be fixed in the end.
+    by_line = {finding.line: finding for finding in (*plain, *Run(program, unit, options, set()).survey())}
+    return [finding for _, finding in sorted(by_line.items())]
 
 
 def _callees_first(program: Program) -> list[Unit]:
@@ -91,215 +118,3 @@ def _callees_first(program: Program) -> list[Unit]:
             seen.add(unit)
             pending += [(unit, True), *((callee, False) for callee in callees[unit])]
     return list(ordered)
-
-
-class _Run:
-    def __init__(self, program: Program, unit: Unit, options: Options, stuck: set[Unit]) -> None:
-        self.program, self.unit, self.options, self.stuck = program, unit, options, stuck
-        self.runtime = runtime_alias(unit.source.module)
-        self.original = Draft.of(unit.source)
-        self.rules = options.rules_for(unit.source)
-        self.skipped = _skipped_lines(self.original)
-        self.kept: dict[int, Finding] = {}
-        """The lines whose edits were taken back, and the refusal that caused it."""
-
-    def outcome(self) -> Outcome:
-        unit = self.unit
-        if unit.facts is None or not self.rules:
-            failures = [
-                self._failure(
-                    f"The function was not analysed: {unit.failure}.", "Please report this, unless splitting it helps."
-                )
-            ] * bool(unit.failure)
-            return Outcome(unit, self.original, unit.facts, tuple(failures))
-        if _is_scripted(unit):
-            return Outcome(unit, self.original, unit.facts, tuple(self.survey()))
-        self.program.use_runtime_as(self.runtime)
-        try:
-            while (outcome := self._attempt(unit.facts)) is None:
-                pass
-            return outcome
-        except Exception as error:
-            return Outcome(unit, self.original, unit.facts, (self._crash(error),))
-
-    def _crash(self, error: Exception) -> Finding:
-        """A fault in a rule costs this function, and no more."""
-        if os.environ.get("REWRITER_DEBUG"):
-            raise error
-        reason = f"The rewriter failed on this function ({type(error).__name__}: {error})."
-        return self._failure(reason, "Please report this, with the function's source.")
-
-    def survey(self) -> list[Finding]:
-        if self.unit.facts is None:
-            return list(self.outcome().findings)
-        subject = Subject(self.program, self.unit, self.original, self.unit.facts, self.options, self.stuck)
-        try:
-            answers = [(rule, answer) for rule in self.rules if rule.blocks for answer in rule.run(subject)]
-        except Exception as error:
-            return [self._crash(error)]
-        # Rules come in the order in which they run, so the first to speak of a line is the one that would take it on.
-        by_line: dict[int, Finding] = {}
-        certainty = Certainty(
-            subject.facts, self.options.target in ("export", "onnx", "fx") or bool(self.options.only)
-        )
-        edited = {a.at for _, a in answers if isinstance(a, Edit)}
-        for rule, answer in answers:
-            is_taken = rule.stage is Stage.REPORT and answer.at in edited and answer.blocks is None
-            if answer.reason and not is_taken and certainty.blocks(answer.at):
-                is_safe = isinstance(answer, Edit) and (self.options.unsafe or not answer.assumes)
-                status: Status = "fixed" if is_safe else "unsafe" if isinstance(answer, Edit) else "refused"
-                finding = self._finding(subject, rule, answer, status)
-                if self.options.tracers.intersection(finding.blocks):
-                    by_line.setdefault(finding.line, finding)
-        found = [finding for line, finding in sorted(by_line.items()) if line not in self.skipped]
-        if found and _is_scripted(self.unit):
-            advice = "TorchScript compiles this function, and cannot call the helpers. Remove its decorator."
-            return [dataclasses.replace(finding, status="refused", advice=advice, note="") for finding in found]
-        return found
-
-    def _failure(self, reason: str, advice: str) -> Finding:
-        source = self.unit.source
-        place = (source.module.path, source.node.lineno, source.node.col_offset, source.qualname)
-        return Finding("internal", *place, "refused", reason, advice, blocks=EVERY_TRACER)
-
-    def _subject(self, draft: Draft, facts: Facts) -> Subject:
-        return Subject(self.program, self.unit, draft, facts, self.options, self.stuck)
-
-    def _analysed(self, draft: Draft) -> Facts:
-        return self.program.analyse_again(self.unit, draft.node, draft.origins or [])
-
-    def _attempt(self, facts: Facts) -> Outcome | None:
-        """`None` if some edits have to be taken back, and the attempt made again."""
-        draft, fixed = self.original, []
-        setup: dict[str, None] = {}
-        prepared: dict[int, set[int]] = {}
-        done: set[tuple[str, int]] = set()
-        for _ in range(MAX_ROUNDS):
-            subject = self._subject(draft, facts)
-            rule, edits, left = self._next_edits(subject, done)
-            if rule is None:
-                break
-            splices, made, statements = self._rendered(subject, edits)
-            for edit in made:
-                fixed.append(self._finding(subject, rule, edit, "fixed"))
-                for node in edit.prepares:
-                    lines = range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
-                    prepared.setdefault(fixed[-1].line, set()).update(map(draft.origin, lines))
-                done |= set() if edit.changes else {(rule.name, fixed[-1].line)}
-            setup |= dict.fromkeys(statements)
-            if splices:
-                draft = draft.spliced(splices)
-                facts = self._analysed(draft)
-        else:
-            raise RuntimeError(f"the rule {rule and rule.name} does not converge")
-        if undone := {at: f for at, lines in prepared.items() for f in left[::-1] if f.line in lines and f.blocks}:
-            self.kept |= undone
-            return None
-        if draft is not self.original:
-            draft = formatted(draft, self.original, self.options.line_length)
-            facts = self._analysed(draft)
-        findings = _distinct(fixed, [*self.kept.values(), *left])
-        diff = self._diff(draft, list(setup)) if fixed else ""
-        findings = [dataclasses.replace(f, diff=diff) if f.status == "fixed" else f for f in findings if f.reason]
-        return Outcome(self.unit, draft, facts, tuple(findings), tuple(setup))
-
-    def _next_edits(
-        self, subject: Subject, done: set[tuple[str, int]]
-    ) -> tuple[Rule | None, list[Edit], list[Finding]]:
-        """The edits of the first rule that has any. If none has, all that is left to report."""
-        left = []
-        for rule in self.rules:
-            edits = []
-            for answer in rule.run(subject):
-                line = subject.place(answer.at)[1]
-                if line in self.skipped or line in self.kept or (rule.name, line) in done:
-                    continue
-                if isinstance(answer, Edit) and (self.options.unsafe or not answer.assumes):
-                    edits.append(answer)
-                else:
-                    left.append(
-                        self._finding(subject, rule, answer, "unsafe" if isinstance(answer, Edit) else "refused")
-                    )
-            if edits:
-                return rule, edits, []
-        return None, [], left
-
-    def _rendered(self, subject: Subject, edits: list[Edit]) -> tuple[list[Splice], list[Edit], list[str]]:
-        """The splices of those edits that do not overlap. The others get their turn in the next round."""
-        from rewriter.engine.render import Crowded, Renderer  # libcst is slow to import, and many runs edit nothing.
-
-        renderer = Renderer(subject.draft, self.runtime)
-        splices: list[Splice] = []
-        made: list[Edit] = []
-        for edit in edits:
-            try:
-                own = [renderer.splice(change) for change in edit.changes]
-            except Crowded as crowded:
-                return crowded.splices, [], []
-            if not any(a.start <= b.end and b.start <= a.end for a in own for b in splices):
-                splices += [dataclasses.replace(splice, origin=subject.place(edit.at)[1]) for splice in own]
-                made.append(edit)
-        return splices, made, [renderer.block_text(code, "") for edit in made for code in edit.setup]
-
-    def _finding(self, subject: Subject, rule: Rule, answer: Edit | Refusal, status: Status) -> Finding:
-        path, line = subject.place(answer.at)
-        text = subject.unit.source.module.lines[line - 1]
-        same = subject.draft.lines[answer.at.lineno - 1] == text  # type: ignore[attr-defined]
-        column = subject.draft.start_of(answer.at)[1] if same else len(text) - len(text.lstrip())
-        blocks = rule.blocks if answer.blocks is None else answer.blocks
-        is_stated = isinstance(answer, Refusal) and answer.blocks is not None
-        blocks = tuple(t for t in blocks if is_stated or t not in subject.facts.excluded.get(answer.at, ()))
-        if isinstance(answer, Refusal):
-            # Where only a guess said that this is a tensor, the refusal still takes edits back, but is not reported.
-            is_guess = getattr(answer.at, "test", answer.at) in subject.facts.guesses
-            reason, advice, note = "" if is_guess else answer.reason, answer.advice, ""
-        else:
-            assumption = f"The rewrite assumes that {answer.assumes}." if answer.assumes else ""
-            advice = f"{assumption} If that holds, ask for unsafe rewrites." if status == "unsafe" else ""
-            reason, note = answer.reason, f"{assumption} {answer.note}".strip() if status == "fixed" else ""
-        return Finding(rule.name, path, line, column, self.unit.source.qualname, status, reason, advice, note, blocks)
-
-    def _diff(self, draft: Draft, setup: list[str]) -> str:
-        path, shift = self.unit.source.module.path, self.original.first - 1
-        lines = difflib.unified_diff(self.original.own_lines, draft.own_lines, path, path, lineterm="")
-        shifted = [
-            re.sub(r"(?<= [-+])\d+", lambda m: str(int(m[0]) + shift), x) if x[:2] == "@@" else x for x in lines
-        ]
-        added = ["@@ at the end of __init__ @@", *(f"+{line}" for text in setup for line in text.split("\n"))]
-        return "\n".join([*(shifted or [f"--- {path}", f"+++ {path}"]), *(added if setup else [])]) + "\n"
-
-
-def _is_scripted(unit: Unit) -> bool:
-    """Whether TorchScript compiles the function on import: for its own decorator, or for that of a caller."""
-    seen, pending = {unit}, [unit]
-    while pending:
-        source = (current := pending.pop()).source
-        for decorator in source.node.decorator_list:
-            first, dot, rest = ast.unparse(decorator).partition(".")
-            if source.module.imports.get(first, first) + dot + rest in SCRIPTERS:
-                return True
-        pending += [caller for caller in current.callers if caller not in seen]
-        seen.update(current.callers)
-    return False
-
-
-def _skipped_lines(draft: Draft) -> set[int]:
-    """A `# rewriter: skip` comment covers the statement on whose first lines, or just above which, it stands."""
-    if not any(_SKIP.search(line) for line in draft.lines[max(draft.first - 2, 0) : draft.last]):
-        return set()
-    skipped: set[int] = set()
-    for node in (node for node in ast.walk(draft.node) if isinstance(node, ast.stmt)):
-        first, last, body = draft.start_of(node)[0], node.end_lineno or node.lineno, getattr(node, "body", None)
-        header = draft.lines[first - 1 : max(body[0].lineno - 1, first) if body else last]
-        header = [line for line in header if not line.lstrip().startswith("#")]
-        above = draft.lines[first - 2] if first > 1 and draft.lines[first - 2].lstrip().startswith("#") else ""
-        if any(_SKIP.search(line) for line in (above, *header)):
-            skipped.update(range(first, last + 1))
-    return skipped
-
-
-def _distinct(fixed: list[Finding], left: list[Finding]) -> list[Finding]:
-    """Each edit once, and one reason for each line that is left."""
-    edits = {(finding.rule, finding.line): finding for finding in fixed[::-1]}
-    reasons = {finding.line: finding for finding in sorted(left, key=lambda finding: not finding.blocks)[::-1]}
-    return sorted([*list(edits.values())[::-1], *reasons.values()], key=lambda finding: finding.line)

@@ -12,9 +12,9 @@ from rewriter.analysis.jax.program import TOP_LEVEL, JaxProgram, analyse_file, t
 from rewriter.analysis.jax.world import is_helper
 from rewriter.analysis.program import Program, Unit
 from rewriter.engine.draft import Draft, Splice
-from rewriter.engine.driver import Outcome, _Run, _skipped_lines
 from rewriter.engine.jax_subject import FileDraft, JaxSubject
 from rewriter.engine.options import Options
+from rewriter.engine.run import Outcome, Run, skipped_lines
 from rewriter.findings import Finding
 from rewriter.sources.module import SourceFunction, SourceModule
 
@@ -27,7 +27,7 @@ def rewrite_jax_file(module: SourceModule, options: Options, of_torch: Program) 
     return _FileRun(unit, draft, options, of_torch).outcome()
 
 
-class _FileRun(_Run):
+class _FileRun(Run):
     program: JaxProgram
 
     def __init__(self, unit: Unit, draft: FileDraft, options: Options, of_torch: Program) -> None:
@@ -36,7 +36,7 @@ class _FileRun(_Run):
         self._latest = analyse_file(self.module, getattr(of_torch.world, "library", None))
         super().__init__(self._latest, self._latest.units[self._latest.top], options, set())
         self.original, self.rules = draft, options.rules_for(unit.source, "jax")
-        self.skipped = {line for node in draft.node.body for line in _skipped_lines(_part(draft, node))}
+        self.skipped = {line for node in draft.node.body for line in skipped_lines(_part(draft, node))}
         for source in self.module.functions.values():
             if source in of_torch.units or options.skips(source):
                 self.skipped.update(_lines_of(source))
@@ -49,7 +49,7 @@ class _FileRun(_Run):
             f
             for unit in failed
             if unit is not self.unit
-            for f in _Run(self.program, unit, self.options, set()).outcome().findings
+            for f in Run(self.program, unit, self.options, set()).outcome().findings
         ]
         findings = [self._located(finding, draft) for finding in (*outcome.findings, *failures)]
         return dataclasses.replace(outcome, draft=draft, findings=tuple(findings))

@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 from collections.abc import Iterable
 
-from rewriter.analysis.contracts import DEFAULT_TRACERS
+from rewriter.analysis.contracts import COMPILING, DEFAULT_TRACERS
 from rewriter.engine.registry import all_rules
 from rewriter.engine.rule import EVERY_TRACER, Rule
 from rewriter.errors import UsageError
@@ -25,6 +25,10 @@ class Options:
     tidy: bool = True
     """Whether rules that fix no blocker run too."""
     line_length: int = 119
+    plain: bool = False
+    """Whether to refuse what needs the emulator."""
+    library_helpers: tuple[str, ...] = ()
+    """The functions for tracing that the repository under edit has, and that a patch should prefer."""
 
     @classmethod
     def checked(
@@ -35,10 +39,12 @@ class Options:
         unsafe: bool = False,
         tidy: bool = True,
         line_length: int = 119,
+        plain: bool = False,
     ) -> Options:
         if target is not None and target not in EVERY_TRACER:
             raise UsageError(f"unknown target {target!r}: choose from {', '.join(EVERY_TRACER)}")
-        options = cls(target, None if only is None else _names(only), _names(skip or ()), unsafe, tidy, line_length)
+        chosen = None if only is None else _names(only)
+        options = cls(target, chosen, _names(skip or ()), unsafe, tidy, line_length, plain)
         # Whatever else is skipped may be a function, whose name cannot hold a hyphen.
         for name in (*(options.only or ()), *(name for name in options.skip if "-" in name)):
             if name not in all_rules():
@@ -48,7 +54,15 @@ class Options:
 
     @property
     def tracers(self) -> frozenset[str]:
-        return frozenset(DEFAULT_TRACERS if self.target is None else [self.target])
+        """With no target, `plain` leaves out jax, which runs no `torch.cond` and no shape that depends on data."""
+        if self.target is not None:
+            return frozenset([self.target])
+        return COMPILING if self.plain else frozenset(DEFAULT_TRACERS)
+
+    @property
+    def is_torch_only(self) -> bool:
+        """Whether all the tracers are torch's compilers, which take `torch.cond`, `.item()` and unbacked sizes."""
+        return self.tracers <= COMPILING
 
     def skips(self, source: SourceFunction) -> bool:
         dotted = f".{source.module.name}.{source.qualname}.".replace(".<locals>", "")
@@ -60,7 +74,8 @@ class Options:
         return [rule for rule in all_rules().values() if rule.dialect == dialect and self._wants(rule)]
 
     def _wants(self, rule: Rule) -> bool:
-        if rule.name in self.skip or (self.only is not None and rule.name not in self.only):
+        names = {rule.name, *rule.instead_of}
+        if names.intersection(self.skip) or (self.only is not None and names.isdisjoint(self.only)):
             return False
         return bool(self.tracers & set(rule.blocks)) if rule.blocks else self.tidy or self.only is not None
 

@@ -14,10 +14,12 @@ from rewriter.engine.rule import Rule
 
 @functools.cache
 def all_rules() -> dict[str, Rule]:
-    """By name, in the order in which they run."""
+    """By name, in the order in which they run. Within a stage, rules from other packages come last, by name."""
+    built_in = importlib.import_module("rewriter.transforms")
     offered = [point.load() for point in importlib.metadata.entry_points(group="rewriter.rules")]
-    found = {r.name: r for item in (importlib.import_module("rewriter.transforms"), *offered) for r in _rules_in(item)}
-    return {r.name: r for r in sorted(found.values(), key=lambda r: (r.stage, r.name))}
+    found = {r.name: r for item in (built_in, *offered) for r in _rules_in(item)}
+    rank = {name: index for index, name in enumerate(built_in.ORDER)}
+    return {r.name: r for r in sorted(found.values(), key=lambda r: (r.stage, rank.get(r.name, len(rank)), r.name))}
 
 
 def _rules_in(item: Any) -> Iterator[Rule]:

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rewriter.engine.code import Change
 
@@ -67,6 +67,8 @@ class Example:
     init: str = ""
     outside: str = ""
     """Module-level code. `torch`, `nn`, `F`, `math` and `np` are imported."""
+    target: str | None = None
+    """The tracer to rewrite for. For a rule of the plain attempt, `None` stands for export."""
 
     def source(self) -> str:
         blocks = [inspect.cleandoc("\n" + code) if "\n" in code else code for code in (self.init, self.forward)]
@@ -94,6 +96,10 @@ class Rule:
     """Code that it has nothing to say about."""
     refuses: Sequence[Example] = ()
     dialect: str = "torch"
+    attempt: Literal["plain", "emulated", "both"] = "both"
+    """A function is first tried without the emulator, and rewritten again with it if a blocker is left."""
+    instead_of: tuple[str, ...] = ()
+    """The rules that fix the same code with the emulator. To select or skip one of them does that to this one too."""
 
     @property
     def summary(self) -> str:

@@ -16,6 +16,7 @@ from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import Liveness
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.values import Place, Value
+from rewriter.engine.code import Template, expression
 from rewriter.engine.draft import Draft
 from rewriter.engine.options import Options
 
@@ -30,6 +31,21 @@ class Subject:
         self.stuck = stuck
         """The functions handled so far that still hold a blocker. Callees are handled before their callers."""
         self._liveness: dict[ast.AST, Liveness] = {}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is the attempt without the emulator."""
+        return not self.program.emulates
+
+    @property
+    def is_torch_only(self) -> bool:
+        """Whether edits may use `torch.cond`, `torch._check` and unbacked sizes, and leave `.item()` as it is."""
+        return self.is_plain and self.options.is_torch_only
+
+    @property
+    def tracing(self) -> Template:
+        """The test that is true under each wanted tracer, and false in eager mode."""
+        return expression("torch.compiler.is_compiling()" if self.is_torch_only else "{rt}.is_tracing()")
 
     @functools.cached_property
     def _by_type(self) -> dict[type, list[Any]]:

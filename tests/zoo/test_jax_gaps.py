@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from rewriter.transforms.jax_gaps.gaps import OPERATIONS
+from rewriter.transforms.torchax.gaps import OPERATIONS
 
 HERE = Path(__file__).parent
 

@@ -1,1 +1,1 @@
-"""Rules for torch.fx alone. They run by name, so `fx-question` gets only what the others could not keep open."""
+"""Rules for torch.fx alone. `fx-question` comes late, and gets what the others could not keep open."""

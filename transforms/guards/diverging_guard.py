@@ -11,7 +11,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.exits import exits_in
 from rewriter.transforms.branches.tensor_logic import chained
-from rewriter.transforms.guards.shapes import is_shortcut, only_logs
+from rewriter.transforms.guards.shortcuts import is_shortcut, only_logs
 
 _COMPILERS = {"compile", "export", "onnx"}
 _TESTING = (ast.If, ast.IfExp, ast.Assert, ast.While)

@@ -10,7 +10,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.guards.diverging_guard import hides_values, is_guard, matters
-from rewriter.transforms.guards.shapes import callers_skip_work
+from rewriter.transforms.guards.shortcuts import callers_skip_work
 
 REASON = "A tracer takes a fixed answer here, where eager mode asks tensor values, and so computes something else."
 SHIFT = "\nif low:\n    x = x + 1\nreturn x"

@@ -46,7 +46,10 @@ def layer_drop(subject: Subject) -> Outcomes:
             if own is not None and not is_training and _only_in_training(subject, node, set()):
                 if not _under_training(subject, node):
                     code = expression(
-                        "0.0 if {rt}.is_tracing() and not {own}.training else {draw}", own=own, draw=node
+                        "0.0 if {tracing} and not {own}.training else {draw}",
+                        tracing=subject.tracing,
+                        own=own,
+                        draw=node,
                     )
                     note = "A traced model in evaluation mode does not advance that generator."
                     yield Edit(
@@ -95,7 +98,9 @@ def _asks_training(node: ast.AST) -> bool:
 
 def _is_skipped(subject: Subject, node: ast.AST) -> bool:
     parent = subject.parent(node)
-    return isinstance(parent, ast.IfExp) and any(subject.helper(inner) for inner in ast.walk(parent.test))
+    return isinstance(parent, ast.IfExp) and any(
+        "compile" in subject.value(inner).true_under for inner in ast.walk(parent.test)
+    )
 
 
 def _under_training(subject: Subject, node: ast.AST) -> bool:

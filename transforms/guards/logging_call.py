@@ -7,7 +7,7 @@ from rewriter.analysis.liveness import assigned_names
 from rewriter.engine.code import Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.shapes import eager_only, only_logs
+from rewriter.transforms.guards.shortcuts import eager_only, only_logs
 
 NOTE = "Only eager mode logs."
 LOGGER = "import logging\nimport warnings\n\nlogger = logging.getLogger(__name__)"
@@ -36,7 +36,10 @@ def logging_call(subject: Subject) -> Outcomes:
                 if not node.orelse and only_logs(subject, node, node.body):
                     covered.update(ast.walk(node))
                     yield Edit(
-                        node, "Tensor values decide whether to log.", [Replace(node.test, eager_only(node.test))], NOTE
+                        node,
+                        "Tensor values decide whether to log.",
+                        [Replace(node.test, eager_only(subject, node.test))],
+                        NOTE,
                     )
         elif is_log_call(subject.facts, node.value):
             effects = subject.effects([node])
@@ -52,5 +55,5 @@ def logging_call(subject: Subject) -> Outcomes:
 def _guarded(subject: Subject, node: ast.Expr) -> Replace:
     parent = subject.parent(node)
     if isinstance(parent, ast.If) and parent.body == [node] and not parent.orelse and not subject.decides(parent.test):
-        return Replace(parent.test, expression("{test} and not {rt}.is_tracing()", test=parent.test))
-    return Replace(node, statements("if not {rt}.is_tracing():\n    {log}", log=node))
+        return Replace(parent.test, expression("{test} and not {tracing}", test=parent.test, tracing=subject.tracing))
+    return Replace(node, statements("if not {tracing}:\n    {log}", log=node, tracing=subject.tracing))

@@ -12,7 +12,6 @@ from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import EVERY_TRACER, Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.shapes import eager_only
 
 NOTE = (
     "Every tracer now takes the path that the code already takes under torch.compile. Eager mode keeps the shortcut."
@@ -56,7 +55,7 @@ def value_shortcut(subject: Subject) -> Outcomes:
     missing = frozenset().union(*(subject.options.tracers - tracers for tracers in _guarded_reads(subject)))
     for guard in _guards(subject) if missing else ():
         if blocks := tuple(sorted(missing - subject.value(guard).true_under)):
-            wider = expression("{guard} or {rt}.is_tracing()", guard=guard)
+            wider = expression("{guard} or {tracing}", guard=guard, tracing=subject.tracing)
             reason = f"The guard does not keep {' and '.join(blocks)} from a test of tensor values."
             yield Edit(guard, reason, [Replace(guard, wider)], NOTE, blocks=blocks)
     for node in subject.find(ast.If, ast.IfExp):
@@ -64,7 +63,8 @@ def value_shortcut(subject: Subject) -> Outcomes:
             last = node.body[-1] if isinstance(node, ast.If) else node.body
             answer = getattr(last, "value", last) if isinstance(last, ast.stmt) else last
             gives_none = subject.value(answer).only(Kind.NONE)
-            test = eager_only(node.test) if gives_none else expression("{rt}.is_tracing() or {test}", test=node.test)
+            template = "not {tracing} and {test}" if gives_none else "{tracing} or {test}"
+            test = expression(template, tracing=subject.tracing, test=node.test)
             reason = "Tensor values decide whether a value is None."
             yield Edit(
                 node, reason, [Replace(node.test, test)], assumes="None has the same effect as the general value"

@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from rewriter import runtime
 from rewriter.analysis.live_world import closure_of, wrapped_function
 from rewriter.delivery.live.plan import FunctionPlan, Plan, at_address, digest, function_key
@@ -57,6 +59,7 @@ class Cloner:
             code = function.__code__.replace()  # Dynamo caches by code object.
         else:
             cells |= {plan.runtime: types.CellType(runtime), _REDIRECT: types.CellType(_redirection(pairs))}
+            cells |= {} if "torch" in function.__globals__ or "torch" in cells else {"torch": types.CellType(torch)}
             cells[_INHERITED] = types.CellType(_inherited)
             code, decorators = _compiled(plan, function.__code__, tuple(cells))
         closure = tuple(cells[name] for name in code.co_freevars)

@@ -15,7 +15,8 @@ from typing import Any
 from rewriter.findings import Finding
 from rewriter.sources.live import source_text
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 differs only in that its findings have no tier."""
 _UNNAMED: dict[str, Any] = {}
 
 
@@ -65,7 +66,7 @@ class Plan:
 def plan_from_json(text: str) -> Plan:
     """Pickles name this function, so its module and its name are part of the format."""
     data = json.loads(text)
-    if data["format"] != FORMAT:
+    if data["format"] not in (1, FORMAT):
         raise ValueError(f"the model was rewritten by a newer trace-rewriter (format {data['format']})")
     return Plan(
         {key: FunctionPlan(**_tuples(fields)) for key, fields in data["functions"].items()},

@@ -16,9 +16,10 @@ from rewriter.analysis.program import Evidence
 from rewriter.analysis.references import Function
 from rewriter.delivery.live.fx_hooks import hooks_in
 from rewriter.delivery.live.plan import FunctionPlan, Plan, address_of, function_key
-from rewriter.engine.driver import Outcome, rewrite_program, runtime_alias
+from rewriter.engine.driver import rewrite_program
 from rewriter.engine.options import Options
 from rewriter.engine.rule import EVERY_TRACER
+from rewriter.engine.run import Outcome, runtime_alias
 from rewriter.findings import Finding
 from rewriter.sources.module import SourceFunction
 

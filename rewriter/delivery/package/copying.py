@@ -14,8 +14,8 @@ from rewriter.delivery.live.plan import FunctionPlan
 from rewriter.delivery.package.contents import Contents, Excerpt
 from rewriter.delivery.package.scopes import global_names
 from rewriter.engine.draft import Draft, Splice
-from rewriter.engine.driver import runtime_alias
 from rewriter.engine.formatting import formatted
+from rewriter.engine.run import runtime_alias
 from rewriter.sources.module import definitions_in, flat_statements
 
 WIDTH = 119

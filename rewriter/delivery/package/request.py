@@ -46,7 +46,8 @@ class Request:
         }
         words += [word for option, value in values.items() if value for word in (option, value)]
         flags = {"--tiny": spec.tiny, "--trust-remote-code": spec.trust_remote_code, "--unsafe": options.unsafe}
-        words += [flag for flag, is_set in (flags | {"--no-weights": not self.weights}).items() if is_set]
+        flags |= {"--plain": options.plain, "--no-weights": not self.weights}
+        words += [flag for flag, is_set in flags.items() if is_set]
         return " ".join(map(_shell_word, words))
 
 

@@ -6,14 +6,12 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
+from rewriter.analysis.contracts import UPSTREAM_HELPERS
 from rewriter.analysis.text_world import analyse_text
-from rewriter.analysis.values import Kind, Mark, Value
 from rewriter.delivery.files import edited_text
-from rewriter.delivery.patch.helpers import needs_stand_ins
-from rewriter.delivery.patch.idioms import in_own_idiom
 from rewriter.delivery.patch.repository import Repository
 from rewriter.engine.draft import Draft
-from rewriter.engine.driver import Outcome, jax_outcomes, rewrite_program, survey
+from rewriter.engine.driver import jax_outcomes, rewrite_program, sharing_with, survey
 from rewriter.engine.options import Options
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
@@ -27,7 +25,6 @@ class FileEdits:
     functions: dict[SourceFunction, list[str]]
     """The new lines of each function that changes."""
     findings: list[Finding]
-    needs_stand_ins: bool
     whole: Draft | None = None
     """The file as the JAX rules left it, if they changed it."""
 
@@ -38,22 +35,22 @@ def edit_file(
     def editable(source: SourceFunction) -> bool:
         return source.module is module and not module.is_carried(source.node) and allowed(source)
 
+    offered = tuple(name for name in UPSTREAM_HELPERS if repository.offers(name, module))
+    options = dataclasses.replace(options, library_helpers=offered)
     program = analyse_text([module], everything=True, editable=editable)
     units = [unit for unit in program.units.values() if editable(unit.source)]
     blocked = {unit for unit in units if survey(program, unit, options)}
     of_jax, program.jax_modules = list(jax_outcomes(program, options)), []
     outcomes = list(rewrite_program(program, options)) if blocked or options.tidy else []
-    kept = [outcome for outcome in outcomes if outcome.unit in blocked]
-    if options.tidy or any(_hands_on_stand_ins(outcome) for outcome in kept):
-        kept = outcomes
+    needed = sharing_with(program, blocked)
+    kept = [outcome for outcome in outcomes if options.tidy or outcome.unit in needed]
     findings = sorted((finding for o in (*kept, *of_jax) for finding in o.findings), key=lambda finding: finding.line)
-    kept = [in_own_idiom(outcome, repository, options) for outcome in kept]
     edited = SourceModule(edited_text(module, kept, options), module.path, module.name)
     before, after = ([f for f in side.functions.values() if not f.is_nested] for side in (module, edited))
     pairs = [(old, Draft.of(new).own_lines) for old, new in zip(before, after, strict=True)]
     changed = {old: lines for old, lines in pairs if lines != Draft.of(old).own_lines}
     whole = next((outcome.draft for outcome in of_jax if outcome.is_edited), None)
-    return FileEdits(changed, findings, any(map(needs_stand_ins, kept)), whole)
+    return FileEdits(changed, findings, whole)
 
 
 class Reach:
@@ -74,18 +71,3 @@ class Reach:
                 programs = analyse_text([read_module(path)]).with_borrowed()
                 self._called[path] = {(s.module.name, s.qualname) for program in programs for s in program.units}
         return self._called[path]
-
-
-def _hands_on_stand_ins(outcome: Outcome) -> bool:
-    """Whether other functions may meet what only the runtime's helpers can take."""
-    facts = outcome.facts
-    if facts is None or not needs_stand_ins(outcome):
-        return False
-    passed = [value for call in facts.callees if call in facts.calls for value in facts.calls[call].inputs]  # type: ignore[index]
-    stored = [store.value for store in facts.stores.values()]
-    return any(map(_is_stand_in, (facts.result, *passed, *stored)))
-
-
-def _is_stand_in(value: Value) -> bool:
-    is_odd = value.may_be(Kind.HOST | Kind.RAGGED) or bool(value.optional) or bool(value.marks & Mark.UNEVEN)
-    return is_odd or any(map(_is_stand_in, value.parts()))

@@ -16,8 +16,8 @@ from rewriter.delivery.patch.relatives import Relatives
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import kept_formatted, rewrapped
 from rewriter.engine.draft import Draft
-from rewriter.engine.driver import runtime_alias
 from rewriter.engine.options import Options
+from rewriter.engine.run import runtime_alias
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
 from rewriter.sources.discovery import generated_from
@@ -62,7 +62,6 @@ class _Builder:
         self.functions: dict[SourceFunction, list[str]] = {}
         self.whole: dict[SourceModule, Draft] = {}
         self.reach = Reach()
-        self.is_light = options.target != "fx"
         self.completed: set[tuple[SourceModule, object]] = set()
 
     def add(self, module: SourceModule, wide: bool, is_named: bool) -> None:
@@ -97,7 +96,6 @@ class _Builder:
         return {function: family_of(function, lines, self.relatives, limit) for function, lines in new.items()}
 
     def _spread(self, edits: FileEdits) -> None:
-        self.is_light &= not edits.needs_stand_ins
         families = self._families(edits)
         received: dict[tuple[SourceModule, object], set[SourceFunction]] = collections.defaultdict(set)
         for function, family in families.items():
@@ -129,7 +127,7 @@ class _Builder:
         for module, draft in self.whole.items():
             lines = with_functions(module, {f: self.functions[f] for f in by_module[module]}, draft)
             edited[module] = SourceModule("\n".join(lines), module.path, module.name)
-        self.patch.texts = with_helpers(edited, self.patch.repository, self.is_light, width)
+        self.patch.texts = with_helpers(edited, self.patch.repository, False, width)
         for module in edited:
             self.patch.texts[module.path] = kept_formatted(module.text, self.patch.texts[module.path], width)
         return self.patch

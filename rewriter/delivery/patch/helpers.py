@@ -10,59 +10,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rewriter.analysis import contracts
-from rewriter.analysis.facts import Facts
-from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.delivery.bundling import Bundle, bundle
-from rewriter.delivery.patch.idioms import CHECK, GUARD
+from rewriter.delivery.files import gains_name
 from rewriter.delivery.patch.imports import import_from, opening_imports, with_import
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import as_new_code, rewrapped
-from rewriter.engine.driver import Outcome, runtime_alias
+from rewriter.engine.run import runtime_alias
 from rewriter.errors import UsageError
 from rewriter.sources.library import package_root, read_module
 from rewriter.sources.module import CARRIED_END, CARRIED_MODULE, CARRIED_START, SourceModule, definitions_in
 
 MAX_INLINE_LINES = 80
-_TESTS = contracts.words("negate both either")
-_PICKS = contracts.words("where select cond")
-_LIGHT = _TESTS | _PICKS | contracts.words("is_tracing under_jax truth opposite holds rejects gated UNBOUND")
-_LIGHT |= contracts.words("snapshot commit stateful carry_state is_unset pin_buffers")
 _STAND_IN = "Operand"
 """The base of the stand-ins that compute. A bundle that has it needs the full forms of all helpers."""
-_PLAIN_KEYWORDS = contracts.words("lazy tensors taken")
-
-
-def needs_stand_ins(outcome: Outcome) -> bool:
-    """Whether the edited function hands the runtime more than tensors and truth values."""
-    if not outcome.is_edited or outcome.facts is None:
-        return False
-    facts, alias = outcome.facts, runtime_alias(outcome.unit.source.module)
-    decorators = [d for node in ast.walk(outcome.draft.node) for d in getattr(node, "decorator_list", ())]
-    wrappers = {name for decorator in decorators for name in _names_used(decorator, alias)}
-    if not set(_names_used(outcome.draft.node, alias)) - wrappers <= _LIGHT:
-        return True
-    parents = {child: parent for parent in ast.walk(facts.function) for child in ast.iter_child_nodes(parent)}
-    for node, site in facts.calls.items():
-        if site.name.startswith(f"{contracts.RUNTIME}.") and site.operation in _LIGHT:
-            value = facts.value(node)
-            is_odd = value.holds(Kind.HOST | Kind.RAGGED) or any(v.optional for v in (value, *value.parts()))
-            if set(site.keywords) - _PLAIN_KEYWORDS or (site.operation in _PICKS and is_odd):
-                return True
-    numbers = [n for n, value in facts.values.items() if value.may_be(Kind.HOST) and not value.may_be(ARRAYS)]
-    makes_numbers = bool(
-        set(_names_used(outcome.draft.node, alias)) - {*wrappers - {"stateful"}, GUARD, "holds", "rejects"}
-    )
-    return makes_numbers and not all(_takes_tensor(facts, node, parents.get(node)) for node in numbers)
-
-
-def _takes_tensor(facts: Facts, node: ast.AST, parent: ast.AST | None) -> bool:
-    """Whether a 0-d tensor does, at this place, what the Python number does."""
-    if isinstance(parent, ast.Call):
-        return facts.external(parent.func).startswith(f"{contracts.RUNTIME}.")
-    if isinstance(parent, ast.BinOp):
-        return facts.value(parent.right if node is parent.left else parent.left).only(ARRAYS)
-    is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
-    return is_stored or isinstance(parent, (ast.Assign, ast.Compare, ast.BoolOp, ast.Lambda))
 
 
 def _names_used(node: ast.AST, alias: str) -> Iterator[str]:
@@ -100,11 +60,11 @@ def with_helpers(
 
 
 def _with_own_imports(old: SourceModule, new: SourceModule, repository: Repository, line_length: int) -> SourceModule:
-    for name in (GUARD, CHECK):
+    for name in contracts.UPSTREAM_HELPERS:
         calls = [len(re.findall(rf"(?<![\w.]){name}\(", module.text)) for module in (old, new)]
         if calls[1] > calls[0] and name not in old.imports and (home := repository.own_helper(name, old)):
             new = with_import(new, import_from(home, name, old), line_length)
-    if "torch.compiler." in new.text and "torch" not in old.imports:
+    if gains_name(old, new.text, "torch"):
         new = with_import(new, "import torch", line_length)
     return new
 

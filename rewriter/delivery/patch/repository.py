@@ -62,6 +62,11 @@ class Repository:
                 return home
         return None
 
+    def offers(self, name: str, user: SourceModule) -> bool:
+        """Whether `user` can import the repository's own helper `name`, and has no other use for that name."""
+        is_free = name not in user.definitions and user.imports.get(name, f".{name}").endswith(f".{name}")
+        return is_free and self.own_helper(name, user) is not None
+
 
 def _root_of(path: Path) -> tuple[Path, bool]:
     """Outside git, or for a package installed below a repository, the folder from which the code is imported."""

@@ -1,0 +1,132 @@
+"""Tensors whose shapes depend on values."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+
+from rewriter.analysis import contracts
+from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.readers import (
+    has_value_bounds,
+    index_parts,
+    is_from_values,
+    is_wrapped,
+    makes_ragged,
+    may_be_mask,
+    size_arguments,
+)
+from rewriter.analysis.staging import is_stand_in
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
+from rewriter.engine.code import Replace, call
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.emulated.sharing import must_be_view
+from rewriter.transforms.emulated.sites import BLOCKED, PADDED_NOTE, candidates, excerpt, operated_on, wrap
+from rewriter.transforms.emulated.windows import as_bounds
+
+_SPARSE_NOTE = (
+    "Under fullgraph and export it keeps its real size. Under plain torch.compile and JAX it is padded to the "
+    "largest size that it can have, which does more work."
+)
+
+
+@rule(
+    Stage.VALUES,
+    BLOCKED,
+    attempt="emulated",
+    fixes=[
+        Example("positive = x[x > 0]\nreturn x - positive.sum() / (positive.numel() + 1)"),
+        Example(
+            "out = x.clone()\nrows = x[:, 0] > 0\nout[rows] = self.dense(x[rows])\nreturn out",
+            init="self.dense = nn.Linear(4, 4)",
+        ),
+        Example("longest = (x > 0).sum(-1).max().clamp(min=1)\nreturn x[:, :longest].softmax(-1).amax(-1)"),
+    ],
+    leaves=[
+        Example("out = x.clone()\nout[x > 0] = 0.0\nreturn out"),
+        Example("return x[x.argsort(0)[:, 0]][:, : x.shape[1] // 2]"),
+    ],
+)
+def data_shape(subject: Subject) -> Outcomes:
+    """Give a static capacity to a tensor whose size depends on values.
+
+    Boolean masks, `nonzero`, `unique`, `masked_select`, `bincount`, `repeat_interleave`, `split` by counts and slices
+    with bounds from tensors all give one. While tracing, it is held at the largest size that it can have, beside its
+    real size. Reductions, softmax, products and scatters leave the padding out, so the numbers are the original's.
+    An operation with no such form gets the real size under fullgraph and export, and a formula under JAX.
+    """
+    for node in candidates(subject, ast.Call, ast.Subscript):
+        if isinstance(node, ast.Subscript):
+            yield from _subscript(subject, node)
+        elif makes_ragged(site := subject.facts.calls[node]) or any(map(is_from_values, size_arguments(site))):
+            is_source = not any(value.holds(Kind.HOST) for value in size_arguments(site))
+            reason = f"Tensor values decide the shape of {excerpt(node)}." * is_source
+            is_sparse = site.operation in ("where", "nonzero") and _dispatches(subject, node)
+            helper, note = ("sparse", _SPARSE_NOTE) if is_sparse else ("staged", PADDED_NOTE)
+            for edit in wrap(node, operated_on(subject, node), reason, helper, note):
+                hints = as_bounds(subject, *node.args[:2]) if site.operation == "arange" and node.args[1:] else []
+                yield dataclasses.replace(edit, changes=[*edit.changes, *hints])
+
+
+def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
+    facts, parts = subject.facts, index_parts(node)
+    container = subject.value(node.value)
+    if not container.may_be(ARRAYS | UNSURE) or isinstance(node.ctx, ast.Del) or is_wrapped(node.value):
+        return
+    has_mask = any(may_be_mask(part, facts) for part in parts)
+    has_bounds = any(has_value_bounds(part, facts) for part in parts)
+    if not has_mask and not has_bounds or container.may_be(Kind.CONTAINER) and not container.may_be(ARRAYS):
+        return
+    if isinstance(node.ctx, ast.Store) and isinstance(subject.parent(node), ast.Assign):
+        if len(parts) == 1 and has_mask and not is_stand_in(container) and not is_stand_in(subject.value(parts[0])):
+            if not subject.value(node).holds(DATA | UNSURE):
+                return  # Every tracer takes this as a masked fill.
+    reason = f"Tensor values decide which part {excerpt(node)} is."
+    if must_be_view(subject, node):
+        yield from wrap(node, node.value, reason, "view", "It is changed in place, so it keeps its real size.")
+    elif has_mask and not has_bounds and _dispatches(subject, node):
+        yield from wrap(node, node.value, reason, "sparse", _SPARSE_NOTE)
+    else:
+        hints = [
+            hint
+            for part in parts
+            if isinstance(part, ast.Slice)
+            for hint in as_bounds(subject, part.lower, part.upper)
+        ]
+        note = PADDED_NOTE * isinstance(node.ctx, ast.Load)
+        yield Edit(node, reason, [Replace(node.value, call("{rt}.staged", node.value)), *hints], note)
+
+
+def _dispatches(subject: Subject, node: ast.AST) -> bool:
+    """Whether a loop sends this selection through layers, and is done with it by the end of the turn.
+
+    Padding would multiply the work by the number of turns. Real sizes are safe here, as none outlives its branch.
+    """
+    loop = next((outer for outer in subject.ancestors(node) if isinstance(outer, (ast.For, ast.While))), None)
+    if not isinstance(loop, ast.For) or node in ast.walk(loop.iter):
+        return False
+    inside = [inner for statement in loop.body for inner in ast.walk(statement)]
+    calls = [subject.facts.calls[inner] for inner in inside if inner in subject.facts.calls]  # type: ignore[index]
+    needs_capacity = contracts.CONTAINER_WRITES | contracts.NUMBER_BUILTINS - {"int"} | {"tolist", "numpy", "appended"}
+    if any(
+        site.operation in needs_capacity
+        and (site.name.startswith("builtins.") or site.operation not in contracts.GENTLE)
+        for site in calls
+    ):
+        return False
+    if any(isinstance(inner, (ast.For, ast.While, ast.comprehension, ast.Break, ast.Return)) for inner in inside):
+        return False
+    for statement in (loop, *(inner for inner in inside if isinstance(inner, ast.If))):
+        after = subject.facts.after.get(statement, {})
+        leaving = subject.live_after(statement).intersection(assigned_names([statement]), after)
+        if any(after[name].holds(Kind.RAGGED) for name in leaving):
+            return False
+    return any(isinstance(inner, ast.MatMult) for inner in inside) or any(
+        site.operation in ("linear", "matmul", "mm")
+        or subject.value(site.node.func).references
+        and not site.name
+        or site.receiver is None
+        and not site.name
+        for site in calls
+    )

@@ -1,0 +1,208 @@
+"""The places that a stand-in reaches after another rule has made it."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from rewriter.analysis import contracts
+from rewriter.analysis.facts import CallSite
+from rewriter.analysis.readers import is_of_tensor, is_wrapped
+from rewriter.analysis.references import Nested
+from rewriter.analysis.staging import is_stand_in, is_uneven, passes_stand_ins
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
+from rewriter.engine.code import Replace, call
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.emulated.sharing import must_be_view
+from rewriter.transforms.emulated.sites import BLOCKED, candidates, operated_on, wrap
+
+_REASON = "This function is handed a number or a shape that tensor values decide."
+
+
+@rule(
+    Stage.VALUES,
+    BLOCKED,
+    attempt="emulated",
+    fixes=[
+        Example(
+            "return scaled(x, 2 if x.sum() > 0 else 5)",
+            outside="def scaled(x, steps):\n    return x * torch.full((), steps)",
+        ),
+        Example(
+            "return x + centre(x[x[:, 0] > -9])",
+            outside="def centre(rows):\n    return torch.sum(rows, 0) / len(rows)",
+        ),
+    ],
+    leaves=[Example("steps = 2 if self.training else 5\nreturn x * torch.full((), steps)")],
+)
+def value_use(subject: Subject) -> Outcomes:
+    """Pass on a number, list or shape that stays in the graph, wherever code uses it.
+
+    Operators and most tensor methods take such a value as it is. Constructors, subscripts, built-ins and layers get
+    `rt.staged`. What goes to code that is not rewritten gets `rt.plain`, and a model's results `rt.returned`: both
+    give the real number or size.
+    """
+    edits = [edit for node in candidates(subject, *_HANDLERS) for edit in _HANDLERS[type(node)](subject, node)]
+    # Only where the value comes from is worth a finding, unless that is in another function.
+    if edits and subject.draft.origins is None and any(map(is_stand_in, subject.unit.arguments.values())):
+        edits[0] = dataclasses.replace(edits[0], reason=_REASON, blocks=())
+    return edits
+
+
+def _call(subject: Subject, node: ast.Call) -> list[Edit]:
+    site = subject.facts.calls[node]
+    if site.name.startswith(f"{contracts.RUNTIME}.") or subject.helper(node.func) == "traced_check":
+        return []
+    arguments = [*site.args, *site.keywords.values()]
+    takes_stand_in = any(map(is_stand_in, arguments))
+    if _needs_wrapper(subject, site, takes_stand_in):
+        return wrap(node, operated_on(subject, node), "")
+    is_read = node in subject.facts.callees or any(isinstance(r, Nested) for r in subject.value(node.func).references)
+    if not takes_stand_in or site.name.startswith(contracts.PLAIN_PYTHON) or _is_own_container(site):
+        return []
+    if passes_stand_ins(site, subject.facts):
+        # Dynamo cannot tell the type of an autograd function's `apply`, so its class gets the wrapper.
+        is_applied = isinstance(node.func, ast.Attribute) and node.func.attr == "apply"
+        return wrap(node, node.func.value if is_applied else node.func, "")  # type: ignore[attr-defined]
+    if is_read:
+        return []
+    helper = "returned" if isinstance(subject.parent(node), ast.Return) else "plain"
+    values = [
+        getattr(a, "value", a) if isinstance(a, (ast.Starred, ast.keyword)) else a
+        for a in (*node.args, *node.keywords)
+    ]
+    return [edit for value in values if is_stand_in(subject.value(value)) for edit in wrap(node, value, "", helper)]
+
+
+def _is_own_container(site: CallSite) -> bool:
+    return (
+        not site.name
+        and site.receiver is not None
+        and (site.receiver.may_be(Kind.CONTAINER | Kind.HOST) or bool(site.receiver.names()))
+    )
+
+
+def _needs_wrapper(subject: Subject, site: CallSite, takes_stand_in: bool) -> bool:
+    package, _, name = site.name.rpartition(".")
+    if package == "builtins":
+        if name in contracts.SEQUENCE_BUILTINS:
+            return any(map(is_uneven, site.args))
+        if name == "range":
+            return any(value.may_be(DATA) for value in site.args) and not isinstance(
+                subject.parent(site.node), (ast.For, ast.comprehension)
+            )
+        if name == "map":
+            return subject.facts.external(site.node.args[0]).startswith("builtins.") and site.args[-1].holds(DATA)
+        return takes_stand_in and (name in contracts.NUMBER_BUILTINS or name == "isinstance")
+    if site.name.startswith(("math.", "numpy.")) or site.name == "torch.is_tensor":
+        return takes_stand_in
+    if site.name.startswith("torch.") and site.operation in contracts.FACTORIES and site.args:
+        return takes_stand_in or site.args[0].may_be(Kind.CONTAINER) and site.args[0].holds(ARRAYS)
+    receiver = site.receiver or Value()
+    if is_of_tensor(site):
+        return takes_stand_in or site.operation in contracts.SHAPE_FUNCTIONS and receiver.may_be(Kind.RAGGED)
+    if site.name or Mark.NUMPY in receiver.marks or not receiver.may_be(Kind.CONTAINER | Kind.HOST):
+        return False
+    involves_values = receiver.holds(DATA) or any(value.may_be(DATA) for value in site.args)
+    if site.operation == "get":
+        return bool(site.args) and site.args[0].may_be(DATA)
+    return involves_values and site.operation in ("index", "count", "sort", "item")
+
+
+def _subscript(subject: Subject, node: ast.Subscript) -> list[Edit]:
+    container, key = subject.value(node.value), subject.value(node.slice)
+    if isinstance(node.ctx, ast.Del) or is_wrapped(node.value) or Mark.NUMPY in container.marks:
+        return []
+    if not container.may_be(ARRAYS | UNSURE):
+        by_value = container.may_be(Kind.HOST) and key.holds(DATA)
+        return wrap(node, node.value, "") if by_value or is_uneven(container) else []
+    stored = subject.value(node) if isinstance(node.ctx, ast.Store) else Value()
+    if not is_stand_in(key) and not is_stand_in(stored):
+        return []
+    return wrap(node, node.value, "", "view" if is_stand_in(key) and must_be_view(subject, node) else "staged")
+
+
+def _attribute(subject: Subject, node: ast.Attribute) -> list[Edit]:
+    if node.attr == "shape" and isinstance(node.ctx, ast.Load) and subject.value(node.value).may_be(Kind.RAGGED):
+        return wrap(node, node.value, "")
+    return []
+
+
+def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
+    """Python asks the left operand first, and some give a wrong answer for a stand-in."""
+    left, right = (
+        subject.value(node.left),
+        subject.value(node.right if isinstance(node, ast.BinOp) else node.comparators[0]),
+    )
+    if isinstance(node, ast.Compare) and (
+        len(node.ops) > 1 or isinstance(node.ops[0], (ast.In, ast.NotIn, ast.Is, ast.IsNot))
+    ):
+        return []
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and (is_stand_in(left) or is_stand_in(right)):
+        return [Edit(node, "", [Replace(node, call("{rt}.product", node.left, node.right))])]
+    if Mark.NUMPY in right.marks and not left.may_be(DATA) and not isinstance(node.left, ast.Constant):
+        return wrap(node, node.left, "") if left.constants is None else []
+    if isinstance(node, ast.BinOp):
+        return []
+    are_lists = any(
+        Mark.LIST in side.marks or side.may_be(Kind.CONTAINER) and side.holds(Kind.HOST) for side in (left, right)
+    )
+    if are_lists and not is_wrapped(node.left):
+        return wrap(node, node.left, "")
+    # Dynamo compares a symbolic size with any object of ours by identity, so no size may meet one without a wrapper.
+    sides = [node.left, node.comparators[0]]
+    for own, other in (sides, sides[::-1]):
+        is_ours = is_wrapped(other) or subject.value(other).may_be(Kind.HOST | Kind.RAGGED)
+        if is_ours and _may_be_size(subject, own, own is node.left) and (edits := wrap(node, own, "")):
+            return edits
+    return []
+
+
+def _may_be_size(subject: Subject, node: ast.expr, comes_first: bool) -> bool:
+    value = subject.value(node)
+    if value.may_be(ARRAYS) or isinstance(node, ast.Constant) or value.constants is not None and not comes_first:
+        return False
+    return not value.may_be(DATA) or value.may_be(Kind.SHAPE | UNSURE) or Mark.SIZE in value.marks
+
+
+def _invert(subject: Subject, node: ast.UnaryOp) -> list[Edit]:
+    if isinstance(node.op, ast.Invert) and is_stand_in(subject.value(node.operand)):
+        return [Edit(node, "", [Replace(node, call("{rt}.invert", node.operand))])]
+    return []
+
+
+def _is_more_than_numbers(value: Value) -> bool:
+    uneven = any(part.marks & (Mark.UNEVEN | Mark.NUMPY) for part in (value, *value.parts()))
+    return uneven or value.holds(Kind.RAGGED)
+
+
+def _assign(subject: Subject, node: ast.Assign) -> list[Edit]:
+    """An attribute outlives the trace."""
+    stores = any(isinstance(target, ast.Attribute) for target in node.targets)
+    return wrap(node, node.value, "", "plain") if stores and _is_more_than_numbers(subject.value(node.value)) else []
+
+
+def _return(subject: Subject, node: ast.Return) -> list[Edit]:
+    unit = subject.unit
+    if node.value is None or subject.scope_of(node) is not subject.node or not unit.is_root or unit.callers:
+        return []
+    parts = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
+    values = [part.value if isinstance(part, ast.Starred) else part for part in parts]
+    return [
+        edit for value in values if is_stand_in(subject.value(value)) for edit in wrap(node, value, "", "returned")
+    ]
+
+
+_HANDLERS: dict[type, Callable[[Subject, Any], list[Edit]]] = {
+    ast.Call: _call,
+    ast.Subscript: _subscript,
+    ast.Attribute: _attribute,
+    ast.Compare: _operator,
+    ast.BinOp: _operator,
+    ast.UnaryOp: _invert,
+    ast.Assign: _assign,
+    ast.Return: _return,
+}

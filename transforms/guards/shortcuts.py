@@ -1,0 +1,82 @@
+"""Recognises the arms that a traced model can do without."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from rewriter.analysis.effects import is_log_call
+from rewriter.analysis.liveness import assigned_names, in_scope
+from rewriter.engine.code import expression
+from rewriter.engine.subject import Subject
+
+
+def only_logs(subject: Subject, branch: ast.stmt, body: Sequence[ast.stmt]) -> bool:
+    """Whether `body`, a part of `branch`, does nothing but report, and prepare what it reports."""
+    if not any(is_log_call(subject.facts, node) for node in in_scope(body)):
+        return False
+    if set(assigned_names(body)) & subject.live_after(branch):
+        return False
+    allowed = (ast.Expr, ast.Assign, ast.AugAssign, ast.If, ast.For, ast.Pass)
+    if not all(isinstance(node, allowed) for node in in_scope(body) if isinstance(node, ast.stmt)):
+        return False
+    calls = [node.value for node in in_scope(body) if isinstance(node, ast.Expr)]
+    effects = subject.effects(body)
+    own = set(assigned_names(body))
+    changes = [target for target in effects.mutated if ast.unparse(target) not in own]
+    return all(is_log_call(subject.facts, call) for call in calls) and not (
+        effects.stores or effects.called_stores or changes or effects.draws
+    )
+
+
+def is_shortcut(subject: Subject, body: Sequence[ast.stmt]) -> bool:
+    """Whether `body` only answers `None`, or answers whether some work can be skipped."""
+    if not body:
+        return False
+    for statement in body:
+        if isinstance(statement, ast.If):
+            if not all(is_shortcut(subject, arm) for arm in (statement.body, statement.orelse) if arm):
+                return False
+        elif not isinstance(statement, (ast.Return, ast.Assign)) or not _answers_briefly(subject, statement):
+            return False
+    return True
+
+
+def _answers_briefly(subject: Subject, statement: ast.Return | ast.Assign) -> bool:
+    value = statement.value
+    if value is None or (isinstance(value, ast.Constant) and value.value is None):
+        return True
+    if isinstance(statement, ast.Assign):
+        names = assigned_names(statement.targets)
+        uses = [
+            n
+            for n in ast.walk(subject.node)
+            if isinstance(n, ast.Name) and n.id in names and isinstance(n.ctx, ast.Load)
+        ]
+        if not names or not all(isinstance(subject.parent(use), ast.Return) for use in uses):
+            return False
+    return isinstance(value, ast.Constant) and isinstance(value.value, bool) and callers_skip_work(subject)
+
+
+def callers_skip_work(subject: Subject) -> bool:
+    """Whether every known caller uses this function's answer to pick `None` or a flag, and for nothing else."""
+    for caller in subject.unit.callers:
+        callees = caller.facts.callees if caller.facts else {}
+        sites = [
+            node
+            for node, called in callees.items()
+            if any(layer.source is subject.unit.source for callee in called for layer in callee.function.layers)
+        ]
+        assigned = [s for s in ast.walk(caller.source.node) if isinstance(s, ast.Assign) and s.value in sites]
+        names = set(assigned_names(assigned))
+        for branch in (node for node in ast.walk(caller.source.node) if isinstance(node, ast.If)):
+            if any(node in sites or getattr(node, "id", None) in names for node in ast.walk(branch.test)):
+                answers = [getattr(arm[-1], "value", None) for arm in (branch.body, branch.orelse) if arm]
+                if not any(isinstance(answer, ast.Constant) for answer in answers):
+                    return False
+    return True
+
+
+def eager_only(subject: Subject, test: Any) -> Any:
+    return expression("not {tracing} and {test}", tracing=subject.tracing, test=test)

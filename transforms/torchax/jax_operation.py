@@ -1,0 +1,113 @@
+from __future__ import annotations
+
+import ast
+import inspect
+from typing import Any
+
+from rewriter.analysis.readers import is_wrapped, may_be_mask
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
+from rewriter.engine.code import Replace, call
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.torchax.gaps import BLOCKS, OPERATIONS, POSITIONAL, SLICE_COPIERS
+
+
+@rule(
+    Stage.RESPELL,
+    BLOCKS,
+    fixes=[
+        Example("return torch.searchsorted(x.sort().values, x, right=True)"),
+        Example("return x + torch.arange(end=4, device=x.device)"),
+        Example("rest = x[1:]\nreturn rest[:, x[0].argsort()]"),
+    ],
+    leaves=[Example("return x[:, x[0].argsort()] + torch.arange(4, device=x.device)")],
+)
+def jax_operation(subject: Subject) -> Outcomes:
+    """Operations that torchax lacks, or spells otherwise, get a spelling that it can run.
+
+    `rt.portable` gives back the function that it is given, and `rt.solid` the tensor, except under jax.
+    """
+    for node in subject.find(ast.Call, ast.Subscript, guarded=True):
+        if "jax" in subject.facts.excluded[node]:
+            continue
+        if isinstance(node, ast.Subscript):
+            if isinstance(node.ctx, ast.Store) and may_be_mask(node.slice, subject.facts):
+                if _is_slice(subject, node.value):
+                    staged = Replace(node.value, call("{rt}.staged", node.value))
+                    yield Edit(node, "torchax cannot write to a slice through a mask.", [staged])
+            elif _is_advanced(subject, node.slice) and _is_slice(subject, node.value) and type(node.ctx) is ast.Load:
+                solid = Replace(node.value, call("{rt}.solid", node.value))
+                yield Edit(node, "torchax cannot index a slice by a tensor or a list.", [solid])
+        elif (edit := _respelled(subject, node) or _by_position(subject, node) or _copied(subject, node)) is not None:
+            yield edit
+
+
+def _copied(subject: Subject, node: ast.Call) -> Edit | None:
+    method, reason = getattr(node.func, "attr", ""), "torchax cannot copy from a slice."
+    if method == "copy_" and node.args and _is_slice(subject, node.args[0]):
+        return Edit(node, reason, [Replace(node.args[0], call("{rt}.solid", node.args[0]))])
+    names = {method}.union(*map(_names_in_kernel, subject.value(node.func).references))
+    if names & SLICE_COPIERS and node not in subject.facts.callees and not isinstance(node.func, ast.Call):
+        return Edit(node, reason, [Replace(node.func, call("{rt}.converting", node.func))])
+    return None
+
+
+def _names_in_kernel(target: Any) -> tuple[str, ...]:
+    """The names that a function uses, if the `kernels` package has made it a layer, which is not rewritten."""
+    forward = getattr(getattr(target, "cls", None), "forward", None)
+    if not inspect.isfunction(forward) or not forward.__globals__.get("__name__", "").startswith("kernels."):
+        return ()
+    inner = inspect.getclosurevars(forward).nonlocals.get("func")
+    return inspect.unwrap(inner).__code__.co_names if inspect.isfunction(inner) else ()
+
+
+def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
+    site = subject.facts.calls.get(node)
+    function = node.func.args[0] if is_wrapped(node.func) else node.func  # type: ignore[attr-defined]
+    if site is None or node in subject.facts.callees or isinstance(function, ast.Call):
+        return None
+    if any(subject.helper(inner) == "through" for inner in ast.walk(function)):
+        return None
+    gap = OPERATIONS.get(site.operation.lstrip("_"))
+    is_method = not site.name and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
+    if gap is None or not (site.name.startswith("torch.") or is_method):
+        return None
+    passed = [value for name, value in site.keywords.items() if name in gap.keywords]
+    passed += [] if gap.position is None else site.args[gap.position : gap.position + 1]
+    if gap.keywords and all(value.known_truth() is False for value in passed):
+        return None
+    reason = f"For `{site.operation}`, torchax {gap.fault}."
+    if site.operation.endswith("_") and isinstance(getattr(function, "value", None), ast.Subscript):
+        return None  # `jax-view-write` takes it.
+    return Edit(node, reason, [Replace(function, call("{rt}.portable", function))])
+
+
+def _by_position(subject: Subject, node: ast.Call) -> Edit | None:
+    """Only keywords that come first are moved, so the arguments are still evaluated in their order."""
+    names = POSITIONAL.get(subject.facts.external(node.func), ())[len(node.args) :]
+    given = [keyword.arg for keyword in node.keywords]
+    if not names or list(names) != given[: len(names)] or "start" in given or None in given or "step" in given:
+        return None
+    if any(isinstance(argument, ast.Starred) for argument in node.args):
+        return None
+    moved, kept = node.keywords[: len(names)], {k.arg or "": k.value for k in node.keywords[len(names) :]}
+    code = call(node.func, *node.args, *(keyword.value for keyword in moved), **kept)
+    return Edit(node, f"torchax does not take `{names[-1]}` as a keyword.", [Replace(node, code)])
+
+
+def _is_slice(subject: Subject, node: ast.expr) -> bool:
+    sources = [node]
+    if isinstance(node, ast.Name):
+        sources = [a.value for a in subject.find(ast.Assign, guarded=True) if ast.unparse(a.targets[0]) == node.id]
+    return any(
+        isinstance(source, ast.Subscript)
+        and subject.value(source.value).may_be(ARRAYS | UNSURE)
+        and not _is_advanced(subject, source.slice)
+        for source in sources
+    )
+
+
+def _is_advanced(subject: Subject, index: ast.expr) -> bool:
+    items = [subject.value(item) for item in (index.elts if isinstance(index, ast.Tuple) else [index])]
+    is_list = any(isinstance(item, ast.List) for item in ast.walk(index))
+    return is_list or any(item.may_be(Kind.TENSOR | Kind.INPUT) and Mark.MASK not in item.marks for item in items)

@@ -1,0 +1,1 @@
+"""Ordinary code that a tracer trips over, and its exact equivalents."""
