@@ -81,6 +81,7 @@ ORDER = (
     "jax-python-value",
     "nested-state",
     "outside-state",
+    "unbacked-use",
     "unhandled",
     "unsupported",
 )

@@ -20,6 +20,8 @@ def unhandled(subject: Subject) -> Outcomes:
             statement = subject.statement_of(test)
             at = statement if getattr(statement, "test", None) is test else test
             yield Refusal(at, "Python asks for the truth of a tensor.", "Compute both outcomes, and mask one.")
+    if subject.is_torch_only:
+        return  # These tracers take most reads of values, and `unbacked-use` reports the rest.
     for node in subject.find(ast.Call):
         if node in facts.calls and staging.reads_values(facts.calls[node]):
             reason = f"`{facts.calls[node].operation}` takes tensor values out of the graph."

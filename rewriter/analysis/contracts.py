@@ -261,3 +261,43 @@ ROW_BY_ROW = (
         "logical_not repeat repeat_interleave register_buffer Parameter Buffer get_default_dtype"
     )
 )
+
+# What export and fullgraph trace on unbacked sizes and numbers, as measured on torch 2.13. All else may guard on one.
+ELEMENTWISE = words(
+    "add sub mul div true_divide floor_divide remainder neg abs pow square sqrt rsqrt reciprocal exp expm1 log log1p "
+    "log2 log10 sin cos tanh erf sigmoid logsigmoid softplus silu gelu relu relu6 leaky_relu elu mish hardswish lerp "
+    "clamp clamp_min clamp_max clip nan_to_num floor ceil round sign maximum minimum where masked_fill eq ne lt le gt "
+    "ge greater greater_equal less less_equal not_equal isnan isinf isfinite logical_and logical_or logical_not "
+    "logical_xor clone contiguous detach to type type_as float double half bfloat16 long int bool cpu cuda"
+)
+ELEMENTWISE_LAYERS = words("Identity ReLU ReLU6 LeakyReLU ELU GELU SiLU Mish Hardswish Sigmoid Tanh Softplus Dropout")
+ROW_WISE_LAYERS = ELEMENTWISE_LAYERS | words("Linear LayerNorm RMSNorm Embedding")
+"""Each row of the result depends on that row alone, and there may be no rows."""
+UNBACKED_LAYERS = ROW_WISE_LAYERS | words(
+    "Softmax LogSoftmax CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss BCEWithLogitsLoss KLDivLoss"
+)
+UNBACKED_OPERATIONS = (
+    ELEMENTWISE
+    | LIKES
+    | SELECTORS
+    | STATIC_MEMBERS
+    | STATIC_FUNCTIONS
+    | words(
+        "item tolist size numel nelement sym_max sym_min sym_int sym_float tensor zeros ones empty full arange fill "
+        "zero copy view view_as reshape reshape_as flatten unsqueeze squeeze transpose permute t expand expand_as "
+        "repeat repeat_interleave narrow split chunk unbind cat concat concatenate stack flip roll pad tril triu sum "
+        "mean prod max min amax amin argmax argmin any all std var norm median count_nonzero cumsum sort argsort topk "
+        "bincount isin gather index_select index_add index_copy index_put scatter scatter_add masked_scatter one_hot "
+        "matmul mm bmm einsum linear embedding layer_norm rms_norm normalize dropout softmax log_softmax "
+        "cosine_similarity cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div "
+        "binary_cross_entropy_with_logits"
+    )
+)
+UNBACKED_NOT_IN_ONNX = words("")
+TENSOR_SIZED = words("zeros ones empty full new_zeros new_ones new_empty new_full arange narrow repeat_interleave")
+"""Those of `SIZE_ARGUMENTS` that take a tensor for a size."""
+UNBACKED_PYTHON = words(
+    "builtins.abs builtins.sum builtins.len builtins.list builtins.tuple builtins.zip builtins.enumerate "
+    "builtins.reversed builtins.getattr builtins.hasattr builtins.isinstance itertools.accumulate typing.cast"
+)
+"""These do not ask for the value of an unbacked number that they are given, alone or in a list."""
