@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rewriter.runtime.names import is_emulated
 from rewriter.sources.module import SourceModule, flat_statements
 
 _PACKAGE = "rewriter.runtime"
@@ -51,15 +52,37 @@ class _Piece:
     """The module after `from`, or `""`, and what follows `import`."""
 
 
-def bundle(names: Iterable[str] | None = None, overlay: SourceModule | None = None) -> Bundle:
-    """The given names of the runtime, and all that they need. `None` asks for the whole of it.
+def bundle(names: Iterable[str] | None = None) -> Bundle:
+    """Collect the given names of the runtime, and all that they need. `None` asks for the whole of it."""
+    return _joined(_pieces() if names is None else _needed(set(names), _pieces()))
 
-    Each definition in `overlay` takes the place of the runtime's own of that name.
-    """
-    others = {piece.binds: piece for piece in _pieces_of(overlay)} if overlay else {}
-    pieces = [others.get(piece.binds, piece) if piece.binds else piece for piece in _pieces()]
-    kept = set(pieces) if names is None else _needed(set(names), pieces)
-    ordered = [piece for piece in pieces if piece in kept]
+
+def extend(earlier: SourceModule, names: Iterable[str]) -> Bundle:
+    """Add `names` to a module that this or an earlier release bundled. It keeps every public name."""
+    own, names = list(_pieces_of(earlier)), set(names)
+    present = {name: piece for piece in own for name in piece.binds}
+    wanted = _needed(names, _pieces())
+    # A public name keeps its meaning from release to release. A private one need not, and the first release also
+    # wrote shortened forms of the emulator's helpers.
+    is_compatible = not any(map(is_emulated, names)) and all(
+        _is_same_code(piece, present[name])
+        for piece in wanted
+        for name in piece.binds & present.keys()
+        if name[0] == "_"
+    )
+    if is_compatible:
+        return _joined([*own, *(piece for piece in wanted if piece.serves.isdisjoint(present))])
+    public, known = {name for name in present if name[0] != "_"}, bundle().names
+    current = _needed(names | (public & known), _pieces())
+    replaced = {name for piece in current for name in piece.binds}
+    return _joined([*current, *_needed(public - known, [p for p in own if p.serves.isdisjoint(replaced)])])
+
+
+def _is_same_code(first: _Piece, second: _Piece) -> bool:
+    return ast.dump(ast.parse(first.text)) == ast.dump(ast.parse(second.text))
+
+
+def _joined(ordered: list[_Piece]) -> Bundle:
     text = ""
     for index, piece in enumerate(ordered):
         gap = "\n\n" if piece.is_block or ordered[index - 1].is_block else ""
@@ -68,7 +91,7 @@ def bundle(names: Iterable[str] | None = None, overlay: SourceModule | None = No
     return Bundle(imports, text, frozenset(name for piece in ordered for name in piece.binds))
 
 
-def _needed(names: set[str], pieces: list[_Piece]) -> set[_Piece]:
+def _needed(names: set[str], pieces: list[_Piece]) -> list[_Piece]:
     serving = collections.defaultdict(list)
     for piece in pieces:
         for name in piece.serves:
@@ -80,14 +103,14 @@ def _needed(names: set[str], pieces: list[_Piece]) -> set[_Piece]:
         found = {piece for name in names for piece in serving[name]} - kept
         kept |= found
         names = {name for piece in found for name in piece.uses}
-    return kept
+    return [piece for piece in pieces if piece in kept]
 
 
 @functools.cache
 def _pieces() -> list[_Piece]:
     """Every module comes after those that it imports."""
     modules = {}
-    for path in sorted(path for path in _FOLDER.rglob("*.py") if path.stem != "__init__"):
+    for path in sorted(path for path in _FOLDER.glob("*/*.py") if path.stem != "__init__"):
         name = ".".join([_PACKAGE, *path.relative_to(_FOLDER).with_suffix("").parts])
         modules[name] = SourceModule(path.read_text(encoding="utf-8"), str(path), name)
     graph = {
@@ -168,7 +191,7 @@ def _changed_by(statement: ast.stmt) -> set[str]:
 def _external_imports(module: SourceModule) -> Iterator[tuple[str, tuple[str, str]]]:
     for node in module.tree.body:
         origin = node.module or "" if isinstance(node, ast.ImportFrom) else ""
-        if isinstance(node, (ast.Import, ast.ImportFrom)) and not origin.startswith(_PACKAGE):
+        if isinstance(node, (ast.Import, ast.ImportFrom)) and not origin.startswith((_PACKAGE, "__future__")):
             for alias in node.names:
                 yield alias.asname or alias.name.partition(".")[0], (origin, ast.unparse(alias))
 

@@ -1,105 +1,50 @@
 """What rewritten code calls, as `rt`. It needs torch alone, and in eager mode each helper is plain Python.
 
-Packages and diffs carry a copy in one file, so top-level names are unique across these modules.
+A helper's module is imported when the helper is first used, so code that needs no emulation never imports it.
+Packages and diffs carry a copy in one file, so public top-level names are unique across these modules.
 """
 
-from rewriter.runtime.branches import both as both
-from rewriter.runtime.branches import cond as cond
-from rewriter.runtime.branches import draw as draw
-from rewriter.runtime.branches import drop as drop
-from rewriter.runtime.branches import either as either
-from rewriter.runtime.branches import when as when
-from rewriter.runtime.branches import where as where
-from rewriter.runtime.buffers import pin_buffers as pin_buffers
-from rewriter.runtime.checks import holds as holds
-from rewriter.runtime.checks import rejects as rejects
-from rewriter.runtime.checks import traced_check as traced_check
-from rewriter.runtime.fx.choices import fx_choice as fx_choice
-from rewriter.runtime.fx.operations import fx_function as fx_function
-from rewriter.runtime.fx.operations import fx_lifted as fx_lifted
-from rewriter.runtime.fx.operations import fx_operand as fx_operand
-from rewriter.runtime.fx.operations import fx_operate as fx_operate
-from rewriter.runtime.fx.operations import fx_tuple as fx_tuple
-from rewriter.runtime.fx.questions import fx_and as fx_and
-from rewriter.runtime.fx.questions import fx_bool as fx_bool
-from rewriter.runtime.fx.questions import fx_callable as fx_callable
-from rewriter.runtime.fx.questions import fx_getattr as fx_getattr
-from rewriter.runtime.fx.questions import fx_hasattr as fx_hasattr
-from rewriter.runtime.fx.questions import fx_holds as fx_holds
-from rewriter.runtime.fx.questions import fx_is_tensor as fx_is_tensor
-from rewriter.runtime.fx.questions import fx_isinstance as fx_isinstance
-from rewriter.runtime.fx.questions import fx_items as fx_items
-from rewriter.runtime.fx.questions import fx_known as fx_known
-from rewriter.runtime.fx.questions import fx_not as fx_not
-from rewriter.runtime.fx.questions import fx_or as fx_or
-from rewriter.runtime.fx.questions import fx_rejects as fx_rejects
-from rewriter.runtime.fx.questions import fx_value as fx_value
-from rewriter.runtime.jax_constants import converting as converting
-from rewriter.runtime.jax_constants import converts_constants as converts_constants
-from rewriter.runtime.jax_constants import keep_parametrizations as keep_parametrizations
-from rewriter.runtime.jax_constants import placed as placed
-from rewriter.runtime.jax_constants import solid as solid
-from rewriter.runtime.jax_operations import portable as portable
-from rewriter.runtime.jax_views import through as through
-from rewriter.runtime.lengths import any_length as any_length
-from rewriter.runtime.lengths import at_least as at_least
-from rewriter.runtime.lengths import room_for as room_for
-from rewriter.runtime.loops import while_loop as while_loop
-from rewriter.runtime.onnx_operations import grouped as grouped
-from rewriter.runtime.predicates import contains as contains
-from rewriter.runtime.predicates import negate as negate
-from rewriter.runtime.predicates import opposite as opposite
-from rewriter.runtime.predicates import truth as truth
-from rewriter.runtime.recurrent import RecurrentWeights as RecurrentWeights
-from rewriter.runtime.recurrent import recurrent as recurrent
-from rewriter.runtime.selection import attention_mask as attention_mask
-from rewriter.runtime.selection import gated as gated
-from rewriter.runtime.selection import is_none as is_none
-from rewriter.runtime.selection import is_some as is_some
-from rewriter.runtime.selection import select as select
-from rewriter.runtime.selection import unwrapped as unwrapped
-from rewriter.runtime.settled import cached as cached
-from rewriter.runtime.settled import converted as converted
-from rewriter.runtime.settled import folded as folded
-from rewriter.runtime.settled import quotient as quotient
-from rewriter.runtime.settled import unfill as unfill
-from rewriter.runtime.size_branches import by_size as by_size
-from rewriter.runtime.size_branches import compared as compared
-from rewriter.runtime.size_branches import same_sizes as same_sizes
-from rewriter.runtime.size_branches import size_and as size_and
-from rewriter.runtime.size_branches import size_not as size_not
-from rewriter.runtime.size_branches import size_or as size_or
-from rewriter.runtime.size_branches import size_steps as size_steps
-from rewriter.runtime.staging.cursors import advance as advance
-from rewriter.runtime.staging.cursors import cursor as cursor
-from rewriter.runtime.staging.indexing import bound as bound
-from rewriter.runtime.staging.indexing import counted_along as counted_along
-from rewriter.runtime.staging.indexing import total as total
-from rewriter.runtime.staging.iteration import appended as appended
-from rewriter.runtime.staging.iteration import collect as collect
-from rewriter.runtime.staging.iteration import members as members
-from rewriter.runtime.staging.iteration import steps as steps
-from rewriter.runtime.staging.staged import invert as invert
-from rewriter.runtime.staging.staged import plain as plain
-from rewriter.runtime.staging.staged import product as product
-from rewriter.runtime.staging.staged import returned as returned
-from rewriter.runtime.staging.staged import sparse as sparse
-from rewriter.runtime.staging.staged import staged as staged
-from rewriter.runtime.staging.staged import view as view
-from rewriter.runtime.staging.stream_loops import extended as extended
-from rewriter.runtime.staging.stream_loops import for_each as for_each
-from rewriter.runtime.staging.stream_loops import runs as runs
-from rewriter.runtime.staging.streams import long_list as long_list
-from rewriter.runtime.state import carry_state as carry_state
-from rewriter.runtime.state import commit as commit
-from rewriter.runtime.state import is_unset as is_unset
-from rewriter.runtime.state import set_apart as set_apart
-from rewriter.runtime.state import snapshot as snapshot
-from rewriter.runtime.state import stateful as stateful
-from rewriter.runtime.structure import UNBOUND as UNBOUND
-from rewriter.runtime.structure import Untraceable as Untraceable
-from rewriter.runtime.tracers import is_tracing as is_tracing
-from rewriter.runtime.tracers import under_jax as under_jax
-from rewriter.runtime.writing import set_data as set_data
-from rewriter.runtime.writing import underlying_data as underlying_data
-from rewriter.runtime.writing import when_writing as when_writing
+import importlib
+import sys
+import types
+from typing import Any
+
+from rewriter.runtime.names import HOMES
+
+__all__ = sorted(HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    helper = globals()[name] = getattr(importlib.import_module(f"{__name__}.{HOMES[name]}"), name)
+    return helper
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *HOMES})
+
+
+class _FormerModule(types.ModuleType):
+    """Resolves a class by the module path under which an earlier release pickled it."""
+
+    def __init__(self, former: str, home: str, name: str) -> None:
+        super().__init__(f"{__name__}.{former}")
+        self._home, self._name = home, name
+
+    def __getattr__(self, name: str) -> Any:
+        if name != self._name:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{self._home}"), name)
+
+
+# These are not files: importing a submodule named `recurrent` would replace the helper of that name.
+sys.modules.update(
+    (module.__name__, module)
+    for module in (
+        _FormerModule("buffers", "core.buffers", "PinnedBuffers"),
+        _FormerModule("recurrent", "core.recurrent", "RecurrentWeights"),
+        _FormerModule("jax_constants", "torchax.constants", "_SetUnlessJax"),
+        _FormerModule("number", "emulation.number", "Number"),
+    )
+)

@@ -11,7 +11,7 @@ from rewriter import runtime
 from rewriter.delivery.bundling import bundle
 from rewriter.sources.module import SourceModule, definitions_in
 
-EXPORTED = sorted(SourceModule(open(runtime.__file__).read(), "__init__.py").imports)
+EXPORTED = runtime.__all__
 
 
 def imported(text, folder, monkeypatch):
@@ -51,7 +51,7 @@ def test_a_small_helper_comes_alone_and_works(tmp_path, monkeypatch):
 
 
 def test_statements_that_fill_a_table_come_with_it(tmp_path, monkeypatch):
-    from rewriter.runtime.staging.dispatch import HANDLERS
+    from rewriter.runtime.emulation.dispatch import HANDLERS
 
     assert imported(bundle(["staged"]).text, tmp_path, monkeypatch).HANDLERS.keys() == HANDLERS.keys()
 

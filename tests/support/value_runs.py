@@ -16,7 +16,7 @@ from support.value_programs import MODULE, PROGRAMS, inputs
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rewriter
-from rewriter.runtime.staging import dispatch
+from rewriter.runtime.emulation import dispatch
 
 
 def build(name, body, folder):

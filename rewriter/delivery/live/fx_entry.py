@@ -22,9 +22,9 @@ from rewriter.analysis.example_run import as_call, trial
 from rewriter.delivery.live.cloning import ORIGINAL
 from rewriter.delivery.live.plan import Plan, address_of
 from rewriter.errors import UsageError
+from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.fx.recording import fx_is_running, fx_tracer_in
 from rewriter.runtime.fx.specimens import FxSpecimens, fx_device_of, fx_specimen
-from rewriter.runtime.structure import Untraceable
 
 Examples = dict[str, Any]
 """By the name of an argument: `{"shape": ..., "dtype": ...}` for a tensor, and `{"value": ...}` for a plain value."""

@@ -127,7 +127,7 @@ class _Builder:
         for module, draft in self.whole.items():
             lines = with_functions(module, {f: self.functions[f] for f in by_module[module]}, draft)
             edited[module] = SourceModule("\n".join(lines), module.path, module.name)
-        self.patch.texts = with_helpers(edited, self.patch.repository, False, width)
+        self.patch.texts = with_helpers(edited, self.patch.repository, width)
         for module in edited:
             self.patch.texts[module.path] = kept_formatted(module.text, self.patch.texts[module.path], width)
         return self.patch

@@ -10,28 +10,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rewriter.analysis import contracts
-from rewriter.delivery.bundling import Bundle, bundle
+from rewriter.delivery.bundling import Bundle, bundle, extend
 from rewriter.delivery.files import gains_name
 from rewriter.delivery.patch.imports import import_from, opening_imports, with_import
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import as_new_code, rewrapped
 from rewriter.engine.run import runtime_alias
 from rewriter.errors import UsageError
+from rewriter.runtime.names import is_emulated
 from rewriter.sources.library import package_root, read_module
 from rewriter.sources.module import CARRIED_END, CARRIED_MODULE, CARRIED_START, SourceModule, definitions_in
 
 MAX_INLINE_LINES = 80
-_STAND_IN = "Operand"
-"""The base of the stand-ins that compute. A bundle that has it needs the full forms of all helpers."""
 
 
 def _names_used(node: ast.AST, alias: str) -> Iterator[str]:
     return (n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == alias)
 
 
-def with_helpers(
-    edited: dict[SourceModule, SourceModule], repository: Repository, is_light: bool, line_length: int
-) -> dict[str, str]:
+def with_helpers(edited: dict[SourceModule, SourceModule], repository: Repository, line_length: int) -> dict[str, str]:
     """The final text of each file of the patch. `edited` maps each module to its form with the edited functions."""
     edited = {old: _with_own_imports(old, new, repository, line_length) for old, new in edited.items()}
     texts = {old.path: new.text for old, new in edited.items()}
@@ -45,8 +42,10 @@ def with_helpers(
             groups[folder if folder.is_relative_to(repository.root) else repository.root][old] = names
     for folder, users in groups.items():
         file, first = folder / f"{CARRIED_MODULE}.py", next(iter(users))
-        helpers = _bundled(set().union(*users.values()), file, is_light)
-        is_short = helpers.definitions.count("\n") <= MAX_INLINE_LINES or (is_light and "." not in first.name)
+        used = set().union(*users.values())
+        helpers = _bundled(used, file)
+        stands_alone = "." not in first.name and not any(map(is_emulated, used))
+        is_short = helpers.definitions.count("\n") <= MAX_INLINE_LINES or stands_alone
         if len(users) == 1 and is_short and not file.exists():
             if (text := _inlined(first, edited[first], helpers, line_length)) is not None:
                 texts[first.path] = text
@@ -69,16 +68,14 @@ def _with_own_imports(old: SourceModule, new: SourceModule, repository: Reposito
     return new
 
 
-def _bundled(names: set[str], file: Path, is_light: bool) -> Bundle:
+def _bundled(names: set[str], file: Path) -> Bundle:
     """The module of an earlier patch keeps all that it offers."""
-    if os.path.lexists(file):
-        earlier = read_module(str(file))
-        if not earlier.is_runtime_copy:
-            raise UsageError(f"{file}: the patch needs this name for its helpers")
-        names = names | {name for name in earlier.definitions if name in bundle().names and name[0] != "_"}
-        is_light = is_light and _STAND_IN not in earlier.definitions
-    light = bundle(names, read_module(str(Path(__file__).with_name("light_runtime.py")))) if is_light else None
-    return light if light is not None and _STAND_IN not in light.names else bundle(names)
+    if not os.path.lexists(file):
+        return bundle(names)
+    earlier = read_module(str(file))
+    if not earlier.is_runtime_copy:
+        raise UsageError(f"{file}: the patch needs this name for its helpers")
+    return extend(earlier, names)
 
 
 def _inlined(old: SourceModule, new: SourceModule, helpers: Bundle, line_length: int) -> str | None:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.internals import is_fake_tensor, pytrees
+from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.fx.questions import fx_bool
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_recorded
 from rewriter.runtime.fx.specimens import fx_specimen
-from rewriter.runtime.structure import Untraceable
 
 
 def fx_choice(
@@ -51,13 +52,13 @@ def fx_both_arms(
 def fx_run_arm(test: Any, if_true: Any, if_false: Any, *inputs: Any) -> Any:
     if (node := fx_recorded(fx_run_arm, test, if_true, if_false, *inputs)) is not None:
         return node
-    if isinstance(test, torch._subclasses.FakeTensor):
+    if is_fake_tensor(test):
         test = True  # Only the form of the result is asked for.
     return (if_true if test else if_false).forward(*inputs)
 
 
 def _fx_both(test: Any, arms: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:
-    tracer, pytree = test.tracer, torch.utils._pytree
+    tracer, pytree = test.tracer, pytrees()
     bodies, leaves, layouts = [], [], []
     for arm in arms:
         start = _fx_last(tracer.graph)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.fx.questions import fx_value
 from rewriter.runtime.fx.recording import (
     fx_apply,
@@ -21,7 +22,6 @@ from rewriter.runtime.fx.recording import (
     fx_running_tracer,
     fx_tracer_in,
 )
-from rewriter.runtime.structure import Untraceable
 
 _FX_TAKE_NO_PROXY = frozenset("finfo iinfo Size tensor as_tensor zeros ones empty rand randn".split())
 _FX_TESTS = ("==", "!=", "<", "<=", ">", ">=", "in", "not in")

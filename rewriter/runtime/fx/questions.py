@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.internals import pytrees
+from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.fx.recording import fx_apply, fx_invoke, fx_is_proxy, fx_recorded, fx_tracer_in
 from rewriter.runtime.fx.specimens import fx_specimen
-from rewriter.runtime.structure import Untraceable
 
 _FX_SYMBOLS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
@@ -57,7 +58,7 @@ def fx_value(value: Any) -> Any:
         return value
     _fx_reject_input(value)
     answer = _fx_example(value)
-    if any(isinstance(leaf, (torch.Tensor, *_FX_SYMBOLS)) for leaf in torch.utils._pytree.tree_leaves(answer)):
+    if any(isinstance(leaf, (torch.Tensor, *_FX_SYMBOLS)) for leaf in pytrees().tree_leaves(answer)):
         raise Untraceable(f"torch.fx cannot answer {_fx_asker()}: it depends on tensor values")
     return _fx_kept(value, answer)
 

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from rewriter.runtime.core.internals import is_fake_tensor, is_symbolic_tracing
+
 
 def fx_is_running() -> bool:
-    if torch.compiler.is_compiling() or not torch.fx._symbolic_trace.is_fx_symbolic_tracing():
+    if torch.compiler.is_compiling() or not is_symbolic_tracing():
         return False
     return get_proxy_mode() is None  # `make_fx` raises the same flag, and traces real tensors.
 
@@ -79,6 +81,6 @@ def fx_pick(test: Any, if_true: Any, if_false: Any) -> Any:
     """`if_true if test else if_false`. Unlike `torch.where`, it neither broadcasts nor promotes."""
     if (node := fx_recorded(fx_pick, test, if_true, if_false)) is not None:
         return node
-    if isinstance(test, torch._subclasses.FakeTensor):
+    if is_fake_tensor(test):
         return if_true  # Only the form of the result is asked for.
     return if_true if test else if_false

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.structure import Untraceable
+from rewriter.runtime.core.internals import static_fake_mode
+from rewriter.runtime.core.untraceable import Untraceable
 
 _FX_SPECIMENS: weakref.WeakKeyDictionary[Any, FxSpecimens] = weakref.WeakKeyDictionary()
 
@@ -19,11 +20,7 @@ class FxSpecimens:
     """The stand-in of each node of one graph. They are kept apart from it, so that it can be copied and saved."""
 
     def __init__(self) -> None:
-        from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-        self.mode = torch._subclasses.FakeTensorMode(
-            allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
-        )
+        self.mode = static_fake_mode()
         self.values: dict[str, Any] = {}
 
     @staticmethod

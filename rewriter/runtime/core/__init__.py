@@ -1,0 +1,1 @@
+"""Helpers on plain tensors. They import nothing from the other folders of the runtime."""

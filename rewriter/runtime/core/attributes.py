@@ -1,0 +1,47 @@
+"""Access to a module's tensor attributes, and to `.data`, in forms that tracers follow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from rewriter.runtime.core.tracers import under_jax
+from rewriter.runtime.core.untraceable import Untraceable
+
+
+def set_apart(module: Any, *names: str) -> None:
+    """Make each of these tensors an object of its own. Dynamo compiles again when two attributes stop being one."""
+    for name in names:
+        table = module._buffers if name in module._buffers else vars(module)
+        if type(table.get(name)) is torch.Tensor and not table[name].requires_grad:
+            table[name] = table[name].detach()
+
+
+def _loses_data(tensor: Any, only_export: bool) -> bool:
+    if not isinstance(tensor, torch.Tensor) or not torch.compiler.is_compiling():
+        return False
+    return not (only_export and torch.compiler.is_dynamo_compiling())
+
+
+def underlying_data(tensor: Any, *, only_export: bool = False) -> Any:
+    """`tensor.data`. Outside a branch, `only_export` leaves it to the tracers that follow it themselves."""
+    return tensor.detach() if _loses_data(tensor, only_export) else tensor.data
+
+
+def set_data(tensor: Any, value: Any, *, only_export: bool = False, shared: bool = False) -> None:
+    """`tensor.data = value`. With `shared`, another variable holds the old contents, which must stay as they are."""
+    if not (_loses_data(tensor, only_export) or (isinstance(tensor, torch.Tensor) and under_jax())):
+        tensor.data = value
+    elif tensor.shape != value.shape or tensor.dtype != value.dtype:
+        raise Untraceable("an assignment to `.data` changes the shape or the dtype of a tensor")
+    elif not shared:
+        with torch.no_grad():
+            tensor.copy_(value)
+    elif torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        tensor.data = value
+    elif torch.compiler.is_dynamo_compiling() or under_jax():
+        raise Untraceable("an assignment to `.data` replaces contents that another variable still holds")
+    else:
+        with torch.no_grad():
+            tensor.set_(value)

@@ -1,0 +1,93 @@
+"""The private torch API that the runtime uses.
+
+Each function looks its API up when it is called. If torch moves one, only the helpers that call it fail.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+def is_symbolic_tracing() -> bool:
+    """Whether `torch.fx.symbolic_trace` or `make_fx` runs this call."""
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def dispatch_modes() -> list[Any]:
+    """Return the active `TorchDispatchMode`s."""
+    if not torch._C._len_torch_dispatch_stack():
+        return []
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+@contextlib.contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """Suspend every dispatch and function mode, so that operations run on real tensors."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def pytrees() -> Any:
+    """Return torch's pytree module."""
+    return torch.utils._pytree
+
+
+def higher_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """Promote two dtypes without calling an operator."""
+    return torch._prims_common.get_higher_dtype(first, second)
+
+
+def is_functorch_tensor(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_vmapped(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def is_fake_tensor(value: Any) -> bool:
+    return isinstance(value, torch._subclasses.FakeTensor)
+
+
+def is_operator_with_results(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and bool(target._schema.returns)
+
+
+def static_fake_mode() -> Any:
+    """Create a `FakeTensorMode` with static shapes, which also accepts real tensors."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+
+def current_shape_env() -> Any:
+    """Return the `ShapeEnv` of the running export."""
+    return torch._guards.detect_fake_mode().shape_env
+
+
+def dynamo_shape_env() -> Any:
+    """Return the `ShapeEnv` of the frame that dynamo is tracing."""
+    return torch._guards.TracingContext.get().fake_mode.shape_env
+
+
+def buffer_registration_hooks() -> dict[int, Callable[..., Any]]:
+    return torch.nn.modules.module._global_buffer_registration_hooks
+
+
+def allowing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` inside a `torch.cond` branch, with dynamo's check for side effects turned off."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+def merge_dynamo_side_effects() -> None:
+    """After a branch, torch 2.13 tracks attribute writes in two places, and loses those in one. Merge them."""
+    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if translator is not None:
+        output = translator.output
+        first = vars(output).setdefault("first_side_effects", output.side_effects)
+        vars(first).update(vars(output.side_effects))
+        output.side_effects = first

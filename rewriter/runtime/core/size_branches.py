@@ -1,0 +1,177 @@
+"""Branches on sizes. They are Python's own `if`, except where torch.export has made the size dynamic.
+
+There both sides run and the test picks. `torch.cond` would hide the sizes of its results from all later code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from rewriter.runtime.core.internals import is_operator_with_results, pytrees
+from rewriter.runtime.core.lengths import (
+    AnyLength,
+    exports_sizes,
+    fitted,
+    is_open,
+    one_if_positive,
+    size_if,
+    true_shape,
+)
+from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
+
+
+class _OpenSize:
+    """Compares as a number does, and answers with the size 1 or 0."""
+
+    def __init__(self, size: Any) -> None:
+        self.size = size
+
+    def _gap(self, other: Any) -> Any:
+        is_whole = all(isinstance(side, (int, torch.SymInt)) for side in (self.size, other))
+        return self.size - other if is_whole else None
+
+    def __gt__(self, other: Any) -> Any:
+        return self.size > other if (gap := self._gap(other)) is None else one_if_positive(gap)
+
+    def __lt__(self, other: Any) -> Any:
+        return self.size < other if (gap := self._gap(other)) is None else one_if_positive(-gap)
+
+    def __ne__(self, other: Any) -> Any:
+        return self.size != other if (gap := self._gap(other)) is None else _size_flag(gap)
+
+    def __ge__(self, other: Any) -> Any:
+        return size_not(self < other)
+
+    def __le__(self, other: Any) -> Any:
+        return size_not(self > other)
+
+    def __eq__(self, other: Any) -> Any:
+        return size_not(self != other)
+
+
+def compared(size: Any) -> Any:
+    """`size`, as the left side of a comparison."""
+    return _OpenSize(size) if exports_sizes() and isinstance(size, (int, torch.SymInt)) else size
+
+
+def _size_flag(test: Any) -> Any:
+    """The truth of `test`, as 1 or 0."""
+    if not is_open(test):
+        return 1 if test else 0
+    if isinstance(test, torch.SymBool):
+        return torch.sym_ite(test, 1, 0)
+    return one_if_positive(test) + one_if_positive(-test)
+
+
+def size_not(test: Any) -> Any:
+    """`not test`."""
+    return 1 - _size_flag(test) if is_open(test) else not test
+
+
+def size_and(first: Any, second: Callable[[], Any]) -> Any:
+    """The truth of `first and second()`."""
+    return torch.sym_min(_size_flag(first), _size_flag(second())) if is_open(first) else first and second()
+
+
+def size_or(first: Any, second: Callable[[], Any]) -> Any:
+    """The truth of `first or second()`."""
+    return torch.sym_max(_size_flag(first), _size_flag(second())) if is_open(first) else first or second()
+
+
+def same_sizes(first: Any, second: Any) -> Any:
+    """`first == second`, for tuples of sizes."""
+    if not (exports_sizes() and isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second)):
+        return first == second
+    return size_not(sum(_size_flag(compared(a) != b) for a, b in zip(first, second, strict=True)))
+
+
+def by_size(
+    test: Any,
+    if_true: Callable[..., Any],
+    if_false: Callable[..., Any],
+    operands: Sequence[Any] = (),
+    *,
+    sets: Sequence[Any] = (None,),
+    views: bool = False,
+) -> Any:
+    """Run one of two arms.
+
+    `sets` holds a module, and the names of the cached tables that an arm sets on it. An exported program keeps no
+    table from call to call: it builds one in each. `views` says that an arm changes a slice in place.
+    """
+    if is_open(test):
+        taken, (module, *names) = _size_flag(test), sets
+        before = {name: getattr(module, name, None) for name in names}
+        try:
+            outcomes = []
+            for arm, runs in ((if_true, taken), (if_false, 1 - taken)):
+                with AnyLength(runs, views):
+                    outcomes.append((arm(*operands), {name: getattr(module, name, None) for name in names}))
+                _set_tables(module, before)
+            result, tables = _by_size(taken, *outcomes)
+            _set_tables(module, tables)
+            return result
+        except (RuntimeError, ValueError, AssertionError, IndexError, ArithmeticError):
+            # One side cannot run at the example's size. The `if` below makes export guard on the test.
+            _set_tables(module, before)
+            _forget_failed_operation()
+    return if_true(*operands) if test else if_false(*operands)
+
+
+def size_steps(test: Callable[[], Any]) -> Iterator[None]:
+    """The steps of `while test():`. An exported program takes one, which must be enough."""
+    while is_open(going := test()) or going:
+        yield
+        if is_open(going):
+            torch._check(_size_flag(test()) == 0)
+            return
+
+
+def _forget_failed_operation() -> None:
+    """Export records an operation before it tries it."""
+    if (mode := get_proxy_mode()) is not None:
+        for node in list(mode.tracer.graph.nodes):
+            if is_operator_with_results(node.target) and not node.users and "val" not in node.meta:
+                mode.tracer.graph.erase_node(node)
+
+
+def _set_tables(module: Any, tables: dict[str, Any]) -> None:
+    for name, table in tables.items():
+        # Export would take `setattr` on a buffer for a change that the program has to keep.
+        (module._buffers if name in module._buffers else vars(module))[name] = table
+
+
+def _by_size(taken: Any, first: Any, second: Any) -> Any:
+    (firsts, layout), (seconds, other_layout) = pytrees().tree_flatten(first), pytrees().tree_flatten(second)
+    if layout != other_layout:
+        raise Untraceable("sizes choose between results of different structure")
+    return pytrees().tree_unflatten([_leaf_by_size(taken, a, b) for a, b in zip(firsts, seconds, strict=True)], layout)
+
+
+def _leaf_by_size(taken: Any, a: Any, b: Any) -> Any:
+    if a is b or a is UNBOUND or b is UNBOUND:
+        return b if a is UNBOUND else a
+    if type(a) in (int, torch.SymInt) and type(b) in (int, torch.SymInt):
+        return size_if(taken, a, b)
+    if type(a) is bool and type(b) is bool:
+        return a if a == b else taken == (1 if a else 0)
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and (a.dtype, a.dim()) == (b.dtype, b.dim()):
+        shape = [size_if(taken, m, n) for m, n in zip(true_shape(a), true_shape(b), strict=True)]
+        flag = torch.scalar_tensor(taken, dtype=torch.int64, device=a.device)
+        a, b = _filled_out(a, shape), _filled_out(b, shape)
+        if a.dtype == torch.bool:  # onnxruntime has no `where` for these.
+            return (a & (flag == 1)) | (b & (flag == 0))
+        return torch.where(flag == 1, a, b)
+    if type(a) is type(b) and isinstance(a, (float, str, torch.dtype, torch.device)) and a == b:
+        return a
+    raise Untraceable(f"sizes choose between a {type(a).__name__} and a {type(b).__name__} that differ")
+
+
+def _filled_out(tensor: torch.Tensor, shape: list[Any]) -> torch.Tensor:
+    """A table may start empty, and then has no row to repeat."""
+    is_empty = any(not is_open(size) and size == 0 for size in tensor.shape)
+    return tensor.new_zeros(shape) if is_empty else fitted(tensor, shape)

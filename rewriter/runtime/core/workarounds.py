@@ -1,0 +1,58 @@
+"""Workarounds for code that tracers reject although it does nothing that depends on data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rewriter.runtime.core.tracers import is_tracing
+from rewriter.runtime.core.untraceable import UNBOUND
+
+_SMALL_CONSTANT = 4096
+
+
+def cached(owner: Any, name: str) -> Any:
+    """A `functools.cached_property`. While tracing it is computed if need be, and not stored."""
+    if not is_tracing() or name in owner.__dict__:
+        return getattr(owner, name)
+    for cls in type(owner).__mro__:
+        if name in cls.__dict__ and hasattr(cls.__dict__[name], "attrname"):
+            return cls.__dict__[name].func(owner)
+        if name in cls.__dict__:
+            break
+    return getattr(owner, name)
+
+
+def unfill(owner: Any, name: str, held: Any) -> None:
+    """Under torch.compile, take back a small constant that was just stored. `held` is what the attribute had."""
+    if torch.compiler.is_dynamo_compiling() and (held is None or held is UNBOUND):
+        value = getattr(owner, name, None)
+        if isinstance(value, torch.Tensor) and value.numel() <= _SMALL_CONSTANT:
+            setattr(owner, name, None) if held is None else delattr(owner, name)
+
+
+def converted(target: Any, *args: Any, **kwargs: Any) -> Any:
+    """`target.to(...)`, for a layer or a buffer."""
+    given = [*args, *kwargs.values()]
+    if isinstance(target, torch.nn.Module) and is_tracing() and len(given) == 1 and isinstance(given[0], torch.dtype):
+        tensors = [*target.parameters(), *target.buffers()]
+        if all([t.dtype == given[0] or not (t.is_floating_point() or t.is_complex()) for t in tensors]):  # noqa: C419
+            return target
+    result = target.to(*args, **kwargs)
+    # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.
+    is_awkward = torch.compiler.is_dynamo_compiling() and isinstance(result, torch.nn.Buffer)
+    return result.view_as(result) if is_awkward else result
+
+
+@torch.compiler.assume_constant_result
+def _numpy_result(name: str, *numbers: Any) -> Any:
+    return getattr(__import__("numpy"), name)(*numbers).item()
+
+
+def folded(function: Callable[..., Any], name: str, *numbers: Any) -> Any:
+    """NumPy's `function(*numbers)`. Dynamo would make a tensor of it, so there it is the equal Python number."""
+    if torch.compiler.is_dynamo_compiling() and all([type(number) in (int, float) for number in numbers]):  # noqa: C419
+        return _numpy_result(name, *[torch.fx.experimental.symbolic_shapes.guard_scalar(n) for n in numbers])
+    return function(*numbers)

@@ -1,0 +1,169 @@
+"""Branches: a Python `if` in eager mode, control flow in the graph while tracing.
+
+An arm is a function of `operands`. `mutates` holds the positions of the operands that an arm changes in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rewriter.runtime.core.tracers import under_jax
+from rewriter.runtime.core.untraceable import Untraceable
+from rewriter.runtime.emulation.control import Arm, can_run_lean, run_either, run_if, run_lean
+from rewriter.runtime.emulation.number import Number
+from rewriter.runtime.emulation.predicates import opposite, truth
+from rewriter.runtime.emulation.selection import gated, select
+from rewriter.runtime.emulation.structure import Changing
+from rewriter.runtime.fx.choices import fx_both_arms
+from rewriter.runtime.fx.recording import fx_is_proxy, fx_is_running
+
+
+def cond(
+    test: Any,
+    if_true: Arm,
+    if_false: Arm,
+    operands: Sequence[Any] = (),
+    *,
+    mutates: Sequence[int] = (),
+    uneven: bool = False,
+    draws: bool = False,
+    void: bool = False,
+) -> Any:
+    """Run one arm: `torch.cond` when compiling, `jax.lax.cond` under torchax.
+
+    `uneven` allows results that `torch.cond` rejects, such as numbers, or `None` on one side.
+    `draws` says that an arm draws random numbers, and `void` that the arms return nothing.
+    """
+    taken = truth(test)
+    if isinstance(taken, bool):
+        return if_true(*operands) if taken else if_false(*operands)
+    if fx_is_proxy(taken) and (results := fx_both_arms(taken, if_true, if_false, operands, mutates)):
+        return results[0]
+    if void and mutates and not uneven and can_run_lean(operands, mutates):
+        return written_back((None, run_lean(taken, if_true, if_false, operands, mutates)), operands, mutates)
+    if_true, if_false = on_copies(if_true, mutates, draws), on_copies(if_false, mutates, draws)
+    if uneven or not (torch.compiler.is_compiling() or under_jax()):
+        result = select(taken, run_if(taken, if_true, operands), run_if(opposite(taken), if_false, operands))
+    else:
+        result = run_either(taken, if_true, if_false, operands)
+    return written_back(result, operands, mutates)
+
+
+def where(test: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any] = (), *, mutates: Sequence[int] = ()) -> Any:
+    """Like `cond`, for arms that are cheap and cannot fail: traced, both run and `torch.where` picks."""
+    taken = truth(test)
+    if isinstance(taken, bool):
+        return if_true(*operands) if taken else if_false(*operands)
+    if mutates and fx_is_proxy(taken) and (results := fx_both_arms(taken, if_true, if_false, operands, mutates)):
+        return results[0]
+    first = on_copies(if_true, mutates)(*gated(taken, tuple(operands)))
+    second = on_copies(if_false, mutates)(*gated(opposite(taken), tuple(operands)))
+    return written_back(select(taken, first, second), operands, mutates)
+
+
+def when(
+    taken: Any, arm: Arm, operands: Sequence[Any] = (), *, mutates: Sequence[int] = (), draws: bool = False
+) -> Any:
+    """Run part of a branch that `taken`, a result of `truth`, guards. Elsewhere the result is a placeholder."""
+    if isinstance(taken, bool):
+        return arm(*operands)
+    result, changed = run_if(taken, on_copies(arm, mutates, draws), operands)
+    kept = select(taken, changed, [operands[index] for index in mutates])
+    return written_back((result, kept), operands, mutates)
+
+
+def draw(taken: Any, sampler: Arm, *args: Any, **kwargs: Any) -> Any:
+    """Call a random sampler, inside a branch that `taken` guards, without advancing the generator elsewhere."""
+    if isinstance(taken, bool):
+        return sampler(*args, **kwargs)
+    if fx_is_proxy(taken):
+        raise Untraceable("torch.fx would draw these random numbers even where the branch is not taken")
+    detached = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
+    return run_if(taken, lambda *args: sampler(*args, **kwargs), detached)
+
+
+def drop(taken: Any, dropout: Arm, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Like `draw`, for dropout. The mask is drawn apart from its use, so that gradients see the same mask."""
+    if isinstance(taken, bool):
+        return dropout(tensor, *args, **kwargs)
+    return tensor * draw(taken, dropout, torch.ones_like(tensor), *args, **kwargs)
+
+
+def both(first: Any, second: Arm, *, guarded: bool = False, value: bool = False) -> Any:
+    """`first and second()`.
+
+    `guarded` says that `second` must not run needlessly. Unless `value` is set, only the result's truth is kept.
+    """
+    taken = truth(first)
+    if isinstance(taken, bool):
+        return second() if taken else first
+    other = _second_operand(taken, second, guarded, value)
+    if value and not (other is False and isinstance(first, Number) and first.tensor.dtype == torch.bool):
+        return select(taken, other, first)
+    return False if other is False else Number(taken if other is True else taken & other)
+
+
+def either(first: Any, second: Arm, *, guarded: bool = False, value: bool = False) -> Any:
+    """`first or second()`, as `both` is `and`."""
+    taken = truth(first)
+    if isinstance(taken, bool):
+        return first if taken else second()
+    other = _second_operand(opposite(taken), second, guarded, value)
+    if value:
+        return select(taken, first, other)
+    return True if other is True else Number(taken if other is False else taken | other)
+
+
+def _second_operand(needed: Any, second: Arm, guarded: bool, value: bool) -> Any:
+    compute = second if value else lambda: truth(second())
+    return run_if(needed, compute, ()) if guarded else compute()
+
+
+def on_copies(arm: Arm, mutates: Sequence[int], draws: bool = False) -> Arm:
+    """An arm that changes copies of the operands, and returns them beside its result."""
+
+    def run(*operands: Any) -> tuple[Any, list[Any]]:
+        if (mutates or draws) and fx_is_running():
+            raise Untraceable("torch.fx would run this branch always, and it draws random numbers or writes in place")
+        copies = [_writable_copy(item) if index in mutates else item for index, item in enumerate(operands)]
+        result = arm(*copies)
+        if draws and torch.is_grad_enabled() and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            raise Untraceable("torch.cond draws its random numbers again in backward; compile under torch.no_grad()")
+        return result, [copies[index] for index in mutates]
+
+    return run
+
+
+def _writable_copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, Changing):
+        return type(value)(*value.parts())
+    if type(value) is dict:
+        return {key: _writable_copy(item) if isinstance(item, Changing) else item for key, item in value.items()}
+    if type(value) is list:
+        return value.copy()
+    if value is None or isinstance(value, (bool, int, float, str, tuple, Number)):
+        return value
+    raise Untraceable(f"a branch on tensor values changes a {type(value).__name__} in place")
+
+
+def written_back(outcome: Any, operands: Sequence[Any], mutates: Sequence[int]) -> Any:
+    """Carry what `on_copies` returned over to the real operands."""
+    result, changed = outcome
+    for index, value in zip(mutates, changed, strict=True):
+        target = operands[index]
+        if isinstance(target, torch.nn.Parameter):  # The arm can only have changed it outside autograd.
+            target.detach().copy_(value.detach())
+        elif isinstance(target, torch.Tensor):
+            target.copy_(value)
+        elif isinstance(target, list):
+            target[:] = value
+        elif isinstance(target, dict):
+            target.update(value)
+        elif isinstance(target, Changing):
+            target.become(value)
+    return result

@@ -1,0 +1,26 @@
+"""Input checks that stay in the graph. ONNX and jax have no assertions, and drop them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from rewriter.runtime.core.tracers import under_jax
+from rewriter.runtime.emulation.predicates import opposite, truth
+
+
+def holds(test: Any, message: str) -> bool:
+    """`bool(test)`. Where that cannot be read, the graph asserts it, and the answer is `True`."""
+    taken = truth(test)
+    if isinstance(taken, bool):
+        return taken
+    if not under_jax():
+        torch._assert_async(taken, message)
+    return True
+
+
+def rejects(test: Any, message: str) -> bool:
+    """`bool(test)`. Where that cannot be read, the graph asserts the opposite, and the answer is `False`."""
+    taken = truth(test)
+    return taken if isinstance(taken, bool) else not holds(opposite(taken), message)

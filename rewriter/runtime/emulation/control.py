@@ -1,0 +1,239 @@
+"""Control flow inside a graph, for each tracer. Every function here takes a traced predicate."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rewriter.runtime.core.branches import as_jax_array, has_backward, keeping_writes, lifted_cond, private_copy
+from rewriter.runtime.core.tracers import jax_environment
+from rewriter.runtime.core.untraceable import Untraceable
+from rewriter.runtime.emulation.structure import describe_size, is_decided_size, put_together, resolve_size, take_apart
+
+Arm = Callable[..., Any]
+
+# Only tensors leave an arm, and dynamo discards an arm's side effects. It does run the functions below for real, under
+# its own lock, so constants about a result are filed here and travel as a ticket.
+_TICKETS: dict[str, str] = {}
+_LAST_TICKET = [""]
+_JAX_BRANCHES = itertools.count()
+
+
+class _Filed:
+    """Holds each description under its ticket. Dynamo reads attributes afresh, where it would snapshot a dict."""
+
+
+@torch.compiler.assume_constant_result
+def _file_away(description: tuple[Any, ...]) -> str:
+    ticket = _LAST_TICKET[0] = _TICKETS.setdefault(f"{description!r} {hash(description)}", f"result{len(_TICKETS)}")
+    if not hasattr(_Filed, ticket):
+        setattr(_Filed, ticket, description)
+    return ticket
+
+
+@torch.compiler.assume_constant_result
+def _last_ticket() -> str:
+    return _LAST_TICKET[0]
+
+
+def _leaving(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The tensors, as they can leave an arm."""
+    kinds = [tensor.is_floating_point() for tensor in tensors]
+    if any(kinds) and not all(kinds) and has_backward():
+        # torch.cond has no backward for a mix of float and other results, so the others pass for floats, bit for bit.
+        tensors = [t if t.is_floating_point() else t.to(torch.int64).view(torch.float64) for t in tensors]
+    return tuple([private_copy(tensor) for tensor in tensors or [taken]])
+
+
+def _arrived(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
+    ((ticket, arrived),) = result.items()
+    layout, dtypes, axes = getattr(_Filed, ticket)[:3]
+    tensors = [
+        tensor if tensor.dtype == dtype else tensor.detach().view(torch.int64).to(dtype)
+        for tensor, dtype in zip(arrived, dtypes, strict=False)
+    ]
+    for place, axis in enumerate(axes):
+        tensors[place] = private_copy(tensors[place].movedim(0, axis)) if axis else tensors[place]
+    return put_together(layout, tensors, operands)
+
+
+def _handed_over(operands: Sequence[Any]) -> Callable[[], list[Any]]:
+    """A function that gives the operands inside an arm.
+
+    `torch.cond` rejects operands that share memory, and those that it keeps for backward must not change. Inductor
+    compiles an arm for the strides of the trace, but may give its operands others. So they enter as vectors.
+    """
+    tensors = {place: item for place, item in enumerate(operands) if isinstance(item, torch.Tensor)}
+    shapes = {place: tuple(tensor.shape) for place, tensor in tensors.items() if _may_be_laid_out_anew(tensor)}
+    for place, tensor in list(tensors.items()):
+        if place in shapes or has_backward():
+            tensors[place] = private_copy(tensor).flatten() if place in shapes else private_copy(tensor)
+        elif len(tensors) > 1:
+            tensors[place] = tensor.clone()
+
+    def inside() -> list[Any]:
+        given = [tensors.get(place, item) for place, item in enumerate(operands)]
+        return [_entering(item.view(shapes[place]) if place in shapes else item) for place, item in enumerate(given)]
+
+    return inside
+
+
+def _may_be_laid_out_anew(tensor: torch.Tensor) -> bool:
+    if tensor.dim() < 2 or not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    return not any([is_decided_size(tensor, axis) for axis in range(tensor.dim())])
+
+
+def _entering(item: Any) -> Any:
+    """An operand whose gradient is contiguous: `torch.cond` needs the same strides from both arms."""
+    if isinstance(item, torch.Tensor) and item.requires_grad and has_backward():
+        return (item.flatten() * 1).view(item.shape)
+    return item
+
+
+def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any]) -> Any:
+    """Run one of two arms whose results have the same structure, dtypes and ranks."""
+    if (environment := jax_environment()) is not None:
+        return _jax_cond(environment, taken, if_true, if_false, operands)
+    inside = _handed_over(operands)
+
+    def run(arm: Arm) -> dict[Any, Any]:
+        tensors: list[torch.Tensor] = []
+        layout = take_apart(arm(*inside()), tensors, operands)
+        # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
+        return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]), ())): _leaving(tensors, taken)}
+
+    return _arrived(lifted_cond(taken, lambda: run(if_true), lambda: run(if_false)), operands)
+
+
+def can_run_lean(operands: Sequence[Any], mutates: Sequence[int]) -> bool:
+    """Whether `run_lean` can take these operands: nothing needs gradients, and no two are views of one tensor."""
+    if not torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return False
+    roots = [item if item._base is None else item._base for item in operands if isinstance(item, torch.Tensor)]
+    shared = [root for place, root in enumerate(roots) for other in roots[:place] if root is other]
+    nested = [item for item in operands if isinstance(item, (tuple, list, dict))]
+    return not shared and not nested and all([isinstance(operands[place], torch.Tensor) for place in mutates])
+
+
+def run_lean(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any], mutates: Sequence[int]) -> Any:
+    """For arms that only change tensors in place: gives their new values, and copies each just once.
+
+    A loop over experts runs one such branch for each, and further copies would cost as much as the experts do.
+    """
+
+    def run(arm: Arm) -> tuple[torch.Tensor, ...]:
+        copies = [private_copy(item) if place in mutates else item for place, item in enumerate(operands)]
+        arm(*copies)
+        return tuple([copies[place] for place in mutates])
+
+    return lifted_cond(taken, lambda: run(if_true), lambda: run(if_false))
+
+
+def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
+    """Run `arm` where `taken` holds. Elsewhere the result has the same layout, and tensors full of ones."""
+    if (environment := jax_environment()) is not None:
+        return _jax_cond(environment, taken, arm, None, operands)
+    if not torch.compiler.is_compiling():
+        return arm(*operands)  # torch.fx and torch.jit.trace have no control flow.
+    inside = _handed_over(operands)
+
+    def run() -> dict[Any, Any]:
+        tensors: list[torch.Tensor] = []
+        layout = take_apart(arm(*inside()), tensors, operands)
+        shapes = [_placeholder_shape(tensor, operands) for tensor in tensors]
+        tensors = [_respelled(tensor, shape, operands) for tensor, shape in zip(tensors, shapes, strict=True)]
+        axes = tuple([_leading_axis(tensor, shape) for tensor, shape in zip(tensors, shapes, strict=True)])
+        tensors = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in zip(tensors, axes, strict=True)]
+        places = tuple([(tensor.device, _placeholder_shape(tensor, operands)) for tensor in tensors])
+        dtypes = tuple([tensor.dtype for tensor in tensors])
+        return {_file_away((layout, dtypes, axes, places)): _leaving(tensors, taken)}
+
+    def fill_in() -> dict[Any, Any]:
+        ticket = _last_ticket()  # torch.cond has just traced `run`.
+        _, dtypes, _, places = getattr(_Filed, ticket)
+        tensors = [
+            torch.ones([2 if n is None else resolve_size(n, operands) for n in shape], dtype=dtype, device=device)
+            for dtype, (device, shape) in zip(dtypes, places, strict=True)
+        ]
+        return {ticket: _leaving(tensors, taken)}
+
+    return _arrived(lifted_cond(taken, run, fill_in), operands)
+
+
+def _leading_axis(tensor: torch.Tensor, shape: tuple[Any, ...]) -> int:
+    """torch.cond cannot merge strides that hold a size which tensor values decide, so that axis leaves first."""
+    decided = [axis for axis in range(tensor.dim()) if is_decided_size(tensor, axis)]
+    return shape.index(None) if None in shape else decided[0] if decided else 0
+
+
+def _respelled(tensor: torch.Tensor, shape: tuple[Any, ...], operands: Sequence[Any]) -> torch.Tensor:
+    """`tensor` with the size symbols of its placeholder: to torch.cond, `2 * (n // 2)` is not `n`, even if equal."""
+    if None in shape or all([isinstance(size, int) for size in shape]):
+        return tensor
+    return tensor.expand([resolve_size(size, operands) for size in shape])
+
+
+def _placeholder_shape(tensor: torch.Tensor, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """With `None` for a size that values decide inside an arm, and that does not exist outside it."""
+    return tuple([describe_size(size, operands, is_decided_size(tensor, a)) for a, size in enumerate(tensor.shape)])
+
+
+def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
+    """Replace `going, carried` by `step(*carried)` while `going` holds."""
+    start: list[torch.Tensor] = []
+    layout = take_apart((going, tuple(carried)), start, carried)
+
+    def body(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        stepped: list[torch.Tensor] = []
+        if take_apart(step(*put_together(layout, list(tensors), carried)[1]), stepped, carried) != layout:
+            raise Untraceable("a loop that depends on tensor values changes the structure of a variable")
+        return tuple([private_copy(tensor) for tensor in stepped])
+
+    if (environment := jax_environment()) is not None:
+        arrays = sys.modules["jax"].lax.while_loop(
+            lambda arrays: arrays[0],
+            lambda arrays: _jax_arrays(environment, body(*environment.j2t_iso(arrays))),
+            _jax_arrays(environment, start),
+        )
+        end = environment.j2t_iso(arrays)
+    elif torch.compiler.is_compiling():
+        test, copies = lambda *tensors: tensors[0].clone(), tuple([private_copy(tensor) for tensor in start])
+        end = keeping_writes(torch.while_loop)(test, keeping_writes(body), copies)
+    else:
+        raise Untraceable("torch.fx and torch.jit.trace cannot record a loop that depends on tensor values")
+    return put_together(layout, list(end), carried)[1]
+
+
+def _jax_arrays(environment: Any, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [as_jax_array(environment, tensor) for tensor in tensors]
+
+
+def _jax_cond(environment: Any, taken: Any, if_true: Arm, if_false: Arm | None, operands: Sequence[Any]) -> Any:
+    jax = sys.modules["jax"]
+    # Rotating the key would leave a tracer in torchax's environment, and the next `jax.jit` would fail on it.
+    key = jax.random.fold_in(environment.prng_key, next(_JAX_BRANCHES))
+    layouts: list[Any] = []
+    shapes: list[Any] = []
+
+    def run(arm: Arm) -> list[Any]:
+        tensors: list[torch.Tensor] = []
+        with environment.override_property(prng=key):  # A key split inside the arm must not outlive it.
+            layouts.append(take_apart(arm(*operands), tensors, operands))
+        if layouts[-1] != layouts[0]:
+            raise Untraceable("the two sides of a branch on tensor values give results of different structure")
+        arrays = _jax_arrays(environment, tensors)
+        shapes[:] = [(array.shape, array.dtype) for array in arrays]
+        return arrays
+
+    def fill_in() -> list[Any]:
+        if not layouts:
+            jax.eval_shape(lambda: run(if_true))
+        return [jax.numpy.ones(shape, dtype) for shape, dtype in shapes]
+
+    arrays = jax.lax.cond(taken.jax(), lambda: run(if_true), fill_in if if_false is None else lambda: run(if_false))
+    return put_together(layouts[0], environment.j2t_iso(arrays), operands)

@@ -1,0 +1,237 @@
+"""Route every operation on a stand-in, however it was spelled, to one handler chosen by the operation's name."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from rewriter.runtime.core.internals import dynamo_shape_env
+from rewriter.runtime.core.tracers import under_jax
+from rewriter.runtime.core.untraceable import Untraceable
+from rewriter.runtime.emulation.structure import StandIn
+
+DECLINED: Any = object()
+"""A handler's answer when it has no exact static form: the operation then runs on real sizes and real numbers."""
+
+HANDLERS: dict[str, Callable[[Operation], Any]] = {}
+LAST_RESORTS: dict[str, Callable[[Operation], Any]] = {}
+"""Under jax, which has no real sizes, these take an operation that its handler declined."""
+_SELECTIONS = ("getitem", "setitem", "masked_select", "nonzero", "unique", "unique_consecutive", "repeat_interleave")
+
+
+class Operation:
+    """A call of a torch function, a tensor method or an operator. A method's receiver is its first argument."""
+
+    def __init__(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.name = name
+        self.function = function
+        self.args = args
+        self.kwargs = kwargs
+
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        if keyword == "dim" and "axis" in self.kwargs:
+            return self.kwargs["axis"]
+        return self.kwargs.get(keyword, default)
+
+    def sizes(self, position: int) -> list[Any]:
+        """Sizes or axes, given either as one sequence or as the remaining positional arguments."""
+        given = self.args[position:] or [self.kwargs[key] for key in ("size", "shape", "dims") if key in self.kwargs]
+        return list(given[0]) if len(given) == 1 and isinstance(given[0], (tuple, list)) else list(given)
+
+    def run(self, *leading: Any) -> Any:
+        """Call the original function, with its first arguments replaced."""
+        return self.function(*leading, *self.args[len(leading) :], **self.kwargs)
+
+    def run_for_real(self) -> Any:
+        if under_jax() and holds_stand_in((self.args, self.kwargs), Operand):
+            return _run_under_jax(self)
+        return self.function(*realize(self.args), **realize(self.kwargs))
+
+
+def _run_under_jax(operation: Operation) -> Any:
+    try:
+        args, kwargs = realize(operation.args), realize(operation.kwargs)
+    except Untraceable as error:
+        result = LAST_RESORTS[operation.name](operation) if operation.name in LAST_RESORTS else DECLINED
+        if result is not DECLINED:
+            return result
+        raise Untraceable(f"`{operation.name}` has no form with static shapes: {error}") from None
+    return operation.function(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _dynamo_captures_sizes() -> bool:
+    symbols = dynamo_shape_env()
+    return bool(symbols.allow_scalar_outputs and symbols.allow_dynamic_output_shape_ops)
+
+
+def captures_real_sizes() -> bool:
+    """Whether `.item()` and `nonzero` stay in the graph: under fullgraph and export, but not plain compile or JAX."""
+    if torch.compiler.is_dynamo_compiling():
+        return _dynamo_captures_sizes()
+    return not under_jax()
+
+
+def map_stand_ins(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, StandIn):
+        return function(value)
+    if isinstance(value, slice):
+        return slice(*[map_stand_ins(function, bound) for bound in (value.start, value.stop, value.step)])
+    if not holds_stand_in(value):
+        return value
+    if isinstance(value, dict):
+        items = {key: map_stand_ins(function, item) for key, item in value.items()}
+        return items if type(value) is dict else type(value)(**items)
+    mapped = [map_stand_ins(function, item) for item in value]
+    return type(value)(*mapped) if hasattr(type(value), "_fields") else type(value)(mapped)
+
+
+def stand_ins_in(value: Any, kind: Any = StandIn) -> list[Any]:
+    found, waiting = [], [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, kind):
+            found.append(item)
+        elif not isinstance(item, (tuple, list, slice, dict)):
+            continue
+        elif isinstance(item, (tuple, list)):
+            waiting.extend(item)
+        elif isinstance(item, slice):
+            waiting.extend((item.start, item.stop, item.step))
+        else:
+            waiting.extend(item.values())
+    return found
+
+
+def holds_stand_in(value: Any, kind: Any = StandIn) -> bool:
+    return len(stand_ins_in(value, kind)) > 0
+
+
+def realize(value: Any) -> Any:
+    """What the original code holds: real numbers and real sizes, which only some tracers can capture."""
+    return map_stand_ins(lambda item: item.real() if isinstance(item, Operand) else item.plain(), value)
+
+
+def require(condition: Any, message: str) -> None:
+    """Reject, inside the graph, what the original operation rejects. JAX has no way to."""
+    if not isinstance(condition, torch.Tensor):
+        if not condition:
+            raise RuntimeError(message)
+    elif not under_jax():
+        torch._assert_async(condition.all() if condition.dim() else condition, message)
+
+
+def _has_real_sizes_only(inputs: Any) -> bool:
+    """Whether values decide the size of a real tensor among `inputs`. That is no capacity to pad to."""
+    if not torch.compiler.is_compiling() or holds_stand_in(inputs):
+        return False
+    return any([has_free_unbacked_symbols(tensor) for tensor in stand_ins_in(inputs, torch.Tensor)])
+
+
+def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name.startswith("__"):
+        name = name[2:-2]
+    given = args
+    if name != "getitem" and name != "setitem":
+        args = tuple([item.operand() if isinstance(item, Operand) else item for item in args])
+    operation = Operation(name, function, args, kwargs)
+    handler = HANDLERS.get(name)
+    waiting = stand_ins_in((args, kwargs), Deferred)
+    if waiting:
+        handler = waiting[0].settle
+    elif name in _SELECTIONS and _has_real_sizes_only((args, kwargs)):
+        handler = None
+    result = DECLINED if handler is None or kwargs.get("out") is not None or not args else handler(operation)
+    if result is not DECLINED:
+        return result
+    # Handlers take a list as a tensor, but the real function wants the list.
+    pairs = zip(given, args, strict=True)
+    operation.args = tuple([old if isinstance(old, Operand) and old.is_list else new for old, new in pairs])
+    return operation.run_for_real()
+
+
+def perform_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
+    return perform(name, lambda own, *rest, **named: getattr(own, name)(*rest, **named), (receiver, *args), kwargs)
+
+
+class Operand(StandIn):
+    """A stand-in that takes part in operators and torch functions."""
+
+    __array_ufunc__ = None  # NumPy then leaves `array + stand_in` to the reflected operator.
+    precedence = 0
+    is_list = False
+
+    def real(self) -> Any:
+        """The value that the original code holds."""
+        return self.plain()
+
+    def operand(self) -> Any:
+        """The form in which handlers take this value."""
+        return self
+
+    def has_member(self, item: Any) -> Any:
+        """`item in self`."""
+        return perform_method("item", perform_method("any", self.operand() == item))
+
+    def as_sequence(self) -> Any:
+        """What a loop over this value runs through."""
+        return self
+
+    def specimen(self) -> Any:
+        """An object of the type that the original code holds."""
+        return torch.empty(0)
+
+    def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        """Apply an operator. Of the operands, the one with the highest precedence is asked."""
+        return perform(name, function, operands, {})
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The f-string makes dynamo resolve the name of a method descriptor to a constant.
+        return perform(f"{function.__name__}", function, tuple(args), kwargs or {})
+
+
+class Deferred(Operand):
+    """A stand-in that looks at an operation before any handler does."""
+
+    def settle(self, operation: Operation) -> Any:
+        raise NotImplementedError
+
+    def chosen(self, taken: torch.Tensor, first: Any, second: Any) -> Any:
+        """`first if taken else second`, of which this value is one."""
+        return DECLINED
+
+
+def _operator_method(name: str, function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+    def method(self: Operand, other: Any) -> Any:
+        leader = other if isinstance(other, Operand) and other.precedence > self.precedence else self
+        return leader.combine(name, function, (other, self) if reflected else (self, other))
+
+    return method
+
+
+def _unary_method(name: str) -> Callable[..., Any]:
+    function = getattr(operator, name)
+    return lambda self: self.combine(name, function, (self,))
+
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+BINARY_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+
+
+def _define_operators() -> None:
+    for name in (*COMPARISONS, *BINARY_OPERATORS):
+        setattr(Operand, f"__{name}__", _operator_method(name, getattr(operator, f"__{name}__"), False))
+    for name in BINARY_OPERATORS:
+        setattr(Operand, f"__r{name}__", _operator_method(name, getattr(operator, f"__{name}__"), True))
+    for name in ("neg", "pos", "abs", "invert"):
+        setattr(Operand, f"__{name}__", _unary_method(name))
+
+
+_define_operators()

@@ -1,0 +1,207 @@
+"""A Python number whose value lives in the graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rewriter.runtime.core.internals import higher_dtype
+from rewriter.runtime.core.tracers import is_abstract, under_jax
+from rewriter.runtime.core.untraceable import Untraceable
+from rewriter.runtime.emulation.dispatch import Operand, perform, require
+
+PYTHON_NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat)
+
+
+class Number(Operand):
+    """Wraps a 0-d bool, int64 or float64 tensor, and computes as a Python `bool`, `int` or `float` does.
+
+    Two optional facts let sizes stay static. `bound` says that the value lies in `0..bound`. `line` is
+    `(tensor, scale, offset)` with value `tensor * scale + offset`, which shows that `n + 4` is 4 more than `n`.
+    """
+
+    def __init__(self, tensor: torch.Tensor, bound: Any = None, line: Any = None) -> None:
+        self.precise = tensor
+        self.tensor = tensor.to(torch.float32) if under_jax() and tensor.dtype == torch.float64 else tensor
+        self.bound = bound
+        self.line = (tensor, 1, 0) if line is None else line
+
+    def parts(self) -> tuple[Any, ...]:
+        return (self.tensor,)
+
+    def plain(self) -> torch.Tensor:
+        return self.tensor
+
+    def real(self) -> Any:
+        if under_jax() and is_abstract(self.tensor):
+            raise Untraceable("a number read from a tensor is needed in Python")
+        return self.precise.item()
+
+    def is_float(self) -> bool:
+        return self.tensor.dtype.is_floating_point
+
+    def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        for operand in operands:
+            if isinstance(operand, torch.Tensor):
+                return perform(name, function, operands, {})
+            if operand is None or isinstance(operand, str):
+                if name == "eq" or name == "ne":
+                    return name == "ne"
+            if not isinstance(operand, (Number, *PYTHON_NUMBERS)):
+                return function(*[item.real() if isinstance(item, Number) else item for item in operands])
+        result = _python_arithmetic(name, function, operands, self.tensor.device)
+        if result.dtype.is_floating_point or name not in ("add", "sub", "mul"):
+            return Number(result)
+        return _with_facts(result, name, operands[0], operands[1])
+
+    def bit_length(self) -> Number:
+        powers = torch.full_like(self.tensor, 2) ** torch.arange(31 if under_jax() else 63, device=self.tensor.device)
+        return Number((self.tensor.abs() >= powers).sum(), 63)
+
+    def is_integer(self) -> Any:
+        return Number(self.tensor == self.tensor.floor()) if self.is_float() else True
+
+    # After a graph break, code that runs eagerly can meet a Number. There these give the real value.
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __index__(self) -> int:
+        return self.tensor.__index__()
+
+    def __int__(self) -> int:
+        return int(self.real())
+
+    def __float__(self) -> float:
+        return float(self.real())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.real(), digits)
+
+    def __hash__(self) -> int:
+        return hash(self.real())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.real(), specification)
+
+    def __str__(self) -> str:
+        return str(self.real())
+
+
+def scalar_tensor(value: Any, device: Any) -> torch.Tensor:
+    """A Python number or a `Number` as a 0-d tensor that loses none of its precision."""
+    if isinstance(value, Number):
+        return value.tensor
+    if isinstance(value, (float, torch.SymFloat)):
+        if torch.compiler.is_exporting() and isinstance(value, float) and 1e-20 < abs(value) < 1e30:
+            pieces = [torch.full((), piece, dtype=torch.float64, device=device) for piece in _float32_pieces(value)]
+            return sum(pieces[1:], pieces[0])
+        return torch.full((), value, dtype=torch.float64, device=device)
+    return torch.full((), value, dtype=torch.bool if isinstance(value, bool) else torch.int64, device=device)
+
+
+def _float32_pieces(value: float) -> list[float]:
+    """Numbers that add up to `value`, and that float32 holds exactly: ONNX export rounds every scalar to float32."""
+    pieces = []
+    while value != 0:
+        scaled = value * (2**29 + 1)
+        pieces.append(scaled - (scaled - value))
+        value -= pieces[-1]
+    return pieces
+
+
+def common_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """`torch.promote_types`, which torchax takes for an operation that it lacks."""
+    return higher_dtype(first, second) if under_jax() else torch.promote_types(first, second)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """The values as Python would hold them: bool, int64 or float64, and outside autograd."""
+    if tensor.dtype.is_floating_point:
+        return tensor.detach().to(torch.float64)
+    return tensor.clone() if tensor.dtype == torch.bool else tensor.to(torch.int64, copy=True)
+
+
+def read_number(tensor: torch.Tensor) -> Number:
+    """`tensor.item()`."""
+    return Number(widened(tensor.reshape(())))
+
+
+def distance(start: Any, stop: Any) -> Any:
+    """`stop - start` where that does not depend on data, else `None`."""
+    if not isinstance(start, Number) or not isinstance(stop, Number):
+        return None if isinstance(start, Number) or isinstance(stop, Number) else stop - start
+    if start.line[0] is stop.line[0] and start.line[1] == stop.line[1]:
+        return stop.line[2] - start.line[2]
+    return None
+
+
+def in_doubles(function: Callable[..., Any], operands: Any, device: Any) -> Any:
+    """Apply `function` to numbers as float64 tensors, even under JAX: `int(100 * 0.29)` differs in float32."""
+
+    def run() -> Any:
+        tensors = [item.precise if isinstance(item, Number) else scalar_tensor(item, device) for item in operands]
+        return function(*[tensor.to(torch.float64) for tensor in tensors])
+
+    if not under_jax():
+        return run()
+    with sys.modules["jax"].enable_x64(True):
+        return run()
+
+
+def is_fractional(number: Any) -> bool:
+    return number.is_float() if isinstance(number, Number) else isinstance(number, (float, torch.SymFloat))
+
+
+def _python_arithmetic(name: str, function: Callable[..., Any], operands: tuple[Any, ...], device: Any) -> Any:
+    floating = name == "truediv" or any([is_fractional(operand) for operand in operands])
+    if name == "pow" and not floating:
+        # A negative exponent makes the result a float, so it is one unless the sign is known.
+        floating = operands[1].bound is None if isinstance(operands[1], Number) else operands[1] < 0
+
+    def compute(*tensors: torch.Tensor) -> torch.Tensor:
+        if name in ("truediv", "floordiv", "mod") and (isinstance(operands[1], Number) or operands[1] == 0):
+            require(tensors[1] != 0, "division by zero")
+            return function(tensors[0], torch.where(tensors[1] == 0, torch.ones_like(tensors[1]), tensors[1]))
+        if name == "lshift" or name == "rshift":
+            power = torch.full_like(tensors[1], 2) ** tensors[1]
+            return tensors[0] * power if name == "lshift" else tensors[0] // power
+        return tensors[0] if name == "pos" else function(*tensors)
+
+    if floating:
+        return in_doubles(compute, operands, device)
+    tensors = [scalar_tensor(operand, device) for operand in operands]
+    if name in ("and", "or", "xor") and tensors[0].dtype == torch.bool and tensors[1].dtype == torch.bool:
+        return function(*tensors)
+    return compute(*[tensor.to(torch.int64) for tensor in tensors])
+
+
+def _with_facts(result: torch.Tensor, name: str, left: Any, right: Any) -> Number:
+    bounds = [side.bound if isinstance(side, Number) else side if side >= 0 else None for side in (left, right)]
+    bound = None
+    if name != "sub" and bounds[0] is not None and bounds[1] is not None:
+        bound = bounds[0] + bounds[1] if name == "add" else bounds[0] * bounds[1]
+    if isinstance(left, Number) and isinstance(right, Number):
+        return Number(result, bound)
+    number, constant = (left, right) if isinstance(left, Number) else (right, left)
+    anchor, scale, offset = number.line
+    if name == "mul":
+        return Number(result, bound, (anchor, scale * constant, offset * constant))
+    if name == "add":
+        return Number(result, bound, (anchor, scale, offset + constant))
+    line = (anchor, scale, offset - constant) if number is left else (anchor, -scale, constant - offset)
+    return Number(result, None, line)
+
+
+def weakly_typed(value: Any, beside: torch.Tensor) -> torch.Tensor:
+    """A Python number or a `Number` as a tensor that promotes against `beside` as the number itself would."""
+    tensor = scalar_tensor(value, beside.device)
+    if beside.dtype.is_floating_point or beside.dtype.is_complex:
+        # Half-precision kernels take a scalar in float32, and a 0-d tensor does not promote a larger one.
+        keep_digits = beside.dtype in (torch.float16, torch.bfloat16) and beside.dim() > 0 and not under_jax()
+        return tensor.to(torch.float32 if keep_digits else beside.dtype)
+    if tensor.dtype.is_floating_point:
+        return tensor.to(torch.get_default_dtype())
+    return tensor if beside.dtype == torch.bool or beside.dim() > 0 else tensor.to(beside.dtype)

@@ -1,0 +1,60 @@
+"""Truth values: a Python bool in eager mode, a 0-d bool tensor while tracing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from rewriter.runtime.core.tracers import is_abstract
+from rewriter.runtime.emulation.dispatch import Operand, holds_stand_in, stand_ins_in
+from rewriter.runtime.emulation.number import Number, scalar_tensor
+from rewriter.runtime.emulation.structure import StandIn
+from rewriter.runtime.fx.recording import fx_flag, fx_invoke, fx_tracer_in
+
+
+def truth(test: Any) -> Any:
+    """`bool(test)`, or a 0-d bool tensor where the value cannot be read."""
+    if isinstance(test, bool):
+        return True if test else False  # Under dynamo this also turns a symbolic bool into a real one.
+    if isinstance(test, StandIn):
+        test = test.as_test()
+    if not is_abstract(test):
+        return True if test else False
+    if not isinstance(test, torch.Tensor):
+        return fx_flag(test)
+    test = test if test.dtype == torch.bool else test != 0
+    return test if test.dim() == 0 else test.reshape(())
+
+
+def opposite(taken: Any) -> Any:
+    """The negation of a result of `truth`."""
+    return not taken if isinstance(taken, bool) else torch.logical_not(taken)
+
+
+def negate(test: Any) -> Any:
+    """`not test`."""
+    taken = opposite(truth(test))
+    return taken if isinstance(taken, bool) else Number(taken)
+
+
+def contains(container: Any, item: Any) -> Any:
+    """`item in container`, where either may hold tensor values."""
+    if fx_tracer_in(container, item) is not None:
+        return fx_invoke("operator.contains", (container, item), {})
+    if isinstance(container, Operand):
+        return container.has_member(item)
+    if isinstance(container, (list, tuple)) and holds_stand_in(container) and isinstance(item, (bool, int, float)):
+        item = scalar_tensor(item, stand_ins_in(container)[0].plain().device)
+    if isinstance(item, Operand):
+        item = item.plain()
+    if is_abstract(container):
+        return Number((container == item).any())
+    if not is_abstract(item):
+        return item in container
+    if isinstance(container, torch.Tensor):
+        return Number((container.to(item.device) == item).any())
+    found = torch.zeros((), dtype=torch.bool, device=item.device)
+    for member in container:
+        found = found | truth(item == (member.tensor if isinstance(member, Number) else member))
+    return Number(found)

@@ -1,0 +1,197 @@
+"""`torch.where` for whatever a Python variable can hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from rewriter.runtime.core.branches import private_copy
+from rewriter.runtime.core.tracers import under_jax
+from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
+from rewriter.runtime.emulation.control import run_either, run_if
+from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operand, require
+from rewriter.runtime.emulation.number import Number, scalar_tensor
+from rewriter.runtime.emulation.padded import Padded
+from rewriter.runtime.emulation.predicates import opposite, truth
+from rewriter.runtime.emulation.structure import Flagged, StandIn
+from rewriter.runtime.fx.recording import fx_is_proxy, fx_pick
+
+_NUMBERS = (bool, int, float, torch.SymInt, Number)
+_NARROWED_BY_JAX = {torch.int64: torch.int32, torch.float64: torch.float32}
+
+
+class Maybe(Flagged):
+    """`value` where `present` holds, and `None` elsewhere."""
+
+    def plain(self) -> Any:
+        raise Untraceable("tensor values decide whether this is None, and it reached code that cannot test that")
+
+
+class Choice:
+    """One of two callables, picked by a traced predicate."""
+
+    def __init__(self, taken: torch.Tensor, if_true: Any, if_false: Any) -> None:
+        self.taken = taken
+        self.if_true = if_true
+        self.if_false = if_false
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        first = run_if(self.taken, lambda *args: self.if_true(*args, **kwargs), args)
+        second = run_if(opposite(self.taken), lambda *args: self.if_false(*args, **kwargs), args)
+        return _merge(self.taken, first, second)
+
+
+def select(test: Any, if_true: Any, if_false: Any) -> Any:
+    """`if_true if test else if_false`. While tracing, each pair of tensors goes through `torch.where`."""
+    taken = truth(test)
+    if isinstance(taken, bool):
+        return if_true if taken else if_false
+    return _merge(taken, if_true, if_false)
+
+
+def is_none(value: Any) -> Any:
+    """`value is None`, where tensor values may decide that."""
+    return Number(torch.logical_not(value.present)) if isinstance(value, Maybe) else value is None
+
+
+def is_some(value: Any) -> Any:
+    """`value is not None`, where tensor values may decide that."""
+    return Number(value.present) if isinstance(value, Maybe) else value is not None
+
+
+def unwrapped(value: Any) -> Any:
+    """`value`, at a place that runs only if it is not `None`."""
+    return value.value if isinstance(value, Maybe) else value
+
+
+def attention_mask(mask: Any, *, causal: Any = False, query: Any = None, key: Any = None) -> Any:
+    """`mask` for `scaled_dot_product_attention`: where it is `None`, a mask that hides nothing.
+
+    Where tensor values decide `causal`, which the operation takes only as a bool, the mask does that work too.
+    """
+    if isinstance(mask, Maybe):
+        mask = _picked(mask.present, mask.value, torch.full_like(mask.value, mask.value.dtype == torch.bool))
+    causal = truth(causal)
+    if isinstance(causal, bool):
+        return mask
+    rows, columns = [torch.arange(side.shape[-2], device=causal.device) for side in (query, key)]
+    visible = (columns <= rows[:, None]) | opposite(causal)
+    if mask is None:
+        return visible
+    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, float("-inf"))
+
+
+def gated(taken: Any, value: Any) -> Any:
+    """`value`, cut off from gradients where `taken` is false: an unused result may send back NaN."""
+    if isinstance(taken, bool):
+        return value
+    if type(value) in (tuple, list):
+        return type(value)([gated(taken, item) for item in value])
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and (value.requires_grad or under_jax()):
+        return _merge_tensors(taken, value, torch.ones_like(value))
+    # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.
+    return value.view_as(value) if isinstance(value, torch.nn.Buffer) else value
+
+
+def _merge(taken: Any, a: Any, b: Any) -> Any:
+    if a is UNBOUND or b is UNBOUND:
+        return b if a is UNBOUND else a
+    if a is None and b is None:
+        return None
+    if a is None or b is None or isinstance(a, Maybe) or isinstance(b, Maybe):
+        return _merge_optional(taken, a, b)
+    if fx_is_proxy(taken) and all([isinstance(side, (torch.Tensor, int, float)) for side in (a, b)]):
+        return a if a is b else fx_pick(taken, a, b)
+    if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS):
+        if type(a) is type(b) and not isinstance(a, Number) and statically_known_true(a == b):
+            return a
+        a, b = scalar_tensor(a, taken.device), scalar_tensor(b, taken.device)
+        dtype = a.dtype if a.is_floating_point() or b.dtype == torch.bool else b.dtype
+        return Number(_picked(taken, a.to(dtype), b.to(dtype)))
+    if _is_blank_for(b, a) or _is_blank_for(a, b):
+        require(taken if _is_blank_for(b, a) else opposite(taken), "an empty tensor has another rank than usual")
+        return a if _is_blank_for(b, a) else b
+    if isinstance(a, torch.Tensor) and isinstance(b, _NUMBERS):
+        a, b = _as_tensors(a, b)
+    elif isinstance(a, _NUMBERS) and isinstance(b, torch.Tensor):
+        b, a = _as_tensors(b, a)
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return _merge_tensors(taken, a, b)
+    for side in (a, b):
+        if isinstance(side, Deferred) and (merged := side.chosen(taken, a, b)) is not DECLINED:
+            return merged
+    if isinstance(a, StandIn) and type(a) is type(b):
+        return type(a)(*_merge(taken, a.parts(), b.parts()))
+    if any([isinstance(side, Operand) and not isinstance(side, Number) for side in (a, b)]):
+        simpler = [side.operand() if isinstance(side, Operand) else side for side in (a, b)]
+        if all([isinstance(side, _NUMBERS) for side in simpler]):
+            return _merge(taken, simpler[0], simpler[1])
+    if isinstance(a, StandIn) or isinstance(b, StandIn):
+        return _merge(taken, a.plain() if isinstance(a, StandIn) else a, b.plain() if isinstance(b, StandIn) else b)
+    if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) and len(a) == len(b):
+        items = [_merge(taken, x, y) for x, y in zip(a, b, strict=True)]
+        return type(a)(*items) if hasattr(type(a), "_fields") else type(a)(items)
+    if isinstance(a, dict) and type(a) is type(b) and list(a) == list(b):
+        entries = {key: _merge(taken, a[key], b[key]) for key in a}
+        return entries if type(a) is dict else type(a)(**entries)
+    if type(a) is type(b) and (a == b if isinstance(a, (str, torch.dtype, torch.device)) else a is b):
+        return a
+    if type(a) is type(b) and hasattr(type(a), "__dataclass_fields__"):
+        return type(a)(**{n: _merge(taken, getattr(a, n), getattr(b, n)) for n in type(a).__dataclass_fields__})
+    if not torch.compiler.is_compiling() and isinstance(taken, torch.fx.Proxy):
+        return fx_pick(taken, a, b)
+    if not isinstance(a, (dict, list, tuple)) and callable(a) and callable(b):
+        return Choice(taken, a, b)
+    raise Untraceable(f"tensor values choose between a {type(a).__name__} and a {type(b).__name__} that differ")
+
+
+def _is_blank_for(blank: Any, other: Any) -> bool:
+    """Whether `blank` is the `empty(0)` of `cat(items) if items else empty(0)`. The graph rejects that case."""
+    if not isinstance(other, Padded) or not isinstance(blank, torch.Tensor) or blank.dim() != 1:
+        return False
+    return other.counts[0] is not None and other.dim() > 1 and statically_known_true(blank.shape[0] == 0)
+
+
+def _merge_optional(taken: Any, a: Any, b: Any) -> Maybe:
+    present = [
+        side.present if isinstance(side, Maybe) else scalar_tensor(side is not None, taken.device) for side in (a, b)
+    ]
+    values = [UNBOUND if side is None else unwrapped(side) for side in (a, b)]
+    return Maybe(_picked(taken, present[0], present[1]), _merge(taken, values[0], values[1]))
+
+
+def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    number = scalar_tensor(number, tensor.device)
+    if number.is_floating_point() and not tensor.is_floating_point():
+        tensor = tensor.to(torch.get_default_dtype())
+    elif tensor.dtype == torch.bool:
+        tensor = tensor.to(number.dtype)
+    return tensor, number.to(tensor.dtype).expand(tensor.shape)
+
+
+def _merge_tensors(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a is b:
+        return a
+    if a.dtype != b.dtype and under_jax():  # What has been through a jax branch is narrowed to 32 bits.
+        a, b = a.to(_NARROWED_BY_JAX.get(a.dtype, a.dtype)), b.to(_NARROWED_BY_JAX.get(b.dtype, b.dtype))
+    # torch.where would promote and broadcast, and so hand one side a tensor that it never had.
+    if a.dtype != b.dtype or a.dim() != b.dim():
+        raise Untraceable(f"tensor values choose between {a.dim()}-d {a.dtype} and {b.dim()}-d {b.dtype}")
+    if torch.compiler.is_compiling():
+        differing = [axis for axis in range(a.dim()) if not statically_known_true(a.shape[axis] == b.shape[axis])]
+        if differing:  # That axis goes first, where no stride holds its size.
+            sides = (a.movedim(differing[0], 0), b.movedim(differing[0], 0))
+            return private_copy(run_either(taken, lambda a, b: a, lambda a, b: b, sides).movedim(0, differing[0]))
+    elif a.shape != b.shape:
+        raise Untraceable(f"tensor values choose between the shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    elif under_jax():
+        a, b = a.to(taken.device), b.to(taken.device)
+    return _picked(taken, a, b)
+
+
+def _picked(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.dtype == torch.bool:  # onnxruntime has no Where for bools.
+        return (taken & a) | (torch.logical_not(taken) & b)
+    return torch.where(taken, a, b)

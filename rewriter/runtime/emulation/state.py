@@ -1,0 +1,285 @@
+"""Attributes that `forward` writes.
+
+Eager mode and torch.compile keep them on the module. An exported program has no module, so it keeps each in a
+*cell*: a tensor for the value, and a flag that says whether the program has written it yet. ONNX and jax keep nothing
+from call to call; there the module is only put back as it was, so that no tracer stays on it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from rewriter.runtime.core.attributes import set_apart
+from rewriter.runtime.core.buffers import pin_buffers
+from rewriter.runtime.core.internals import current_shape_env, outside_all_modes
+from rewriter.runtime.core.tracers import is_tracing
+from rewriter.runtime.core.untraceable import Untraceable
+from rewriter.runtime.emulation.number import Number, scalar_tensor
+from rewriter.runtime.emulation.predicates import opposite, truth
+from rewriter.runtime.emulation.selection import select
+from rewriter.runtime.emulation.structure import StandIn
+from rewriter.runtime.fx.recording import fx_is_running
+
+_CELL, _WRITTEN, _SESSION = "_cell_", "_written_", "_traced_state"
+
+
+@dataclasses.dataclass
+class _Cell:
+    value: torch.Tensor
+    written: torch.Tensor | None
+    """`None` for a persistent buffer, which is its own cell."""
+    wide: torch.Tensor
+    """What the attribute held on entry, before it was narrowed to a 16-bit dtype."""
+    loaded: Any
+    """The latest object on the module that `present` describes. Any other that is not `None` is simply set."""
+    present: Any = True
+
+
+@dataclasses.dataclass
+class _Session:
+    cells: dict[str, _Cell]
+    examples: dict[str, Any]
+    """What each attribute that starts unset holds after a call."""
+    trial: Callable[[], dict[str, Any]] | None = None
+    """Finds the `examples`. That takes a whole run, so it waits until they are needed."""
+
+
+def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] = ()) -> None:
+    """Give `module` cells for the attributes that match, as buffers: `run_decompositions` accepts no other state.
+
+    The numbers that match `tensors` will become tensors. They do so now, which spares a compiled model a recompile.
+    """
+    for name in _carried_names(module, tensors):
+        if not isinstance(getattr(module, name), torch.Tensor):
+            setattr(module, name, scalar_tensor(getattr(module, name), "cpu"))
+            getattr(module, name).stands_for_number = True
+    for name in (name for name in _carried_names(module, patterns) if not _is_persistent(module, name)):
+        value, written = _new_cell(getattr(module, name))
+        vars(module).update({_CELL + name: value, _WRITTEN + name: written})
+        pin_buffers(module, _CELL + name, _WRITTEN + name)
+
+
+def stateful(*patterns: str, lazy: bool = False, apart: Sequence[str] = ()) -> Callable[..., Any]:
+    """Decorate a method that writes attributes. Those that match `patterns` matter to the next call.
+
+    `lazy` says that one of them may be unset at first. Those in `apart` go through `set_apart` after an eager call.
+    """
+
+    def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                if not (patterns and torch.compiler.is_exporting()):
+                    return method(self, *args, **kwargs)
+                if lazy or [n for n in patterns if "*" not in n and not _has_buffer_cell(self, n)]:
+                    raise Untraceable("strict export would drop this module's state; export with strict=False")
+                names = [name for name in patterns if _is_persistent(self, name)]
+                return _run_with_cells(self, _Session({}, {}), names, lambda: method(self, *args, **kwargs))
+            if not is_tracing():
+                result = method(self, *args, **kwargs)
+                set_apart(self, *apart)
+                return result
+            if _SESSION in vars(self):
+                return method(self, *args, **kwargs)
+            if patterns and fx_is_running():
+                raise Untraceable(f"an fx graph would not keep `{patterns[0]}` from one call to the next")
+            return _run_traced(self, patterns, lazy, lambda: method(self, *args, **kwargs))
+
+        return run
+
+    return decorate
+
+
+def _restorer(module: Any, is_deep: bool) -> Callable[[], None]:
+    """Puts the module back as it is now. With `is_deep`, its submodules too: a trial run must leave nothing there."""
+    parts = [vars(part) for part in (module.modules() if is_deep else [module])]
+    tables = [*parts, *(value for part in parts for value in part.values() if type(value) is dict)]
+    saved = [(table, dict(table)) for table in tables]
+
+    def restore() -> None:
+        for table, entries in saved:
+            table.clear()
+            table.update(entries)
+
+    return restore
+
+
+def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable[[], Any]) -> Any:
+    reset, names, session = _restorer(module, lazy), _carried_names(module, patterns), _Session({}, {})
+
+    def trial() -> dict[str, Any]:
+        """A cell needs its shape before the first read: a run that records nothing finds it."""
+        resume = _restorer(module, True)
+        reset()
+        vars(module)[_SESSION] = _Session({}, {})
+        with disable_proxy_modes_tracing(), current_shape_env().ignore_fresh_unbacked_symbols():
+            call()
+        examples = {n: getattr(module, n) for n in _carried_names(module, patterns) if n not in names}
+        resume()
+        return examples
+
+    try:
+        vars(module)[_SESSION] = session
+        if not torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export():
+            return call()
+        session.trial = trial if lazy else None
+        return _run_with_cells(module, session, names, call)
+    finally:
+        reset()
+
+
+def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: Callable[[], Any]) -> Any:
+    registered = [name[len(_CELL) :] for name in module._buffers if name.startswith(_CELL)]
+    before = {name: getattr(module, name) for name in (*registered, *names)}
+    for name, start in before.items():
+        value, written = _cell_of(module, name, start)
+        is_number = not isinstance(start, torch.Tensor)
+        start = scalar_tensor(start, value.device) if is_number else start
+        wide = value.clone() if written is None else torch.where(written, value, start.to(value.device, value.dtype))
+        session.cells[name] = _Cell(value, written, wide, Number(wide) if is_number else wide.to(start.dtype))
+        setattr(module, name, session.cells[name].loaded)
+    result = call()
+    for name, cell in session.cells.items():
+        _save(name, cell, getattr(module, name, None))
+    for name, start in before.items():
+        put_attribute(module, name, start)
+    return result
+
+
+def put_attribute(owner: Any, name: str, value: Any) -> None:
+    """`setattr`, without a module's checks of what may take the place of a buffer or a parameter."""
+    if name in getattr(owner, "_buffers", ()):
+        owner._buffers[name] = value
+    elif name in getattr(owner, "_parameters", ()):
+        owner._parameters[name] = value
+    else:
+        setattr(owner, name, value)
+
+
+def _save(name: str, cell: _Cell, value: Any) -> None:
+    present = cell.present if value is cell.loaded else value is not None
+    if value is None and cell.present is True:
+        raise Untraceable(f"`{name}` is set to None for the next call, which an exported program cannot keep")
+    if cell.written is not None:
+        cell.written.copy_(scalar_tensor(present, cell.written.device) if isinstance(present, bool) else present)
+    if value is None:
+        return
+    value = value if isinstance(value, torch.Tensor) else scalar_tensor(value, cell.value.device)
+    if value.shape != cell.value.shape or (value.is_floating_point() and not cell.value.is_floating_point()):
+        raise Untraceable(f"`{name}` changes its shape or type from call to call, which an exported program cannot")
+    cell.value.copy_(value.detach())
+
+
+def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
+    return [
+        name
+        for name, value in {**vars(module), **module._buffers}.items()
+        if isinstance(value, (torch.Tensor, Number, int, float))
+        and not name.startswith((_CELL, _WRITTEN))
+        and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+    ]
+
+
+def _is_persistent(module: Any, name: str) -> bool:
+    return name in module._buffers and name not in module._non_persistent_buffers_set
+
+
+def _has_buffer_cell(module: Any, name: str) -> bool:
+    return _CELL + name in module._buffers or _is_persistent(module, name)
+
+
+def _cell_of(module: Any, name: str, like: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if _is_persistent(module, name):
+        return like, None
+    if _CELL + name in module._buffers:
+        return module._buffers[_CELL + name], module._buffers[_WRITTEN + name]
+    return _new_cell(like)
+
+
+def _new_cell(like: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    like = like if isinstance(like, torch.Tensor) else scalar_tensor(like, "cpu")
+    shape, device = [int(size) for size in like.shape], "cpu" if like.is_meta else like.device
+    dtype = torch.float32 if like.dtype in (torch.float16, torch.bfloat16) else like.dtype
+    with outside_all_modes():  # Real tensors, which export keeps as constants.
+        return torch.zeros(shape, dtype=dtype, device=device), torch.zeros((), dtype=torch.bool, device=device)
+
+
+def _session_of(module: Any) -> _Session | None:
+    return None if torch.compiler.is_dynamo_compiling() else getattr(module, _SESSION, None)
+
+
+def is_unset(module: Any, name: str) -> Any:
+    """Whether the attribute is missing or `None`. In an exported program, earlier calls decide that."""
+    value, session = getattr(module, name, None), _session_of(module)
+    if session is None:
+        return value is None
+    if value is None and session.trial is not None:
+        trial, session.trial = session.trial, None
+        session.examples = trial()
+    if value is None and name in session.examples and name not in session.cells:
+        example = session.examples[name]
+        kept, written = _new_cell(example)
+        value = kept.to(example.dtype, copy=True) if isinstance(example, torch.Tensor) else Number(kept.clone())
+        session.cells[name] = _Cell(kept, written, value, value, written.clone())
+        setattr(module, name, value)
+    cell = session.cells.get(name)
+    return opposite(cell.present) if cell is not None and value is cell.loaded else value is None
+
+
+def may_be_unset(owner: Any, name: str) -> bool:
+    """Whether the attribute is missing or `None`, or is so in some calls of an exported program."""
+    return _held(owner, name)[1] is not True
+
+
+def snapshot(owner: Any, *names: str, taken: Any = None) -> dict[str, Any]:
+    """The attributes that a branch is about to write, for `commit`. `taken` is the branch's result of `truth`."""
+    for name in () if taken is True else names:
+        is_unset(owner, name)  # In an exported program, this gives a cell to an attribute that no call has set yet.
+    return {name: _held(owner, name) for name in names}
+
+
+def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
+    """Undo the writes since `snapshot` where `taken`, a result of `truth`, does not hold."""
+    if taken is True:
+        return
+    for name, (old, was_set, wide) in before.items():
+        new, is_set, _ = _held(owner, name)
+        cell = _cell_in_use(owner, name)
+        if (new is None) != (old is None) and (cell is None or cell.present is True):
+            raise Untraceable(f"tensor values decide whether `{name}` is set, which a graph cannot keep on the module")
+        if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dtype != old.dtype:
+            # A table that `.to(bfloat16)` narrowed is replaced by a wider one. The wider dtype holds both exactly.
+            dtype = old.dtype if _width(old) > _width(new) else new.dtype
+            new, old = new.to(dtype), wide.to(dtype)
+        value = old if new is None else new if old is None else select(taken, new, old)
+        if isinstance(value, StandIn) and not isinstance(value, Number):
+            value = value.plain()
+        if value is not None:
+            put_attribute(owner, name, value)
+        if cell is not None and cell.present is not True:
+            cell.loaded, cell.present = getattr(owner, name), truth(select(taken, is_set, was_set))
+            cell.wide = cell.loaded
+
+
+def _width(tensor: torch.Tensor) -> tuple[bool, int]:
+    return tensor.is_floating_point(), tensor.dtype.itemsize
+
+
+def _cell_in_use(owner: Any, name: str) -> _Cell | None:
+    session = _session_of(owner)
+    return None if session is None else session.cells.get(name)
+
+
+def _held(owner: Any, name: str) -> tuple[Any, Any, Any]:
+    """An attribute's value, whether it counts as set, and its value at full precision."""
+    value, cell = getattr(owner, name, None), _cell_in_use(owner, name)
+    if cell is not None and value is cell.loaded:
+        return value, cell.present, cell.wide
+    return value, value is not None, value
