@@ -10,6 +10,7 @@ ORDER = (
     "length-from-shape",
     "logging-call",
     "nested-check",
+    "tensor-flag",
     "size-quotient",
     "tensor-data",
     "tensor-match",
@@ -44,6 +45,8 @@ ORDER = (
     "tensor-branch",
     "tensor-ternary",
     "tensor-while",
+    "builtin-extreme",
+    "math-function",
     # Stage.STATE
     "forward-state",
     "fx-state",

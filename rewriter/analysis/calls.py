@@ -30,10 +30,18 @@ from rewriter.analysis.values import (
     container_of,
     join,
     join_all,
+    map_parts,
     tuple_of,
 )
 
 FLAG = Value(Kind.TENSOR, fed=True)
+
+
+def _as_new_tensors(value: Value) -> Value:
+    """What a control flow operator returns for the results of its functions."""
+    if value.parts():
+        return map_parts(value.but(storage=frozenset()), _as_new_tensors)
+    return Value(value.kind & ARRAYS or Kind.TENSOR, fed=True, marks=value.marks & Mark.MASK)
 
 
 class CallEvaluator(Evaluator):
@@ -142,6 +150,15 @@ class CallEvaluator(Evaluator):
 
     def _special(self, site: CallSite) -> Value | None:
         package, _, operation = site.name.rpartition(".")
+        if site.name == contracts.EXPORTING and self.program.only_exports:
+            return STATIC.but(true_under=contracts.COMPILING, false_under=contracts.EAGER)
+        if site.name in contracts.TENSOR_BRANCHES and len(site.args) > 2:
+            operands = site.args[3].parts() if len(site.args) > 3 else ()
+            results = join_all(self.call_value(arm, site, operands) for arm in site.args[1:3])
+            return _as_new_tensors(results) if results.holds(ARRAYS | Kind.INPUT) else None
+        if site.name == "torch.while_loop" and len(site.args) == 3:
+            self.call_value(site.args[0], site, site.args[2].parts())
+            return _as_new_tensors(self.call_value(site.args[1], site, site.args[2].parts()))
         if package == "builtins":
             return self._builtin(operation, site) if site.args else None
         if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.runs") and site.args:
@@ -264,8 +281,10 @@ class CallEvaluator(Evaluator):
             return FLAG
         if operation in ("negate", "contains", "is_none", "is_some", "is_unset"):
             return HOST
-        if operation in ("rejects", "holds"):
-            return STATIC.but(**{"false_under" if operation == "rejects" else "true_under": contracts.TRACERS})
+        if operation in ("rejects", "assert_false"):
+            return STATIC.but(false_under=contracts.TRACERS)
+        if operation in ("holds", "assert_true"):
+            return STATIC.but(true_under=contracts.TRACERS)
         if operation in ("gated", "unwrapped", "attention_mask", "underlying_data") and args:
             return args[-1].but(optional=frozenset())
         if operation == "select" and len(args) == 3:

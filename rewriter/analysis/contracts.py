@@ -41,13 +41,14 @@ def is_opaque(module: str) -> bool:
 
 # Tests for a tracer, and the tracers under which each is true.
 COMPILING = words("compile export onnx")
+EXPORTING = "torch.compiler.is_exporting"
 GUARDS = {
     "torch.compiler.is_compiling": COMPILING,
     "torch._dynamo.is_compiling": COMPILING,
     "torch._dynamo.external_utils.is_compiling": COMPILING,
     "torch._utils.is_compiling": COMPILING,
     "torch.compiler.is_dynamo_compiling": words("compile"),
-    "torch.compiler.is_exporting": words("export onnx"),
+    EXPORTING: words("export onnx"),
     "torch.onnx.is_in_onnx_export": words("onnx"),
     f"{RUNTIME}.is_tracing": TRACERS,
     f"{RUNTIME}.under_jax": words("jax"),
@@ -165,9 +166,8 @@ TENSOR_PREDICATES = words("equal allclose is_nonzero")
 ATTENTION = ("torch.nn.functional.scaled_dot_product_attention", "attn_mask", 3)
 
 # The helpers that a transformers checkout may have, and the modules from which its models import them.
-UPSTREAM_HELPERS = dict.fromkeys(
-    ("is_tracing", "torch_compilable_check"), ("transformers.utils", "transformers.utils.import_utils")
-)
+UPSTREAM_CHECK = "torch_compilable_check"
+UPSTREAM_HELPERS = {UPSTREAM_CHECK: ("transformers.utils", "transformers.utils.import_utils")}
 PLAIN_ERRORS = words("ValueError RuntimeError IndexError TypeError NotImplementedError")
 
 LOGGER = "logging.Logger"
@@ -232,6 +232,28 @@ KEEP_DTYPE = VIEWS - words("float double half bfloat16 long int type_as") | word
     "clone repeat tile cat concat stack flip roll tril triu gather index_select pad masked_fill scatter numpy copy "
     "zeros_like ones_like full_like new_zeros new_ones new_full from_numpy"
 )
+# What is certain of a result, whatever the arguments are. A `dtype` argument overrides these.
+SAME_DTYPE = words(
+    "view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute t movedim expand expand_as "
+    "narrow select detach contiguous cpu cuda clone repeat flip roll tril triu gather index_select masked_fill abs "
+    "neg relu sign nan_to_num amax amin zeros_like ones_like full_like new_zeros new_ones new_full item"
+)
+INTEGER_RESULTS = words("long int argmax argmin argsort nonzero count_nonzero numel nelement dim")
+FLOATING_RESULTS = words(
+    "float double half bfloat16 softmax log_softmax sigmoid tanh exp log log2 log10 log1p sqrt rsqrt sin cos mean "
+    "std var norm gelu silu softplus normalize layer_norm"
+)
+POINTWISE = words("abs neg relu sign nan_to_num clamp clip clamp_min clamp_max clone detach zeros_like ones_like")
+"""With numbers for their other arguments, these keep the shape of a tensor, and its dtype if that is floating."""
+POINTWISE_TESTS = words("isnan isinf isfinite logical_not bool")
+CONTIGUOUS_RESULTS = words("tensor zeros ones full arange linspace eye new_zeros new_ones new_full linear bmm mm")
+CONTIGUOUS_LAYERS = words("Linear Embedding")
+FLOATING_LAYERS = CONTIGUOUS_LAYERS | words("LayerNorm RMSNorm GroupNorm Conv1d Conv2d Conv3d GELU Tanh Sigmoid")
+"""Layers whose result is a new floating tensor."""
+ROUNDING = words("ceil floor trunc")
+# The operators and assertions by which a graph follows tensor values.
+TENSOR_BRANCHES = words(f"torch.cond {RUNTIME}.tensor_cond {RUNTIME}.tensor_where")
+GRAPH_CONTROL = words("torch.cond torch.where torch.while_loop torch._assert_async torch._check")
 NUMPY_COUNTING = words("numpy.lcm numpy.gcd numpy.ceil numpy.floor")
 GROUPED_OPERATORS = r"torch\.ops\.\w+\.grouped_mm\w*"
 GROUPING = "itertools.groupby"

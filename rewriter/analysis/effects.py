@@ -20,7 +20,7 @@ from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark
 _HARMLESS_HELPERS = contracts.words(
     "truth opposite negate contains both either select where gated snapshot commit is_none is_some is_unset "
     "unwrapped attention_mask is_tracing under_jax underlying_data folded through total "
-    "quotient recurrent counted_along"
+    "quotient recurrent counted_along tensor_where"
 )
 
 

@@ -99,6 +99,8 @@ class Program:
         """The files whose JAX code has an analysis of its own."""
         self.emulates = True
         """Whether a value may be one of the emulator's, such as a tensor that is `None` for some inputs."""
+        self.only_exports = False
+        """Whether `is_exporting()` is as good a guard as `is_compiling()`, since torch.compile is not a target."""
         self.memo: dict[Any, Any] = {}
         """For answers that are derived from the settled program."""
         self._readers: dict[Instance, dict[tuple[Unit, str], None]] = collections.defaultdict(dict)
@@ -265,12 +267,12 @@ class Program:
         self._queue = dict.fromkeys(readers) | self._queue
 
     @contextlib.contextmanager
-    def without_emulator(self) -> Iterator[None]:
-        self.emulates = False
+    def without_emulator(self, tracers: frozenset[str]) -> Iterator[None]:
+        self.emulates, self.only_exports = False, tracers <= contracts.GUARDS[contracts.EXPORTING]
         try:
             yield
         finally:
-            self.emulates = True
+            self.emulates, self.only_exports = True, False
 
     def use_runtime_as(self, alias: str) -> None:
         self.aliases[alias] = reference(External(contracts.RUNTIME))

@@ -27,6 +27,8 @@ class Moved:
 
     nodes: ast.expr | Sequence[ast.stmt]
     replacing: Mapping[Any, Any]
+    with_comments: bool = True
+    """Whether the comments above the first statement come along."""
 
 
 def expression(text: str, /, **parts: Any) -> Template:

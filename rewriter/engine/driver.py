@@ -26,7 +26,7 @@ def rewrite_program(program: Program, options: Options) -> Iterator[Outcome]:
     units = [unit for unit in _callees_first(program) if program.editable(unit.source)]
     outcomes: dict[Unit, Outcome] = {}
     if options.plain or options.target != "fx":
-        with program.without_emulator():
+        with program.without_emulator(options.tracers):
             _attempt(program, units, options, outcomes)
     if not options.plain:
         blocked = sharing_with(program, [unit for unit in units if unit not in outcomes or outcomes[unit].is_blocked])
@@ -93,7 +93,7 @@ def survey(program: Program, unit: Unit, options: Options) -> list[Finding]:
     """The blockers in a function, as a first look shows them. Nothing is edited, so `fixed` means fixable."""
     if not options.is_torch_only:
         return Run(program, unit, options, set()).survey()
-    with program.without_emulator():
+    with program.without_emulator(options.tracers):
         plain = Run(program, unit, options, set()).survey()
     if not plain:
         return []

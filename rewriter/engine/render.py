@@ -93,9 +93,10 @@ class Renderer:
             return []
         start, end = self._whole_lines(block)
         splices = [self.splice(Replace(target, code)) for target, code in replacing.items()]
-        text = self.draft.text_between(self._with_comments(start), end, splices)
+        start = self._with_comments(start) if getattr(part, "with_comments", True) else start
+        text = self.draft.text_between(start, end, splices)
         if self.draft.is_elif(block[0]):  # Moved out of its chain, an `elif` opens one of its own.
-            indent = self.draft.indent_at(start[0])
+            indent = self.draft.indent_at(block[0].lineno)
             if text.lstrip().startswith("else:"):
                 text = text.split("\n", 1)[1]
             else:

@@ -15,6 +15,7 @@ from rewriter.analysis.effects import Effects, effects_of
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import Liveness
 from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.traits import Traits
 from rewriter.analysis.values import Place, Value
 from rewriter.engine.code import Template, expression
 from rewriter.engine.draft import Draft
@@ -69,6 +70,10 @@ class Subject:
         nodes = [node for kind in types for node in self._by_type.get(kind, ())]
         nodes = nodes if len(types) == 1 else sorted(nodes, key=lambda node: (node.lineno, node.col_offset))
         return [node for node in nodes if not wanted <= self.facts.excluded[node]]
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return Traits(self.facts, self.draft.parents)
 
     def value(self, node: ast.AST) -> Value:
         return self.facts.value(node)

@@ -5,6 +5,7 @@ from __future__ import annotations
 _BY_MODULE = {
     "core.attributes": "set_apart set_data underlying_data",
     "core.branches": "tensor_cond",
+    "core.selection": "tensor_where",
     "core.buffers": "pin_buffers",
     "core.checks": "assert_false assert_true traced_check",
     "core.lengths": "any_length at_least room_for",

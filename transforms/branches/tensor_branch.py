@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,10 +20,14 @@ from rewriter.transforms.branches.arms import (
     require_traceable,
     variables_at,
 )
+from rewriter.transforms.branches.conditions import NoPlainForm, condition_of, is_layer_drop
 from rewriter.transforms.branches.exits import ends_function, exits_in
+from rewriter.transforms.branches.one_sided import hoisted_definition
+from rewriter.transforms.branches.plain_branch import plain_if
 from rewriter.transforms.branches.predication import changes_shared_memory, needs_predication, predicated
 from rewriter.transforms.branches.results import are_plain_tensors, require_same_form
 
+REASON = "The branch depends on tensor values."
 LINEAR = "self.dense = nn.Linear(4, 4)"
 
 
@@ -60,15 +65,29 @@ def tensor_branch(subject: Subject) -> Outcomes:
     for node in subject.find(ast.If):
         if subject.decides(node.test):
             try:
-                yield Edit(node, "The branch depends on tensor values.", _lowered(subject, node))
+                yield _plain(subject, node) or Edit(node, REASON, _lowered(subject, node))
             except Unlowerable as error:
                 yield error.refusal(node)
 
 
-def _lowered(subject: Subject, node: ast.If) -> list[Change]:
-    arms = [node.body, node.orelse]
+def _plain(subject: Subject, node: ast.If) -> Edit | None:
+    """The literal `torch.where` or `torch.cond`. Branches inside the arms are left for the next round."""
     body = [*node.body, *node.orelse]
     effects = subject.effects(body)
+    if not subject.is_plain or needs_predication(subject, body, effects) or is_layer_drop(node.test):
+        return None
+    effects = dataclasses.replace(effects, blockers=[]) if subject.is_torch_only else effects
+    results, pairs = _checked_results(subject, node, effects)
+    try:
+        changes = hoisted_definition(subject, node, results, pairs) or plain_if(subject, node, effects, pairs, results)
+    except NoPlainForm:
+        return None
+    return Edit(node, REASON, changes, prepares=[node])
+
+
+def _checked_results(subject: Subject, node: ast.If, effects: Effects) -> tuple[list[str], list[tuple[Value, Value]]]:
+    """The variables that the branch hands on, and their values after each arm, or else what each arm returns."""
+    body = [*node.body, *node.orelse]
     require_traceable(subject, node, body, effects)
     _require_equal_growth(node)
     returns, in_place = bool(exits_in(body, ast.Return)), needs_predication(subject, body, effects)
@@ -78,10 +97,19 @@ def _lowered(subject: Subject, node: ast.If) -> list[Change]:
     pairs = _returned(subject, node) if returns else _assigned(subject, node, results)
     require_same_form(subject, node, pairs, _final_expressions(node))
     _require_copies_do(subject, node, results)
+    return results, pairs
+
+
+def _lowered(subject: Subject, node: ast.If) -> list[Change]:
+    arms = [node.body, node.orelse]
+    body = [*node.body, *node.orelse]
+    effects = subject.effects(body)
+    results, pairs = _checked_results(subject, node, effects)
+    returns, in_place = bool(exits_in(body, ast.Return)), needs_predication(subject, body, effects)
     if in_place or (not returns and changes_shared_memory(subject, node, effects)):
         return predicated(subject, node, results)
     operands = Operands.of(subject, node, arms, results, effects)
-    if (picked := _picked(subject, node)) is not None:
+    if not subject.is_plain and (picked := _picked(subject, node)) is not None:
         return [Replace(node, picked)]
     code, functions = [], []
     for arm, name in zip(arms, ("if_true", "if_false"), strict=True):
@@ -113,6 +141,9 @@ def dispatch(
     subject: Subject, node: ast.If | ast.IfExp, arms: list[Any], operands: Operands, effects: Effects, pairs: Sequence
 ) -> Any:
     """The call that runs one of the arms."""
+    if subject.is_plain and (test := _tensor_test(subject, node, effects, pairs)) is not None:
+        helper = "{rt}.tensor_where" if effects.may_run_needlessly else "{rt}.tensor_cond"
+        return call(helper, test, *arms, *operands.passed())
     arguments = [node.test, *arms, *operands.passed()]
     if effects.may_run_needlessly:
         return call("{rt}.where", *arguments, mutates=operands.mutates_keyword())
@@ -121,6 +152,21 @@ def dispatch(
     mutates, is_in_loop = operands.mutates_keyword(), isinstance(subject.parent(node), ast.For)
     void = "True" if mutates is not None and is_even and is_in_loop and not pairs else None
     return call("{rt}.cond", *arguments, mutates=mutates, uneven=None if is_even else "True", draws=draws, void=void)
+
+
+def _tensor_test(subject: Subject, node: ast.If | ast.IfExp, effects: Effects, pairs: Sequence) -> Any:
+    """The test for a helper that takes tensors alone. `None` where the arms or the test need more."""
+    values = [value for pair in pairs for side in pair for value in side.items or [side]]
+    is_static = subject.is_torch_only or not any(subject.value(n).may_be(Kind.RAGGED) for n in ast.walk(node))
+    if not values or not all(value.only(Kind.TENSOR | Kind.INPUT) for value in values) or not is_static:
+        return None
+    if effects.draws or effects.writes or is_layer_drop(node.test) or subject.options.target == "fx":
+        return None
+    try:
+        condition = condition_of(subject, [node.test])
+    except NoPlainForm:
+        return None
+    return condition.code if condition.is_tensor else condition.as_tensor()
 
 
 def is_at_hand(subject: Subject, node: ast.expr) -> bool:

@@ -1,12 +1,16 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import dataclasses
 from typing import Any
 
 from rewriter.engine.code import Moved, Replace, call, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import Operands, Unlowerable, require_traceable
+from rewriter.transforms.branches.conditions import NoPlainForm
+from rewriter.transforms.branches.plain_branch import plain_ternary
 from rewriter.transforms.branches.predication import needs_predication
 from rewriter.transforms.branches.results import require_same_form
 from rewriter.transforms.branches.tensor_branch import dispatch, is_at_hand
@@ -49,10 +53,16 @@ def _lowered(subject: Subject, node: ast.IfExp) -> Edit:
         return Edit(node, REASON, [Replace(statement, spelled_out)], prepares=[statement])
     if binds or effects.stores or effects.called_stores:
         raise Unlowerable("assigns inside an expression", "Write it as an `if` statement.")
-    require_traceable(subject, node, arms, effects)
+    require_traceable(
+        subject, node, arms, dataclasses.replace(effects, blockers=[]) if subject.is_torch_only else effects
+    )
     pairs = [(subject.value(node.body), subject.value(node.orelse))]
     require_same_form(subject, node, pairs, [(node.body, node.orelse)])
-    if all(is_at_hand(subject, arm) for arm in arms):
+    if subject.is_plain and not needs_predication(subject, arms, effects):
+        with contextlib.suppress(NoPlainForm):
+            return Edit(node, REASON, [plain_ternary(subject, node, effects)], prepares=[node])
+        require_traceable(subject, node, arms, effects)
+    if not subject.is_plain and all(is_at_hand(subject, arm) for arm in arms):
         code: Any = call("{rt}.select", node.test, *arms)
     else:
         operands = Operands.of(subject, node, [[arm] for arm in arms], (), effects)

@@ -21,6 +21,8 @@ def torch_check(subject: Subject) -> Outcomes:
         position = CHECKS.get(name)
         if position is None or position >= len(node.args):
             continue
+        if subject.is_torch_only and _traces_as_it_is(name, subject.options.tracers):
+            continue
         if subject.value(node.args[position]).may_be(DATA | (UNSURE if "tensor" in name else DATA)):
             wrapped = call("{rt}.traced_check", node.func, *[literal(position)] * bool(position))
             changes, condition = [Replace(node.func, wrapped)], node.args[position]
@@ -30,3 +32,7 @@ def torch_check(subject: Subject) -> Outcomes:
             if blocks is None or "jax" in subject.options.tracers:
                 reason = "The check reads tensor values."
                 yield Edit(node, reason, changes, "ONNX and jax drop the check.", blocks=blocks)
+
+
+def _traces_as_it_is(check: str, tracers: frozenset[str]) -> bool:
+    return check != "torch._assert" and not ("tensor_all" in check and "onnx" in tracers)

@@ -10,6 +10,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import is_in_try
 from rewriter.transforms.branches.exits import exits_in
+from rewriter.transforms.checks.plain_check import plain_check
 
 REASON = "The check depends on tensor values."
 NOTE = "Compiled and exported models reject the input with a RuntimeError. ONNX and jax drop the check."
@@ -49,10 +50,10 @@ def value_check(subject: Subject) -> Outcomes:
                 node, f"{REASON} It stands in a `try`, and a graph cannot catch errors.", "Use `if` and `else`."
             )
         else:
-            code = _checked(
-                node.test, must_hold, literal(message_text(message) or f"check failed: {ast.unparse(node.test)}")
-            )
-            yield Edit(node, REASON, [Replace(node.test, code)], NOTE, prepares=[node.test])
+            text = literal(message_text(message) or f"check failed: {ast.unparse(node.test)}")
+            change = plain_check(subject, node, must_hold, text) if subject.is_plain else None
+            change = change or Replace(node.test, _checked(node.test, must_hold, text))
+            yield Edit(node, REASON, [change], NOTE, prepares=[node.test])
 
 
 def _errors(subject: Subject, arm: list[ast.stmt]) -> list[Any]:

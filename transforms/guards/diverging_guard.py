@@ -12,6 +12,7 @@ from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.exits import exits_in
 from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.guards.shortcuts import is_shortcut, only_logs
+from rewriter.transforms.guards.traced import has_traced_form
 
 _COMPILERS = {"compile", "export", "onnx"}
 _TESTING = (ast.If, ast.IfExp, ast.Assert, ast.While)
@@ -47,6 +48,8 @@ def diverging_guard(subject: Subject) -> Outcomes:
     lowered like any other.
     """
     for node in subject.find(ast.If, ast.IfExp):
+        if has_traced_form(subject, node):
+            continue
         found = _in_condition(subject, node) or (_whole_condition(subject, node) if isinstance(node, ast.If) else None)
         if found is not None:
             reason = "A tracer skips this test of tensor values, and so computes something else than eager mode."

@@ -1,0 +1,284 @@
+"""Lowers a branch on tensor values to a literal `torch.where` or `torch.cond`, beside the `if` that eager mode keeps."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from rewriter.analysis.aliases import Aliased, mutated_holders
+from rewriter.analysis.definitions import Definitions, definitions_after, definitions_of
+from rewriter.analysis.effects import Effects
+from rewriter.analysis.liveness import Liveness, assigned_names, in_scope
+from rewriter.analysis.values import Kind, Value
+from rewriter.engine.code import Change, Moved, Replace, call, expression, statements, tuple_of
+from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.arms import assignment, variables_at
+from rewriter.transforms.branches.conditions import Condition, NoPlainForm, condition_of, split_settings
+from rewriter.transforms.branches.inlining import Inlined, inlined, only_logs_eagerly
+from rewriter.transforms.branches.plain_operators import CondOperands, cond_guard, where_call
+from rewriter.transforms.branches.plain_results import COPY, Result, result_for
+from rewriter.transforms.branches.tensor_logic import chained
+from rewriter.transforms.guards.traced import beside, if_chain, in_place_of, is_traced_only
+
+MAX_REPEATED_LINES = 8
+_FUNCTION_NAMES = ("true_fn", "false_fn")
+
+
+def plain_ternary(subject: Subject, node: ast.IfExp, effects: Effects) -> Change:
+    if effects.writes:
+        raise NoPlainForm
+    arms, condition = (node.body, node.orelse), condition_of(subject, [node.test])
+    uses = _later_uses(subject, subject.parent(node)) if _is_assigned(subject, node) else [node]
+    result = result_for(subject, (subject.value(node.body), subject.value(node.orelse)), list(arms), uses)
+    first, second = (Inlined(arm, arm, 0, isinstance(arm, ast.IfExp) and subject.decides(arm.test)) for arm in arms)
+    if (picked := where_call(subject, node, condition, result, first, second, effects)) is not None:
+        if not result.is_tensor and not result.needs_item and all(map(_is_exact_literal, arms)):
+            return Replace(node, picked)
+        return in_place_of(subject, node, picked, subject.tracing)
+    guard, operands = cond_guard(subject, node, effects), CondOperands.of(subject, node, arms)
+    functions = [operands.lambda_of(_leaving(subject, [result], [value])) for value in (first, second)]
+    return in_place_of(subject, node, result.arriving(operands.call(condition, functions)), guard)
+
+
+def plain_if(subject: Subject, node: ast.If, effects: Effects, pairs: Sequence, names: list[str]) -> list[Change]:
+    """`names` are the variables that the branch hands on. It returns from the function if there are none but `pairs`."""
+    return [Replace(node, _Branch(subject, node, effects, pairs, names).lowered())]
+
+
+@dataclasses.dataclass
+class _Change:
+    """A tensor that an arm changes in place. Under `torch.cond` the arm changes a copy, which is written back."""
+
+    holder: str
+    parameter: str
+    updated: str
+
+
+class _Branch:
+    def __init__(self, subject: Subject, node: ast.If, effects: Effects, pairs: Sequence, names: list[str]) -> None:
+        self.subject, self.node, self.effects = subject, node, effects
+        self.arms = (node.body, node.orelse)
+        self.returns = bool(pairs) and not names
+        # With no `else`, Python decides its own part of the test around the traced form.
+        self.settings, tested = split_settings(subject, node.test) if not node.orelse else ([], [node.test])
+        self.condition: Condition = condition_of(subject, tested)
+        self.changes = self._changes()
+        kept = {change.holder for change in self.changes} - _rebound([*node.body, *node.orelse])
+        self.names = [name for name in names if name not in kept]
+        if self.returns:
+            self.results, self.is_tuple = self._returned(pairs[0])
+        else:
+            self.results = [self._assigned(n, pair) for n, pair in zip(names, pairs, strict=True) if n not in kept]
+            self.is_tuple = len(self.results) + len(self.changes) > 1
+        if not self.results and not self.changes:
+            raise NoPlainForm
+
+    def lowered(self) -> Any:
+        subject = self.subject
+        sides = [None if self.changes else inlined(subject, arm, self.names) for arm in self.arms]
+        sides = [side if side is not None and len(side) == len(self.results) else None for side in sides]
+        first, second = sides
+        if first is not None and second is not None and len(self.results) == 1 and not self.is_tuple:
+            picked = where_call(subject, self.node, self.condition, self.results[0], first[0], second[0], self.effects)
+            if picked is not None:
+                return beside(subject, self.node, self._under_settings([self._finish(picked)]), subject.tracing)
+        guard = cond_guard(subject, self.node, self.effects)
+        is_repeated = bool(self.changes) or not all(result.is_tensor for result in self.results)
+        if None in sides and (is_repeated or is_traced_only(subject, self.node, guard)):
+            return beside(subject, self.node, self._under_settings(self._repeated(sides, guard)), guard)
+        return self._shared(sides, guard)
+
+    # What the branch hands on
+
+    def _assigned(self, name: str, pair: tuple[Value, Value]) -> Result:
+        parents, sources = self.subject.draft.parents, []
+        for arm in self.arms:
+            sources += definitions_after(name, arm, parents) if arm else definitions_of(name, self.node, parents)
+        uses = [use for use in _later_uses(self.subject, self.node) if use.id == name]
+        return result_for(self.subject, pair, sources, uses)
+
+    def _returned(self, pair: tuple[Value, Value]) -> tuple[list[Result], bool]:
+        first, second = pair
+        if first.items is not None and second.items is not None and first.only(Kind.CONTAINER):
+            if not second.only(Kind.CONTAINER) or not first.items:
+                raise NoPlainForm
+            pairs = zip(first.items, second.items, strict=True)
+            return [result_for(self.subject, items, [None], []) for items in pairs], True
+        jumps = [jump for jump in in_scope([*self.node.body, *self.node.orelse]) if isinstance(jump, ast.Return)]
+        return [result_for(self.subject, pair, [jump.value for jump in jumps], [])], False
+
+    def _changes(self) -> list[_Change]:
+        subject, body = self.subject, [*self.node.body, *self.node.orelse]
+        variables = variables_at(subject, self.node)
+        try:
+            holders = mutated_holders(subject.facts, self.effects.mutated, body, variables)
+        except Aliased as error:
+            raise NoPlainForm from error
+        paths = [node for node in in_scope(body) if isinstance(node, ast.Attribute) and ast.unparse(node) in holders]
+        values = [*map(subject.value, paths), *(variables[holder] for holder in holders if holder in variables)]
+        has_context = any(isinstance(node, ast.With) or getattr(node, "attr", "") == "data" for node in in_scope(body))
+        if holders and (self.returns or has_context or not all(v.only(Kind.TENSOR | Kind.INPUT) for v in values)):
+            raise NoPlainForm
+        found = []
+        for holder in holders:
+            word = holder.rpartition(".")[2].strip("_")
+            parameter = subject.fresh(f"own_{word}") if "." in holder else holder
+            found.append(_Change(holder, parameter, subject.fresh(f"new_{word}")))
+        return found
+
+    def _finish(self, value: Any) -> Any:
+        if self.returns:
+            return statements("return {value}", value=value)
+        return assignment(self.names, value)
+
+    def _under_settings(self, code: list[Any]) -> Any:
+        return if_chain([(chained(" and ", self.settings), code)]) if self.settings else code
+
+    # Arms that eager mode and the tracer share
+
+    def _shared(self, sides: list[list[Inlined] | None], guard: Any) -> Any:
+        """A short arm is repeated in a lambda. A long one moves into a function, which both modes call."""
+        subject = self.subject
+        operands = CondOperands.of(subject, self.node, [*self.node.body, *self.node.orelse], self.names)
+        definitions, functions, eager = [], [], []
+        for arm, side, name in zip(self.arms, sides, _FUNCTION_NAMES, strict=True):
+            if side is not None:
+                functions.append(operands.lambda_of(_leaving(subject, self.results, side, self.is_tuple)))
+                eager.append(Moved(arm, {}))
+                continue
+            name = subject.fresh(name)
+            parameters = list(dict.fromkeys([*self._parameters([arm]), *operands.read_in(arm)]))
+            ending = [] if self.returns else [statements("return {names}", names=self.names)]
+            definitions.append(_function(name, parameters, [self._without_logs(arm), *ending]))
+            run = call(name, *parameters)
+            copy = expression(COPY, tensor="t" if self.is_tuple else run)
+            copies = expression("tuple({copy} for t in {run})", copy=copy, run=run) if self.is_tuple else copy
+            functions.append(operands.lambda_of(copies))
+            eager.append(self._finish(run))
+        traced = self._under_settings(self._arrived(operands.call(self.condition, functions)))
+        if not definitions:
+            return beside(subject, self.node, traced, guard)
+        chain = [(guard, traced), (self.node.test, eager[0]), *([(None, eager[1])] if self.node.orelse else [])]
+        return [*definitions, if_chain(chain)]
+
+    def _parameters(self, arms: Sequence[list[ast.stmt]]) -> list[str]:
+        """The variables that an arm assigns, and whose earlier value it may need."""
+        variables, found = variables_at(self.subject, self.node), []
+        for arm in arms:
+            found += [name for name in assigned_names(arm) if name in Liveness(arm, self.names).at_start]
+        if any(name not in variables or variables[name].may_be(Kind.UNBOUND) for name in found):
+            raise NoPlainForm
+        return list(dict.fromkeys(found))
+
+    def _without_logs(self, arm: list[ast.stmt], replacing: dict[Any, Any] | None = None) -> Moved:
+        """`torch.cond` compiles its functions, also under export, and logging would stop it."""
+        subject = self.subject
+        logs = [
+            node for node in subject.find(ast.Expr) if node in set(in_scope(arm)) and only_logs_eagerly(subject, node)
+        ]
+        guarded = {
+            log: statements("if not {tracing}:\n    {log}", tracing=subject.tracing, log=Moved([log], {}, False))
+            for log in logs
+        }
+        return Moved(arm, {**(replacing or {}), **guarded})
+
+    # Arms that the tracer needs in another form than eager mode
+
+    def _repeated(self, sides: list[list[Inlined] | None], guard: Any) -> list[Any]:
+        subject, node = self.subject, self.node
+        is_long = (node.end_lineno or 0) - node.lineno > MAX_REPEATED_LINES
+        if (is_long and not is_traced_only(subject, node, guard)) or (self.returns and not self._all_tensors()):
+            raise NoPlainForm
+        assigned = self._parameters([arm for arm, side in zip(self.arms, sides, strict=True) if side is None])
+        passed = {name: name for name in assigned} | {change.parameter: change.holder for change in self.changes}
+        operands = CondOperands.of(subject, node, [*node.body, *node.orelse], self.names, passed)
+        code, functions = [], []
+        for arm, side, name in zip(self.arms, sides, _FUNCTION_NAMES, strict=True):
+            if side is not None:
+                functions.append(operands.lambda_of(_leaving(subject, self.results, side, self.is_tuple)))
+            elif not arm:
+                values = [r.leaving(subject, n, None) for r, n in zip(self.results, self.names, strict=True)]
+                values += [expression(COPY, tensor=change.parameter) for change in self.changes]
+                functions.append(operands.lambda_of(tuple_of(values) if self.is_tuple else values[0]))
+            else:
+                functions.append(subject.fresh(name))
+                code.append(_function(functions[-1], operands.parameters, self._traced_body(arm)))
+        return [*code, *self._arrived(operands.call(self.condition, functions))]
+
+    def _all_tensors(self) -> bool:
+        return all(result.is_tensor for result in self.results)
+
+    def _traced_body(self, arm: list[ast.stmt]) -> list[Any]:
+        subject = self.subject
+        if self.returns:
+            jumps = [jump.value for jump in in_scope(arm) if isinstance(jump, ast.Return) and jump.value]
+            copy = "tuple(" + COPY.format(tensor="t") + " for t in {tensor})" if self.is_tuple else COPY
+            return [self._without_logs(arm, {value: expression(copy, tensor=value) for value in jumps})]
+        copies, updated, renamed = [], [], {}
+        for change in self.changes:
+            is_rebound = change.parameter in _rebound(arm)
+            targets = f"{change.updated} = {change.parameter}" if is_rebound else change.parameter
+            copies.append(statements(f"{targets} = {COPY}", tensor=change.parameter))
+            updated.append(change.updated if is_rebound else change.parameter)
+            paths = [n for n in in_scope(arm) if isinstance(n, ast.Attribute) and ast.unparse(n) == change.holder]
+            renamed |= dict.fromkeys(paths, change.parameter)
+        pairs = zip(self.results, self.names, strict=True)
+        values = [result.leaving(subject, name, self._only_source(name, arm)) for result, name in pairs]
+        return [*copies, self._without_logs(arm, renamed), statements("return {values}", values=[*values, *updated])]
+
+    def _only_source(self, name: str, arm: list[ast.stmt]) -> ast.expr | None:
+        sources: Definitions = definitions_after(name, arm, self.subject.draft.parents)
+        return sources[0] if len(sources) == 1 and sources[0] in set(in_scope(arm)) else None
+
+    def _arrived(self, run: Any) -> list[Any]:
+        if not self.changes and len(self.results) == 1 or self.returns:
+            return [self._finish(run if self.is_tuple else self.results[0].arriving(run))]
+        holders = {change.holder for change in self.changes}
+        targets = [self.subject.fresh(f"next_{name}") if name in holders else name for name in self.names]
+        code = [assignment([*targets, *(change.updated for change in self.changes)], run)]
+        code += [statements("{old}.copy_({new})", old=change.holder, new=change.updated) for change in self.changes]
+        for name, target, result in zip(self.names, targets, self.results, strict=True):
+            if target != name or result.needs_item:
+                code.append(assignment([name], result.arriving(target)))
+        return code
+
+
+def _function(name: str, parameters: list[str], body: list[Any]) -> Any:
+    return statements("def {name}({parameters}):\n    {body}", name=name, parameters=parameters, body=body)
+
+
+def _leaving(subject: Subject, results: list[Result], values: list[Inlined], is_tuple: bool = False) -> Any:
+    codes = [
+        value.code if value.is_branch and result.is_tensor else result.leaving(subject, value.code, value.node)
+        for result, value in zip(results, values, strict=True)
+    ]
+    return tuple_of(codes) if is_tuple else codes[0]
+
+
+def _rebound(body: Sequence[ast.stmt]) -> set[str]:
+    """The variables that get another object. `x += 1` keeps its tensor."""
+    augmented = {node.target for node in in_scope(body) if isinstance(node, ast.AugAssign)}
+    names = [node for node in in_scope(body) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    return {name.id for name in names if name not in augmented}
+
+
+def _is_assigned(subject: Subject, node: ast.expr) -> bool:
+    parent = subject.parent(node)
+    return isinstance(parent, ast.Assign) and all(isinstance(target, ast.Name) for target in parent.targets)
+
+
+def _later_uses(subject: Subject, statement: ast.stmt) -> list[ast.Name]:
+    """The reads of the variables that `statement` assigns, outside it. In a loop, those inside it too."""
+    names = assigned_names([statement])
+    is_in_loop = any(isinstance(outer, (ast.For, ast.While)) for outer in subject.ancestors(statement))
+    found = [node for node in subject.draft.parents if isinstance(node, ast.Name) and node.id in names]
+    reads = [n for n in found if isinstance(n.ctx, ast.Load) or isinstance(subject.parent(n), ast.AugAssign)]
+    return [node for node in reads if is_in_loop or node.lineno > (statement.end_lineno or 0)]
+
+
+def _is_exact_literal(node: ast.expr) -> bool:
+    """Whether it is a number that each floating dtype holds exactly, so that eager mode can use the tensor too."""
+    number = getattr(node.operand if isinstance(node, ast.UnaryOp) else node, "value", None)
+    return isinstance(number, (int, float)) and abs(number) < 256 and max(float(number).as_integer_ratio()) <= 256

@@ -1,0 +1,181 @@
+"""When a literal `torch.where` or `torch.cond` is exact, and how each is called."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rewriter.analysis.aliases import storage_of
+from rewriter.analysis.contracts import STEEP
+from rewriter.analysis.definitions import definitions_of
+from rewriter.analysis.effects import Effects, is_log_call
+from rewriter.analysis.liveness import Liveness, read_names
+from rewriter.analysis.program import Program
+from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind
+from rewriter.engine.code import call, expression, tuple_of
+from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.arms import variables_at
+from rewriter.transforms.branches.conditions import Condition, NoPlainForm
+from rewriter.transforms.branches.inlining import Inlined
+from rewriter.transforms.branches.plain_results import Result
+
+
+def where_call(
+    subject: Subject,
+    node: ast.If | ast.IfExp,
+    condition: Condition,
+    result: Result,
+    first: Inlined,
+    second: Inlined,
+    effects: Effects,
+) -> Any:
+    """`torch.where`, or `None` where it would broadcast, promote, fail or spoil a gradient."""
+    sources = [side.node for side in (first, second) if side.node is not None]
+    if first.is_branch or second.is_branch or effects.writes or not all(may_run_anyway(subject, s) for s in sources):
+        return None
+    if any(isinstance(outer, ast.Lambda) for outer in subject.ancestors(node)) and result.is_tensor:
+        return None  # The result of an arm has to be contiguous.
+    inside = set(ast.walk(node))
+    assigned = [inner.value for inner in inside if isinstance(inner, ast.Assign)]
+    if not all(may_run_anyway(subject, value) for value in assigned):
+        return None
+    codes = [first.code, second.code]
+    if result.is_tensor:
+        likes = {
+            side.code if side.node is None else subject.traits.like(side.node, inside) for side in (first, second)
+        }
+        if len(likes) > 1 or None in likes:
+            return None
+    elif result.needs_item and result.category == "float":
+        codes[0] = result.leaving(subject, first.code, None)
+    if not subject.is_torch_only and (condition.may_be_python or not result.is_tensor):
+        return None  # Under torchax, these would make a tensor that is not on its device.
+    return result.arriving(call("torch.where", condition.as_scalar(), *codes))
+
+
+def may_run_anyway(subject: Subject, node: ast.expr) -> bool:
+    """Whether computing it is cheap and cannot fail, and a zero gradient for its result stays zero."""
+    effects = subject.effects([node])
+    if effects.risky or effects.draws or effects.writes or effects.obstacles or effects.units:
+        return False
+    if any(subject.value(inner).may_be(Kind.RAGGED) for inner in ast.walk(node) if inner in subject.facts.values):
+        return False
+    return not effects.steep or all(_is_linear(subject, inner) for inner in ast.walk(node))
+
+
+def _is_linear(subject: Subject, node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return subject.traits.operation(node)[0].rstrip("_") not in STEEP
+    if not isinstance(node, ast.BinOp) or not isinstance(node.op, (ast.Mult, ast.Div, ast.Pow)):
+        return True
+    left, right = (subject.value(side).may_be(DATA | UNSURE) for side in (node.left, node.right))
+    if isinstance(node.op, ast.Mult):
+        return not (left and right)
+    return not right and not (left and isinstance(node.op, ast.Pow))
+
+
+def cond_guard(subject: Subject, node: ast.AST, effects: Effects) -> Any:
+    """The test under which a literal `torch.cond` or `torch.while_loop` may run. Raises where there is none.
+
+    Under torch.compile, torch 2.13 silently drops a write to an attribute after such an operator, if the object was
+    written before it too. It also draws random numbers again in backward, and inductor may mistake strides.
+    `rt.tensor_cond` works around those, so it serves torch.compile unless plain PyTorch was asked for.
+    """
+    if not subject.is_torch_only or any(_logs(subject, unit.facts) for unit in effects.units if unit.facts):
+        raise NoPlainForm
+    if any(isinstance(inner, ast.Name) and inner.id == "super" for inner in ast.walk(node)):
+        raise NoPlainForm
+    if subject.program.only_exports:
+        return expression("torch.compiler.is_exporting()")
+    if not subject.options.plain or effects.draws or _writes_attributes(subject.program):
+        raise NoPlainForm
+    return subject.tracing
+
+
+def _logs(subject: Subject, facts: Any) -> bool:
+    """The functions of an operator are compiled, also under export, and logging stops that."""
+    is_guarded_by_rule = "compile" in subject.options.tracers
+    return not is_guarded_by_rule and any(
+        is_log_call(facts, c) and "compile" not in facts.excluded[c] for c in facts.calls
+    )
+
+
+def _writes_attributes(program: Program) -> bool:
+    """A method that is not read, such as a cache's `update`, may write too."""
+    for _, facts in program.analysed():
+        if facts.stores or any(site.operation == "update" and not site.name for site in facts.calls.values()):
+            return True
+    return False
+
+
+@dataclasses.dataclass(frozen=True)
+class CondOperands:
+    """What `torch.cond` passes to its functions. They take all else from their closure."""
+
+    arguments: dict[str, Any]
+    """By the name of the parameter."""
+
+    @classmethod
+    def of(
+        cls,
+        subject: Subject,
+        at: ast.AST,
+        nodes: Sequence[ast.AST],
+        results: Sequence[str] = (),
+        passed: Mapping[str, str] | None = None,
+    ) -> CondOperands:
+        """`passed` are the variables and attributes that the functions assign to, by parameter."""
+        variables, arguments = variables_at(subject, at), dict(passed or {})
+        for name in (name for name in arguments.values() if name in variables):
+            if not variables[name].only(ARRAYS | Kind.INPUT) and not _is_integer(subject, name, at):
+                raise NoPlainForm
+        read = [name for name in _read_by(at, results) if name in variables]
+        # torch.cond rejects two tensors that share memory. What a caller passes may.
+        seen = {token for node in nodes for token in _attribute_storage(subject, node)}
+        has_argument = False
+        for name in (name for name in read if variables[name].may_be(ARRAYS | Kind.INPUT)):
+            storage = storage_of(variables[name])
+            is_argument = bool(subject.unit.callers) and any(isinstance(t, str) and "." not in t for t in storage)
+            if (storage & seen or (is_argument and has_argument)) and variables[name].only(ARRAYS | Kind.INPUT):
+                arguments[name] = expression("{name}.clone()", name=name)
+                continue
+            seen |= storage
+            has_argument |= is_argument
+        return cls(arguments)
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(self.arguments)
+
+    def read_in(self, arm: Sequence[ast.stmt]) -> list[str]:
+        return [name for name in read_names(arm) if name in self.arguments]
+
+    def lambda_of(self, value: Any) -> Any:
+        return expression("lambda {parameters}: {value}", parameters=self.parameters, value=value)
+
+    def call(self, condition: Condition, functions: Sequence[Any]) -> Any:
+        operands = [tuple_of(list(self.arguments.values()))] if self.arguments else []
+        return call("torch.cond", condition.code, *functions, *operands)
+
+
+def _read_by(node: ast.AST, results: Sequence[str]) -> list[str]:
+    """The variables whose values from before the branch its arms use."""
+    if isinstance(node, ast.IfExp):
+        return read_names([node.body, node.orelse])
+    assert isinstance(node, ast.If)
+    live = Liveness(node.body, results).at_start | Liveness(node.orelse, results).at_start
+    return [name for name in dict.fromkeys([*read_names([*node.body, *node.orelse]), *results]) if name in live]
+
+
+def _attribute_storage(subject: Subject, node: ast.AST) -> set[Any]:
+    attributes = [inner for inner in ast.walk(node) if isinstance(inner, ast.Attribute)]
+    held = [subject.value(inner) for inner in attributes if not subject.value(inner.value).may_be(ARRAYS | UNSURE)]
+    return {token for value in held if value.may_be(ARRAYS) for token in value.storage}
+
+
+def _is_integer(subject: Subject, name: str, at: ast.AST) -> bool:
+    definitions = definitions_of(name, at, subject.draft.parents)
+    is_number = variables_at(subject, at)[name].only(NUMBERS | Kind.HOST)
+    return is_number and all(d is not None and subject.traits.category(d) in ("int", "bool") for d in definitions)

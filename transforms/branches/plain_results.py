@@ -1,0 +1,78 @@
+"""How each result of a branch crosses `torch.cond`, which takes new tensors with equal strides, and no numbers."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from rewriter.analysis.definitions import Definitions
+from rewriter.analysis.references import Config
+from rewriter.analysis.traits import Category
+from rewriter.analysis.values import ARRAYS, NUMBERS, Kind, Mark, Value
+from rewriter.engine.code import expression
+from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.conditions import NoPlainForm
+
+COPY = "{tensor}.clone(memory_format=torch.contiguous_format)"
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div)
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    is_tensor: bool
+    category: Category | None = None
+    needs_item: bool = False
+    """For a number: whether later code needs a Python number, where a 0-d tensor would not do."""
+
+    def leaving(self, subject: Subject, code: Any, source: ast.expr | None) -> Any:
+        """What an arm returns. `source` is the expression that made the value, if nothing else holds that."""
+        if not self.is_tensor:
+            is_double = self.needs_item and self.category == "float"
+            return expression(
+                "torch.full((), {n}, dtype=torch.float64)" if is_double else "torch.full((), {n})", n=code
+            )
+        if source is not None and subject.traits.is_contiguous(source):
+            return code
+        is_new = source is not None and subject.traits.is_new(source)
+        return expression("{tensor}.contiguous()" if is_new else COPY, tensor=code)
+
+    def arriving(self, code: Any) -> Any:
+        return expression("{tensor}.item()", tensor=code) if self.needs_item else code
+
+
+def result_for(subject: Subject, pair: tuple[Value, Value], sources: Definitions, uses: Sequence[ast.expr]) -> Result:
+    """`sources` are the expressions that give the value on either side, and `uses` the places that read it."""
+    if is_tensor_pair(pair):
+        return Result(is_tensor=True)
+    if not all(map(_is_number, pair)):
+        raise NoPlainForm
+    categories = {None if source is None else subject.traits.category(source) for source in sources}
+    known = categories - {None}
+    if uses and len(known) <= 1 and all(_meets_tensor(subject, use) for use in uses) and known != {"bool"}:
+        return Result(is_tensor=False)
+    if len(categories) != 1 or not known or not subject.is_torch_only:
+        raise NoPlainForm
+    return Result(is_tensor=False, category=known.pop(), needs_item=True)
+
+
+def is_tensor_pair(pair: tuple[Value, Value]) -> bool:
+    """What an unknown layer returns is taken for a tensor if the other side gives one. `torch.cond` checks that."""
+    is_sure = any(value.only(ARRAYS | Kind.INPUT) for value in pair)
+    return is_sure and all(value.only(ARRAYS | Kind.INPUT | Kind.UNKNOWN) for value in pair)
+
+
+def _is_number(value: Value) -> bool:
+    is_many = value.marks & (Mark.NUMPY | Mark.LIST | Mark.UNEVEN | Mark.TEXT)
+    is_object = any(not isinstance(target, Config) for target in value.references)
+    return value.only(NUMBERS | Kind.HOST) and not (is_many or is_object or value.names())
+
+
+def _meets_tensor(subject: Subject, use: ast.expr) -> bool:
+    """Whether the number is an operand of a tensor with dimensions, where a 0-d tensor promotes as a number does."""
+    parent = subject.parent(use)
+    if not isinstance(parent, ast.BinOp) or not isinstance(parent.op, _ARITHMETIC):
+        return False
+    other = parent.right if parent.left is use else parent.left
+    return subject.value(other).only(ARRAYS | Kind.INPUT) and not subject.traits.is_scalar(other)

@@ -1,0 +1,1 @@
+"""Python numbers and flags that come from tensor values."""
