@@ -202,7 +202,8 @@ class Run:
             edits = []
             for answer in rule.run(subject):
                 line = subject.place(answer.at)[1]
-                if line in self.skipped or line in self.kept or (rule.name, line) in done:
+                stands_alone = rule.stage is Stage.GUARD and isinstance(answer, Edit) and not answer.prepares
+                if line in self.skipped or (line in self.kept and not stands_alone) or (rule.name, line) in done:
                     continue
                 if isinstance(answer, Refusal) or (answer.assumes and not self.options.unsafe):
                     status: Status = "unsafe" if isinstance(answer, Edit) else "refused"

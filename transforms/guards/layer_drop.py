@@ -73,7 +73,9 @@ def layer_drop(subject: Subject) -> Outcomes:
             if not is_done and subject.value(rate).constants in (None, {0}):
                 template = "{test} and {rate} > 0" if draw is test.left else "{rate} > 0 and {test}"
                 code = expression(template, rate=rate, test=test)
-                yield Edit(test, "At a rate of zero, no layer is dropped.", [Replace(test, code)], prepares=[test])
+                # With no emulator to fall back on, the edit stays even if other rates are refused.
+                prepares = [] if subject.options.plain else [test]
+                yield Edit(test, "At a rate of zero, no layer is dropped.", [Replace(test, code)], prepares=prepares)
 
 
 def _uniform_draw(subject: Subject, node: ast.expr) -> ast.expr | None:
