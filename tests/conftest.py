@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -7,6 +8,13 @@ import pytest
 os.environ["REWRITER_DEBUG"] = "1"
 _cache = tempfile.TemporaryDirectory(prefix="rewriter-cache-")
 os.environ["REWRITER_CACHE_DIR"] = _cache.name
+# Tracing allocates much, and each full collection walks all that torch and transformers have imported.
+gc.set_threshold(100_000, 20, 100)
+
+
+def pytest_collection_modifyitems(items):
+    """Runs the tests of JAX sources last. Once jax runs, the checker cannot fork, and has to import torch anew."""
+    items.sort(key=lambda item: item.path.parent.name == "jax_sources")
 
 
 @pytest.fixture

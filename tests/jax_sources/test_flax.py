@@ -4,7 +4,7 @@ import inspect
 
 import jax
 import pytest
-from support.jax_runs import INPUTS, assert_close, fixed, load, with_gradient
+from support.jax_runs import assert_close, fixed, inputs, load, with_gradient
 
 import rewriter
 
@@ -15,7 +15,11 @@ BLOCK = """
             def __call__(self, x, train):
                 return nn.Dense(4)(nn.BatchNorm(use_running_average=not train)(x))
 """
-KEYS = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
+
+
+def keys():
+    return {"params": jax.random.key(0), "dropout": jax.random.key(1)}
+
 
 # Each case, and what its rewrite must hold.
 CASES = {
@@ -172,19 +176,19 @@ def test_a_module_traces_and_is_equal(name):
     source, text = fixed(HEADER, code)
     assert expected in text
     original, rewritten = load(source, untraced=True).Model(), load(text).Model()
-    variables = jax.jit(rewritten.init)(KEYS, INPUTS[1])
+    variables = jax.jit(rewritten.init)(keys(), inputs()[1])
     if "cls = nn.remat" not in source and "@nn.jit" not in source:  # `nn.jit` derives other keys.
-        made = paths(original.init(KEYS, INPUTS[1]))
+        made = paths(original.init(keys(), inputs()[1]))
         assert_close({path: paths(variables)[path] for path in made}, made)
 
     def applied(model):
         def run(params, x):
-            return model.apply({**variables, "params": params}, x, rngs=KEYS, mutable=["batch_stats", "stats"])
+            return model.apply({**variables, "params": params}, x, rngs=keys(), mutable=["batch_stats", "stats"])
 
         return with_gradient(run)
 
     traced = jax.jit(applied(rewritten))
-    for x in INPUTS[1:]:
+    for x in inputs()[1:]:
         assert_close(traced(variables["params"], x), applied(original)(variables["params"], x))
 
 
@@ -204,26 +208,26 @@ REPORT = (
 def test_a_flag_under_remat_fails_until_it_is_rewritten():
     source, text = fixed(HEADER, REPORT)
     with pytest.raises(jax.errors.TracerBoolConversionError):
-        load(source).model(INPUTS[0])
+        load(source).model(inputs()[0])
     assert text == source.replace("(1,)", "(2,)")
-    expected = with_gradient(load(source, untraced=True).model)(INPUTS[0])
-    assert_close(with_gradient(load(text).model)(INPUTS[0]), expected)
+    expected = with_gradient(load(source, untraced=True).model)(inputs()[0])
+    assert_close(with_gradient(load(text).model)(inputs()[0]), expected)
 
 
 def test_jit_of_apply_counts_the_variables():
     code = BLOCK + "\n        block = Block()\n        apply = jax.jit(block.apply)\n"
     module = load(fixed(HEADER, code)[1])
-    variables = module.block.init(KEYS, INPUTS[0], False)
-    expected = module.block.apply(variables, INPUTS[0], False)
-    assert_close(module.apply(variables, INPUTS[0], False), expected)
-    assert_close(module.apply(variables, INPUTS[0], train=False), expected)
+    variables = module.block.init(keys(), inputs()[0], False)
+    expected = module.block.apply(variables, inputs()[0], False)
+    assert_close(module.apply(variables, inputs()[0], False), expected)
+    assert_close(module.apply(variables, inputs()[0], train=False), expected)
 
 
 def test_check_accepts_the_rewrite_and_not_the_original():
     source, text = fixed(HEADER, CASES["a variable that one side writes"][1])
     original = load(source).Model()
-    assert rewriter.check(original, load(text).Model(), [(INPUTS[0],)]).ok
-    assert not rewriter.check(original, original, [(INPUTS[0],)]).ok
+    assert rewriter.check(original, load(text).Model(), [(inputs()[0],)]).ok
+    assert not rewriter.check(original, original, [(inputs()[0],)]).ok
 
 
 def test_an_nnx_module_goes_through_its_own_cond():
@@ -243,7 +247,7 @@ def test_an_nnx_module_goes_through_its_own_cond():
     from flax import nnx
 
     original, rewritten, traced = load(source).Model(), load(text).Model(), nnx.jit(lambda model, x: model(x))
-    for x in INPUTS:
+    for x in inputs():
         assert_close((traced(rewritten, x), rewritten.norm.mean[...]), (original(x), original.norm.mean[...]))
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.jax_runs import INPUTS, assert_close, assert_equal_when_traced, fixed, load
+from support.jax_runs import assert_close, assert_equal_when_traced, fixed, inputs, load
 
 from rewriter import rewrite_source
 from rewriter.engine.registry import all_rules
@@ -254,7 +254,7 @@ HALVING = "def model(x):\n    while jnp.abs(x).max() > 1:\n        x = x * {}\n 
 
 def test_a_loop_has_forward_gradients_and_can_be_mapped():
     original, rewritten = (load(text).model for text in fixed(HEADER, HALVING.format(0.5)))
-    x = INPUTS[1]
+    x = inputs()[1]
     assert_close(jax.jit(lambda x: jax.jvp(rewritten, (x,), (x,)))(x), jax.jvp(original, (x,), (x,)))
     assert_close(jax.vmap(rewritten)(x), jnp.stack([original(row) for row in x]))
 

@@ -11,7 +11,11 @@ import numpy as np
 from rewriter import rewrite_source
 
 _X = np.random.default_rng(0).normal(size=(3, 4)).astype("float32")
-INPUTS = [jnp.asarray(x) for x in (_X, -3 * _X - 1, abs(_X) * 0.1 + 0.01, _X * 2 + 2)]
+
+
+def inputs():
+    """Made on demand: an array starts jax's threads, and from then on the checker cannot fork."""
+    return [jnp.asarray(x) for x in (_X, -3 * _X - 1, abs(_X) * 0.1 + 0.01, _X * 2 + 2)]
 
 
 def fixed(header, code):
@@ -59,7 +63,7 @@ def assert_equal_when_traced(source, text):
     traced = jax.jit(with_gradient(rewritten))
     if "vmap" in source:  # No Python branch can be mapped, so the reference maps by hand.
         original = load(source.replace("jax.vmap(", "(lambda f: lambda x: jnp.stack([f(v) for v in x]))(")).model
-    for x in INPUTS:
+    for x in inputs():
         with jax.disable_jit("lax.scan" in source):
             expected = with_gradient(original)(x)
         assert_close(traced(x), expected)
