@@ -167,7 +167,10 @@ ATTENTION = ("torch.nn.functional.scaled_dot_product_attention", "attn_mask", 3)
 
 # The helpers that a transformers checkout may have, and the modules from which its models import them.
 UPSTREAM_CHECK = "torch_compilable_check"
-UPSTREAM_HELPERS = {UPSTREAM_CHECK: ("transformers.utils", "transformers.utils.import_utils")}
+UPSTREAM_GUARD = "is_torchdynamo_compiling"
+UPSTREAM_HELPERS = dict.fromkeys(
+    (UPSTREAM_CHECK, UPSTREAM_GUARD), ("transformers.utils", "transformers.utils.import_utils")
+)
 PLAIN_ERRORS = words("ValueError RuntimeError IndexError TypeError NotImplementedError")
 
 LOGGER = "logging.Logger"

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     patch = build_patch(repository, files, options, wide=args.wide, named=args.paths)
     patch.errors[:0] = errors
     passed = _deliver(patch, args, options)
-    is_complete = _summarise(patch)
+    is_complete = _summarise(patch, options)
     return 2 if patch.errors else 0 if passed and is_complete else 1
 
 
@@ -64,15 +64,14 @@ def _deliver(patch: Patch, args: argparse.Namespace, options: Options) -> bool:
     from rewriter.delivery.patch.reproduction import reproduction_for
     from rewriter.sources.files import write_atomically
 
-    runs_code = bool(patch.texts) and args.check
-    example = reproduction_for(patch, args.model, args.config, options) if runs_code else None
-    if runs_code and example is None:
+    example = reproduction_for(patch, args.model, args.config, options) if args.check else None
+    if args.check and patch.texts and example is None:
         raise UsageError("no model was found to run: name one with --model")
     files, results = unified.contents(patch), None
-    if example is not None and args.check:
+    if example is not None:
         results = verification.verify(patch.repository, files, example, options)
         print(results, file=sys.stderr)
-    if example is not None and args.with_test:
+    if example is not None and args.with_test and patch.texts:
         files |= proposal.regression_test(patch, example, results, options)
     if args.pr_body and patch.texts:
         write_atomically(args.pr_body, proposal.description(patch, files, example, results, options).encode())
@@ -84,7 +83,7 @@ def _deliver(patch: Patch, args: argparse.Namespace, options: Options) -> bool:
     return results is None or results.ok
 
 
-def _summarise(patch: Patch) -> bool:
+def _summarise(patch: Patch, options: Options) -> bool:
     """Returns whether no blocker is left."""
     relative = patch.repository.relative
     left = [finding for finding in patch.findings if finding.remains]
@@ -93,6 +92,13 @@ def _summarise(patch: Patch) -> bool:
         place = f"{relative(function.module.path)}:{function.node.lineno}"
         advice = f"diff {relative(origin.module.path)}, or pass --wide"
         lines.append(f"{place}: {function.qualname} is left as it is, since many models share it: {advice}.")
+    for helpers in patch.helpers:
+        size = f"{relative(helpers.path)} has {helpers.lines:,} lines of helpers."
+        if helpers.has_emulator:
+            size += " They include the emulator: --plain leaves that out, and refuses what needs it."
+        elif not options.is_torch_only:
+            size += " With --plain or --target export, fewer edits need one."
+        lines.append(size)
     where = f"Apply it in {patch.repository.root}" + ("." if patch.repository.is_git else ", which is not a git root.")
     lines.append(f"{Report(tuple(patch.findings)).summary}. " + (where if patch.texts else "The patch is empty."))
     print("\n".join(lines), file=sys.stderr)

@@ -4,6 +4,7 @@ import ast
 
 from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -54,6 +55,11 @@ def logging_call(subject: Subject) -> Outcomes:
 
 def _guarded(subject: Subject, node: ast.Expr) -> Replace:
     parent = subject.parent(node)
+    # Dynamo alone stops at a message that holds no tensor.
+    reads = [part for part in ast.walk(node) if isinstance(part, (ast.Name, ast.Attribute))]
+    is_text = not any(subject.facts.value(part).may_be(Kind.TENSOR | Kind.INPUT) for part in reads)
+    is_harmless = is_text and not subject.effects([node]).blockers
+    tracing = expression("torch.compiler.is_compiling()") if is_harmless else subject.tracing
     if isinstance(parent, ast.If) and parent.body == [node] and not parent.orelse and not subject.decides(parent.test):
-        return Replace(parent.test, expression("{test} and not {tracing}", test=parent.test, tracing=subject.tracing))
-    return Replace(node, statements("if not {tracing}:\n    {log}", log=node, tracing=subject.tracing))
+        return Replace(parent.test, expression("{test} and not {tracing}", test=parent.test, tracing=tracing))
+    return Replace(node, statements("if not {tracing}:\n    {log}", log=node, tracing=tracing))

@@ -11,7 +11,7 @@ from rewriter.analysis.text_world import holds_models
 from rewriter.delivery.files import with_functions
 from rewriter.delivery.patch.blockers import FileEdits, Reach, edit_file
 from rewriter.delivery.patch.family import Family, family_of
-from rewriter.delivery.patch.helpers import with_helpers
+from rewriter.delivery.patch.helpers import Helpers, with_helpers
 from rewriter.delivery.patch.relatives import Relatives
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import kept_formatted, rewrapped
@@ -33,6 +33,9 @@ class Patch:
     """The new text of each file, with `\\n` line ends."""
     entries: list[str] = dataclasses.field(default_factory=list)
     """Files with a model that runs the edited code."""
+    inputs: list[str] = dataclasses.field(default_factory=list)
+    """The files that were read for blockers."""
+    helpers: list[Helpers] = dataclasses.field(default_factory=list)
     findings: list[Finding] = dataclasses.field(default_factory=list)
     deferred: dict[SourceFunction, SourceFunction] = dataclasses.field(default_factory=dict)
     """The functions that are left to a patch of their own, each with its origin."""
@@ -70,6 +73,7 @@ class _Builder:
             reached = self.reach.in_helpers(module) or None
             if reached is None and not is_named:
                 return
+        self.patch.inputs.append(module.path)
         edits = self._edit(module, lambda source: reached is None or source.qualname in reached)
         families = {} if wide else self._families(edits, MAX_SHARED_FILES)
         shared = {function: family.origin for function, family in families.items() if family.origin}
@@ -127,7 +131,7 @@ class _Builder:
         for module, draft in self.whole.items():
             lines = with_functions(module, {f: self.functions[f] for f in by_module[module]}, draft)
             edited[module] = SourceModule("\n".join(lines), module.path, module.name)
-        self.patch.texts = with_helpers(edited, self.patch.repository, width)
+        self.patch.texts, self.patch.helpers = with_helpers(edited, self.patch.repository, width)
         for module in edited:
             self.patch.texts[module.path] = kept_formatted(module.text, self.patch.texts[module.path], width)
         return self.patch

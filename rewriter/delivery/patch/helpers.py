@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 import collections
+import dataclasses
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from rewriter.analysis import contracts
@@ -24,19 +24,36 @@ from rewriter.sources.module import CARRIED_END, CARRIED_MODULE, CARRIED_START, 
 MAX_INLINE_LINES = 80
 
 
-def _names_used(node: ast.AST, alias: str) -> Iterator[str]:
-    return (n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == alias)
+@dataclasses.dataclass(frozen=True)
+class Helpers:
+    """The helpers that a patch writes to one file."""
+
+    path: str
+    lines: int
+    has_emulator: bool
 
 
-def with_helpers(edited: dict[SourceModule, SourceModule], repository: Repository, line_length: int) -> dict[str, str]:
-    """The final text of each file of the patch. `edited` maps each module to its form with the edited functions."""
+def _uses(module: SourceModule, alias: str) -> list[ast.Attribute]:
+    attributes = (node for node in ast.walk(module.tree) if isinstance(node, ast.Attribute))
+    return [node for node in attributes if isinstance(node.value, ast.Name) and node.value.id == alias]
+
+
+def _newly_used(old: SourceModule, new: SourceModule) -> set[str]:
+    """Lists the helpers that the edits call. The calls of an earlier patch have theirs already."""
+    before, after = (collections.Counter(use.attr for use in _uses(side, runtime_alias(old))) for side in (old, new))
+    return set(after - before)
+
+
+def with_helpers(
+    edited: dict[SourceModule, SourceModule], repository: Repository, line_length: int
+) -> tuple[dict[str, str], list[Helpers]]:
+    """Returns the final text of each file, and the helpers among that. `edited` maps each module to its new form."""
+    written = []
     edited = {old: _with_own_imports(old, new, repository, line_length) for old, new in edited.items()}
     texts = {old.path: new.text for old, new in edited.items()}
     groups: dict[Path, dict[SourceModule, set[str]]] = collections.defaultdict(dict)
     for old, new in edited.items():
-        if (
-            names := set(_names_used(new.tree, runtime_alias(old)))
-        ) and "rewriter.runtime" not in old.imports.values():
+        if (names := _newly_used(old, new)) and "rewriter.runtime" not in old.imports.values():
             root, name = package_root(old.path)
             folder = root / name.partition(".")[0] if "." in name or old.path.endswith("__init__.py") else root
             groups[folder if folder.is_relative_to(repository.root) else repository.root][old] = names
@@ -44,28 +61,55 @@ def with_helpers(edited: dict[SourceModule, SourceModule], repository: Repositor
         file, first = folder / f"{CARRIED_MODULE}.py", next(iter(users))
         used = set().union(*users.values())
         helpers = _bundled(used, file)
-        stands_alone = "." not in first.name and not any(map(is_emulated, used))
+        has_emulator = any(map(is_emulated, used))
+        stands_alone = "." not in first.name and not has_emulator
         is_short = helpers.definitions.count("\n") <= MAX_INLINE_LINES or stands_alone
         if len(users) == 1 and is_short and not file.exists():
             if (text := _inlined(first, edited[first], helpers, line_length)) is not None:
                 texts[first.path] = text
+                section = text[text.index(CARRIED_START) : text.index(CARRIED_END)]
+                written.append(Helpers(first.path, section.count("\n") + 1, has_emulator))
                 continue
         texts[str(file)] = as_new_code(helpers.text, line_length)
+        written.append(Helpers(str(file), texts[str(file)].count("\n"), has_emulator))
         for old in (old for old in users if runtime_alias(old) not in old.imports):
             home = package_root(file)[1].rpartition(".")[0]
             statement = import_from(home, f"{CARRIED_MODULE} as {runtime_alias(old)}", old)
             texts[old.path] = with_import(edited[old], statement, line_length, needs_torch=True).text
-    return texts
+    return texts, written
 
 
 def _with_own_imports(old: SourceModule, new: SourceModule, repository: Repository, line_length: int) -> SourceModule:
+    if repository.offers(contracts.UPSTREAM_GUARD, old):
+        new = _with_own_guard(old, new)
     for name in contracts.UPSTREAM_HELPERS:
         calls = [len(re.findall(rf"(?<![\w.]){name}\(", module.text)) for module in (old, new)]
-        if calls[1] > calls[0] and name not in old.imports and (home := repository.own_helper(name, old)):
-            new = with_import(new, import_from(home, name, old), line_length)
+        if calls[1] > calls[0] and name not in old.imports:
+            # One more name may spread an import over many lines.
+            forms = [with_import(new, import_from(h, name, old), line_length) for h in repository.homes_of(name, old)]
+            new = min(forms, key=lambda form: len(form.lines), default=new)
     if gains_name(old, new.text, "torch"):
         new = with_import(new, "import torch", line_length)
     return new
+
+
+def _with_own_guard(old: SourceModule, new: SourceModule) -> SourceModule:
+    """Spells `torch.compiler.is_compiling` in the new lines as the repository does."""
+    known = set(old.lines)
+    calls = (node for node in ast.walk(new.tree) if isinstance(node, ast.Attribute) and node.attr == "is_compiling")
+    guards = [node for node in calls if ast.get_source_segment(new.text, node) == "torch.compiler.is_compiling"]
+    return _renamed(
+        new, {node: contracts.UPSTREAM_GUARD for node in guards if new.lines[node.lineno - 1] not in known}
+    )
+
+
+def _renamed(module: SourceModule, names: dict[ast.Attribute, str]) -> SourceModule:
+    """Puts a name in place of each attribute."""
+    lines = [line.encode() for line in module.lines]
+    for node in sorted(names, key=lambda node: -node.col_offset):
+        line = lines[node.lineno - 1]
+        lines[node.lineno - 1] = line[: node.col_offset] + names[node].encode() + line[node.end_col_offset :]
+    return SourceModule(b"\n".join(lines).decode(), module.path, module.name) if names else module
 
 
 def _bundled(names: set[str], file: Path) -> Bundle:
@@ -124,9 +168,5 @@ def _looks_ahead(helpers: Bundle) -> bool:
 
 def _unqualified(old: SourceModule, new: SourceModule, alias: str, clashes: frozenset[str], width: int) -> list[str]:
     """The lines of `new`, with `rt.name` as `name`."""
-    lines = [line.encode() for line in new.lines]
-    uses = [n for n in ast.walk(new.tree) if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == alias]
-    for node in sorted(uses, key=lambda node: (-node.lineno, -node.col_offset)):
-        line, name = lines[node.lineno - 1], f"{'_' * (node.attr in clashes)}{node.attr}"
-        lines[node.lineno - 1] = line[: node.col_offset] + name.encode() + line[node.end_col_offset :]
-    return rewrapped(old, SourceModule(b"\n".join(lines).decode(), new.path, new.name), width)
+    names = {node: f"_{node.attr}" if node.attr in clashes else node.attr for node in _uses(new, alias)}
+    return rewrapped(old, _renamed(new, names), width)

@@ -18,6 +18,7 @@ from rewriter.jax_bridge import import_torchax
 from rewriter.loading.failures import one_line
 
 TOLERANCE = 1e-4
+STATELESS = ("jax", "onnx")
 
 
 def probe(request: dict[str, Any]) -> dict[str, str]:
@@ -35,7 +36,7 @@ def probe(request: dict[str, Any]) -> dict[str, str]:
             except Exception as error:  # Each tracer has its own ways to fail.
                 verdicts[tracer] = f"fails: {one_line(error, 100).partition(' Explanation:')[0]}"
                 continue
-            wanted = expected["fresh" if tracer == "jax" else "in_order"]  # JAX keeps no state between calls.
+            wanted = expected["fresh" if tracer in STATELESS else "in_order"]
             verdicts[tracer] = _verdict(results, wanted, 0 if tracer == "eager" else TOLERANCE)
     return verdicts
 
@@ -68,38 +69,57 @@ def _exported(model: torch.nn.Module, args: Any, kwargs: Any) -> Callable[..., A
     return torch.export.export(model, args, kwargs).module()
 
 
+def _as_onnx(model: torch.nn.Module, args: Any, kwargs: Any) -> Callable[..., Any]:
+    flat = _Flat(model, args, kwargs)
+    flat.training = model.training
+    program = torch.onnx.export(flat, tuple(_tensors((args, kwargs))), dynamo=True, verbose=False)
+    return lambda *args, **kwargs: program(*_tensors((args, kwargs)))
+
+
+def _as_fx(model: torch.nn.Module, args: Any, kwargs: Any) -> Callable[..., Any]:
+    flat = _Flat(model, args, kwargs)
+    graph = torch.fx.symbolic_trace(flat, concrete_args=(torch.fx.PH,) * len(flat.slots))
+    return lambda *args, **kwargs: graph(*_tensors((args, kwargs)))
+
+
 def _jitted(model: torch.nn.Module, *example: Any) -> Callable[..., Any]:
     torchax = import_torchax()
     import jax
     import numpy
 
-    weights, function = torchax.extract_jax(_TensorsOnly(model))
-
     def run(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
-        leaves, layout = pytree.tree_flatten((args, kwargs))
-        arrays = {i: jax.numpy.asarray(x.numpy()) for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
-
-        def call(weights: Any, arrays: dict[int, Any]) -> Any:
-            return function(weights, *pytree.tree_unflatten([arrays.get(i, x) for i, x in enumerate(leaves)], layout))
-
-        return [torch.from_numpy(numpy.array(array)) for array in jax.jit(call)(weights, arrays)]
+        weights, function = torchax.extract_jax(_Flat(model, args, kwargs))
+        arrays = tuple(jax.numpy.asarray(tensor.numpy()) for tensor in _tensors((args, kwargs)))
+        return [torch.from_numpy(numpy.array(array)) for array in jax.jit(function)(weights, arrays)]
 
     return run
 
 
-class _TensorsOnly(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
+class _Flat(torch.nn.Module):
+    """Takes the tensors of a call by position, and keeps the other arguments of the example."""
+
+    def __init__(self, model: torch.nn.Module, args: Any, kwargs: Any) -> None:
         super().__init__()
         self.model = model
+        leaves, self.layout = pytree.tree_flatten((args, kwargs))
+        self.slots = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        self.fixed = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
-    def forward(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-        return [leaf for leaf in pytree.tree_leaves(self.model(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        leaves = list(self.fixed)
+        for position, index in enumerate(self.slots):
+            leaves[index] = tensors[position]
+        args, kwargs = pytree.tree_unflatten(leaves, self.layout)
+        outputs = pytree.tree_leaves(self.model(*args, **kwargs))
+        return [leaf for leaf in outputs if isinstance(leaf, (torch.Tensor, torch.fx.Proxy))]
 
 
 _TRACERS: dict[str, Any] = {
     "eager": lambda model, args, kwargs: model,
     "compile": _compiled,
     "export": _exported,
+    "onnx": _as_onnx,
+    "fx": _as_fx,
     "jax": _jitted,
 }
 

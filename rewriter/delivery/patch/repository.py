@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rewriter.analysis import contracts
@@ -54,18 +54,17 @@ class Repository:
         lengths = [length for table in tables if type(length := table.get("line-length")) is int]
         return lengths[0] if lengths else RUFF_LINE_LENGTH if tables else None
 
-    def own_helper(self, name: str, user: SourceModule) -> str | None:
-        """The module from which `user` can import one of its own package's tracing helpers."""
+    def homes_of(self, name: str, user: SourceModule) -> Iterator[str]:
+        """Yields the modules from which `user` can import one of its own package's tracing helpers."""
         for home in contracts.UPSTREAM_HELPERS.get(name, ()):
             module = Library([user]).find(home) if home.partition(".")[0] == user.name.partition(".")[0] else None
             if module is not None and module.name != user.name and name in (*module.imports, *module.definitions):
-                return home
-        return None
+                yield home
 
     def offers(self, name: str, user: SourceModule) -> bool:
         """Whether `user` can import the repository's own helper `name`, and has no other use for that name."""
         is_free = name not in user.definitions and user.imports.get(name, f".{name}").endswith(f".{name}")
-        return is_free and self.own_helper(name, user) is not None
+        return is_free and any(self.homes_of(name, user))
 
 
 def _root_of(path: Path) -> tuple[Path, bool]:

@@ -36,7 +36,7 @@ class Reproduction:
 
 def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], options: Options) -> Reproduction | None:
     """Runs the repository's code, in another process. `None` where no model was named, and none is found."""
-    roots = dict.fromkeys(package_root(path)[0] for path in patch.texts)
+    roots = dict.fromkeys(package_root(path)[0] for path in patch.texts or patch.inputs)
     request: dict[str, Any] = {"overrides": dict(map(parse_override, config)), "types": [], "sources": []}
     file, colon, name = (model or "").rpartition(":")
     if colon:
@@ -47,7 +47,7 @@ def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], opt
     elif model is not None:
         request["types"] = [model]
     else:
-        modules = [package_root(path)[1] for path in patch.entries]
+        modules = [package_root(path)[1] for path in patch.entries or patch.inputs]
         request["types"] = [name.split(".")[-2] for name in modules if name.startswith("transformers.models.")][:3]
         request["sources"] = [[name, ""] for name in modules if not name.startswith("transformers.")]
     found = run_module("sampling", request, list(roots))

@@ -19,6 +19,7 @@ from rewriter.errors import RewriterError, UsageError
 _INSTALLED = ("site-packages", "dist-packages")
 _NOT_COPIED = ("__pycache__", "node_modules", *_INSTALLED)
 _LARGE = 5_000_000
+_PACKAGES = {"jax": "torchax", "onnx": "onnxruntime"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,30 +35,45 @@ class Results:
         return [way for way in self.after if _passes(self.after[way]) and not _passes(self.before[way])]
 
     @property
+    def failing(self) -> list[str]:
+        return [way for way, verdict in self.after.items() if not _passes(verdict)]
+
+    @property
     def ok(self) -> bool:
-        """Nothing that worked is broken, and nothing gives other numbers."""
-        broken = [way for way in self.after if _passes(self.before[way]) and not _passes(self.after[way])]
-        return not broken and not any(verdict.startswith("WRONG") for verdict in self.after.values())
+        return not self.failing
 
     def __str__(self) -> str:
         lines = [f"{way:8} before: {self.before[way]}\n{'':8} after:  {self.after[way]}" for way in self.after]
-        if not self.ok:
+        if any(_passes(self.before[way]) or self.after[way].startswith("WRONG") for way in self.failing):
             lines.append("The check FAILED: do not submit this patch.")
+        elif self.failing:
+            lines.append(f"The check FAILED: the patched model still fails under {', '.join(self.failing)}.")
         elif not self.mended:
             lines.append("The patch changes no verdict for this model: choose another with --model or --config.")
         return "\n".join([f"{self.model}, against the unpatched model in eager mode:", *lines])
 
 
+def _runs(options: Options) -> list[list[str]]:
+    """Lists the tracers of each process. Importing torchax breaks torch.compile, so JAX has a process to itself."""
+    package = _PACKAGES.get(options.target or "")
+    if package and not importlib.util.find_spec(package):
+        raise UsageError(f"--check needs {package} for this target: pip install 'trace-rewriter[{options.target}]'")
+    # The ONNX exporter has gaps of its own, so it runs only where it is the target.
+    in_torch = (options.target,) if options.target in ("onnx", "fx") else ("compile", "export")
+    runs = [["eager", *(tracer for tracer in in_torch if tracer in options.tracers)]]
+    return [*runs, ["jax"]] if "jax" in options.tracers and importlib.util.find_spec("torchax") else runs
+
+
 def verify(repository: Repository, files: Contents, example: Reproduction, options: Options) -> Results:
-    # Importing torchax breaks torch.compile, so JAX has a process to itself.
-    runs = [["eager", *(tracer for tracer in ("compile", "export") if tracer in options.tracers)]]
-    runs += [["jax"]] if "jax" in options.tracers and importlib.util.find_spec("torchax") else []
+    runs = _runs(options)
     with tempfile.TemporaryDirectory(prefix="rewriter-diff-") as folder:
         scratch, expected = Path(folder, "tree"), os.path.join(folder, "expected.pt")
         roots = [_copied(root, repository.root, scratch, files) for root in example.roots]
         before = _verdicts(example, runs, roots, expected)
         if not _passes(before["eager"]):
             raise UsageError(f"{example.name} cannot be checked: unpatched and in eager mode, it {before['eager']}")
+        if not files:
+            return Results(example.name, before, before)
         _apply(files, scratch)
         return Results(example.name, before, _verdicts(example, runs, roots, expected))
 

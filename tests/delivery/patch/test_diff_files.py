@@ -2,12 +2,18 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from support.commands import HEADER, model, run
 from support.modules import import_file, import_text
 
+from rewriter.delivery.patch.probe import probe
+from rewriter.delivery.patch.verification import Results
+from rewriter.sources.module import SourceModule
+
+RELEASED = Path(__file__).parents[2] / "released/v0_1_0"
 BRANCH = model("if x.sum() > 0:\n    x = x + 1\nreturn x")
 INPUTS = [torch.arange(6.0).view(2, 3) - shift for shift in (0, 9, -4, 1)]
 PROGRAMS = {
@@ -30,7 +36,7 @@ def built(module):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_patched_model_is_equal_traces_and_is_formatted(tmp_path, patched, monkeypatch, capsysbinary, name):
-    needs_module = name in ("numbers", "ragged")
+    needs_module = name in ("state", "numbers", "ragged")
     folder = tmp_path / f"patched_{name}"
     files = {folder / "m.py": PROGRAMS[name], "ruff.toml": "line-length = 100"}
     result = patched(files | ({folder / "__init__.py": ""} if needs_module else {}), folder / "m.py")
@@ -103,7 +109,7 @@ def test_files_of_a_package_share_one_module_and_a_later_patch_extends_it(tmp_pa
     assert "from . import trace_helpers as rt\n" in (tmp_path / "lib/a.py").read_text()
     patched({"lib/c.py": model("assert x.sum() > 0\nreturn x", header=header)}, "lib")
     helpers = (tmp_path / "lib/trace_helpers.py").read_text()
-    assert "def where(" in helpers and "def holds(" in helpers
+    assert "def is_tracing(" in helpers and "def assert_true(" in helpers
 
 
 def test_a_file_in_the_way_of_the_helpers_is_not_overwritten(tmp_path, patched):
@@ -141,12 +147,53 @@ def test_a_description_without_the_check_runs_nothing(tmp_path, patched):
     assert "Not measured" in (tmp_path / "pr.md").read_text()
 
 
-@pytest.mark.parametrize(("before", "after"), [("ok", "fails: error"), ("fails: error", "WRONG: differs by 1")])
-def test_a_regression_or_other_numbers_fail_the_check(before, after):
-    from rewriter.delivery.patch.verification import Results
-
-    assert not Results("Model", {"export": before}, {"export": after}).ok
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        ("ok", "fails: error", "do not submit"),
+        ("fails: error", "WRONG: differs by 1", "do not submit"),
+        ("fails: error", "fails: error", "still fails under export"),
+    ],
+)
+def test_the_check_fails_unless_the_patched_model_passes(before, after, said):
+    results = Results("Model", {"export": before}, {"export": after})
+    assert not results.ok and said in str(results)
     assert Results("Model", {"export": "fails: error"}, {"export": "ok"}).ok
+
+
+def test_the_check_finds_a_blocker_that_the_text_does_not_show(patched):
+    source = model("return eval('x + 1 if x.sum() > 0 else x')") + "\n\ndef calls():\n    return [(torch.ones(2),)]\n"
+    assert patched({"m.py": source}, "m.py", "--target", "export")[:2] == (0, "")
+    result = patched({}, "m.py", "--target", "export", "--check")
+    assert result[:2] == (1, "") and "still fails under export" in result.err
+
+
+def test_the_check_runs_onnx_and_fx(tmp_path):
+    calls = "lambda: [((torch.ones(2) * n,), {'scale': 3}) for n in (1, -2)]"
+    code = model("return {'y': x.relu() * scale}", signature="x, scale") + f"build, calls = Model, {calls}"
+    verdicts = probe({"code": code, "expected": tmp_path / "expected.pt", "tracers": ["onnx", "fx"]})
+    assert verdicts == {"onnx": "ok: differs by 0", "fx": "ok: differs by 0"}
+
+
+def test_the_size_of_the_helpers_is_told_and_plain_needs_none(tmp_path, patched):
+    files = {"lib/__init__.py": "", "lib/m.py": PROGRAMS["ragged"]}
+    plain = patched(files, "lib", "--plain")
+    assert plain.status == 0 and "helpers" not in plain.out + plain.err
+    result = patched(files, "lib")
+    lines = len((tmp_path / "lib/trace_helpers.py").read_text().splitlines())
+    assert result.status == 0 and f"lib/trace_helpers.py has {lines:,} lines" in result.err and "--plain" in result.err
+
+
+def test_a_patch_of_a_file_that_an_earlier_release_patched_adds_only_what_is_new(tmp_path, patched):
+    earlier = {f"patched/{file.name}": file.read_text() for file in (RELEASED / "patched").glob("*.py")}
+    added = model("assert x.sum() > 0\nreturn x", "Checked", header="")
+    result = patched(earlier | {"patched/gate.py": earlier["patched/gate.py"] + added}, "patched")
+    before, after = (
+        SourceModule(text, "trace_helpers.py")
+        for text in (earlier["patched/trace_helpers.py"], (tmp_path / "patched/trace_helpers.py").read_text())
+    )
+    assert result.status == 0 and set(after.definitions) > set(before.definitions)
+    assert len(after.lines) < len(before.lines) + 60
 
 
 def test_code_that_torchscript_compiles_is_refused(patched):

@@ -78,15 +78,34 @@ def test_the_checkouts_own_helpers_are_used_where_they_serve_the_target(tmp_path
     body = (
         'if x.sum() != 1:\n    raise TypeError(f"{x.sum()} is not 1")\nif x.max() > 9:\n    print("large")\nreturn x'
     )
-    helpers = "def is_tracing(tensor=None): ...\ndef torch_compilable_check(cond, msg, error_type=ValueError): ...\n"
+    helpers = "import torch\ndef is_torchdynamo_compiling():\n    return torch.compiler.is_compiling()\n"
+    helpers += "def torch_compilable_check(cond, msg, error_type=ValueError): ...\n"
     source = model(body, header=f"{HEADER}\nfrom .utils import logging\n")
     files = {"transformers/__init__.py": "", "transformers/utils.py": helpers, "transformers/m.py": source}
     assert edited(patched(files, "transformers/m.py", "--target", "export")) == ["m.py"]
     text = (tmp_path / "transformers/m.py").read_text()
-    assert "from .utils import is_tracing, logging, torch_compilable_check\n" in text and "def holds" not in text
+    assert "from .utils import is_torchdynamo_compiling, logging, torch_compilable_check\n" in text
+    assert "if not is_torchdynamo_compiling() and x.max() > 9:" in text and text.count("def ") == 1
+    assert patched({}, "transformers/m.py", "--target", "export")[:2] == (0, "")
     assert 'torch_compilable_check(x.sum() == 1, lambda: f"{x.sum()} is not 1", error_type=TypeError)' in text
     for_jax = patched(files, "transformers/m.py").out
-    assert "torch_compilable_check" not in for_jax and "if not is_tracing(x) and x.max() > 9:" in for_jax
+    assert "torch_compilable_check" not in for_jax and "if not is_tracing() and x.max() > 9:" in for_jax
+
+
+def test_a_full_import_is_not_spread_over_many_lines(patched):
+    names = ", ".join(f"helper_{number}" for number in range(9))
+    source = model("print('here')\nreturn x", header=f"{HEADER}\nfrom .utils import {names}\n")
+    files = {
+        "transformers/__init__.py": "",
+        "transformers/utils/__init__.py": "from .import_utils import is_torchdynamo_compiling\n",
+        "transformers/utils/import_utils.py": "def is_torchdynamo_compiling(): ...\n",
+        "transformers/m.py": source,
+    }
+    added = [line for line in patched(files, "transformers/m.py").out.splitlines()[3:] if line.startswith("+")]
+    assert added[:2] == [
+        "+from .utils.import_utils import is_torchdynamo_compiling",
+        "+        if not is_torchdynamo_compiling():",
+    ]
 
 
 ROPE = """
