@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rewriter.runtime.core.branches import private_copy
+from rewriter.runtime.core.selection import choose_tensor, where_of_any_dtype
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
-from rewriter.runtime.emulation.control import run_either, run_if
+from rewriter.runtime.emulation.control import run_if
 from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operand, require
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded
@@ -19,7 +19,6 @@ from rewriter.runtime.emulation.structure import Flagged, StandIn
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_pick
 
 _NUMBERS = (bool, int, float, torch.SymInt, Number)
-_NARROWED_BY_JAX = {torch.int64: torch.int32, torch.float64: torch.float32}
 
 
 class Maybe(Flagged):
@@ -72,7 +71,9 @@ def attention_mask(mask: Any, *, causal: Any = False, query: Any = None, key: An
     Where tensor values decide `causal`, which the operation takes only as a bool, the mask does that work too.
     """
     if isinstance(mask, Maybe):
-        mask = _picked(mask.present, mask.value, torch.full_like(mask.value, mask.value.dtype == torch.bool))
+        mask = where_of_any_dtype(
+            mask.present, mask.value, torch.full_like(mask.value, mask.value.dtype == torch.bool)
+        )
     causal = truth(causal)
     if isinstance(causal, bool):
         return mask
@@ -90,7 +91,7 @@ def gated(taken: Any, value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)([gated(taken, item) for item in value])
     if isinstance(value, torch.Tensor) and value.is_floating_point() and (value.requires_grad or under_jax()):
-        return _merge_tensors(taken, value, torch.ones_like(value))
+        return choose_tensor(taken, value, torch.ones_like(value))
     # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.
     return value.view_as(value) if isinstance(value, torch.nn.Buffer) else value
 
@@ -109,7 +110,7 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
             return a
         a, b = scalar_tensor(a, taken.device), scalar_tensor(b, taken.device)
         dtype = a.dtype if a.is_floating_point() or b.dtype == torch.bool else b.dtype
-        return Number(_picked(taken, a.to(dtype), b.to(dtype)))
+        return Number(where_of_any_dtype(taken, a.to(dtype), b.to(dtype)))
     if _is_blank_for(b, a) or _is_blank_for(a, b):
         require(taken if _is_blank_for(b, a) else opposite(taken), "an empty tensor has another rank than usual")
         return a if _is_blank_for(b, a) else b
@@ -118,7 +119,7 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
     elif isinstance(a, _NUMBERS) and isinstance(b, torch.Tensor):
         b, a = _as_tensors(b, a)
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return _merge_tensors(taken, a, b)
+        return choose_tensor(taken, a, b)
     for side in (a, b):
         if isinstance(side, Deferred) and (merged := side.chosen(taken, a, b)) is not DECLINED:
             return merged
@@ -159,7 +160,7 @@ def _merge_optional(taken: Any, a: Any, b: Any) -> Maybe:
         side.present if isinstance(side, Maybe) else scalar_tensor(side is not None, taken.device) for side in (a, b)
     ]
     values = [UNBOUND if side is None else unwrapped(side) for side in (a, b)]
-    return Maybe(_picked(taken, present[0], present[1]), _merge(taken, values[0], values[1]))
+    return Maybe(where_of_any_dtype(taken, present[0], present[1]), _merge(taken, values[0], values[1]))
 
 
 def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -169,29 +170,3 @@ def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.
     elif tensor.dtype == torch.bool:
         tensor = tensor.to(number.dtype)
     return tensor, number.to(tensor.dtype).expand(tensor.shape)
-
-
-def _merge_tensors(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if a is b:
-        return a
-    if a.dtype != b.dtype and under_jax():  # What has been through a jax branch is narrowed to 32 bits.
-        a, b = a.to(_NARROWED_BY_JAX.get(a.dtype, a.dtype)), b.to(_NARROWED_BY_JAX.get(b.dtype, b.dtype))
-    # torch.where would promote and broadcast, and so hand one side a tensor that it never had.
-    if a.dtype != b.dtype or a.dim() != b.dim():
-        raise Untraceable(f"tensor values choose between {a.dim()}-d {a.dtype} and {b.dim()}-d {b.dtype}")
-    if torch.compiler.is_compiling():
-        differing = [axis for axis in range(a.dim()) if not statically_known_true(a.shape[axis] == b.shape[axis])]
-        if differing:  # That axis goes first, where no stride holds its size.
-            sides = (a.movedim(differing[0], 0), b.movedim(differing[0], 0))
-            return private_copy(run_either(taken, lambda a, b: a, lambda a, b: b, sides).movedim(0, differing[0]))
-    elif a.shape != b.shape:
-        raise Untraceable(f"tensor values choose between the shapes {tuple(a.shape)} and {tuple(b.shape)}")
-    elif under_jax():
-        a, b = a.to(taken.device), b.to(taken.device)
-    return _picked(taken, a, b)
-
-
-def _picked(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if a.dtype == torch.bool:  # onnxruntime has no Where for bools.
-        return (taken & a) | (torch.logical_not(taken) & b)
-    return torch.where(taken, a, b)
