@@ -73,7 +73,7 @@ class Traits:
             case ast.Constant(value=float()) | ast.BinOp(op=ast.Div()):
                 return "float"
             case ast.Name():
-                return self._agreed(node, self.category) or self._declared(node)
+                return self._agreed(node, self.category) or self._declared(node) or self._tested(node)
             case ast.UnaryOp(operand=operand):
                 return self.category(operand)
             case ast.BinOp(left=left, op=op, right=right):
@@ -111,8 +111,27 @@ class Traits:
         )
         return "float" if "FloatTensor" in text and not is_rebound else None
 
+    def _tested(self, name: ast.Name) -> Category | None:
+        """Return what a test such as `x.dtype == torch.float16` around the variable says."""
+        inner: ast.AST = name
+        while (outer := self.parents.get(inner)) is not None:
+            if isinstance(outer, ast.If) and inner in outer.body:
+                is_and = isinstance(outer.test, ast.BoolOp) and isinstance(outer.test.op, ast.And)
+                for part in outer.test.values if is_and else [outer.test]:  # type: ignore[attr-defined]
+                    match part:
+                        case ast.Compare(ast.Attribute(ast.Name() as tested, "dtype"), [ast.Eq()], [dtype]):
+                            if tested.id == name.id and self.definitions(tested) == self.definitions(name):
+                                return self._of_dtype(dtype)
+            inner = outer
+        return None
+
+    def _of_dtype(self, node: ast.expr) -> Category | None:
+        return _DTYPES.get(self.facts.external(node).removeprefix("torch.").rstrip("0123456789"))
+
     def _of_call(self, node: ast.Call) -> Category | None:
         name = self.facts.external(node.func)
+        if name == "torch.sym_not":
+            return "bool"
         if name in _CONVERSIONS or name == "builtins.len":
             return _CONVERSIONS.get(name, "int")
         if name.startswith("math."):
@@ -123,7 +142,9 @@ class Traits:
             return "float"
         operation, arguments = self.operation(node)
         if dtypes := [keyword.value for keyword in node.keywords if keyword.arg == "dtype"]:
-            return _DTYPES.get(self.facts.external(dtypes[0]).removeprefix("torch.").rstrip("0123456789"))
+            return self._of_dtype(dtypes[0])
+        if (name, len(arguments)) in (("torch.full", 2), ("torch.as_tensor", 1)):
+            return self.category(arguments[-1])
         if operation in contracts.MASK_MAKERS | contracts.TENSOR_PREDICATES:
             return "bool"
         if operation in contracts.INTEGER_RESULTS or operation in contracts.FLOATING_RESULTS:

@@ -37,6 +37,8 @@ def needs_parentheses(parent: ast.AST, slot: ast.AST | None, child: ast.expr) ->
     if isinstance(parent, (ast.BoolOp, ast.UnaryOp)):
         return level < _level(parent)
     if isinstance(parent, ast.BinOp):
+        if isinstance(parent.op, ast.BitOr) and level == _LEVELS[ast.BitAnd]:
+            return True  # For the reader.
         groups_freely = slot is (parent.right if isinstance(parent.op, ast.Pow) else parent.left)
         return level < _level(parent) or (level == _level(parent) and not groups_freely)
     if isinstance(parent, (ast.Compare, ast.IfExp)):

@@ -45,6 +45,8 @@ class Renderer:
             )
             if not enclosed and needs_parentheses(draft.parents[change.target], change.target, _parsed(text)):
                 text = f"({text})"
+            if enclosed and _is_needless_pair(draft, change.target, text):
+                start, end = (start[0], start[1] - 1), (end[0], end[1] + 1)
             return Splice(start, end, text)
         block: Sequence[Any] = [change.target] if isinstance(change.target, ast.AST) else change.target
         start, end = self._whole_lines(block)
@@ -204,6 +206,12 @@ def _parse_template(text: str, is_expression: bool) -> tuple[Any, dict[str, tupl
     pairs = [(parent, child) for parent in ast.walk(ast.parse(source)) for child in ast.iter_child_nodes(parent)]
     places = {child.id: (parent, child) for parent, child in pairs if isinstance(child, ast.Name)}
     return (cst.parse_expression(source) if is_expression else cst.parse_module(source + "\n")), dict(places)
+
+
+def _is_needless_pair(draft: Draft, target: ast.expr, text: str) -> bool:
+    """Return whether the parentheses around an operand serve no purpose once a call takes its place."""
+    parent = draft.parents[target]
+    return isinstance(parent, ast.BinOp) and isinstance(target, ast.IfExp) and isinstance(_parsed(text), ast.Call)
 
 
 def _nodes_and_changes(part: Any) -> tuple[Any, Any]:

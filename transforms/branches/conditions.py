@@ -33,9 +33,9 @@ class Condition:
     """Whether it is a Python bool for some settings or arguments."""
 
     def as_tensor(self) -> Any:
-        if self.is_tensor and not self.may_be_python:
-            return self.code
-        return expression("torch.as_tensor({code})", code=self.code)
+        if not self.is_tensor:
+            return expression("torch.full((), {code})", code=self.code)
+        return expression("torch.as_tensor({code})", code=self.code) if self.may_be_python else self.code
 
     def as_scalar(self) -> Any:
         """A 0-d tensor, which `torch.where` cannot broadcast into its result."""
@@ -109,7 +109,7 @@ def _joined(subject: Subject, parts: list[ast.expr], is_and: bool, holds: bool) 
     settings = [part for part in parts if not reads_values(subject, part)]
     tested = [part for part in parts if part not in settings]
     later = parts[parts.index(tested[0]) + 1 :]
-    if not all(_may_always_run(subject, part) for part in later):
+    if not all(may_always_run(subject, part) for part in later):
         raise NoPlainForm
     needs_all = is_and == holds
     found = _combined([_condition(subject, part, holds) for part in tested], needs_all)
@@ -119,13 +119,13 @@ def _joined(subject: Subject, parts: list[ast.expr], is_and: bool, holds: bool) 
     return dataclasses.replace(found, code=code, may_be_python=True)
 
 
-def _may_always_run(subject: Subject, node: ast.expr) -> bool:
+def may_always_run(subject: Subject, node: ast.expr) -> bool:
     """Whether an operand cannot fail where the short circuit would have skipped it."""
     if isinstance(node, ast.Compare) and all(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops):
         return True
     operation, arguments = subject.traits.operation(node)
     if operation in ("item", "allclose"):
-        return all(_may_always_run(subject, argument) for argument in arguments)
+        return all(may_always_run(subject, argument) for argument in arguments)
     effects = subject.effects([node])
     has_unbacked_size = any(subject.value(inner).may_be(Kind.RAGGED) for inner in ast.walk(node))
     return not (effects.risky or effects.draws or has_unbacked_size)
@@ -170,7 +170,7 @@ def _comparison(subject: Subject, node: ast.Compare, holds: bool) -> Condition:
         return _membership(subject, node.left, node.comparators[0], holds == isinstance(node.ops[0], ast.In))
     if not all(type(op) in SYMBOLS for op in node.ops) or subject.effects(operands[1:-1]).draws:
         raise NoPlainForm
-    if not all(_may_always_run(subject, operand) for operand in operands[2:]):
+    if not all(may_always_run(subject, operand) for operand in operands[2:]):
         raise NoPlainForm
     links = zip(operands, node.ops, operands[1:], strict=False)
     return _combined([_compared(subject, a, SYMBOLS[type(op)], b, holds) for a, op, b in links], holds)

@@ -10,11 +10,11 @@ from typing import Any
 
 from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.liveness import assigned_names
-from rewriter.analysis.values import DATA, UNSURE
+from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.code import Moved, expression
 from rewriter.engine.subject import Subject
 
-MAX_LENGTH = 100
+MAX_LENGTH = 130
 _SCOPES = (ast.Lambda, ast.comprehension, ast.NamedExpr)
 
 
@@ -96,7 +96,8 @@ class _Inliner:
 
     def _is_computed_once(self, value: ast.expr) -> bool:
         """What Python computes without tensors may be repeated."""
-        return self.uses[value] == 1 or (self.uses[value] > 1 and not self.subject.value(value).holds(DATA | UNSURE))
+        is_free = not self.subject.value(value).holds(DATA | Kind.INPUT) and not self.subject.effects([value]).risky
+        return self.uses[value] == 1 or (self.uses[value] > 1 and is_free)
 
 
 def _has_scopes(statements: Sequence[ast.stmt]) -> bool:

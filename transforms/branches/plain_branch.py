@@ -1,4 +1,4 @@
-"""Lowers a branch on tensor values to a literal `torch.where` or `torch.cond`, beside the `if` that eager mode keeps."""
+"""Lowers a branch on tensor values to `torch.where` or `torch.cond`, beside the `if` that eager mode keeps."""
 
 from __future__ import annotations
 
@@ -8,21 +8,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from rewriter.analysis.aliases import Aliased, mutated_holders
-from rewriter.analysis.definitions import Definitions, definitions_after, definitions_of
+from rewriter.analysis.definitions import definitions_after, definitions_of
 from rewriter.analysis.effects import Effects
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope
-from rewriter.analysis.values import Kind, Value
+from rewriter.analysis.values import NOTHING, Kind, Value
 from rewriter.engine.code import Change, Moved, Replace, call, expression, statements, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import assignment, variables_at
 from rewriter.transforms.branches.conditions import Condition, NoPlainForm, condition_of, split_settings
 from rewriter.transforms.branches.inlining import Inlined, inlined, only_logs_eagerly
-from rewriter.transforms.branches.plain_operators import CondOperands, cond_guard, where_call
-from rewriter.transforms.branches.plain_results import COPY, Result, result_for
+from rewriter.transforms.branches.plain_numbers import Numbers
+from rewriter.transforms.branches.plain_operators import CondOperands, cond_guard, function, read_by, where_call
+from rewriter.transforms.branches.plain_results import COPY, Result, only_source, result_for
 from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.guards.traced import beside, if_chain, in_place_of, is_traced_only
 
-MAX_REPEATED_LINES = 8
+MAX_REPEATED_LINES = 12
 _FUNCTION_NAMES = ("true_fn", "false_fn")
 
 
@@ -43,8 +44,10 @@ def plain_ternary(subject: Subject, node: ast.IfExp, effects: Effects) -> Change
 
 
 def plain_if(subject: Subject, node: ast.If, effects: Effects, pairs: Sequence, names: list[str]) -> list[Change]:
-    """`names` are the variables that the branch hands on. It returns from the function if there are none but `pairs`."""
-    return [Replace(node, _Branch(subject, node, effects, pairs, names).lowered())]
+    """Lower a branch that assigns the variables `names`, or else returns. `pairs` are their values on each side."""
+    branch = _Branch(subject, node, effects, pairs, names)
+    code = branch.lowered()
+    return [*branch.numbers.preamble, Replace(node, code)]
 
 
 @dataclasses.dataclass
@@ -74,6 +77,7 @@ class _Branch:
             self.is_tuple = len(self.results) + len(self.changes) > 1
         if not self.results and not self.changes:
             raise NoPlainForm
+        self.numbers = Numbers()
 
     def lowered(self) -> Any:
         subject = self.subject
@@ -85,7 +89,11 @@ class _Branch:
             if picked is not None:
                 return beside(subject, self.node, self._under_settings([self._finish(picked)]), subject.tracing)
         guard = cond_guard(subject, self.node, self.effects)
-        is_repeated = bool(self.changes) or not all(result.is_tensor for result in self.results)
+        body = [*self.node.body, *self.node.orelse]
+        self.numbers = Numbers.of(subject, self.node, body, read_by(self.node, self.names))
+        if self.numbers.arguments:
+            return beside(subject, self.node, self._under_settings(self._repeated([None, None], guard)), guard)
+        is_repeated = bool(self.changes) or not self._all_tensors()
         if None in sides and (is_repeated or is_traced_only(subject, self.node, guard)):
             return beside(subject, self.node, self._under_settings(self._repeated(sides, guard)), guard)
         return self._shared(sides, guard)
@@ -97,7 +105,10 @@ class _Branch:
         for arm in self.arms:
             sources += definitions_after(name, arm, parents) if arm else definitions_of(name, self.node, parents)
         uses = [use for use in _later_uses(self.subject, self.node) if use.id == name]
-        return result_for(self.subject, pair, sources, uses)
+        is_carried = any(name in Liveness(arm).at_start for arm in self.arms) or not self.node.orelse
+        is_unbacked = variables_at(self.subject, self.node).get(name, NOTHING).may_be(Kind.HOST)
+        # A number that goes in as a tensor has to come out with the same dtype, whatever it is used for.
+        return result_for(self.subject, pair, sources, [] if is_carried and is_unbacked else uses)
 
     def _returned(self, pair: tuple[Value, Value]) -> tuple[list[Result], bool]:
         first, second = pair
@@ -150,8 +161,7 @@ class _Branch:
                 continue
             name = subject.fresh(name)
             parameters = list(dict.fromkeys([*self._parameters([arm]), *operands.read_in(arm)]))
-            ending = [] if self.returns else [statements("return {names}", names=self.names)]
-            definitions.append(_function(name, parameters, [self._without_logs(arm), *ending]))
+            definitions.append(function(name, parameters, self._shared_body(arm)))
             run = call(name, *parameters)
             copy = expression(COPY, tensor="t" if self.is_tuple else run)
             copies = expression("tuple({copy} for t in {run})", copy=copy, run=run) if self.is_tuple else copy
@@ -162,6 +172,13 @@ class _Branch:
             return beside(subject, self.node, traced, guard)
         chain = [(guard, traced), (self.node.test, eager[0]), *([(None, eager[1])] if self.node.orelse else [])]
         return [*definitions, if_chain(chain)]
+
+    def _shared_body(self, arm: list[ast.stmt]) -> list[Any]:
+        match arm:
+            case [*_, ast.Assign(targets=[ast.Name(id=name)], value=value)] if self.names == [name]:
+                return [self._without_logs(arm, {arm[-1]: statements("return {value}", value=value)})]
+        ending = [] if self.returns else [statements("return {names}", names=self.names)]
+        return [self._without_logs(arm), *ending]
 
     def _parameters(self, arms: Sequence[list[ast.stmt]]) -> list[str]:
         """The variables that an arm assigns, and whose earlier value it may need."""
@@ -192,19 +209,28 @@ class _Branch:
         if (is_long and not is_traced_only(subject, node, guard)) or (self.returns and not self._all_tensors()):
             raise NoPlainForm
         assigned = self._parameters([arm for arm, side in zip(self.arms, sides, strict=True) if side is None])
-        passed = {name: name for name in assigned} | {change.parameter: change.holder for change in self.changes}
-        operands = CondOperands.of(subject, node, [*node.body, *node.orelse], self.names, passed)
+        passed = {name: name for name in assigned if name not in self.numbers.arguments}
+        passed |= {change.parameter: change.holder for change in self.changes}
+        operands = CondOperands.of(
+            subject, node, [*node.body, *node.orelse], self.names, passed, self.numbers.arguments
+        )
         code, functions = [], []
         for arm, side, name in zip(self.arms, sides, _FUNCTION_NAMES, strict=True):
             if side is not None:
                 functions.append(operands.lambda_of(_leaving(subject, self.results, side, self.is_tuple)))
             elif not arm:
-                values = [r.leaving(subject, n, None) for r, n in zip(self.results, self.names, strict=True)]
+                values = [
+                    expression("{name}.clone()", name=n)
+                    if n in self.numbers.arguments
+                    else r.leaving(subject, n, None)
+                    for r, n in zip(self.results, self.names, strict=True)
+                ]
                 values += [expression(COPY, tensor=change.parameter) for change in self.changes]
                 functions.append(operands.lambda_of(tuple_of(values) if self.is_tuple else values[0]))
             else:
                 functions.append(subject.fresh(name))
-                code.append(_function(functions[-1], operands.parameters, self._traced_body(arm)))
+                reading = self.numbers.reading(Liveness(arm, self.names).at_start)
+                code.append(function(functions[-1], operands.parameters, [*reading, *self._traced_body(arm)]))
         return [*code, *self._arrived(operands.call(self.condition, functions))]
 
     def _all_tensors(self) -> bool:
@@ -216,7 +242,7 @@ class _Branch:
             jumps = [jump.value for jump in in_scope(arm) if isinstance(jump, ast.Return) and jump.value]
             copy = "tuple(" + COPY.format(tensor="t") + " for t in {tensor})" if self.is_tuple else COPY
             return [self._without_logs(arm, {value: expression(copy, tensor=value) for value in jumps})]
-        copies, updated, renamed = [], [], {}
+        copies, updated, renamed = [], [], self.numbers.counting(subject, arm)
         for change in self.changes:
             is_rebound = change.parameter in _rebound(arm)
             targets = f"{change.updated} = {change.parameter}" if is_rebound else change.parameter
@@ -225,12 +251,13 @@ class _Branch:
             paths = [n for n in in_scope(arm) if isinstance(n, ast.Attribute) and ast.unparse(n) == change.holder]
             renamed |= dict.fromkeys(paths, change.parameter)
         pairs = zip(self.results, self.names, strict=True)
-        values = [result.leaving(subject, name, self._only_source(name, arm)) for result, name in pairs]
+        values = [self._leaving(result, name, arm) for result, name in pairs]
         return [*copies, self._without_logs(arm, renamed), statements("return {values}", values=[*values, *updated])]
 
-    def _only_source(self, name: str, arm: list[ast.stmt]) -> ast.expr | None:
-        sources: Definitions = definitions_after(name, arm, self.subject.draft.parents)
-        return sources[0] if len(sources) == 1 and sources[0] in set(in_scope(arm)) else None
+    def _leaving(self, result: Result, name: str, arm: list[ast.stmt]) -> Any:
+        if name in self.numbers.counters:
+            return expression("{name}.clone()", name=name)
+        return result.leaving(self.subject, name, only_source(self.subject, name, arm))
 
     def _arrived(self, run: Any) -> list[Any]:
         if not self.changes and len(self.results) == 1 or self.returns:
@@ -243,10 +270,6 @@ class _Branch:
             if target != name or result.needs_item:
                 code.append(assignment([name], result.arriving(target)))
         return code
-
-
-def _function(name: str, parameters: list[str], body: list[Any]) -> Any:
-    return statements("def {name}({parameters}):\n    {body}", name=name, parameters=parameters, body=body)
 
 
 def _leaving(subject: Subject, results: list[Result], values: list[Inlined], is_tuple: bool = False) -> Any:

@@ -9,16 +9,16 @@ from typing import Any
 
 from rewriter.analysis.aliases import storage_of
 from rewriter.analysis.contracts import STEEP
-from rewriter.analysis.definitions import definitions_of
 from rewriter.analysis.effects import Effects, is_log_call
 from rewriter.analysis.liveness import Liveness, read_names
 from rewriter.analysis.program import Program
-from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind
-from rewriter.engine.code import call, expression, tuple_of
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
+from rewriter.engine.code import call, expression, statements, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import variables_at
 from rewriter.transforms.branches.conditions import Condition, NoPlainForm
 from rewriter.transforms.branches.inlining import Inlined
+from rewriter.transforms.branches.plain_numbers import indexes_unbacked_size
 from rewriter.transforms.branches.plain_results import Result
 
 
@@ -125,13 +125,17 @@ class CondOperands:
         nodes: Sequence[ast.AST],
         results: Sequence[str] = (),
         passed: Mapping[str, str] | None = None,
+        numbers: Mapping[str, Any] | None = None,
     ) -> CondOperands:
-        """`passed` are the variables and attributes that the functions assign to, by parameter."""
+        """`passed` are the tensors that the functions assign to, and `numbers` the 0-d tensors, by parameter."""
         variables, arguments = variables_at(subject, at), dict(passed or {})
-        for name in (name for name in arguments.values() if name in variables):
-            if not variables[name].only(ARRAYS | Kind.INPUT) and not _is_integer(subject, name, at):
-                raise NoPlainForm
-        read = [name for name in _read_by(at, results) if name in variables]
+        if not all(variables[name].only(ARRAYS | Kind.INPUT) for name in arguments.values() if name in variables):
+            raise NoPlainForm
+        read = [name for name in read_by(at, results) if name in variables]
+        if indexes_unbacked_size(subject, at, nodes):
+            raise NoPlainForm
+        if any(variables[name].holds(Kind.HOST) and name not in (numbers or {}) for name in read):
+            raise NoPlainForm
         # torch.cond rejects two tensors that share memory. What a caller passes may.
         seen = {token for node in nodes for token in _attribute_storage(subject, node)}
         has_argument = False
@@ -143,7 +147,7 @@ class CondOperands:
                 continue
             seen |= storage
             has_argument |= is_argument
-        return cls(arguments)
+        return cls({**arguments, **(numbers or {})})
 
     @property
     def parameters(self) -> list[str]:
@@ -160,8 +164,11 @@ class CondOperands:
         return call("torch.cond", condition.code, *functions, *operands)
 
 
-def _read_by(node: ast.AST, results: Sequence[str]) -> list[str]:
-    """The variables whose values from before the branch its arms use."""
+def read_by(node: ast.AST, results: Sequence[str]) -> list[str]:
+    """Return the variables whose values from before a branch or a loop its functions use."""
+    if isinstance(node, ast.While):
+        live = Liveness(node.body, results).at_start | {*read_names([node.test]), *results}
+        return [name for name in dict.fromkeys([*read_names([node.test, *node.body]), *results]) if name in live]
     if isinstance(node, ast.IfExp):
         return read_names([node.body, node.orelse])
     assert isinstance(node, ast.If)
@@ -175,7 +182,6 @@ def _attribute_storage(subject: Subject, node: ast.AST) -> set[Any]:
     return {token for value in held if value.may_be(ARRAYS) for token in value.storage}
 
 
-def _is_integer(subject: Subject, name: str, at: ast.AST) -> bool:
-    definitions = definitions_of(name, at, subject.draft.parents)
-    is_number = variables_at(subject, at)[name].only(NUMBERS | Kind.HOST)
-    return is_number and all(d is not None and subject.traits.category(d) in ("int", "bool") for d in definitions)
+def function(name: str, parameters: list[str], body: list[Any]) -> Any:
+    """Return the definition of a function for `torch.cond` or `torch.while_loop`."""
+    return statements("def {name}({parameters}):\n    {body}", name=name, parameters=parameters, body=body)

@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from rewriter.analysis.definitions import Definitions
+from rewriter.analysis.definitions import Definitions, definitions_after
+from rewriter.analysis.liveness import in_scope
 from rewriter.analysis.references import Config
 from rewriter.analysis.traits import Category
 from rewriter.analysis.values import ARRAYS, NUMBERS, Kind, Mark, Value
@@ -29,10 +30,7 @@ class Result:
     def leaving(self, subject: Subject, code: Any, source: ast.expr | None) -> Any:
         """What an arm returns. `source` is the expression that made the value, if nothing else holds that."""
         if not self.is_tensor:
-            is_double = self.needs_item and self.category == "float"
-            return expression(
-                "torch.full((), {n}, dtype=torch.float64)" if is_double else "torch.full((), {n})", n=code
-            )
+            return as_scalar_tensor(code, is_float=self.needs_item and self.category == "float")
         if source is not None and subject.traits.is_contiguous(source):
             return code
         is_new = source is not None and subject.traits.is_new(source)
@@ -42,11 +40,16 @@ class Result:
         return expression("{tensor}.item()", tensor=code) if self.needs_item else code
 
 
+def as_scalar_tensor(number: Any, is_float: bool) -> Any:
+    """Return the code for a 0-d tensor that holds a Python number exactly."""
+    return expression("torch.full((), {n}, dtype=torch.float64)" if is_float else "torch.full((), {n})", n=number)
+
+
 def result_for(subject: Subject, pair: tuple[Value, Value], sources: Definitions, uses: Sequence[ast.expr]) -> Result:
     """`sources` are the expressions that give the value on either side, and `uses` the places that read it."""
     if is_tensor_pair(pair):
         return Result(is_tensor=True)
-    if not all(map(_is_number, pair)):
+    if not all(map(is_number, pair)):
         raise NoPlainForm
     categories = {None if source is None else subject.traits.category(source) for source in sources}
     known = categories - {None}
@@ -57,13 +60,20 @@ def result_for(subject: Subject, pair: tuple[Value, Value], sources: Definitions
     return Result(is_tensor=False, category=known.pop(), needs_item=True)
 
 
+def only_source(subject: Subject, name: str, body: Sequence[ast.stmt]) -> ast.expr | None:
+    """Return the one expression in `body` whose value `name` holds at its end, if there is just one."""
+    sources = definitions_after(name, body, subject.draft.parents)
+    return sources[0] if len(sources) == 1 and sources[0] in set(in_scope(body)) else None
+
+
 def is_tensor_pair(pair: tuple[Value, Value]) -> bool:
     """What an unknown layer returns is taken for a tensor if the other side gives one. `torch.cond` checks that."""
     is_sure = any(value.only(ARRAYS | Kind.INPUT) for value in pair)
     return is_sure and all(value.only(ARRAYS | Kind.INPUT | Kind.UNKNOWN) for value in pair)
 
 
-def _is_number(value: Value) -> bool:
+def is_number(value: Value) -> bool:
+    """Return whether it is one Python number or bool."""
     is_many = value.marks & (Mark.NUMPY | Mark.LIST | Mark.UNEVEN | Mark.TEXT)
     is_object = any(not isinstance(target, Config) for target in value.references)
     return value.only(NUMBERS | Kind.HOST) and not (is_many or is_object or value.names())

@@ -7,9 +7,9 @@ from typing import Any
 
 from rewriter.analysis.aliases import Aliased, check_results_may_be_copies
 from rewriter.analysis.effects import Effects
-from rewriter.analysis.liveness import assigned_names, in_scope
+from rewriter.analysis.liveness import assigned_names, in_scope, read_names
 from rewriter.analysis.values import NONE, UNBOUND, Kind, Value, join_all
-from rewriter.engine.code import Change, Replace, call, statements
+from rewriter.engine.code import Change, Moved, Replace, call, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import (
@@ -20,12 +20,15 @@ from rewriter.transforms.branches.arms import (
     require_traceable,
     variables_at,
 )
-from rewriter.transforms.branches.conditions import NoPlainForm, condition_of, is_layer_drop
+from rewriter.transforms.branches.conditions import NoPlainForm, condition_of, is_layer_drop, may_always_run
 from rewriter.transforms.branches.exits import ends_function, exits_in
 from rewriter.transforms.branches.one_sided import hoisted_definition
 from rewriter.transforms.branches.plain_branch import plain_if
+from rewriter.transforms.branches.plain_numbers import indexes_unbacked_size
 from rewriter.transforms.branches.predication import changes_shared_memory, needs_predication, predicated
 from rewriter.transforms.branches.results import are_plain_tensors, require_same_form
+from rewriter.transforms.branches.tensor_logic import chained
+from rewriter.transforms.guards.traced import if_chain
 
 REASON = "The branch depends on tensor values."
 LINEAR = "self.dense = nn.Linear(4, 4)"
@@ -36,6 +39,8 @@ LINEAR = "self.dense = nn.Linear(4, 4)"
     fixes=[
         Example("if x.sum() > 0:\n    x = self.dense(x)\nelse:\n    x = x.tanh()\nreturn x", LINEAR),
         Example("if x.abs().max() > 2:\n    x = x.clamp(-2, 2)\nreturn x"),
+        Example("if x.sum() > 0:\n    x = self.dense(x)\nelse:\n    x = x.tanh()\nreturn x", LINEAR, target="export"),
+        Example("if x.abs().max() > 2:\n    x = x.clamp(-2, 2)\nreturn x", target="compile"),
         Example(
             "if x.max() > self.peak:\n    self.peak = x.max().detach()\nreturn x / self.peak",
             "self.peak = torch.ones(())",
@@ -57,10 +62,10 @@ LINEAR = "self.dense = nn.Linear(4, 4)"
 def tensor_branch(subject: Subject) -> Outcomes:
     """An `if` on tensor values becomes `torch.where` or `torch.cond`, and stays a Python `if` in eager mode.
 
-    Arms that are cheap and cannot fail go through `rt.where`: both run, and `torch.where` picks. All others go through
-    `rt.cond`, which is `torch.cond` when compiling and `jax.lax.cond` under torchax, so the arm that is not taken
-    never runs. Arms that write attributes or draw random numbers stay in place, and their writes are undone where
-    they were not taken.
+    Arms that are cheap, cannot fail, and give the same shape and dtype both run, and `torch.where` picks. All others
+    go through `torch.cond`, so the arm that is not taken never runs. Where jax or torch.compile is served, a helper
+    stands for `torch.cond`. Arms that write attributes or draw random numbers need the emulator: they stay in place,
+    and their writes are undone where they were not taken.
     """
     for node in subject.find(ast.If):
         if subject.decides(node.test):
@@ -81,8 +86,19 @@ def _plain(subject: Subject, node: ast.If) -> Edit | None:
     try:
         changes = hoisted_definition(subject, node, results, pairs) or plain_if(subject, node, effects, pairs, results)
     except NoPlainForm:
-        return None
-    return Edit(node, REASON, changes, prepares=[node])
+        changes = _nested(subject, node)
+    return Edit(node, REASON, changes, prepares=[node]) if changes else None
+
+
+def _nested(subject: Subject, node: ast.If) -> list[Change]:
+    """Split `if a and b` into two statements where `b` may fail unless `a` holds."""
+    match node:
+        case ast.If(test=ast.BoolOp(op=ast.And(), values=parts), orelse=[]) if subject.is_torch_only:
+            cut = next((index + 1 for index, part in enumerate(parts[:-1]) if subject.decides(part)), 0)
+            if cut and not all(may_always_run(subject, part) for part in parts[cut:]):
+                inner = if_chain([(chained(" and ", parts[cut:]), Moved(node.body, {}))])
+                return [Replace(node, if_chain([(chained(" and ", parts[:cut]), inner)]))]
+    return []
 
 
 def _checked_results(subject: Subject, node: ast.If, effects: Effects) -> tuple[list[str], list[tuple[Value, Value]]]:
@@ -161,6 +177,11 @@ def _tensor_test(subject: Subject, node: ast.If | ast.IfExp, effects: Effects, p
     if not values or not all(value.only(Kind.TENSOR | Kind.INPUT) for value in values) or not is_static:
         return None
     if effects.draws or effects.writes or is_layer_drop(node.test) or subject.options.target == "fx":
+        return None
+    arms = [*node.body, *node.orelse] if isinstance(node, ast.If) else [node.body, node.orelse]
+    variables = variables_at(subject, node)
+    has_number = any(variables[name].holds(Kind.HOST) for name in read_names(arms) if name in variables)
+    if has_number or indexes_unbacked_size(subject, node, arms):
         return None
     try:
         condition = condition_of(subject, [node.test])

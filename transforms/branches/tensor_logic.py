@@ -15,6 +15,7 @@ _SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "=="
 
 @rule(
     Stage.NORMALISE,
+    attempt="emulated",
     fixes=[
         Example("if (x[0, 0] > 0 and not x.isnan().any()) or x.min() > 0:\n    x = x + 1\nreturn x"),
         Example("if -1 < x.mean() < 1:\n    x = x * 2\nreturn x"),

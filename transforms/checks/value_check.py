@@ -20,6 +20,7 @@ NOTE = "Compiled and exported models reject the input with a RuntimeError. ONNX 
     Stage.GUARD,
     fixes=[
         Example('if x.max() > 100:\n    raise ValueError(f"{x.max()} is too large")\nreturn x + 1'),
+        Example('if x.max() > 100:\n    raise ValueError("too large")\nreturn x + 1', target="export"),
         Example('assert not x.isnan().any(), "the input holds NaN"\nreturn x + 1'),
         Example(
             'if x.max() > 100:\n    fail("too large")\nreturn x + 1',

@@ -49,8 +49,14 @@ def logging_call(subject: Subject) -> Outcomes:
                 yield Refusal(
                     node, "The message is computed with side effects.", "Compute it first, then log it.", blocks
                 )
-            elif blocks is None or "compile" in subject.options.tracers:
+            elif (blocks is None and not _awaits_lowering(subject, node)) or "compile" in subject.options.tracers:
                 yield Edit(node, "Logging breaks the graph.", [_guarded(subject, node)], NOTE, blocks=blocks)
+
+
+def _awaits_lowering(subject: Subject, node: ast.Expr) -> bool:
+    """Return whether it stands in a branch on tensor values, whose traced form leaves logging out."""
+    parent = subject.parent(node)
+    return subject.is_torch_only and isinstance(parent, ast.If) and subject.decides(parent.test)
 
 
 def _guarded(subject: Subject, node: ast.Expr) -> Replace:

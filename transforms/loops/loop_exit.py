@@ -7,7 +7,9 @@ from rewriter.analysis.liveness import assigned_names
 from rewriter.engine.code import Moved, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.conditions import NoPlainForm
 from rewriter.transforms.branches.exits import Flattening, deciding_branch, exits_in
+from rewriter.transforms.loops.plain_loops import flagged_loop
 
 LAYERS = "self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
 
@@ -20,6 +22,12 @@ LAYERS = "self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
         ),
         Example(
             "for layer in self.layers:\n    if x.sum() < 0:\n        continue\n    x = layer(x)\nreturn x", LAYERS
+        ),
+        Example(
+            "used = 0\nfor layer in self.layers:\n    if x.max() > 2:\n        break\n"
+            "    x = x + layer(x)\n    used += 1\nreturn x * used",
+            LAYERS,
+            target="export",
         ),
         Example("for row in x:\n    if row.sum() > 1:\n        break\nelse:\n    row = row * 0\nreturn row"),
     ],
@@ -50,7 +58,11 @@ def loop_exit(subject: Subject) -> Outcomes:
         elif exits_in(loop.body, ast.Continue):
             yield Edit(branches[0], reason, [Replace(loop.body, _without_continue(subject, loop))], prepares=[loop])
         else:
-            yield Edit(branches[0], reason, [Replace(loop, _without_break(subject, loop))], prepares=[loop])
+            try:
+                changes = flagged_loop(subject, loop)
+            except NoPlainForm:
+                changes = [Replace(loop, _without_break(subject, loop))]
+            yield Edit(branches[0], reason, changes, prepares=[loop])
 
 
 def _is_endless(subject: Subject, items: ast.expr) -> bool:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 
 from rewriter.analysis.liveness import Liveness, assigned_names, read_names
 from rewriter.engine.code import Change, Moved, Replace, call, tuple_of
@@ -14,13 +15,20 @@ from rewriter.transforms.branches.arms import (
     draws_keyword,
     require_traceable,
 )
+from rewriter.transforms.branches.conditions import NoPlainForm
 from rewriter.transforms.branches.exits import exits_in
+from rewriter.transforms.loops.plain_loops import plain_while
+
+JAX_NOTE = "jax cannot take reverse-mode gradients through the loop."
+EXPORT_NOTE = "In an exported program, `torch.while_loop` gives wrong gradients on a call where it takes no step."
 
 
 @rule(
     Stage.LOWER,
     fixes=[
         Example("while x.abs().max() > 1:\n    x = x / 2\nreturn x"),
+        Example("n = 0\nwhile n < 5 and x.abs().max() > 1:\n    x = x / 2\n    n += 1\nreturn x * n", target="export"),
+        Example("while True:\n    x = x * 0.5\n    if x.norm() < 1:\n        break\nreturn x", target="export"),
         Example("while True:\n    x = x * 0.5\n    if x.norm() < 1:\n        break\nreturn x"),
     ],
     leaves=[Example("while x.dim() < 4:\n    x = x[None]\nreturn x")],
@@ -34,8 +42,9 @@ def tensor_while(subject: Subject) -> Outcomes:
     for loop in subject.find(ast.While):
         if subject.decides(loop.test):
             try:
-                note = "jax cannot take reverse-mode gradients through the loop."
-                yield Edit(loop, "The loop depends on tensor values.", _lowered(subject, loop), note)
+                note = EXPORT_NOTE if subject.is_torch_only else JAX_NOTE
+                changes, prepares = _lowered(subject, loop), [loop] if subject.is_plain else []
+                yield Edit(loop, "The loop depends on tensor values.", changes, note, prepares=prepares)
             except Unlowerable as error:
                 yield error.refusal(loop, "loop")
 
@@ -43,6 +52,8 @@ def tensor_while(subject: Subject) -> Outcomes:
 def _lowered(subject: Subject, loop: ast.While) -> list[Change]:
     effects = subject.effects([*loop.body, loop.test])
     effects.blockers = [node for node in effects.blockers if node is not loop.test and not _passed_on(loop.test, node)]
+    if subject.is_torch_only:
+        effects.blockers = []  # They are lowered in later rounds, inside the loop's function.
     require_traceable(subject, loop, loop.body, effects)
     if exits_in(loop.body, ast.Return, ast.Break, ast.Continue) or assigned_names([loop.test]):
         raise Unlowerable("has an exit or an assignment that cannot be restructured")
@@ -57,6 +68,9 @@ def _lowered(subject: Subject, loop: ast.While) -> list[Change]:
     later = Liveness(loop.orelse, subject.live_after(loop)).at_start
     live = Liveness(loop.body).at_start | later | set(read_names([loop.test]))
     results = [name for name in assigned_names(loop.body) if name in live]
+    if subject.is_plain:
+        with contextlib.suppress(NoPlainForm):
+            return plain_while(subject, loop, effects, results)
     operands = Operands.of(subject, loop, [loop.body, [], [loop.test]], results, effects)
     step = subject.fresh("step")
     keywords = {"mutates": operands.mutates_keyword(), "draws": draws_keyword(subject, loop, effects)}

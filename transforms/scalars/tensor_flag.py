@@ -56,7 +56,8 @@ def _asks_python(subject: Subject, node: ast.expr) -> bool:
 def _is_only_tested(subject: Subject, name: str) -> bool:
     uses = [node for node in subject.draft.parents if isinstance(node, ast.Name) and node.id == name]
     reads = [use for use in uses if isinstance(use.ctx, ast.Load) or isinstance(subject.parent(use), ast.AugAssign)]
-    return bool(reads) and all(_is_test(subject, use) for use in reads)
+    is_assigned_once = len(uses) == len(reads) + 1
+    return bool(reads) and is_assigned_once and all(_is_test(subject, use) for use in reads)
 
 
 def _is_test(subject: Subject, node: ast.AST) -> bool:

@@ -123,6 +123,8 @@ def _asks_for_length(site: CallSite, operation: str) -> bool:
 def _python_function(subject: Subject, site: CallSite) -> Obstacle | None:
     node, (package, _, name) = site.node, site.name.rpartition(".")
     is_builtin = package == "builtins"
+    if site.name in ("math.ceil", "math.floor") and subject.traits.is_number(node.args[0]):
+        return None
     if is_builtin and name in contracts.SEQUENCE_BUILTINS and any(map(is_uneven, site.args)):
         advice = "Use `.shape[0]`." if name == "len" else _USE_MASK
         return Obstacle(node, f"`{name}` asks for a length that tensor values decide.", advice)

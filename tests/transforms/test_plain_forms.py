@@ -1,0 +1,92 @@
+"""Branches, checks, loops and scalars come out as plain PyTorch for export, with the original's numbers."""
+
+import pytest
+import torch
+from support.replay import assert_same, assert_same_gradients
+
+import rewriter
+from rewriter.engine.rule import Example
+
+LAYER = "self.dense = nn.Linear(4, 4)"
+X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
+CALLS = [(X,), (-X * 3,), (X.abs() * 0.1,), (X * 2 + 1,)]
+
+# The body of `forward`, and a piece of the text that it must become.
+FORMS = {
+    "cheap arms": ("if x.max() > 2:\n    x = -x\nreturn x", "torch.where(x.max() > 2, -x, x)"),
+    "dtype from the test": (
+        "if x.dtype == torch.float32 and x.max() > 2:\n    bound = 1.5\n    x = x.clamp(-bound, bound)\nreturn x",
+        "torch.where(x.max() > 2, x.clamp(-1.5, 1.5), x)",
+    ),
+    "arm with an undefined gradient": ("if x.min() > 0:\n    x = x.sqrt()\nreturn x", "torch.cond("),
+    "arm that would broadcast": ("y = x[:1]\nif x.min() > 0:\n    y = y + x[1:2]\nreturn y", "torch.cond("),
+    "elif": (
+        "if x.max() > 4:\n    x = self.dense(x)\nelif 0 < x.mean() < 0.5:\n    x = x.sin()\nreturn x",
+        "(0 < x.mean()) & (x.mean() < 0.5)",
+    ),
+    "operand that may fail": (
+        "i = (x * 2).long()[0]\nif i.abs().max() < 3 and x[i].sum() > 0:\n    x = self.dense(x)\nreturn x",
+        "torch.cond(",
+    ),
+    "tensor and number in one test": (
+        "n = (x > 0).sum().item()\nif n > 5 and x.max() > 1:\n    x = self.dense(x)\nreturn x",
+        "torch.full((), n > 5)",
+    ),
+    "unbacked number in an arm": (
+        "peak = x.max().item()\nif peak > 1:\n    x = self.dense(x) / peak\nreturn x",
+        "peak = peak.item()",
+    ),
+    "math in an arm": (
+        "n = (x > 0).sum().item()\nscale = 1.0\nif n > 6:\n    scale = 1.0 + math.ceil(math.log2(n))\nreturn x * scale",
+        ".log2()",
+    ),
+    "change in place": ("y = x * 2\nz = y\nif x.sum() > 0:\n    y += 1\nreturn y + z", "y.copy_("),
+    "early return": ("if x.sum() < 0:\n    return x\nreturn self.dense(x)", "return torch.cond("),
+    "break after work": (
+        "for _ in range(3):\n    if x.max() > 3:\n        x = x - 1\n        break\n    x = x * 2\nreturn x",
+        "running",
+    ),
+    "while with a counter and a break": (
+        "n = 0\nwhile True:\n    x = x / 2\n    n += 1\n    if x.norm() < 1 or n >= 3:\n        break\nreturn x * n",
+        "torch.while_loop(",
+    ),
+}
+
+
+def rewritten(example, define, **options):
+    text, findings = rewriter.rewrite_source(example.source(), **options)
+    models = []
+    for source in (example.source(), text):
+        torch.manual_seed(0)
+        models.append(define(source).Model().eval())
+    assert not [finding for finding in findings if finding.remains]
+    return text, *models
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_form_is_plain_and_exports(name, define):
+    body, expected = FORMS[name]
+    text, original, model = rewritten(Example(body, LAYER), define, target="export")
+    assert expected in text and "rewriter" not in text
+    assert_same(original, model, CALLS, ("eager", "export"))
+    assert_same_gradients(original, model, CALLS)
+
+
+def test_an_arm_that_indexes_a_selection_takes_the_next_tier(define):
+    body = "found = (x[0] > 0).nonzero()[:, 0]\nif found.numel() > 0:\n    x = x + found[0]\nreturn x"
+    _, original, model = rewritten(Example(body), define, target="export")
+    assert_same(original, model, CALLS, ("eager", "export"))
+
+
+def test_the_size_of_a_selection_is_checked_as_a_sum(define):
+    body = "mask = x > 100\nif x[mask].numel() != 0:\n    raise ValueError('too large')\nreturn x + 1"
+    text, original, model = rewritten(Example(body), define, plain=True)
+    assert "torch._assert_async(mask.sum()" in text
+    assert_same(original, model, CALLS, ("eager", "onegraph", "export"), bad_calls=[(X * 1000,)])
+
+
+def test_plain_refuses_what_needs_the_emulator():
+    source = Example("return torch.from_numpy(np.abs(x.detach().numpy()))").source()
+    text, findings = rewriter.rewrite_source(source, plain=True)
+    assert text == source and [finding.status for finding in findings] == ["refused"]
+    assert {finding.tier for finding in rewriter.rewrite_source(source).findings} == {"emulated"}
