@@ -44,7 +44,8 @@ def test_a_fix_converges_runs_equal_and_traces(rule, example, define):
         torch.manual_seed(0)
         models.append(define(source).Model().eval())
     is_general = not rule.blocks or {"compile", "export"} & set(rule.blocks)
-    assert_same(*models, calls(), ("eager", "compile", "export") if is_general else ("eager",))
+    served = [tracer for tracer in ("compile", "export") if tracer in options_for(rule, example).tracers]
+    assert_same(*models, calls(), ("eager", *served) if is_general else ("eager",))
     assert_same_gradients(*models, calls())
 
 

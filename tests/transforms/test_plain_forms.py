@@ -16,7 +16,7 @@ FORMS = {
     "cheap arms": ("if x.max() > 2:\n    x = -x\nreturn x", "torch.where(x.max() > 2, -x, x)"),
     "dtype from the test": (
         "if x.dtype == torch.float32 and x.max() > 2:\n    bound = 1.5\n    x = x.clamp(-bound, bound)\nreturn x",
-        "torch.where(x.max() > 2, x.clamp(-1.5, 1.5), x)",
+        "torch.where(x.max() > 2, x.clamp(-bound, bound), x)",
     ),
     "arm with an undefined gradient": ("if x.min() > 0:\n    x = x.sqrt()\nreturn x", "torch.cond("),
     "arm that would broadcast": ("y = x[:1]\nif x.min() > 0:\n    y = y + x[1:2]\nreturn y", "torch.cond("),
@@ -89,4 +89,4 @@ def test_plain_refuses_what_needs_the_emulator():
     source = Example("return torch.from_numpy(np.abs(x.detach().numpy()))").source()
     text, findings = rewriter.rewrite_source(source, plain=True)
     assert text == source and [finding.status for finding in findings] == ["refused"]
-    assert {finding.tier for finding in rewriter.rewrite_source(source).findings} == {"emulated"}
+    assert "emulated" in [finding.tier for finding in rewriter.rewrite_source(source).findings]

@@ -14,7 +14,7 @@ from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.code import Moved, expression
 from rewriter.engine.subject import Subject
 
-MAX_LENGTH = 130
+MAX_LENGTH = 110
 _SCOPES = (ast.Lambda, ast.comprehension, ast.NamedExpr)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from rewriter.analysis.aliases import Aliased, mutated_holders
 from rewriter.analysis.definitions import definitions_after, definitions_of
 from rewriter.analysis.effects import Effects
-from rewriter.analysis.liveness import Liveness, assigned_names, in_scope
+from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, read_names
 from rewriter.analysis.values import NOTHING, Kind, Value
 from rewriter.engine.code import Change, Moved, Replace, call, expression, statements, tuple_of
 from rewriter.engine.subject import Subject
@@ -83,14 +84,11 @@ class _Branch:
         subject = self.subject
         sides = [None if self.changes else inlined(subject, arm, self.names) for arm in self.arms]
         sides = [side if side is not None and len(side) == len(self.results) else None for side in sides]
-        first, second = sides
-        if first is not None and second is not None and len(self.results) == 1 and not self.is_tuple:
-            picked = where_call(subject, self.node, self.condition, self.results[0], first[0], second[0], self.effects)
-            if picked is not None:
-                return beside(subject, self.node, self._under_settings([self._finish(picked)]), subject.tracing)
+        if (picked := self._picked()) is not None:
+            return beside(subject, self.node, self._under_settings(picked), subject.tracing)
         guard = cond_guard(subject, self.node, self.effects)
         body = [*self.node.body, *self.node.orelse]
-        self.numbers = Numbers.of(subject, self.node, body, read_by(self.node, self.names))
+        self.numbers = Numbers.of(subject, self.node, body, filter(self._is_operand, read_by(self.node, self.names)))
         if self.numbers.arguments:
             return beside(subject, self.node, self._under_settings(self._repeated([None, None], guard)), guard)
         is_repeated = bool(self.changes) or not self._all_tensors()
@@ -98,17 +96,40 @@ class _Branch:
             return beside(subject, self.node, self._under_settings(self._repeated(sides, guard)), guard)
         return self._shared(sides, guard)
 
+    def _picked(self) -> list[Any] | None:
+        """Return the statements that choose by `torch.where`, if that is exact."""
+        subject, node = self.subject, self.node
+        if self.changes or len(self.results) != 1 or self.is_tuple:
+            return None
+        constants = list(itertools.takewhile(self._is_local_constant, node.body))
+        match inlined(subject, node.body[len(constants) :], self.names), inlined(subject, node.orelse, self.names):
+            case [first], [second]:
+                picked = where_call(subject, node, self.condition, self.results[0], first, second, self.effects)
+                return picked and [Moved(constants, {}, with_comments=False), self._finish(picked)]
+        return None
+
+    def _is_local_constant(self, statement: ast.stmt) -> bool:
+        """Return whether it names a Python number for the first arm alone, and so can run before the branch."""
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) if self.subject.traits.is_static(value):
+                return name not in [*self.names, *read_names([self.node.test, *self.node.orelse])]
+        return False
+
     # What the branch hands on
+
+    def _is_operand(self, name: str) -> bool:
+        """Return whether a number has to be passed in. An arm that leaves a static one as it is closes over it."""
+        is_unbacked = variables_at(self.subject, self.node).get(name, NOTHING).may_be(Kind.HOST)
+        is_read = name in read_by(self.node, [name])
+        return is_read and (is_unbacked or any(name in Liveness(arm, [name]).at_start for arm in self.arms if arm))
 
     def _assigned(self, name: str, pair: tuple[Value, Value]) -> Result:
         parents, sources = self.subject.draft.parents, []
         for arm in self.arms:
             sources += definitions_after(name, arm, parents) if arm else definitions_of(name, self.node, parents)
         uses = [use for use in _later_uses(self.subject, self.node) if use.id == name]
-        is_carried = any(name in Liveness(arm).at_start for arm in self.arms) or not self.node.orelse
-        is_unbacked = variables_at(self.subject, self.node).get(name, NOTHING).may_be(Kind.HOST)
         # A number that goes in as a tensor has to come out with the same dtype, whatever it is used for.
-        return result_for(self.subject, pair, sources, [] if is_carried and is_unbacked else uses)
+        return result_for(self.subject, pair, sources, [] if self._is_operand(name) else uses)
 
     def _returned(self, pair: tuple[Value, Value]) -> tuple[list[Result], bool]:
         first, second = pair

@@ -128,7 +128,8 @@ class CondOperands:
         numbers: Mapping[str, Any] | None = None,
     ) -> CondOperands:
         """`passed` are the tensors that the functions assign to, and `numbers` the 0-d tensors, by parameter."""
-        variables, arguments = variables_at(subject, at), dict(passed or {})
+        variables = variables_at(subject, at)
+        arguments: dict[str, Any] = dict(passed or {})
         if not all(variables[name].only(ARRAYS | Kind.INPUT) for name in arguments.values() if name in variables):
             raise NoPlainForm
         read = [name for name in read_by(at, results) if name in variables]

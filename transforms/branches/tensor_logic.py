@@ -17,15 +17,16 @@ _SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "=="
     Stage.NORMALISE,
     attempt="emulated",
     fixes=[
-        Example("if (x[0, 0] > 0 and not x.isnan().any()) or x.min() > 0:\n    x = x + 1\nreturn x"),
-        Example("if -1 < x.mean() < 1:\n    x = x * 2\nreturn x"),
-        Example("if 0 in (x > 0).long():\n    x = -x\nreturn x"),
+        Example("return x / (x.relu().min() or 1.0)"),
+        Example("i = (x[0] * 2).long()\nif i.abs().max() < 3 and x[i].sum() > 0:\n    x = x + 1\nreturn x"),
+        Example("return x * (-1 < x.mean() < 1) - (0 in (x > 0).long())"),
     ],
     leaves=[Example("return x + 1 if self.training and not x.shape[0] else x")],
 )
 def tensor_logic(subject: Subject) -> Outcomes:
     """`and`, `or`, `not`, `in` and chained comparisons on tensor values become helpers that stay in the graph.
 
+    The test of a branch mostly needs none of this: `tensor-branch` writes it with `&`, `|` and `~`.
     Eager mode keeps the short circuit. Traced, an operand that may fail runs under `torch.cond`.
     """
     for node in subject.find(ast.BoolOp, ast.UnaryOp, ast.Compare):

@@ -75,7 +75,8 @@ def _with_library(subject: Subject, node: ast.If | ast.Assert, must_hold: bool) 
     match node:
         case ast.If(body=[ast.Raise(ast.Call(ast.Name(error), [message], []), None)], orelse=[]) if not must_hold:
             is_text = isinstance(message, (ast.Constant, ast.JoinedStr)) and error in contracts.PLAIN_ERRORS
-            if not is_text or subject.decides(getattr(subject.parent(node), "test", node)):
+            parent = subject.parent(node)
+            if not is_text or (isinstance(parent, ast.If) and subject.decides(parent.test)):
                 return None
             lazy = message if isinstance(message, ast.Constant) else expression("lambda: {text}", text=message)
             condition = condition_of(subject, [node.test], holds=False)

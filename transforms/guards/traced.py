@@ -54,7 +54,8 @@ def arms_of(subject: Subject, node: ast.If) -> list[tuple[Any, Any]]:
 
 def if_chain(arms: Sequence[tuple[Any, Any]]) -> Any:
     """One `if` statement. An arm whose test is `None` is its `else`."""
-    lines, parts = [], {}
+    lines = []
+    parts: dict[str, Any] = {}
     for index, (test, body) in enumerate(arms):
         lines.append("else:" if test is None else f"{'elif' if index else 'if'} {{test{index}}}:")
         lines.append(f"    {{body{index}}}")
