@@ -37,7 +37,7 @@ FORMS = {
         "peak = peak.item()",
     ),
     "math in an arm": (
-        "n = (x > 0).sum().item()\nscale = 1.0\nif n > 6:\n    scale = 1.0 + math.ceil(math.log2(n))\nreturn x * scale",
+        "n = (x > 0).sum().item()\nk = 1.0\nif n > 6:\n    k = 1.0 + math.ceil(math.log2(n))\nreturn x * k",
         ".log2()",
     ),
     "change in place": ("y = x * 2\nz = y\nif x.sum() > 0:\n    y += 1\nreturn y + z", "y.copy_("),

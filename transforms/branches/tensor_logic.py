@@ -19,7 +19,7 @@ _SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "=="
     fixes=[
         Example("return x / (x.relu().min() or 1.0)"),
         Example("i = (x[0] * 2).long()\nif i.abs().max() < 3 and x[i].sum() > 0:\n    x = x + 1\nreturn x"),
-        Example("return x * (-1 < x.mean() < 1) - (0 in (x > 0).long())"),
+        Example("return x * (-1 < x.mean() < 1) + (0 in (x > 0).long())"),
     ],
     leaves=[Example("return x + 1 if self.training and not x.shape[0] else x")],
 )
