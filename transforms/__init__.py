@@ -5,6 +5,8 @@ ORDER = (
     # Stage.GUARD
     "diverging-guard",
     "diverging-value",
+    "expert-loop",
+    "empty-guard",
     "jax-static-arguments",
     "layer-drop",
     "length-from-shape",

@@ -318,6 +318,23 @@ UNBACKED_OPERATIONS = (
         "binary_cross_entropy_with_logits"
     )
 )
+# What operations do on a tensor with no elements.
+PRODUCTS = words("matmul mm bmm linear")
+SAME_ELEMENTS = words("flatten squeeze unsqueeze view reshape")
+KEEP_EMPTY = (SAME_ELEMENTS | JOINERS | DROPOUTS) | words(
+    "view_as reshape_as unflatten expand repeat chunk split unbind stack zeros_like ones_like empty_like full_like "
+    "embedding layer_norm rms_norm normalize softmax log_softmax glu"
+)
+DEFINED_WHEN_EMPTY = words("sum mean std var norm any all size len")
+UNBOUNDED = words("div true_divide floor_divide remainder pow sqrt rsqrt reciprocal exp expm1 log log1p log2 log10")
+"""Those of `ELEMENTWISE` that may give an infinite value or slope for finite arguments."""
+HARMLESS = STATIC_MEMBERS | words("len range enumerate zip isinstance getattr hasattr item")
+COUNTS = words("one_hot bincount count_nonzero numel nelement size len")
+INDEXED_WRITES = {
+    **dict.fromkeys(words("index_add index_copy index_fill scatter scatter_add"), 2),
+    **dict.fromkeys(words("index_put masked_fill masked_scatter"), 1),
+}
+"""The position of the index or the mask, after the tensor that is written."""
 UNBACKED_NOT_IN_ONNX = words("")
 TENSOR_SIZED = words("zeros ones empty full new_zeros new_ones new_empty new_full arange narrow repeat_interleave")
 """Those of `SIZE_ARGUMENTS` that take a tensor for a size."""

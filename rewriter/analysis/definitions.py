@@ -52,6 +52,9 @@ def _collect(name: str, block: Sequence[ast.stmt], found: Definitions) -> bool:
             complete = [_collect(name, arm, found) for arm in arms]
             if all(complete):
                 return True
+        elif isinstance(statement, ast.With) and not _binds_itself(name, statement):
+            if _collect(name, statement.body, found):
+                return True
         elif isinstance(statement, (ast.Assign, ast.AnnAssign)):
             found += _all_definitions(name, [statement])
             return True

@@ -98,7 +98,7 @@ class Evaluator:
 
     def as_traced(self, value: Value) -> Value:
         """What only eager mode computes is no tracer's concern."""
-        is_eager = self.path.excluded == contracts.TRACERS and self.unit.excluded != contracts.TRACERS
+        is_eager = self.path.excluded >= self.program.tracers and not self.unit.excluded >= self.program.tracers
         return Value(Kind.STATIC) if is_eager and value.may_be(DATA) else value
 
     def mark(self, node: ast.AST) -> None:

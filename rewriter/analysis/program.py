@@ -101,6 +101,8 @@ class Program:
         """Whether a value may be one of the emulator's, such as a tensor that is `None` for some inputs."""
         self.only_exports = False
         """Whether `is_exporting()` is as good a guard as `is_compiling()`, since torch.compile is not a target."""
+        self.tracers = contracts.TRACERS
+        """What a guard keeps away from all of these only eager mode computes."""
         self.memo: dict[Any, Any] = {}
         """For answers that are derived from the settled program."""
         self._readers: dict[Instance, dict[tuple[Unit, str], None]] = collections.defaultdict(dict)
@@ -269,10 +271,11 @@ class Program:
     @contextlib.contextmanager
     def without_emulator(self, tracers: frozenset[str]) -> Iterator[None]:
         self.emulates, self.only_exports = False, tracers <= contracts.GUARDS[contracts.EXPORTING]
+        self.tracers = contracts.COMPILING if tracers <= contracts.COMPILING else contracts.TRACERS
         try:
             yield
         finally:
-            self.emulates, self.only_exports = True, False
+            self.emulates, self.only_exports, self.tracers = True, False, contracts.TRACERS
 
     def use_runtime_as(self, alias: str) -> None:
         self.aliases[alias] = reference(External(contracts.RUNTIME))

@@ -124,7 +124,7 @@ class Interpreter(CallEvaluator):
         paths = [path for path in ends if path is not None]
         if not paths:
             return False
-        traced = [path for path in paths if path.excluded != contracts.TRACERS] or paths
+        traced = [path for path in paths if not path.excluded >= self.program.tracers] or paths
         variables = dict(_merged([path.variables for path in paths]))
         if len(traced) < len(paths):  # What only eager mode computes is no tracer's concern.
             for name, value in _merged([path.variables for path in traced]).items():

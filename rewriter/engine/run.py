@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable
 
 from rewriter.analysis.certainty import Certainty
-from rewriter.analysis.contracts import EXPORTING, SCRIPTERS
+from rewriter.analysis.contracts import GUARDS, SCRIPTERS
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.optionals import deciding_places
 from rewriter.analysis.program import Program, Unit
@@ -85,9 +85,9 @@ class Run:
         return plain if self.options.is_torch_only else [*plain, *(r for r in rules if r.attempt == "emulated")]
 
     def _first_facts(self, facts: Facts) -> Facts:
-        """Without the emulator, a test for `None` is plain Python, and `is_exporting()` may count as a full guard."""
-        asks_export = self.program.only_exports and any(site.name == EXPORTING for site in facts.calls.values())
-        if self.program.emulates or not (asks_export or any(map(deciding_places, facts.values.values()))):
+        """Without the emulator, a test for `None` is plain Python, and a guard need only cover the wanted tracers."""
+        has_guard = self.options.is_torch_only and any(site.name in GUARDS for site in facts.calls.values())
+        if self.program.emulates or not (has_guard or any(map(deciding_places, facts.values.values()))):
             return facts
         return self.program.analyse_again(self.unit, self.original.node, None)
 

@@ -11,6 +11,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.exits import exits_in
 from rewriter.transforms.branches.tensor_logic import chained
+from rewriter.transforms.experts.emptiness import skips_idle_work
 from rewriter.transforms.guards.shortcuts import is_shortcut, only_logs
 from rewriter.transforms.guards.traced import has_traced_form
 
@@ -48,7 +49,7 @@ def diverging_guard(subject: Subject) -> Outcomes:
     lowered like any other.
     """
     for node in subject.find(ast.If, ast.IfExp):
-        if has_traced_form(subject, node):
+        if has_traced_form(subject, node) or skips_idle_work(subject, node):
             continue
         found = _in_condition(subject, node) or (_whole_condition(subject, node) if isinstance(node, ast.If) else None)
         if found is not None:

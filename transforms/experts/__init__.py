@@ -1,0 +1,1 @@
+"""Loops and guards that skip the experts, heads or modalities that got no rows."""

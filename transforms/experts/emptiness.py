@@ -1,0 +1,167 @@
+"""Recognises a branch that only skips work on an empty selection."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+
+from rewriter.analysis import contracts
+from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.values import ARRAYS, DATA, Kind, Mark
+from rewriter.engine.subject import Subject
+from rewriter.transforms.experts.no_rows import EMPTY, FALSE, SPECIAL, ZERO, ZEROS, Known, MayMatter, NoRows
+from rewriter.transforms.experts.origins import integer, is_nonnegative, operation_of
+
+Assumptions = list[tuple[ast.expr, Known]]
+_WHEN_ZERO = {(ast.Eq, 0): True, (ast.NotEq, 0): False}
+_WHEN_ZERO_COUNT = {(ast.LtE, 0): True, (ast.Lt, 1): True, (ast.Gt, 0): False, (ast.GtE, 1): False}
+
+
+@dataclasses.dataclass(frozen=True)
+class EmptyGuard:
+    test: ast.expr
+    """The part of the condition that tensor values decide."""
+    when_empty: bool
+    """What it gives on no rows."""
+    must_be_bool: ast.expr | None
+    """A mask whose dtype the text does not show, if the work is idle only for a boolean one."""
+
+
+def empty_guard_of(subject: Subject, node: ast.If) -> EmptyGuard | None:
+    """`None` unless the work that `node` skips on no rows provably changes nothing."""
+    tests = [part for part in _operands(node.test) if part in subject.facts.tests | subject.facts.guarded_tests]
+    if len(tests) != 1 or (asked := _asked(subject, tests[0])) is None:
+        return None
+    count, when_empty = asked
+    if (skipped := _skipped(subject, node, when_empty)) is None:
+        return None
+    work, live = skipped
+    before, assumed = _traced_back(subject, node, _implied(subject, count))
+    untyped = next((mask for mask, known in assumed if known is ZEROS), None)
+    for mask in dict.fromkeys([None, untyped]):
+        run = NoRows(subject, subject.facts)
+        typed = [(value, FALSE if value is mask else known) for value, known in assumed]
+        with contextlib.suppress(MayMatter):
+            _catch_up(run, before, typed)
+            run.live = live
+            run.prove(work)
+            return EmptyGuard(tests[0], when_empty, mask)
+    return None
+
+
+def skips_idle_work(subject: Subject, node: ast.If | ast.IfExp) -> bool:
+    """Whether `node` already leaves its test for no rows to eager mode, so that a tracer does the work."""
+    if not subject.is_torch_only or not isinstance(node, ast.If) or (guard := empty_guard_of(subject, node)) is None:
+        return False
+    chain = subject.parent(guard.test)
+    return isinstance(chain, ast.BoolOp) and isinstance(chain.op, ast.And) == guard.when_empty
+
+
+def _operands(test: ast.expr) -> list[ast.expr]:
+    return [part for value in test.values for part in _operands(value)] if isinstance(test, ast.BoolOp) else [test]
+
+
+def _asked(subject: Subject, test: ast.expr) -> tuple[ast.expr, bool] | None:
+    """The number that `test` compares with 0, and what it gives for 0."""
+    match test:
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            inner = _asked(subject, operand)
+            return inner and (inner[0], not inner[1])
+        case ast.Compare(left=count, ops=[op], comparators=[limit]):
+            table = _WHEN_ZERO | _WHEN_ZERO_COUNT if is_nonnegative(subject, count) else _WHEN_ZERO
+            answer = table.get((type(op), integer(limit)))  # type: ignore[arg-type]
+            return None if answer is None else (count, answer)
+    return (test, False) if subject.value(test).may_be(DATA) else None
+
+
+def _implied(subject: Subject, count: ast.expr) -> Assumptions:
+    """What is known when `count` is 0."""
+    operation, arguments = operation_of(subject, count)
+    if operation in ("item", "int", "bool") and len(arguments) == 1:
+        return _implied(subject, arguments[0])
+    if operation in ("any", "count_nonzero", "sum") and len(arguments) == 1:
+        if operation != "sum" or is_nonnegative(subject, arguments[0]):
+            return [_no_mask(subject, arguments[0])]
+    if isinstance(count, ast.Subscript) and isinstance(count.value, ast.Attribute) and count.value.attr == "shape":
+        operation, arguments = "size", [count.value.value]
+    if operation in ("numel", "nelement", "len", "size"):
+        return [(arguments[0], EMPTY)] if subject.value(arguments[0]).only(ARRAYS) else []
+    is_flag = subject.traits.category(count) == "bool"
+    return [] if is_flag and not isinstance(count, ast.Name) else [(count, FALSE if is_flag else ZERO)]
+
+
+def _no_mask(subject: Subject, mask: ast.expr) -> tuple[ast.expr, Known]:
+    is_annotated = Mark.MASK in subject.value(mask).marks and ast.unparse(mask) not in assigned_names(
+        subject.node.body
+    )
+    return mask, FALSE if subject.traits.category(mask) == "bool" or is_annotated else ZEROS
+
+
+def _skipped(subject: Subject, node: ast.If, when_empty: bool) -> tuple[list[ast.stmt], frozenset[str]] | None:
+    """The statements that do not run on no rows, and the variables that are read after them."""
+    block = subject.draft.block_of(node)
+    rest, parent = list(block[block.index(node) + 1 :]), subject.parent(node)
+    if not when_empty:
+        has_jump = any(isinstance(inner, ast.Continue) for inner in ast.walk(node))
+        return None if node.orelse or has_jump else (node.body, subject.live_after(node))
+    match node.body, rest[-1:]:
+        case [ast.Continue()], _ if isinstance(parent, ast.For) and block is parent.body:
+            return [*node.orelse, *rest], subject.live_after(block[-1])
+        case [ast.Return(value=ast.Name(id=early))], [ast.Return(value=ast.Name(id=late))] if early == late:
+            # A result that is a new tensor would no longer be the same object as on the early way out.
+            is_rebound = early in assigned_names([*node.orelse, *rest])
+            return None if is_rebound else ([*node.orelse, *rest[:-1]], frozenset([early]))
+    return None
+
+
+def _traced_back(subject: Subject, node: ast.If, assumed: Assumptions) -> tuple[list[ast.Assign], Assumptions]:
+    """The assignments that lead up to `node`, and all that they imply for the values at `node`."""
+    block, before = subject.draft.block_of(node), list[ast.Assign]()
+    for statement in reversed(block[: block.index(node)]):
+        if isinstance(statement, ast.If) and _only_checks(subject, statement):
+            continue
+        if not isinstance(statement, ast.Assign) or subject.effects([statement]).writes:
+            break
+        rebound = set(assigned_names([statement, *before]))
+        if rebound & set(read_names([statement])) or set(assigned_names([statement])) & set(assigned_names(before)):
+            break
+        before.insert(0, statement)
+        for value, known in list(assumed):
+            if isinstance(value, ast.Name) and value.id in assigned_names([statement]):
+                assumed += _sources(subject, statement, known)
+    return before, assumed
+
+
+def _only_checks(subject: Subject, node: ast.If) -> bool:
+    return not assigned_names([node]) and not subject.effects([node]).writes
+
+
+def _sources(subject: Subject, statement: ast.Assign, known: Known) -> Assumptions:
+    """What is known of the operands of an assignment, given what is known of its target."""
+    value = statement.value
+    if known is not EMPTY:
+        is_whole = isinstance(statement.targets[0], ast.Name)
+        return _implied(subject, value) if is_whole and (known is ZERO or subject.traits.is_scalar(value)) else []
+    while isinstance(value, ast.Subscript) or operation_of(subject, value)[0] in contracts.SAME_ELEMENTS:
+        if isinstance(value, ast.Subscript) and ast.unparse(value.slice) not in ("0", "1", "(:, 0)", ":, 0"):
+            is_mask = subject.traits.category(value.slice) == "bool" and subject.value(value.value).only(Kind.TENSOR)
+            return [(value.slice, FALSE)] if is_mask else []
+        value = value.value if isinstance(value, ast.Subscript) else operation_of(subject, value)[1][0]
+    operation, arguments = operation_of(subject, value)
+    finds = operation in ("nonzero", "argwhere") or (operation == "where" and len(arguments) == 1)
+    return [_no_mask(subject, arguments[0])] if finds else []
+
+
+def _catch_up(run: NoRows, before: list[ast.Assign], assumed: Assumptions) -> None:
+    """Lets `run` learn from the assignments before the guard. They run in any case, so nothing in them matters."""
+    for statement in before:
+        run.assumed = assumed
+        try:
+            known = run.value(statement.value)
+        except MayMatter:
+            known = Known()
+        for name in assigned_names(statement.targets):
+            is_whole = isinstance(statement.targets[0], ast.Name)
+            run.variables[name] = known if is_whole or known in SPECIAL else Known()
+    run.assumed = assumed

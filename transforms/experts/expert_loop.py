@@ -1,0 +1,139 @@
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from rewriter.analysis.liveness import assigned_names, in_scope
+from rewriter.analysis.readers import index_parts
+from rewriter.analysis.staging import is_uneven
+from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.engine.code import Change, InsertBefore, Replace, expression, literal, statements
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.experts.hits import Hits, hits_of, rank_of
+from rewriter.transforms.experts.id_uses import ID, AbsentId, as_scalar
+from rewriter.transforms.experts.no_rows import MayMatter
+from rewriter.transforms.experts.origins import is_nonnegative, is_same
+from rewriter.transforms.guards.traced import if_chain
+from rewriter.transforms.sizes.obstacles import quoted
+
+_EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
+_UNIQUE = (
+    "chosen, out = x.argmax(-1), torch.zeros_like(x)\nfor expert in chosen.unique():\n    rows = chosen == expert\n"
+)
+NOTE = "A traced model runs every expert, so one with no rows gets zero gradients where eager mode leaves `None`."
+
+
+@rule(
+    Stage.GUARD,
+    ("compile", "export", "onnx"),
+    attempt="plain",
+    instead_of=("data-loop",),
+    fixes=[
+        Example(
+            """
+            weights, chosen = x.softmax(-1).topk(1)
+            mask, out = F.one_hot(chosen, 4).permute(2, 1, 0), torch.zeros_like(x)
+            for expert in (mask.sum((1, 2)) > 0).nonzero():
+                slot, rows = torch.where(mask[expert].squeeze(0))
+                out.index_add_(0, rows, self.experts[expert](x[rows]) * weights[rows, slot, None])
+            return out
+            """,
+            _EXPERTS,
+        ),
+        Example(_UNIQUE + "    out[rows] = self.experts[expert.item()](x[rows])\nreturn out", _EXPERTS),
+    ],
+    leaves=[Example("for expert in self.experts:\n    x = expert(x)\nreturn x", _EXPERTS)],
+    refuses=[
+        Example(_UNIQUE + "    out = out + self.experts[expert](x)\nreturn out", _EXPERTS),
+        Example(_UNIQUE + "    out[rows] = self.experts[expert](x[rows].mean(0))\nreturn out", _EXPERTS),
+    ],
+)
+def expert_loop(subject: Subject) -> Outcomes:
+    """A loop over the experts that got rows, as `nonzero` or `unique` finds them, runs over all experts while tracing.
+
+    It applies only if an iteration for an expert with no rows provably changes nothing. Eager mode keeps its shorter
+    loop. Where the text does not show that the ids are in range, or that a mask has no negative entry, the traced
+    model asserts it.
+    """
+    for loop in subject.find(ast.For) if subject.is_torch_only else ():
+        is_simple = isinstance(loop.target, ast.Name) and not loop.orelse and is_uneven(subject.value(loop.iter))
+        if not is_simple or (hits := hits_of(subject, loop.iter)) is None:
+            continue
+        reason = "Tensor values decide the number of iterations."
+        try:
+            yield Edit(loop, reason, _static_loop(subject, loop, hits), NOTE)
+        except MayMatter as doubt:
+            advice = (
+                f"Loop over all that can occur, and make sure that {quoted(doubt.node)} is right for one with no rows."
+            )
+            yield Refusal(loop, reason, advice)
+
+
+def _static_loop(subject: Subject, loop: ast.For, hits: Hits) -> list[Change]:
+    if subject.live_after(loop).intersection(assigned_names([loop.target])):
+        raise MayMatter(loop.target)
+    run = AbsentId(subject, hits, subject.live_after(loop.body[-1]))
+    run.variables[ast.unparse(loop.target)] = ID
+    run.prove(loop.body)
+    changes = as_scalar(subject, loop, hits.is_column)
+    count, checks = _all_ids(subject, loop, hits, run)
+    is_read_at_once = ast.unparse(loop.body[0]) == "{0} = {0}[0]".format(ast.unparse(loop.target))
+    flattened = expression("{found}[:, 0]", found=_without_full_slice(loop.iter))
+    found = flattened if hits.is_column and not is_read_at_once else loop.iter
+    if hits.is_column and not subject.value(loop.iter).only(ARRAYS):
+        raise MayMatter(loop.iter)
+    items = expression("range({count}) if {tracing} else {found}", count=count, tracing=subject.tracing, found=found)
+    checked = [InsertBefore(loop, if_chain([(subject.tracing, checks)]))] if checks else []
+    return [*checked, Replace(loop.iter, items), *changes]
+
+
+def _without_full_slice(node: ast.expr) -> ast.expr:
+    return node.value if isinstance(node, ast.Subscript) and ast.unparse(node.slice) == ":" else node
+
+
+def _all_ids(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId) -> tuple[Any, list[Any]]:
+    """The number of ids that there can be, and the checks of what the text does not show."""
+    if hits.mask is None:
+        return _ids_of_container(subject, loop, hits, run)
+    checks = []
+    if rank_of(subject, hits.mask) != hits.rank:
+        checks.append(statements("torch._check({counts}.dim() == 1)", counts=_unchanged(subject, hits.counts, loop)))
+    if hits.classes is not None:
+        return _unchanged(subject, hits.classes, loop), checks
+    mask = _unchanged(subject, hits.mask, loop)
+    if not is_nonnegative(subject, mask):
+        check = 'torch._assert_async(({mask} >= 0).all(), "the mask has a negative entry")'
+        checks.append(statements(check, mask=mask))
+    size = "{mask}.shape[{axis}]" if hits.axis else "len({mask})"
+    return expression(size, mask=mask, axis=literal(hits.axis)), checks
+
+
+def _unchanged(subject: Subject, node: Any, loop: ast.For) -> ast.expr:
+    """`node`, if it can be evaluated again at the head of the loop."""
+    effects = subject.effects([node])
+    if effects.writes or effects.draws or not is_same(subject, node, node, until=loop):
+        raise MayMatter(node)
+    return node
+
+
+def _ids_of_container(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId) -> tuple[Any, list[Any]]:
+    """Any id that `unique` finds must index the layers. One that the loop skips or shifts need not."""
+    lookups = [
+        node.value
+        for node in in_scope(loop.body)
+        if isinstance(node, ast.Subscript) and index_parts(node)[0] in run.ids and _is_sequence(subject, node.value)
+    ]
+    has_jump = any(
+        isinstance(node, ast.If) and run.ids & set(ast.walk(node.test)) - run.selecting for node in in_scope(loop.body)
+    )
+    if not lookups or has_jump:
+        raise MayMatter(loop.iter)
+    count = expression("len({layers})", layers=_unchanged(subject, lookups[0], loop))
+    check = 'torch._assert_async((({ids} >= 0) & ({ids} < {count})).all(), "an id is out of range")'
+    return count, [statements(check, ids=_unchanged(subject, hits.ids, loop), count=count)]
+
+
+def _is_sequence(subject: Subject, node: ast.expr) -> bool:
+    value = subject.value(node)
+    return isinstance(node, ast.Attribute) and (value.only(Kind.TENSOR) or bool(value.references))
