@@ -65,7 +65,7 @@ def rewrite(
         original = copy.deepcopy(module) if verify else None
         graft(module, plan)
         if options.tracers & {"export", "onnx"}:
-            register_caches()
+            register_caches(module)
         if original is not None:
             _verify(original, module, example_inputs)
     except BaseException:
@@ -111,19 +111,35 @@ def _from_pretrained(name_or_path: str, kwargs: dict[str, Any]) -> Any:
 
     options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
     Options.checked(options.get("target"), options.get("only"), options.get("skip"))
-    hub = ("revision", "cache_dir", "token", "subfolder", "local_files_only", "force_download", "proxies")
-    access = {name: kwargs[name] for name in hub if name in kwargs}
-    config = kwargs.get("config")
+    hub = ("revision", "code_revision", "cache_dir", "token", "subfolder", "local_files_only", "force_download")
+    access = {name: kwargs[name] for name in (*hub, "proxies", "gguf_file") if name in kwargs}
+    config, trusted = kwargs.get("config"), kwargs.get("trust_remote_code", False)
     if not isinstance(config, transformers.PretrainedConfig):
-        trusted = kwargs.get("trust_remote_code", False)
         config = transformers.AutoConfig.from_pretrained(config or name_or_path, trust_remote_code=trusted, **access)
-    names = config.architectures or []
-    remote = getattr(config, "auto_map", None) or {} if kwargs.get("trust_remote_code") else {}
-    loaders = [
-        auto for auto, code in remote.items() if auto.startswith("AutoModel") and code.rpartition(".")[2] in names
-    ]
-    found = [cls for name in (*loaders, *names) if (cls := getattr(transformers, name, None)) is not None]
-    return rewrite((found[0] if found else transformers.AutoModel).from_pretrained(name_or_path, **kwargs), **options)
+    loader = _loader_name(config, trusted)
+    if not loader.startswith("Auto"):
+        kwargs.pop("code_revision", None)  # Only the Auto classes load code, and know this keyword.
+    return rewrite(getattr(transformers, loader).from_pretrained(name_or_path, **kwargs), **options)
+
+
+def _loader_name(config: Any, trusted: bool) -> str:
+    """Name the class that the configuration names, or else one with the same head."""
+    import transformers
+
+    from rewriter.loading.catalog import head_of, with_same_head
+
+    names = list(config.architectures or ())
+    auto_map = (getattr(config, "auto_map", None) or {}) if trusted else {}
+    remote = {auto: code.rpartition(".")[2] for auto, code in auto_map.items() if auto.startswith("AutoModel")}
+    candidates = [auto for auto, name in remote.items() if name in names]
+    candidates += [auto for auto, name in remote.items() if head_of(name) in map(head_of, names)]
+    for name in (*candidates, *names, *with_same_head(config.model_type, names)):
+        if hasattr(transformers, name):
+            return name
+    if any(map(head_of, names)):
+        message = f"transformers has no class like {names[0]}, so the model is loaded without its head"
+        warnings.warn(message, RewriteWarning, stacklevel=4)
+    return "AutoModel"
 
 
 def report(model: Any) -> Report:

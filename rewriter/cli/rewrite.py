@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -58,7 +59,7 @@ def _rewrite(path: str, output: str | None, options: Options) -> int:
     text, findings = files.rewrite_module(module, options)
     if output not in (None, "-", path):
         text = text if text == module.text else files.with_notice(text)
-        if Path(output or "").resolve().parent != Path(path).resolve().parent:
+        if Path(os.path.realpath(output or "")).parent != Path(os.path.realpath(path)).parent:
             text = files.with_absolute_imports(module, text)
     data = source.encode(source.text if text == module.text else with_newlines_of(source.text, text))
     if output is None or output == "-":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import sys
 from typing import TYPE_CHECKING
 
@@ -51,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
     )
     diagnostics = result.diagnostics + (result.elsewhere if args.follow_imports else [])
     formats = {"full": terminal.full, "concise": terminal.concise}
-    formats |= {"json": exchange.as_json, "github": exchange.as_github, "sarif": exchange.as_sarif}
+    formats |= {"json": exchange.as_json, "github": exchange.as_github}
+    formats["sarif"] = functools.partial(exchange.as_sarif, errors=result.errors)
     text = (terminal.statistics if args.statistics else formats[args.format])(diagnostics)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

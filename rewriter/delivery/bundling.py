@@ -27,6 +27,7 @@ class Bundle:
     definitions: str
     names: frozenset[str]
     """The top-level names that `definitions` binds."""
+    docstring: str = _DOCSTRING
 
     @property
     def text(self) -> str:
@@ -34,7 +35,7 @@ class Bundle:
         groups = collections.defaultdict(list)
         for line in self.imports:
             groups[_section(line)].append(line)
-        head = "\n\n".join([_DOCSTRING, *("\n".join(lines) for lines in groups.values())])
+        head = "\n\n".join([self.docstring, *("\n".join(lines) for lines in groups.values())])
         return f"{head}\n\n\n{self.definitions}" if self.definitions else f"{head}\n"
 
 
@@ -55,6 +56,13 @@ class _Piece:
 def bundle(names: Iterable[str] | None = None) -> Bundle:
     """Collect the given names of the runtime, and all that they need. `None` asks for the whole of it."""
     return _joined(_pieces() if names is None else _needed(set(names), _pieces()))
+
+
+def trimmed(path: Path, names: Iterable[str]) -> str:
+    """Cut a self-contained module down to its docstring, the given names, and all that they need."""
+    module = SourceModule(path.read_text(encoding="utf-8"), str(path), path.stem)
+    docstring = "\n".join(module.lines[: module.tree.body[0].end_lineno])
+    return dataclasses.replace(_joined(_needed(set(names), list(_pieces_of(module)))), docstring=docstring).text
 
 
 def extend(earlier: SourceModule, names: Iterable[str]) -> Bundle:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 
 from transformers.models.auto import modeling_auto
 
@@ -25,3 +26,18 @@ def model_types() -> dict[str, tuple[str, ...]]:
         for model_type, names in getattr(modeling_auto, head, {}).items():
             found.setdefault(model_type, {}).update(dict.fromkeys([names] if isinstance(names, str) else names))
     return {model_type: tuple(names) for model_type, names in sorted(found.items())}
+
+
+def head_of(name: str) -> str:
+    """Return the end of a class's name that tells its head, such as `ForCausalLM`. A base model has none."""
+    found = re.search(r"(?<=.)(?:For[A-Z]\w*|(?:With)?LMHead\w*|With[A-Z]\w*)$", name)
+    head = found[0] if found else ""
+    return "ForCausalLM" if head == "LMHeadModel" else head
+
+
+def with_same_head(model_type: str, names: list[str]) -> list[str]:
+    """Find the classes of a model type that have the head of one of `names`, which transformers need not know."""
+    tables = [table for name, table in vars(modeling_auto).items() if re.fullmatch(r"MODEL_\w*MAPPING_NAMES", name)]
+    entries = [table[model_type] for table in tables if model_type in table]
+    known = [name for entry in entries for name in ([entry] if isinstance(entry, str) else entry)]
+    return [name for wanted in names for name in known if head_of(name) == head_of(wanted)]

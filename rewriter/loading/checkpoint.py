@@ -47,7 +47,8 @@ def _named_class(config: Any, location: str, trusted: bool) -> Any:
     if trusted and (remote := _remote_classes(getattr(config, "auto_map", None))):
         reference = next((r for r in remote if r.rpartition(".")[2] in named), remote[0])
         return get_class_from_dynamic_module(reference, location)
-    for name in (*named, *catalog.model_types().get(config.model_type, ())):
+    alike = catalog.with_same_head(config.model_type, named)
+    for name in (*named, *alike, *catalog.model_types().get(config.model_type, ())):
         if hasattr(transformers, name):
             return getattr(transformers, name)
     raise UsageError(f"transformers {transformers.__version__} has no model class for {location!r}.")

@@ -80,6 +80,8 @@ def write_atomically(path: str | Path, data: bytes) -> None:
     """Replace the file in one step, keeping its mode. A symbolic link stays a link."""
     target = Path(os.path.realpath(path))
     try:
+        if target.is_symlink():  # Only a loop of links is left unresolved.
+            target.stat()
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() and not target.is_file():
             target.write_bytes(data)  # A device or a pipe is written to, and a folder raises.

@@ -102,6 +102,19 @@ def test_save_and_load(pair, tmp_path):
     assert_same(pair[0], loaded, offset_calls(), ["eager", "export"])
 
 
+def test_from_pretrained_finds_the_head_of_an_unknown_class(tmp_path, monkeypatch):
+    dynamic_llama().save_pretrained(tmp_path)
+    file, read, revisions = tmp_path / "config.json", transformers.AutoConfig.from_pretrained, []
+    file.write_text(file.read_text().replace("LlamaForCausalLM", "LLaMAForCausalLM"))
+    monkeypatch.setattr(
+        transformers.AutoConfig,
+        "from_pretrained",
+        lambda *a, **k: revisions.append(k["code_revision"]) or read(*a, **k),
+    )
+    model = rewriter.from_pretrained(tmp_path, trust_remote_code=True, code_revision="pinned")
+    assert revisions == ["pinned"] and torch.equal(model(LONG).logits, dynamic_llama()(LONG).logits)
+
+
 def test_pipeline(pair):
     from tokenizers import Tokenizer, models, pre_tokenizers
 

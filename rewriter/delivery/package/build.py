@@ -28,6 +28,8 @@ from rewriter.errors import UsageError
 from rewriter.loading import load_model
 from rewriter.reporting import Report
 
+_LARGE = 64 << 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Package:
@@ -48,7 +50,7 @@ def build_package(request: Request, destination: Path, notify: Callable[[str], N
         checkpoint = gather(request.spec, model, scratch, notify)
         notify("rewriting")
         autos, subject = auto_classes(model), _studied(model, given)
-        code = write_code(model, subject.base, list(dict.fromkeys(autos.values())), request.options, request.command)
+        code = write_code(model, subject.base, autos, request)
         layout = _for_hub if request.format == "hub" else _for_pip
         files, location = layout(request, code, checkpoint, autos, scratch / "check")
         notify("checking the package in a fresh process")
@@ -94,7 +96,10 @@ def _for_pip(
 
 def _model_files(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, bytes | Path]:
     """Small files are copied, so that editing one leaves its source alone."""
-    files: dict[str, bytes | Path] = {name: path.read_bytes() for name, path in checkpoint.companions.items()}
+    files: dict[str, bytes | Path] = {
+        name: path if path.stat().st_size > _LARGE else path.read_bytes()
+        for name, path in checkpoint.companions.items()
+    }
     return files | {"config.json": f"{json.dumps(config, indent=2, sort_keys=True)}\n".encode()}
 
 

@@ -49,7 +49,9 @@ def check_package(
     """Raises `MismatchError` unless the package loads and agrees in eager mode. A tracer's failure is a result."""
     model, calls = subject.original, traced_calls(subject, brief=subject.cost > SLOW)
     sizes = [repr(call.map(lambda tensor: tuple(tensor.shape))) for call in calls]
-    traced = {"compile": calls, "export": [call for call, size in zip(calls, sizes, strict=True) if size == sizes[0]]}
+    exported = [call for call, size in zip(calls, sizes, strict=True) if size == sizes[0]]
+    # Users export with the default arguments, and so get a cache among the outputs.
+    traced = {"compile": calls, "export": exported if subject.given else [c.without("use_cache") for c in exported]}
     job: dict[str, Any] = {
         "folder": str(location.folder),
         "module": location.module,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,19 @@ from typing import Any
 import huggingface_hub
 import transformers
 
+from rewriter.delivery.package.folder import MANIFEST
 from rewriter.errors import UsageError
 from rewriter.loading import ModelSpec, catalog
 from rewriter.loading.failures import one_line
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-# A package is made to be published, so only kinds of file that belong to a model are taken from its folder.
-_COMPANIONS = ["*.json", "*.txt", "*.py", "*.model", "*.spm", "*.bpe", "*.codes", "*.tiktoken", "*.jinja", "*.md"]
-_COMPANIONS += ["LICEN[CS]E*", "NOTICE*", "additional_chat_templates/*.jinja"]
-_LEFT_OUT = [".*", "config.json", "*.index.json", "trainer_state.json", "*_results.json"]
+# A package is made to be published, so it takes no hidden files and no training state, at any depth.
+_PRIVATE = [".*", "__pycache__", "checkpoint-*", "global_step*", "runs", "wandb", "logs", "*.log", "events.out.*"]
+_PRIVATE += ["optimizer*", "scheduler.*", "scaler.pt", "rng_state*", "training_args.*", "trainer_state.json"]
+_PRIVATE += ["*_results.json", "*.pem", "*.key", "*.env"]
+# At the top: what the package writes itself, and the same weights in other formats.
+_REPLACED = ["config.json", "*.index.json", "model*.safetensors", "pytorch_model*", "consolidated*", "original"]
+_REPLACED += ["*.h5", "*.msgpack", "*.ot", "*.ckpt*", "*.gguf", "*.tflite", "*.onnx*", "onnx", "openvino*", "coreml"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +55,13 @@ def gather(spec: ModelSpec, model: Any, scratch: Path, notify: Callable[[str], N
     if spec.overrides and not (is_type or spec.tiny):
         config = json.loads(model.config.to_json_string())
     config.pop("_name_or_path", None)
-    return Checkpoint(config, _weights(folder), companions, is_type or spec.tiny, revision)
+    weights = _weights(folder)
+    companions = {name: path for name, path in companions.items() if name not in weights}
+    return Checkpoint(config, weights, companions, is_type or spec.tiny, revision)
 
 
 def _snapshot(name: str, notify: Callable[[str], None]) -> Path:
-    """The folder in the Hub's cache that the model was loaded from, with the small files that loading did not need."""
+    """The folder in the Hub's cache that the model was loaded from, with the other files that loading did not need."""
     folder = Path(transformers.utils.cached_file(name, "config.json")).parent
     try:
         for file in huggingface_hub.list_repo_files(name, revision=folder.name):
@@ -66,14 +73,20 @@ def _snapshot(name: str, notify: Callable[[str], None]) -> Path:
 
 
 def _is_companion(name: str) -> bool:
-    patterns = [pattern for pattern in _COMPANIONS if pattern.count("/") == name.count("/")]
-    is_wanted = any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-    return is_wanted and not any(fnmatch.fnmatchcase(name, pattern) for pattern in _LEFT_OUT)
+    parts = name.split("/")
+    is_private = any(fnmatch.fnmatchcase(part, pattern) for part in parts for pattern in _PRIVATE)
+    return not is_private and not any(fnmatch.fnmatchcase(parts[0], pattern) for pattern in _REPLACED)
 
 
 def _companions(folder: Path) -> dict[str, Path]:
-    paths = {path.relative_to(folder).as_posix(): path for pattern in _COMPANIONS for path in folder.glob(pattern)}
-    found = {name: path for name, path in sorted(paths.items()) if path.is_file() and _is_companion(name)}
+    """Find the checkpoint's other files, in its subfolders too. A package that was written there is left out."""
+    paths: dict[str, Path] = {}
+    for parent, subfolders, files in os.walk(folder):
+        if MANIFEST in files and Path(parent) != folder:
+            subfolders.clear()
+        else:
+            paths |= {Path(parent, file).relative_to(folder).as_posix(): Path(parent, file) for file in files}
+    found = {name: path for name, path in sorted(paths.items()) if _is_companion(name) and path.is_file()}
     return {"README.original.md" if name == "README.md" else name: path for name, path in found.items()}
 
 

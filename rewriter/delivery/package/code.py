@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,15 @@ import transformers
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from rewriter.checker.calls import Call
-from rewriter.delivery.bundling import bundle
+from rewriter.delivery.bundling import bundle, trimmed
+from rewriter.delivery.live import cache_trees
 from rewriter.delivery.live.planning import make_plan
 from rewriter.delivery.package.contents import Contents, Excerpt
 from rewriter.delivery.package.copying import REMOTE
 from rewriter.delivery.package.hooks import hook_setups
-from rewriter.delivery.package.overlay import RUNTIME, SUPPORT, licence_header, public_name, write_overlay
+from rewriter.delivery.package.overlay import CACHES, RUNTIME, SUPPORT, licence_header, public_name, write_overlay
 from rewriter.delivery.package.rendering import render
-from rewriter.engine.options import Options
+from rewriter.delivery.package.request import Request
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
 
@@ -41,28 +43,35 @@ class Code:
     """The SHA-256 of each stock file that something was taken from, by a path that is the same on every machine."""
 
 
-def write_code(model: Any, call: Call, entries: list[type], options: Options, command: str) -> Code:
-    """`call` is an ordinary one, and `command` makes the package again."""
+def write_code(model: Any, call: Call, autos: dict[str, type], request: Request) -> Code:
+    """`call` is an ordinary one. `autos` has the classes to load, by the name of an Auto class."""
+    options, entries = request.options, list(dict.fromkeys(autos.values()))
     plan, _ = make_plan(model, None, options)
     contents = Contents(model, entries, plan, hook_setups(model, call))
     excerpts = [found for _, found in sorted(contents.excerpts.items()) if found.functions or found.classes]
     files = _own_files([type(model.config), *entries])
-    stems = _stems(excerpts, {ENTRY, RUNTIME, SUPPORT, "__init__", *(Path(name).stem for name in files)})
+    stems = _stems(excerpts, {ENTRY, RUNTIME, SUPPORT, CACHES, "__init__", *(Path(name).stem for name in files)})
     overlays = {stems[excerpt.source.name]: write_overlay(excerpt, contents, stems) for excerpt in excerpts}
     texts = {stem: overlay.text for stem, overlay in overlays.items()}
-    texts[SUPPORT] = Path(__file__).with_name("support.py").read_text(encoding="utf-8")
+    support = {"Traceable", *(name for overlay in overlays.values() for name in overlay.support)}
+    texts[SUPPORT] = trimmed(Path(__file__).with_name("support.py"), support)
+    if options.tracers & {"export", "onnx"} and _takes_cache(model):
+        texts[CACHES] = Path(cache_trees.__file__).read_text(encoding="utf-8")
     if helpers := {name for overlay in overlays.values() for name in overlay.helpers}:
         runtime = bundle(helpers)
         imports = sorted({"import sys"} - set(runtime.imports)) + runtime.imports[1:]
         texts[RUNTIME] = dataclasses.replace(runtime, imports=[runtime.imports[0], *imports]).text + _SELF_NAME
     classes = [(cls.__name__, stems[cls.__module__], issubclass(cls, transformers.GenerationMixin)) for cls in entries]
+    named = {SUPPORT, CACHES, *(stem for _, stem, _ in classes)}
     texts[ENTRY] = render(
         "entry.py",
         header=licence_header(contents.excerpts[type(model).__module__].source),
         version=transformers.__version__,
-        command=command,
+        command=request.command,
+        has_caches=CACHES in texts,
+        savers={cls.__name__: auto for auto, cls in [*autos.items()][::-1]} if request.format == "hub" else {},
         classes=classes,
-        others=sorted({*texts, *(Path(name).stem for name in files)} - {SUPPORT, *(stem for _, stem, _ in classes)}),
+        others=sorted({*texts, *(Path(name).stem for name in files)} - named),
     )
     paths = {vars(module).get("__file__"): name for name, module in list(sys.modules.items()) if module}
     findings = [
@@ -74,12 +83,19 @@ def write_code(model: Any, call: Call, entries: list[type], options: Options, co
     return Code(files, tuple(sorted(findings, key=lambda f: (f.path, f.line, f.rule))), sources)
 
 
+def _takes_cache(model: Any) -> bool:
+    """Whether the model may take a cache, or return one."""
+    classes = {type(module) for module in model.modules()}
+    names = {name for cls in classes for name in inspect.signature(cls.forward).parameters}
+    return any("cache" in name or name.startswith("past_") for name in names)
+
+
 def _own_files(classes: list[type]) -> dict[str, bytes]:
     """The code that came with the checkpoint, unchanged."""
     roots = [sys.modules[cls.__module__].__file__ or "" for cls in classes if cls.__module__.startswith(REMOTE)]
     paths = [Path(path) for root in roots for path in (root, *get_relative_import_files(root))]
     for path in paths:
-        if not path.stem.isidentifier() or path.stem in (ENTRY, RUNTIME, SUPPORT):
+        if not path.stem.isidentifier() or path.stem in (ENTRY, RUNTIME, SUPPORT, CACHES):
             raise UsageError(f"the model's file {path.name!r} cannot be part of a package: rename it")
     return {path.name: path.read_bytes() for path in paths}
 

@@ -63,7 +63,7 @@ def _link(source: str | Path, target: str | Path) -> None:
 def workplace(destination: Path) -> Iterator[Path]:
     """A scratch folder on the destination's file system. An error in writing becomes a `UsageError`."""
     try:
-        (parent := destination.resolve().parent).mkdir(parents=True, exist_ok=True)
+        (parent := Path(os.path.realpath(destination)).parent).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=parent, prefix=".rewriter-") as name:
             yield Path(name)
     except OSError as error:

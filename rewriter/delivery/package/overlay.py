@@ -18,7 +18,7 @@ from rewriter.delivery.package.contents import ClassExcerpt, Contents, Excerpt, 
 from rewriter.delivery.package.copying import REMOTE, WIDTH, Copier
 from rewriter.sources.module import SourceModule
 
-RUNTIME, SUPPORT = "trace_runtime", "trace_support"
+RUNTIME, SUPPORT, CACHES = "trace_runtime", "trace_support", "trace_caches"
 _NOTICE = "# Modified by trace-rewriter, so that the model can be traced."
 
 
@@ -26,6 +26,8 @@ class Overlay(NamedTuple):
     text: str
     helpers: set[str]
     """The names that it uses of the runtime."""
+    support: set[str]
+    """The names that it uses of the supporting module."""
 
 
 def write_overlay(excerpt: Excerpt, contents: Contents, stems: Mapping[str, str]) -> Overlay:
@@ -41,9 +43,8 @@ def write_overlay(excerpt: Excerpt, contents: Contents, stems: Mapping[str, str]
     name = public_name(excerpt.source.name)
     docstring = f'"""What differs from `{name}`. All else is used as it is there."""'
     head = "\n".join([*licence_header(excerpt.source), docstring])
-    return Overlay(
-        "\n\n\n".join(["\n\n".join([head, *_imports(copier, stems, uses_stock)]), *body]) + "\n", copier.helpers
-    )
+    text = "\n\n\n".join(["\n\n".join([head, *_imports(copier, stems, uses_stock)]), *body]) + "\n"
+    return Overlay(text, copier.helpers, copier.from_support)
 
 
 def public_name(module: str) -> str:

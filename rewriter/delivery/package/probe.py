@@ -77,7 +77,7 @@ def _compiled(model: Any, calls: list[Arguments]) -> Any:
 def _exported(model: Any, calls: list[Arguments]) -> Any:
     """One program for each set of sizes would lose the state, so the rewriter passes calls of one size."""
     with torch.no_grad():
-        program = torch.export.export(_TensorsOut(model), *copy.deepcopy(calls[0]))
+        program = torch.export.export(model, *copy.deepcopy(calls[0]))
     return replay(program.module(), calls)
 
 

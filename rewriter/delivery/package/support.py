@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers.modeling_utils
+import transformers.models.auto.modeling_auto
 
 _CLASSES: dict[type, type] = {}
 _FUNCTIONS: list[tuple[Any, Any]] = []
@@ -72,18 +73,34 @@ class Traceable:
         own, stock = type(self), self.stock_class
         if Traceable in own.__bases__:  # A rewritten method must not run before `finish_init` has.
             self.__class__ = stock
+        _leave_auto_classes()
         stock.__init__(self, config, *args, **kwargs)
         _change_class(self, own)
+        classes = _CLASSES | {entry.stock_class: entry for entry in Traceable.__subclasses__()}
         for module in self.modules():
-            _change_class(module, _CLASSES.get(type(module), type(module)))
+            _change_class(module, classes.get(type(module), type(module)))
         _finish(self)
+        self.prepare_export()
+
+    def prepare_export(self: Any) -> None:
+        """Register what torch.export needs to know of the model's inputs and outputs."""
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        _leave_auto_classes()
         loaded = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
         # The model was built on the meta device, where no buffer can be added.
         _finish(loaded[0] if isinstance(loaded, tuple) else loaded)
         return loaded
+
+
+def _leave_auto_classes() -> None:
+    """Keep later loads of this model type stock. Older releases of transformers give them the package's class."""
+    for auto in vars(transformers.models.auto.modeling_auto).values():
+        added = getattr(getattr(auto, "_model_mapping", None), "_extra_content", {})
+        for config, cls in list(added.items()):
+            if Traceable in getattr(cls, "__mro__", ()) and config.__module__.startswith("transformers."):
+                del added[config]
 
 
 def _change_class(module: Any, new: type) -> None:

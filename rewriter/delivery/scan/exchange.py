@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,11 +32,14 @@ def as_github(diagnostics: Sequence[Diagnostic]) -> str:
     return "".join(lines)
 
 
-def as_sarif(diagnostics: Sequence[Diagnostic]) -> str:
+def as_sarif(diagnostics: Sequence[Diagnostic], errors: Sequence[str] = ()) -> str:
+    """`errors` says which paths could not be scanned. Each starts with its path."""
     names = sorted({d.rule for d in diagnostics})
     driver = {"name": "trace-rewriter", "version": rewriter.__version__, "rules": list(map(_sarif_rule, names))}
     results = [_sarif_result(d, names.index(d.rule)) for d in diagnostics]
-    run = {"tool": {"driver": driver}, "columnKind": "unicodeCodePoints", "results": results}
+    run: dict[str, Any] = {"tool": {"driver": driver}, "columnKind": "unicodeCodePoints", "results": results}
+    notifications = list(map(_sarif_notification, errors))
+    run["invocations"] = [{"executionSuccessful": not errors, "toolExecutionNotifications": notifications}]
     log = {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
     return json.dumps(log, indent=2) + "\n"
 
@@ -44,22 +48,39 @@ def _sarif_rule(name: str) -> dict[str, Any]:
     rule = all_rules().get(name)
     explanation = rule.explanation if rule else "The rewriter could not handle a function."
     summary = explanation.partition("\n")[0]
-    return {"id": name, "shortDescription": {"text": summary}, "fullDescription": {"text": explanation}}
+    return {"id": name, "shortDescription": _sarif_text(summary), "fullDescription": _sarif_text(explanation)}
+
+
+def _sarif_text(text: str) -> dict[str, str]:
+    """Double the braces, which SARIF keeps for placeholders, and escape what it would read as a link."""
+    text = re.sub(r"\[([^][]*)\](?=\()", r"\\[\1\\]", text)
+    return {"text": text.replace("{", "{{").replace("}", "}}")}
+
+
+def _sarif_artifact(name: str) -> dict[str, str]:
+    path = Path(shown_path(name))
+    return {
+        "uri": path.as_uri() if path.is_absolute() else urllib.parse.quote(path.as_posix(), errors="surrogateescape")
+    }
+
+
+def _sarif_notification(error: str) -> dict[str, Any]:
+    path = re.split(r"(?::\d+)*: ", error, maxsplit=1)[0]
+    location = {"physicalLocation": {"artifactLocation": _sarif_artifact(path)}}
+    return {"level": "error", "message": _sarif_text(error), "locations": [location]}
 
 
 def _sarif_result(d: Diagnostic, index: int) -> dict[str, Any]:
-    path = Path(shown_path(d.path))
-    uri = path.as_uri() if path.is_absolute() else urllib.parse.quote(path.as_posix(), errors="surrogateescape")
     region = {"startLine": d.line, "startColumn": d.column, "endLine": d.line, "endColumn": d.end_column}
     location = {
-        "physicalLocation": {"artifactLocation": {"uri": uri}, "region": region},
+        "physicalLocation": {"artifactLocation": _sarif_artifact(d.path), "region": region},
         "logicalLocations": [{"fullyQualifiedName": d.function, "kind": "function"}],
     }
     return {
         "ruleId": d.rule,
         "ruleIndex": index,
         "level": "error" if d.blocks else "note",
-        "message": {"text": _message(d)},
+        "message": _sarif_text(_message(d)),
         "locations": [location],
         "properties": {"fix": d.fix, "blocks": d.blocks},
     }

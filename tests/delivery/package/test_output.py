@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from rewriter.cli import main
 from rewriter.delivery.package import folder
 from rewriter.delivery.package.folder import MANIFEST
 
@@ -46,6 +47,28 @@ def test_weights_are_linked_and_private_files_stay_behind(make, toy, tmp_path):
     files = content(tmp_path / "out")
     assert files["vocab.txt"] == b"vocab.txt" and files["README.original.md"] == b"README.md"
     assert not files.keys() & {".env", "optimizer.pt", "trainer_state.json"}
+
+
+def test_other_files_and_folders_are_kept(make, toy, tmp_path):
+    source = shutil.copytree(toy, tmp_path / "source")
+    kept = {"1_Pooling/config.json", "2_Dense/model.safetensors", "words.tokenizer", "sparse_linear.pt"}
+    left = {"checkpoint-5/config.json", "1_Pooling/.token", "onnx/model.onnx", "tf_model.h5", "pytorch_model.bin"}
+    for name in kept | left:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    assert make("-o", source / "out", source=source) == make("-o", source / "out", source=source) == 0
+    files = content(source / "out")
+    assert all(files[name] == name.encode() for name in kept)
+    assert not files.keys() & left and not (source / "out/out").exists()
+
+
+@pytest.mark.parametrize("output", ["loop", "loop/inside"])
+def test_a_loop_of_links_as_the_output_is_one_line(make, tmp_path, capsys, output):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "model.py").write_text("x = 1\n")
+    assert make("-o", tmp_path / output) == 2
+    assert main(["rewrite", str(tmp_path / "model.py"), "-o", str(tmp_path / output)]) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 2 and (tmp_path / "loop").is_symlink()
 
 
 def test_a_new_package_replaces_the_old_and_keeps_what_the_user_added(make, tmp_path):

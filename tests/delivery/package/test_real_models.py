@@ -52,6 +52,21 @@ def passed(folder):
     return [result["name"] for result in json.loads((folder / MANIFEST).read_text())["check"] if result["passed"]]
 
 
+def test_a_package_is_an_ordinary_model(package, tmp_path, unchecked):
+    source, out = saved("llama", {"num_hidden_layers": 1, "use_cache": True}, tmp_path), tmp_path / "ordinary"
+    assert package(source, "-o", out, "--target", "export", "--plain") == 0
+    assert not (out / "trace_runtime.py").exists() and "def redirect" not in (out / "trace_support.py").read_text()
+    model = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
+    stock, ids = transformers.AutoModelForCausalLM.from_pretrained(source), torch.arange(3, 9)[None]
+    assert type(stock) is transformers.LlamaForCausalLM
+    got = torch.export.export(model, (ids,)).module()(ids)
+    assert torch.equal(got.logits, stock(ids).logits) and got.past_key_values.get_seq_length() == 6
+    for name, part, auto in (("head", model, "AutoModelForCausalLM"), ("base", model.model, "AutoModel")):
+        part.save_pretrained(tmp_path / name)
+        again = getattr(transformers, auto).from_pretrained(tmp_path / name, trust_remote_code=True)
+        assert type(again).__module__.endswith("traceable_model") and torch.equal(again(ids)[0], part(ids)[0])
+
+
 @on("5.")
 def test_mixtral_with_dynamic_rope(package, tmp_path):
     source, out = saved("mixtral", DYNAMIC, tmp_path), tmp_path / "out"

@@ -113,3 +113,15 @@ def test_the_pre_commit_hook_names_this_command(tmp_path, scan):
     write(tmp_path, {"m.py": BLOCKED, "setup.py": "print('hello')\n"})
     assert hook["entry"] == "rewriter scan"
     assert [scan(*names).status for names in (["setup.py"], ["m.py", "setup.py"])] == [0, 1]
+
+
+def test_sarif_doubles_braces_and_names_unreadable_files(scan, tmp_path):
+    model = "import torch\nclass M(torch.nn.Module):\n    def forward(self, x: torch.Tensor):\n"
+    (tmp_path / "m.py").write_text(model + "        return x * int({0: x}[0].sum())\n")
+    (tmp_path / "broken.py").write_text("def f(:\n")
+    (log,) = json.loads(scan(".", "--format", "sarif").out)["runs"]
+    assert "{{0: x}}" in log["results"][0]["message"]["text"]
+    (invocation,) = log["invocations"]
+    (notification,) = invocation["toolExecutionNotifications"]
+    assert notification["locations"][0]["physicalLocation"]["artifactLocation"] == {"uri": "broken.py"}
+    assert not invocation["executionSuccessful"]
