@@ -4,11 +4,13 @@ import ast
 from typing import Any
 
 from rewriter.analysis.aliases import storage_of
+from rewriter.analysis.contracts import EXPORTING
 from rewriter.analysis.effects import is_tensor_data
 from rewriter.analysis.program import Unit
 from rewriter.engine.code import Moved, Replace, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.guards.traced import in_place_of
 
 LEVEL = "self.level = nn.Parameter(torch.ones(4))"
 
@@ -20,6 +22,7 @@ LEVEL = "self.level = nn.Parameter(torch.ones(4))"
         Example("if x.sum() > 0:\n    self.level.data = x.mean(0)\nreturn x + self.level", LEVEL),
         Example("if x.sum() > 0:\n    self.level.data *= 2\nreturn x + self.level", LEVEL),
         Example("self.level.data.clamp_(max=0.5)\nreturn x + self.level", LEVEL),
+        Example("self.level.data.clamp_(max=0.5)\nreturn x + self.level", LEVEL, target="export"),
     ],
     leaves=[Example("return x + x.detach()")],
 )
@@ -35,8 +38,13 @@ def tensor_data(subject: Subject) -> Outcomes:
         is_conditional = _may_be_conditional(subject, node)
         scope = {} if is_conditional else {"only_export": expression("True")}
         parent, data = subject.parent(node), call("{rt}.underlying_data", node.value, **scope)
-        if isinstance(node.ctx, ast.Load):
-            change: Any = Replace(node, data)
+        if subject.is_torch_only and not is_conditional and isinstance(node.ctx, ast.Load):
+            if subject.facts.excluded[node] >= {"export"}:
+                continue
+            detached = expression("{tensor}.detach()", tensor=node.value)
+            change: Any = in_place_of(subject, node, detached, expression(f"{EXPORTING}()"))
+        elif isinstance(node.ctx, ast.Load):
+            change = Replace(node, data)
         elif isinstance(parent, ast.AugAssign):
             name = subject.fresh("data")
             change = Replace(
