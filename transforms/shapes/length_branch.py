@@ -4,10 +4,10 @@ import ast
 
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import NUMBERS
-from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
-from rewriter.transforms.shapes.sizes import BLOCKS, Sizes
+from rewriter.transforms.shapes.sizes import BLOCKS, NEEDS_HELPERS, Sizes
 
 REASON = "The branch pins an export to lengths on the example's side of the test."
 NOTE = "An export with a dynamic length computes both sides."
@@ -39,7 +39,10 @@ def length_branch(subject: Subject) -> Outcomes:
     """
     for branch in branches_in(subject.program, Sizes(subject.facts)):
         if is_length_branch(branch) and (changes := lowered(subject, branch)):
-            yield Edit(branch.node, REASON, changes, NOTE)
+            if subject.options.plain:
+                yield Refusal(branch.node, REASON, NEEDS_HELPERS)
+            else:
+                yield Edit(branch.node, REASON, changes, NOTE)
 
 
 def is_length_branch(branch: Branch) -> bool:

@@ -8,11 +8,11 @@ from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program
 from rewriter.analysis.references import Nested
 from rewriter.engine.code import Replace, call
-from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import branches_in
 from rewriter.transforms.shapes.length_branch import is_length_branch
-from rewriter.transforms.shapes.sizes import BLOCKS, Sizes, bounds_of, reached
+from rewriter.transforms.shapes.sizes import BLOCKS, NEEDS_HELPERS, Sizes, bounds_of, reached
 from rewriter.transforms.shapes.tables import grows_table, why_state
 
 
@@ -46,8 +46,10 @@ def length_slice(subject: Subject) -> Outcomes:
             pins = False
         else:
             pins = _slices_by_length(sizes, node) or _is_padding(sizes, node) or sizes.operation(node) == "chunk"
-        if pins:
-            reason = "This pins an export to lengths like the example's."
+        reason = "This pins an export to lengths like the example's."
+        if pins and subject.options.plain:
+            yield Refusal(node, reason, NEEDS_HELPERS)
+        elif pins:
             yield Edit(node, reason, [Replace(target, call("{rt}.any_length", target))])
 
 

@@ -14,6 +14,7 @@ from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
 from rewriter.engine.code import Moved, call, expression
 
 BLOCKS = ("export", "onnx")
+NEEDS_HELPERS = "Export for one length, or leave out `--plain` to use the helpers for a dynamic length."
 
 
 class Sizes:
