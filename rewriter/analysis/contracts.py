@@ -164,6 +164,26 @@ CHECKS = {
 # Calls that give a Python bool from tensor values, and how to ask the same of the graph.
 TENSOR_PREDICATES = words("equal allclose is_nonzero")
 ATTENTION = ("torch.nn.functional.scaled_dot_product_attention", "attn_mask", 3)
+ATTENTION_OPTIONS = ("attn_mask", "dropout_p", "is_causal")
+# The masks of torch's attention, and the bool that masks nothing in each. In a floating-point mask that is zero.
+NEUTRAL_MASKS = {
+    ATTENTION[0]: {"attn_mask": True},
+    "torch.nn.MultiheadAttention": {"attn_mask": False, "key_padding_mask": False},
+}
+# Each element of their result is one of their first argument, perhaps in another dtype.
+KEEP_VALUES = VIEWS - words("unbind chunk split") | words("clone repeat tile repeat_interleave flip roll")
+CONSTANT_FILLS = {
+    **dict.fromkeys(words("zeros zeros_like new_zeros"), 0),
+    **dict.fromkeys(words("ones ones_like new_ones"), 1),
+}
+MASK = "mask"
+"""A parameter with this in its name needs no gradient."""
+INFINITIES = words("math.inf torch.inf numpy.inf")
+HALF_PRECISION = words("half float16 bfloat16 autocast")
+# These call their first argument with the others.
+CHECKPOINTERS = words("checkpoint _gradient_checkpointing_func")
+# In transformers, the positions of the query's tokens: one each, and from 0 unless a cache holds earlier ones.
+QUERY_POSITIONS = words("cache_position")
 
 # The helpers that a transformers checkout may have, and the modules from which its models import them.
 UPSTREAM_CHECK = "torch_compilable_check"

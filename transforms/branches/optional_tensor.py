@@ -26,6 +26,8 @@ def optional_tensor(subject: Subject) -> Outcomes:
 
     While tracing, such a variable holds the tensor and a flag. `is None` reads the flag, also in callers and callees.
     """
+    if subject.is_plain:
+        return  # The branch that decides is the blocker. If a plain form replaces it, `is None` is plain Python.
     escaping = escaping_optionals(subject.program)
     for node in subject.find(ast.Name, ast.Call, ast.NamedExpr):
         value, parent = subject.value(node), subject.parent(node)

@@ -1,9 +1,8 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
 
-from rewriter.analysis.contracts import EAGER, TRACERS
+from rewriter.analysis.contracts import TRACERS
 from rewriter.analysis.liveness import always_leaves, in_scope
 from rewriter.analysis.values import DATA
 from rewriter.engine.code import Change, Moved, Replace
@@ -12,10 +11,10 @@ from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.exits import exits_in
 from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.experts.emptiness import skips_idle_work
-from rewriter.transforms.guards.shortcuts import is_shortcut, only_logs
+from rewriter.transforms.guards.shortcuts import is_guard, is_shortcut, matters
 from rewriter.transforms.guards.traced import has_traced_form
+from rewriter.transforms.masks.uniformity import idle_test
 
-_COMPILERS = {"compile", "export", "onnx"}
 _TESTING = (ast.If, ast.IfExp, ast.Assert, ast.While)
 
 
@@ -57,24 +56,6 @@ def diverging_guard(subject: Subject) -> Outcomes:
             yield Edit(node, reason, [found[0]], prepares=found[1])
 
 
-def is_guard(subject: Subject, node: ast.expr, answer: bool) -> bool:
-    """Whether `node` is the model's own test for a compiler, and gives `answer` under it."""
-    value = subject.value(node)
-    is_ours = any(subject.helper(inner) for inner in ast.walk(node))
-    tracers, others = (value.true_under, value.false_under) if answer else (value.false_under, value.true_under)
-    # Removing it leaves eager mode as it is only if it is certain to give the other answer there.
-    return bool(tracers & _COMPILERS) and EAGER <= others and not is_ours and not subject.decides(node)
-
-
-def matters(subject: Subject, node: Any) -> bool:
-    if isinstance(node, ast.IfExp):
-        return not any(isinstance(arm, ast.Constant) and arm.value is None for arm in (node.body, node.orelse))
-    if isinstance(node, ast.If):
-        arms = [arm for arm in (node.body, node.orelse) if arm]
-        return not any(is_shortcut(subject, arm) for arm in arms) and not only_logs(subject, node, node.body)
-    return True
-
-
 def hides_values(subject: Subject, node: ast.AST) -> bool:
     facts = subject.facts
     hidden = [inner for inner in ast.walk(node) if facts.excluded.get(inner, TRACERS) - subject.unit.excluded]
@@ -92,7 +73,7 @@ def _in_condition(subject: Subject, node: ast.If | ast.IfExp) -> tuple[Change, l
         return None
     is_or = isinstance(test.op, ast.Or)
     kept = [part for part in test.values if not is_guard(subject, part, is_or) or hides_values(subject, part)]
-    if len(kept) == len(test.values):
+    if len(kept) == len(test.values) or idle_test(subject, node) is not None:
         return None
     return Replace(test, chained(" or " if is_or else " and ", kept)), [node]
 

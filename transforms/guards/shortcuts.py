@@ -6,10 +6,29 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
+from rewriter.analysis.contracts import COMPILING, EAGER
 from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.liveness import assigned_names, in_scope
 from rewriter.engine.code import expression
 from rewriter.engine.subject import Subject
+
+
+def is_guard(subject: Subject, node: ast.expr, answer: bool) -> bool:
+    """Whether `node` is the model's own test for a compiler, and gives `answer` under it."""
+    value = subject.value(node)
+    is_ours = any(subject.helper(inner) for inner in ast.walk(node))
+    tracers, others = (value.true_under, value.false_under) if answer else (value.false_under, value.true_under)
+    # Removing it leaves eager mode as it is only if it is certain to give the other answer there.
+    return bool(tracers & COMPILING) and EAGER <= others and not is_ours and not subject.decides(node)
+
+
+def matters(subject: Subject, node: Any) -> bool:
+    if isinstance(node, ast.IfExp):
+        return not any(isinstance(arm, ast.Constant) and arm.value is None for arm in (node.body, node.orelse))
+    if isinstance(node, ast.If):
+        arms = [arm for arm in (node.body, node.orelse) if arm]
+        return not any(is_shortcut(subject, arm) for arm in arms) and not only_logs(subject, node, node.body)
+    return True
 
 
 def only_logs(subject: Subject, branch: ast.stmt, body: Sequence[ast.stmt]) -> bool:

@@ -1,0 +1,119 @@
+"""Recognises the tests that ask whether a tensor is all ones, all zeros, all true or all false."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from rewriter.analysis import contracts
+from rewriter.engine.code import Replace, expression
+from rewriter.engine.subject import Subject
+from rewriter.transforms.masks.comparison import Runs
+from rewriter.transforms.masks.execution import Differs, Execution, Raises, Undecided
+from rewriter.transforms.masks.flow import agree_everywhere
+from rewriter.transforms.masks.history import Scope
+from rewriter.transforms.masks.terms import Algebra, Term, constant
+
+PREMISE = "The mask must fit what it is applied to, in shape and dtype, as it must for a batch with padding."
+
+
+@dataclasses.dataclass(frozen=True)
+class UniformTest:
+    node: ast.expr
+    truth: bool
+    """Its answer for a uniform tensor."""
+    scope: Scope
+    algebra: Algebra
+    """Knows what follows from that answer."""
+
+    def runs(self, eager: dict[ast.expr, bool], traced: dict[ast.expr, bool]) -> Runs:
+        """Two runs from the test's statement on, with these answers to its parts."""
+        start = self.scope.statement_of(self.node)
+        return Runs(*(Execution(self.scope, start, self.algebra, answers=answers) for answers in (eager, traced)))
+
+    def left_to_eager(self, subject: Subject) -> Replace:
+        """The change after which a tracer goes on as if the tensor were not uniform."""
+        template = "not {tracing} and {test}" if self.truth else "{tracing} or {test}"
+        return Replace(self.node, expression(template, tracing=subject.tracing, test=self.node))
+
+
+def operands(test: ast.expr) -> Iterator[ast.expr]:
+    """The parts of a test that `and` and `or` join."""
+    match test:
+        case ast.BoolOp(values=values):
+            for value in values:
+                yield from operands(value)
+        case ast.UnaryOp(ast.Not(), ast.BoolOp() as inner):
+            yield from operands(inner)
+        case _:
+            yield test
+
+
+def uniform_tests(subject: Subject, branch: ast.If | ast.IfExp) -> Iterator[UniformTest]:
+    """The parts of the branch's test that read tensor values to see whether they are all alike."""
+    if subject.scope_of(branch) is not subject.node:
+        return
+    facts = subject.facts
+    scope = Scope(subject.program, subject.unit, facts)
+    for node in operands(branch.test):
+        if node not in facts.tests and facts.guarded_tests.isdisjoint(ast.walk(node)):
+            continue
+        algebra = Algebra(_has_half_precision(subject))
+        try:
+            found = _asked(Execution(scope, scope.statement_of(node), algebra), node)
+        except (Differs, Undecided, Raises):
+            continue
+        if found is not None:
+            tensor, element, truth = found
+            algebra.assume(tensor, element)
+            # Eager mode gives no gradient to a learned tensor that it skips, and a tracer would.
+            if not any(fill.value is not None and _may_learn(algebra, term) for term, fill in algebra.known.items()):
+                yield UniformTest(node, truth, scope, algebra)
+
+
+def _may_learn(algebra: Algebra, term: Term) -> bool:
+    """Whether a gradient may reach `term`. None is wanted for a mask that a function is given."""
+    if algebra.dtype(term) in ("bool", "integer"):
+        return False
+    if term.operation == "variable":
+        name, origin = term.label
+        return contracts.MASK not in name.lower() or not isinstance(origin, ast.FunctionDef)
+    if term.operation == "attribute":
+        return term.label not in contracts.STATIC_MEMBERS
+    return any(_may_learn(algebra, part) for part in term.args)
+
+
+def idle_test(subject: Subject, branch: ast.If | ast.IfExp) -> UniformTest | None:
+    """The part of the branch's test that may be skipped, since a uniform tensor has no effect on the general path."""
+    for test in uniform_tests(subject, branch):
+        if agree_everywhere(branch, test.runs({test.node: test.truth}, {test.node: not test.truth})):
+            return test
+    return None
+
+
+def _asked(run: Execution, node: ast.expr) -> tuple[Term, bool, bool] | None:
+    """A tensor, a truth, and the answer of `node` which says that each element of the tensor has that truth."""
+    match node:
+        case ast.UnaryOp(ast.Not(), operand):
+            found = _asked(run, operand)
+            return found and (found[0], found[1], not found[2])
+        case ast.Call(ast.Name("bool"), [inner], []) | ast.Call(ast.Attribute(inner, "item"), [], []):
+            return _asked(run, inner)
+        case ast.Compare(ast.Constant(int() | float() as number), [ast.In() | ast.NotIn() as operator], [tensor]):
+            found = Term("eq", (run.evaluate(tensor), constant(number))), False, isinstance(operator, ast.NotIn)
+            return None if run.calls else found
+    match run.evaluate(node):
+        case Term("all" | "any" as operation, (reduced,), ()) if not run.calls:
+            return reduced, operation == "all", operation == "all"
+    return None
+
+
+def _has_half_precision(subject: Subject) -> bool:
+    """Whether the live model has, or the file names, a dtype that a float32 mask would promote."""
+    built = getattr(subject.program.world, "modules", {})
+    weights = (weight for modules in built.values() for module in modules for weight in module.parameters(False))
+    names = "|".join(contracts.HALF_PRECISION)
+    is_named = re.search(rf"\.({names})\b", subject.unit.source.module.text)
+    return bool(is_named) or any(weight.element_size() < 4 for weight in weights)
