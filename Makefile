@@ -39,10 +39,16 @@ test: lint $(RELEASES:%=test-%)
 $(RELEASES:%=test-%): test-%: .venv/releases/%/ready
 	PYTHONPATH=$(CURDIR)/.venv/releases/$* $(BIN)/pytest -q -p no:cacheprovider -m releases
 
-# Takes hours, and goes on where it stopped. For a few models: make zoo ZOO="llama t5 --again"
-.PHONY: zoo
-zoo: $(READY)
-	$(BIN)/python benchmarks/zoo.py $(ZOO)
+# Each of these fails if a row is worse than in benchmarks/pinned. The whole zoo takes hours.
+# For a few rows, or an older transformers: make zoo ARGS="llama t5" RELEASE=4.57.6
+.PHONY: zoo cases files patches
+MEASURE = $(if $(RELEASE),PYTHONPATH=$(CURDIR)/.venv/releases/$(RELEASE)) $(BIN)/python
+zoo patches: $(READY) $(RELEASE:%=.venv/releases/%/ready)
+	$(MEASURE) benchmarks/$@.py $(ARGS) $(ZOO)
+cases: $(READY)
+	$(BIN)/python benchmarks/cases.py $(ARGS)
+files: $(READY)
+	$(BIN)/python benchmarks/cases.py --files export $(ARGS)
 
 # Takes about half an hour, and needs a C++ compiler. Keep the machine quiet.
 .PHONY: bench
