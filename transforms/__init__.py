@@ -7,6 +7,7 @@ ORDER = (
     "diverging-value",
     "expert-loop",
     "empty-guard",
+    "first-match",
     "jax-static-arguments",
     "layer-drop",
     "length-from-shape",
@@ -78,7 +79,10 @@ ORDER = (
     "length-branch",
     "length-slice",
     "numpy-constant",
+    "numpy-counts",
     "recurrent-layer",
+    "size-item",
+    "static-bincount",
     # Stage.TIDY
     "config-lookup",
     "constant-cache",

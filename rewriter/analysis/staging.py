@@ -284,7 +284,7 @@ def _tensor_call(site: CallSite, value: Value, facts: Facts) -> Value:
         return marked(HOST, Mark.LIST | uneven)
     if operation == "numpy":
         return marked(HOST, Mark.NUMPY | uneven | first.marks & Mark.MASK)
-    if reads_number(site):
+    if reads_number(site) or (operation.startswith("sym_") and any(v.may_be(Kind.HOST) for v in site.inputs)):
         return HOST
     if operation in contracts.SHAPE_FUNCTIONS and first.may_be(Kind.RAGGED):
         return container_of(marked(HOST, Mark.SIZE)) if value.parts() else marked(HOST, Mark.SIZE)

@@ -28,7 +28,12 @@ def _wrapped(draft: Draft, node: ast.AST, known: set[str], line_length: int) -> 
         last -= 1
     lines, indent = list(draft.lines[node.lineno - 1 : last]), draft.indent_at(node.lineno)
     fits = len(lines) == 1 and len(lines[0].expandtabs(4)) <= line_length
-    if fits or set(lines) <= known or node.col_offset != len(indent) or _has_long_string(node, last):
+    if (
+        (fits and (blocks or not _has_computed_slice(node)))
+        or set(lines) <= known
+        or node.col_offset != len(indent)
+        or _has_long_string(node, last)
+    ):
         return
     import black  # Slow to import, and most edits fit their lines.
 
@@ -37,6 +42,12 @@ def _wrapped(draft: Draft, node: ast.AST, known: set[str], line_length: int) -> 
     mode = black.Mode(line_length=line_length - len(indent.expandtabs(4)), string_normalization=False)
     result = black.format_str(text, mode=mode).rstrip("\n").split("\n")[2 * is_elif : -1 if blocks else None]
     yield Splice((node.lineno, 0), (last, len(lines[-1])), "\n".join(indent + line if line else "" for line in result))
+
+
+def _has_computed_slice(node: ast.AST) -> bool:
+    """Black puts spaces around the colon of such a slice."""
+    slices = [inner for inner in ast.walk(node) if isinstance(inner, ast.Slice)]
+    return any(isinstance(bound, ast.Call) for part in slices for bound in (part.lower, part.upper))
 
 
 def _has_long_string(node: ast.AST, last: int) -> bool:

@@ -8,14 +8,12 @@ import dataclasses
 
 from rewriter.analysis import contracts
 from rewriter.analysis.liveness import assigned_names, read_names
-from rewriter.analysis.values import ARRAYS, DATA, Kind, Mark
+from rewriter.analysis.values import Kind, Mark
 from rewriter.engine.subject import Subject
 from rewriter.transforms.experts.no_rows import EMPTY, FALSE, SPECIAL, ZERO, ZEROS, Known, MayMatter, NoRows
-from rewriter.transforms.experts.origins import integer, is_nonnegative, operation_of
+from rewriter.transforms.sizes.origins import compared_with_zero, is_nonnegative, measured, operation_of
 
 Assumptions = list[tuple[ast.expr, Known]]
-_WHEN_ZERO = {(ast.Eq, 0): True, (ast.NotEq, 0): False}
-_WHEN_ZERO_COUNT = {(ast.LtE, 0): True, (ast.Lt, 1): True, (ast.Gt, 0): False, (ast.GtE, 1): False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +29,7 @@ class EmptyGuard:
 def empty_guard_of(subject: Subject, node: ast.If) -> EmptyGuard | None:
     """`None` unless the work that `node` skips on no rows provably changes nothing."""
     tests = [part for part in _operands(node.test) if part in subject.facts.tests | subject.facts.guarded_tests]
-    if len(tests) != 1 or (asked := _asked(subject, tests[0])) is None:
+    if len(tests) != 1 or (asked := compared_with_zero(subject, tests[0])) is None:
         return None
     count, when_empty = asked
     if (skipped := _skipped(subject, node, when_empty)) is None:
@@ -62,19 +60,6 @@ def _operands(test: ast.expr) -> list[ast.expr]:
     return [part for value in test.values for part in _operands(value)] if isinstance(test, ast.BoolOp) else [test]
 
 
-def _asked(subject: Subject, test: ast.expr) -> tuple[ast.expr, bool] | None:
-    """The number that `test` compares with 0, and what it gives for 0."""
-    match test:
-        case ast.UnaryOp(op=ast.Not(), operand=operand):
-            inner = _asked(subject, operand)
-            return inner and (inner[0], not inner[1])
-        case ast.Compare(left=count, ops=[op], comparators=[limit]):
-            table = _WHEN_ZERO | _WHEN_ZERO_COUNT if is_nonnegative(subject, count) else _WHEN_ZERO
-            answer = table.get((type(op), integer(limit)))  # type: ignore[arg-type]
-            return None if answer is None else (count, answer)
-    return (test, False) if subject.value(test).may_be(DATA) else None
-
-
 def _implied(subject: Subject, count: ast.expr) -> Assumptions:
     """What is known when `count` is 0."""
     operation, arguments = operation_of(subject, count)
@@ -83,10 +68,8 @@ def _implied(subject: Subject, count: ast.expr) -> Assumptions:
     if operation in ("any", "count_nonzero", "sum") and len(arguments) == 1:
         if operation != "sum" or is_nonnegative(subject, arguments[0]):
             return [_no_mask(subject, arguments[0])]
-    if isinstance(count, ast.Subscript) and isinstance(count.value, ast.Attribute) and count.value.attr == "shape":
-        operation, arguments = "size", [count.value.value]
-    if operation in ("numel", "nelement", "len", "size"):
-        return [(arguments[0], EMPTY)] if subject.value(arguments[0]).only(ARRAYS) else []
+    if (tensor := measured(subject, count)) is not None:
+        return [(tensor, EMPTY)]
     is_flag = subject.traits.category(count) == "bool"
     return [] if is_flag and not isinstance(count, ast.Name) else [(count, FALSE if is_flag else ZERO)]
 

@@ -52,6 +52,6 @@ def empty_guard(subject: Subject) -> Outcomes:
         template = "not {tracing} and {test}" if guard.when_empty else "{tracing} or {test}"
         changes: list[Change] = [Replace(guard.test, expression(template, tracing=subject.tracing, test=guard.test))]
         if guard.must_be_bool is not None:
-            check = "if {tracing}:\n    torch._check({mask}.dtype == torch.bool)"
+            check = "if {tracing}:\n    assert {mask}.dtype == torch.bool"
             changes.append(InsertBefore(node, statements(check, tracing=subject.tracing, mask=guard.must_be_bool)))
         yield Edit(node, "Tensor values decide whether there are rows to work on.", changes, NOTE)

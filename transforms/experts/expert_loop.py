@@ -6,16 +6,16 @@ from typing import Any
 from rewriter.analysis.liveness import assigned_names, in_scope
 from rewriter.analysis.readers import index_parts
 from rewriter.analysis.staging import is_uneven
-from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Change, InsertBefore, Replace, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.experts.hits import Hits, hits_of, rank_of
 from rewriter.transforms.experts.id_uses import ID, AbsentId, as_scalar
 from rewriter.transforms.experts.no_rows import MayMatter
-from rewriter.transforms.experts.origins import is_nonnegative, is_same
 from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.sizes.obstacles import quoted
+from rewriter.transforms.sizes.origins import is_layer_list, is_nonnegative, is_same
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 _UNIQUE = (
@@ -98,7 +98,7 @@ def _all_ids(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId) -> tupl
         return _ids_of_container(subject, loop, hits, run)
     checks = []
     if rank_of(subject, hits.mask) != hits.rank:
-        checks.append(statements("torch._check({counts}.dim() == 1)", counts=_unchanged(subject, hits.counts, loop)))
+        checks.append(statements("assert {counts}.dim() == 1", counts=_unchanged(subject, hits.counts, loop)))
     if hits.classes is not None:
         return _unchanged(subject, hits.classes, loop), checks
     mask = _unchanged(subject, hits.mask, loop)
@@ -122,7 +122,7 @@ def _ids_of_container(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId
     lookups = [
         node.value
         for node in in_scope(loop.body)
-        if isinstance(node, ast.Subscript) and index_parts(node)[0] in run.ids and _is_sequence(subject, node.value)
+        if isinstance(node, ast.Subscript) and index_parts(node)[0] in run.ids and is_layer_list(subject, node.value)
     ]
     has_jump = any(
         isinstance(node, ast.If) and run.ids & set(ast.walk(node.test)) - run.selecting for node in in_scope(loop.body)
@@ -132,8 +132,3 @@ def _ids_of_container(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId
     count = expression("len({layers})", layers=_unchanged(subject, lookups[0], loop))
     check = 'torch._assert_async((({ids} >= 0) & ({ids} < {count})).all(), "an id is out of range")'
     return count, [statements(check, ids=_unchanged(subject, hits.ids, loop), count=count)]
-
-
-def _is_sequence(subject: Subject, node: ast.expr) -> bool:
-    value = subject.value(node)
-    return isinstance(node, ast.Attribute) and (value.only(Kind.TENSOR) or bool(value.references))

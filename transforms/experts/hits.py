@@ -7,7 +7,7 @@ import dataclasses
 
 from rewriter.analysis.readers import index_parts
 from rewriter.engine.subject import Subject
-from rewriter.transforms.experts.origins import integer, operation_of, origin
+from rewriter.transforms.sizes.origins import integer, operation_of, origin
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from rewriter.engine.code import Change, Replace, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.experts.hits import Hits
 from rewriter.transforms.experts.no_rows import FALSE, ZEROS, Known, MayMatter, NoRows
-from rewriter.transforms.experts.origins import integer, is_same, operation_of
+from rewriter.transforms.sizes.origins import integer, is_same, operation_of
 
 ID = Known("an id that does not occur")
 

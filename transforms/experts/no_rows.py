@@ -17,8 +17,8 @@ from rewriter.analysis.signatures import argument_nodes
 from rewriter.analysis.staging import passes_stand_ins
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
 from rewriter.engine.subject import Subject
-from rewriter.transforms.experts.origins import integer, is_only_joined
 from rewriter.transforms.sizes.obstacles import layers_in
+from rewriter.transforms.sizes.origins import integer, is_only_joined
 
 MAX_CALL_DEPTH = 6
 

@@ -1,0 +1,85 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from rewriter.analysis import contracts
+from rewriter.analysis.readers import index_parts, reads_number, size_arguments
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
+from rewriter.engine.code import Replace, expression
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.sizes.obstacles import tensor_bounds
+
+_COUNT = "count = (x[:, 0] > 0).sum()\n"
+
+
+@rule(
+    Stage.RESPELL,
+    ("compile", "export", "onnx"),
+    attempt="plain",
+    instead_of=("host-value", "data-shape"),
+    fixes=[
+        Example(_COUNT + "return x[: int(count)].sum(0) * float(x.detach().max()) + int(x.detach().min())"),
+        Example(_COUNT + "y = torch.zeros_like(x)\ny[:count] = x[:count]\nreturn y + x.repeat(count, 1).sum(0)"),
+    ],
+    leaves=[Example(_COUNT + "return x[:count].sum(0) * int(x.shape[0] / 2)")],
+)
+def size_item(subject: Subject) -> Outcomes:
+    """A tensor that is read as a number is read with `.item()`, which export traces as an unbacked number.
+
+    That covers `int(n)` and `float(n)`, a tensor that is given for a size, and one that bounds an assigned slice.
+    `int` and `float` of an unbacked number become `torch.sym_int` and `torch.sym_float`.
+    """
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.Call):
+        name, site = subject.facts.external(node.func), subject.facts.calls.get(node)
+        if name in ("builtins.int", "builtins.float") and site and len(site.inputs) == 1 and reads_number(site):
+            if (code := _converted(subject, name.removeprefix("builtins."), node.args[0])) is not None:
+                reason = f"`{ast.unparse(node.func)}` needs a tensor's value in Python."
+                yield Edit(node, reason, [Replace(node, code)], prepares=[subject.statement_of(node)])
+    for user in subject.find(ast.Call, ast.Subscript):
+        numbers = [(size, _number(subject, size)) for size in _tensor_sizes(subject, user)]
+        if numbers and all(code is not None for _, code in numbers):
+            changes = [Replace(size, code) for size, code in numbers]
+            yield Edit(user, "A tensor is given for a size.", changes, prepares=[user])
+
+
+def _number(subject: Subject, node: ast.expr) -> Any:
+    """The Python number for `node`. `None` where the text does not show how to get it."""
+    value = subject.value(node)
+    if value.only(ARRAYS):
+        return expression("{tensor}.item()", tensor=node)
+    if not value.may_be(ARRAYS | UNSURE):
+        return None if value.marks & (Mark.NUMPY | Mark.TEXT) else node
+    return expression("{n}.item() if torch.is_tensor({n}) else {n}", n=node) if isinstance(node, ast.Name) else None
+
+
+def _converted(subject: Subject, kind: str, node: ast.expr) -> Any:
+    category, is_tensor = subject.traits.category(node), subject.value(node).only(ARRAYS)
+    if category == "bool":
+        return expression("{mask}.long().item()", mask=node) if is_tensor and kind == "int" else None
+    number = _number(subject, node)
+    if number is None or (category == kind and (is_tensor or subject.value(node).only(Kind.HOST))):
+        return number
+    return expression(f"torch.sym_{kind}({{number}})", number=number)
+
+
+def _tensor_sizes(subject: Subject, node: ast.Call | ast.Subscript) -> Iterator[ast.expr]:
+    if isinstance(node, ast.Subscript):
+        if not isinstance(node.ctx, ast.Load) and subject.value(node.value).only(ARRAYS | UNSURE):
+            slices = [part for part in index_parts(node) if isinstance(part, ast.Slice)]
+            yield from (bound for part in slices for bound in tensor_bounds(subject, part))
+        return
+    site = subject.facts.calls.get(node)
+    if site is None or not size_arguments(site) or site.operation in contracts.TENSOR_SIZED | {"tensor_split"}:
+        return
+    first, keywords = contracts.SIZE_ARGUMENTS[site.operation]
+    given = node.args[first + (bool(site.name) and site.operation not in contracts.FACTORIES) :]
+    for argument in [*given, *(keyword.value for keyword in node.keywords if keyword.arg in keywords)]:
+        parts = argument.elts if isinstance(argument, ast.Tuple | ast.List) else [argument]
+        is_whole_list = site.operation == "pad" and parts == [argument]
+        if not is_whole_list and not any(isinstance(part, ast.Starred) for part in parts):
+            yield from (part for part in parts if subject.value(part).only(ARRAYS))
