@@ -24,7 +24,9 @@ ORDER = (
     "value-shortcut",
     "walrus-test",
     # Stage.OPTIONAL
+    "chosen-table",
     "counted-size",
+    "high-water-mark",
     "jax-counted-loop",
     "lazy-state",
     "optional-tensor",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+from typing import Any
 
 from rewriter.analysis.liveness import in_scope
 from rewriter.analysis.program import Program, Unit
-from rewriter.sources.module import SourceFunction
+from rewriter.analysis.references import Instance
+from rewriter.sources.module import SourceFunction, SourceModule
 
 
 def initialiser_of(source: SourceFunction) -> SourceFunction | None:
@@ -22,6 +24,42 @@ def initialiser_of(source: SourceFunction) -> SourceFunction | None:
         if other.node.name == "__init__" and source.owner.name in bases and not _calls_base(other.node):
             return None
     return source.module.functions[found]
+
+
+def initialisers_for(unit: Unit) -> list[SourceFunction | None]:
+    """The `__init__` beside a method, or those beside the methods of its file that a decorator wraps."""
+    source = unit.source
+    return [initialiser_of(method) for method in ([source] if source.owner else decorated_by(source, source.module))]
+
+
+def decorated_by(decorator: SourceFunction, module: SourceModule) -> list[SourceFunction]:
+    """The methods of `module` that have the decorator."""
+    dotted = f"{decorator.module.name}.{decorator.qualname}"
+    names = {alias for alias, name in module.imports.items() if name == dotted}
+    names |= {decorator.qualname} if module is decorator.module else set()
+    return [
+        function
+        for function in module.functions.values()
+        if function.owner is not None
+        and any(ast.unparse(d.func if isinstance(d, ast.Call) else d) in names for d in function.node.decorator_list)
+    ]
+
+
+def is_buffer(world: Any, module: Instance, name: str) -> bool | None:
+    """Whether construction makes the attribute a buffer. `None` for a parameter, and where that is not known."""
+    if world.is_live:
+        answers = {name in own._buffers or (False if name in vars(own) else None) for own in world.instances(module)}
+        return answers.pop() if len(answers) == 1 else None
+    if isinstance(module.cls, SourceFunction):
+        return None
+    members = world.members(module.cls)
+    for statement in members["__init__"].body if "__init__" in members else ():
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(attr="register_buffer"), [ast.Constant(key), *_])) if key == name:
+                return True
+            case ast.Assign([ast.Attribute(attr=key)], value) if key == name:
+                return None if "Parameter(" in ast.unparse(value) else "Buffer(" in ast.unparse(value)
+    return None
 
 
 def _calls_base(initialiser: ast.FunctionDef) -> bool:

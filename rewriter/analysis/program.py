@@ -106,6 +106,8 @@ class Program:
         self.memo: dict[Any, Any] = {}
         """For answers that are derived from the settled program."""
         self._readers: dict[Instance, dict[tuple[Unit, str], None]] = collections.defaultdict(dict)
+        self._varying: dict[Instance, set[str]] = collections.defaultdict(set)
+        """The attributes that count, or hold a number from a tensor. A number that a branch only picks is not one."""
         self._queue: dict[Unit, None] = {}
         self._running: list[Unit] = []
         self._settled = False
@@ -248,7 +250,8 @@ class Program:
         if not written:
             return initial
         value = join_all([initial or Value(Kind.UNBOUND), *written]).but(constants=None)
-        return value.but(kind=value.kind & ~Kind.HOST) if value.may_be(ARRAYS) else value
+        is_python = not self.emulates and not any(names_overlap(other, name) for other in self._varying[target])
+        return value.but(kind=value.kind & ~Kind.HOST) if value.may_be(ARRAYS) or is_python else value
 
     def _is_own(self, target: Any, name: str) -> bool:
         return isinstance(target, Instance) and name in self.stored[target]
@@ -258,6 +261,8 @@ class Program:
         initial = None if self.is_constructing else self.world.attribute(target, store.name)
         if initial is not None and len(value.constants or ()) == 1 and value.constants == initial.constants:
             return
+        if store.accumulates or value.may_be(Kind.HOST):
+            self._varying[target].add(store.name)
         is_counter = store.value.only(NUMBERS) and not value.references and not value.names()
         if is_counter and target.is_module and not self.is_constructing and (store.decided or store.accumulates):
             value = value.but(kind=value.kind | Kind.HOST)

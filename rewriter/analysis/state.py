@@ -8,11 +8,14 @@ from collections.abc import Iterable, Sequence
 
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts, Store
-from rewriter.analysis.liveness import in_scope
+from rewriter.analysis.liveness import assigned_names, in_scope, read_names
 from rewriter.analysis.program import Program, Unit, names_overlap
 from rewriter.analysis.references import Instance, Nested
-from rewriter.analysis.values import ARRAYS, NUMBERS, UNSURE, Kind
-from rewriter.sources.module import blocks_of
+from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind, Place, Value
+from rewriter.sources.module import SourceFunction, blocks_of
+
+HAS_EXPORTED_FORM = "has exported form"
+"""The key in `Program.memo` for the lines whose writes a rule has replaced under export."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +30,11 @@ class State:
 
 def modules_of(facts: Facts, owner: ast.AST) -> set[Instance]:
     return {target for target in facts.value(owner).references if isinstance(target, Instance) and target.is_module}
+
+
+def is_unseen(module: Instance) -> bool:
+    """Whether it stands for the modules of other files whose methods a decorator wraps."""
+    return isinstance(module.cls, SourceFunction)
 
 
 def is_lasting(facts: Facts, node: ast.AST) -> bool:
@@ -60,6 +68,18 @@ def absence_test(node: ast.AST) -> tuple[ast.expr, str, bool] | None:
     return None
 
 
+def moved_tensor(node: ast.AST) -> ast.expr | None:
+    """For `tensor.to(device)`, which changes no value, the tensor."""
+    match node:
+        case ast.Call(func=ast.Attribute(value=tensor, attr="to"), args=[device], keywords=[]):
+            pass
+        case ast.Call(func=ast.Attribute(value=tensor, attr="to"), args=[], keywords=[ast.keyword("device", _)]):
+            return tensor
+        case _:
+            return None
+    return tensor if ast.unparse(device).endswith("device") else None
+
+
 def changes_nothing(facts: Facts, store: Store) -> bool:
     """Whether the write only moves an attribute, or fills a cache with what no input's values decide."""
     if store.value.is_fed() or (store.accumulates and store.value.may_be(NUMBERS)):
@@ -83,13 +103,26 @@ def state_of(program: Program, modules: set[Instance]) -> State:
     return program.memo[key]
 
 
-def _state_of(program: Program, modules: set[Instance]) -> State:
-    stores = [(f, s) for _, f in program.analysed() for s in f.stores.values() if modules_of(f, s.owner) & modules]
+def exported_state_of(program: Program, modules: set[Instance]) -> State:
+    """Leaves out the writes that export does not run, as the code has or gets another form for it."""
+    return _state_of(program, modules, program.memo.get(HAS_EXPORTED_FORM, set()))
+
+
+def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | None = None) -> State:
+    stores = []
+    for unit, facts in program.analysed():
+        for store in (store for store in facts.stores.values() if modules_of(facts, store.owner) & modules):
+            place = (unit.source.module.path, store.node.lineno)  # type: ignore[attr-defined]
+            is_exported = place not in (replaced or ()) and "export" not in facts.excluded.get(store.node, ())
+            if replaced is None or (is_exported and (store.decided or not _stores_back(facts, store))):
+                stores.append((facts, store))
     stores = [(facts, store) for facts, store in stores if any(store.name in program.stored[m] for m in modules)]
     if not stores:
         return State()
     loads = {n for _, f in program.analysed() for (_, n), owner in f.loads.items() if modules_of(f, owner) & modules}
     exposed = _Exposure(program, modules).of_program()
+    if any(map(is_unseen, modules)):  # The method inside the decorator may read anything.
+        exposed.add("*")
     carried, tensors, cached = set(), set(), set()
     for facts, store in stores:
         value = store.value
@@ -101,6 +134,39 @@ def _state_of(program: Program, modules: set[Instance]) -> State:
         elif value.holds(ARRAYS | UNSURE) and _among(store.name, loads):
             cached.add(store.name)
     return State(*(tuple(sorted(names)) for names in (carried, tensors, cached - carried)))
+
+
+def is_setting(facts: Facts, name: str, value: Value) -> bool:
+    """Whether neither the values nor the sizes of inputs go into the variable."""
+    if value.holds(Kind.SHAPE) or (value.is_fed() and value.holds(DATA)):
+        return False
+    # Nothing is known of what a decorator's wrapper is given. What goes into an attribute's name is no tensor, though.
+    keys = [key for node, _ in facts.loads if isinstance(node, ast.Call) for key in node.args[1:2]]
+    return not (value.is_fed() and value.holds(UNSURE)) or name in read_names(keys)
+
+
+def _stores_back(facts: Facts, store: Store) -> bool:
+    """Whether `setattr` is given a variable that holds the attribute's own value, or one made of settings."""
+    match store.node:
+        case ast.Call(func=ast.Name(id="setattr"), args=[_, _, ast.Name(id=variable)]):
+            scopes = [
+                n for n in ast.walk(facts.function) if isinstance(n, ast.FunctionDef) and store.node in ast.walk(n)
+            ]
+        case _:
+            return False
+    bindings = [node for node in in_scope(scopes[-1].body) if isinstance(node, ast.stmt) and not blocks_of(node)]
+    bindings = [node for node in bindings if variable in assigned_names([node])]
+    for node in bindings:
+        if not isinstance(node, ast.Assign):
+            return False
+        moved = moved_tensor(node.value)
+        if (node.value, store.name) not in facts.loads and not (moved and ast.unparse(moved) == variable):
+            reads = [n for n in ast.walk(node.value) if isinstance(n, (ast.Name, ast.Attribute))]
+            if variable in read_names(reads) or not all(
+                is_setting(facts, ast.unparse(n), facts.value(n)) for n in reads
+            ):
+                return False
+    return any((node.value, store.name) in facts.loads for node in bindings)  # type: ignore[attr-defined]
 
 
 def _among(name: str, names: Iterable[str]) -> bool:

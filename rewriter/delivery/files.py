@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rewriter.analysis.construction import initialiser_of
+from rewriter.analysis.construction import initialisers_for
 from rewriter.analysis.text_world import analyse_text
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.driver import rewrite_program, survey
@@ -82,10 +82,10 @@ def edited_text(module: SourceModule, outcomes: Iterable[Outcome], options: Opti
     for outcome in (outcome for outcome in outcomes if outcome.unit.source.module is module):
         if outcome.is_edited:
             drafts[outcome.unit.source] = outcome.draft
-        if outcome.setup and (initialiser := initialiser_of(outcome.unit.source)) is not None:
+        for initialiser in filter(None, initialisers_for(outcome.unit)) if outcome.setup else ():
             setups[initialiser] |= dict.fromkeys(outcome.setup)
     for initialiser, added in setups.items():
-        drafts[initialiser] = _extended(drafts.get(initialiser, Draft.of(initialiser)), list(added), options)
+        drafts[initialiser] = extended(drafts.get(initialiser, Draft.of(initialiser)), list(added), options)
     whole = next((drafts.pop(source) for source in list(drafts) if source.node.body is module.tree.body), None)
     return "\n".join(with_functions(module, {source: draft.own_lines for source, draft in drafts.items()}, whole))
 
@@ -100,7 +100,8 @@ def with_functions(module: SourceModule, new: dict[SourceFunction, list[str]], w
     return lines
 
 
-def _extended(draft: Draft, added: list[str], options: Options) -> Draft:
+def extended(draft: Draft, added: list[str], options: Options) -> Draft:
+    """The function with the statements in `added` at its end."""
     body = draft.node.body
     indent = draft.indent_at(draft.node.lineno) + draft.indent_unit
     splices = []

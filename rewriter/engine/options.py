@@ -29,6 +29,8 @@ class Options:
     """Whether to refuse what needs the emulator."""
     library_helpers: tuple[str, ...] = ()
     """The functions for tracing that the repository under edit has, and that a patch should prefer."""
+    edits_users: bool = False
+    """Whether the classes of other files that use a decorator get what its edit adds to `__init__`."""
 
     @classmethod
     def checked(

@@ -1,12 +1,13 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from typing import Any
 
 from rewriter.analysis.construction import can_set_up
 from rewriter.analysis.effects import Effects, effects_of
 from rewriter.analysis.references import Instance
-from rewriter.analysis.state import state_of
+from rewriter.analysis.state import exported_state_of, state_of
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
@@ -46,6 +47,8 @@ def forward_state(subject: Subject) -> Outcomes:
             continue
         modules = {r for r in subject.facts.before[scope.body[0]][own].references if isinstance(r, Instance)}
         state = state_of(subject.program, modules)
+        if subject.is_torch_only and (state.carried or state.cached):  # These tracers leave no cache on the module.
+            state = dataclasses.replace(exported_state_of(subject.program, modules), cached=())
         if not (state.carried or state.cached) or not _is_entry(subject, scope, own):
             continue
         effects = subject.effects(scope.body)

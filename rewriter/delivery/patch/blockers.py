@@ -13,6 +13,7 @@ from rewriter.delivery.patch.repository import Repository
 from rewriter.engine.draft import Draft
 from rewriter.engine.driver import jax_outcomes, rewrite_program, sharing_with, survey
 from rewriter.engine.options import Options
+from rewriter.engine.run import Outcome
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
 from rewriter.sources.discovery import Importers
@@ -27,6 +28,8 @@ class FileEdits:
     findings: list[Finding]
     whole: Draft | None = None
     """The file as the JAX rules left it, if they changed it."""
+    setups: dict[SourceFunction, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    """For a method or a decorator, what `__init__` has to gain in each class that gets the edited code."""
 
 
 def edit_file(
@@ -36,7 +39,7 @@ def edit_file(
         return source.module is module and not module.is_carried(source.node) and allowed(source)
 
     offered = tuple(name for name in UPSTREAM_HELPERS if repository.offers(name, module))
-    options = dataclasses.replace(options, library_helpers=offered)
+    options = dataclasses.replace(options, library_helpers=offered, edits_users=True)
     program = analyse_text([module], everything=True, editable=editable)
     units = [unit for unit in program.units.values() if editable(unit.source)]
     blocked = {unit for unit in units if survey(program, unit, options)}
@@ -45,12 +48,20 @@ def edit_file(
     needed = sharing_with(program, blocked)
     kept = [outcome for outcome in outcomes if options.tidy or outcome.unit in needed]
     findings = sorted((finding for o in (*kept, *of_jax) for finding in o.findings), key=lambda finding: finding.line)
+    setups = {outcome.unit.source: outcome.setup for outcome in kept if _needs_setup(outcome)}
+    kept = [dataclasses.replace(o, setup=()) if o.unit.source in setups else o for o in kept]
     edited = SourceModule(edited_text(module, kept, options), module.path, module.name)
     before, after = ([f for f in side.functions.values() if not f.is_nested] for side in (module, edited))
     pairs = [(old, Draft.of(new).own_lines) for old, new in zip(before, after, strict=True)]
     changed = {old: lines for old, lines in pairs if lines != Draft.of(old).own_lines}
     whole = next((outcome.draft for outcome in of_jax if outcome.is_edited), None)
-    return FileEdits(changed, findings, whole)
+    return FileEdits(changed, findings, whole, setups)
+
+
+def _needs_setup(outcome: Outcome) -> bool:
+    """Whether a plain fix reads what it adds to `__init__`. The emulator also works without its additions."""
+    fixes = [finding for finding in outcome.findings if finding.status == "fixed" and finding.blocks]
+    return bool(outcome.setup and fixes) and all(finding.tier != "emulated" for finding in fixes)
 
 
 class Reach:

@@ -8,13 +8,14 @@ import re
 from collections.abc import Callable, Sequence
 
 from rewriter.analysis.text_world import holds_models
-from rewriter.delivery.files import with_functions
+from rewriter.delivery.files import extended, with_functions
 from rewriter.delivery.patch.blockers import FileEdits, Reach, edit_file
 from rewriter.delivery.patch.family import Family, family_of
 from rewriter.delivery.patch.helpers import Helpers, with_helpers
 from rewriter.delivery.patch.relatives import Relatives
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import kept_formatted, rewrapped
+from rewriter.delivery.patch.users import initialisers_of
 from rewriter.engine.draft import Draft
 from rewriter.engine.options import Options
 from rewriter.engine.run import runtime_alias
@@ -66,6 +67,8 @@ class _Builder:
         self.whole: dict[SourceModule, Draft] = {}
         self.reach = Reach()
         self.completed: set[tuple[SourceModule, object]] = set()
+        self.setups: dict[SourceFunction, dict[str, None]] = collections.defaultdict(dict)
+        """The statements that each `__init__` gains."""
 
     def add(self, module: SourceModule, wide: bool, is_named: bool) -> None:
         reached = None
@@ -101,6 +104,12 @@ class _Builder:
 
     def _spread(self, edits: FileEdits) -> None:
         families = self._families(edits)
+        for function, setup in edits.setups.items():
+            members = families[function].members if function in families else [function]
+            for initialiser in (
+                found for member in members for found in initialisers_of(member, self.patch.repository)
+            ):
+                self.setups[initialiser] |= dict.fromkeys(setup)
         received: dict[tuple[SourceModule, object], set[SourceFunction]] = collections.defaultdict(set)
         for function, family in families.items():
             for member, lines in family.members.items():
@@ -119,6 +128,10 @@ class _Builder:
                 self._spread(self._edit(module, lambda source, owner=owner: source.owner is owner))  # type: ignore[misc]
 
     def finished(self) -> Patch:
+        for function, setup in self.setups.items():
+            lines = self.functions.get(function, Draft.of(function).own_lines)
+            draft = Draft.parse(lines, [function.first_line] * len(lines))
+            self.functions[function] = extended(draft, list(setup), self.options).own_lines
         by_module: dict[SourceModule, list[SourceFunction]] = collections.defaultdict(list)
         for function in self.functions:
             by_module[function.module].append(function)

@@ -40,6 +40,8 @@ def _uses(module: SourceModule, alias: str) -> list[ast.Attribute]:
 
 def _newly_used(old: SourceModule, new: SourceModule) -> set[str]:
     """Lists the helpers that the edits call. The calls of an earlier patch have theirs already."""
+    if not re.search(rf"\b{runtime_alias(old)}\.", new.text):
+        return set()
     before, after = (collections.Counter(use.attr for use in _uses(side, runtime_alias(old))) for side in (old, new))
     return set(after - before)
 
@@ -80,7 +82,7 @@ def with_helpers(
 
 
 def _with_own_imports(old: SourceModule, new: SourceModule, repository: Repository, line_length: int) -> SourceModule:
-    if repository.offers(contracts.UPSTREAM_GUARD, old):
+    if "torch.compiler.is_compiling" in new.text and repository.offers(contracts.UPSTREAM_GUARD, old):
         new = _with_own_guard(old, new)
     for name in contracts.UPSTREAM_HELPERS:
         calls = [len(re.findall(rf"(?<![\w.]){name}\(", module.text)) for module in (old, new)]
