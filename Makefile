@@ -4,12 +4,13 @@ BIN := .venv/bin
 READY := .venv/ready
 RELEASES := 4.57.6 4.48.0
 OVERLAYS := $(RELEASES:%=.venv/releases/%/ready)
+ON_4_57 := PYTHONPATH=$(CURDIR)/.venv/releases/4.57.6
 export OMP_NUM_THREADS ?= 1
 # The tests start many processes, each of which would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --jobs=2
 
-.PHONY: setup demo lint test $(RELEASES:%=test-%)
+.PHONY: setup demo lint test test-all test-latest test-checkpoints $(RELEASES:%=test-%)
 
 setup: $(READY) $(OVERLAYS)
 
@@ -32,12 +33,21 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy rewriter transforms
 
-# One process per release, so that they run side by side.
-test: lint $(RELEASES:%=test-%)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+# What CI runs. The older release runs beside the latest, so that no core idles.
+test: lint test-latest test-4.57.6
+
+test-all: test test-4.48.0 test-checkpoints test-trax
+
+test-latest: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download"
 
 $(RELEASES:%=test-%): test-%: .venv/releases/%/ready
-	PYTHONPATH=$(CURDIR)/.venv/releases/$* $(BIN)/pytest -q -p no:cacheprovider -m releases
+	PYTHONPATH=$(CURDIR)/.venv/releases/$* $(BIN)/pytest -q -p no:cacheprovider -m "releases and not download"
+
+# These download pretrained models from the Hugging Face Hub.
+test-checkpoints: .venv/releases/4.57.6/ready
+	$(BIN)/pytest -q -m download
+	$(ON_4_57) $(BIN)/pytest -q -p no:cacheprovider -m "releases and download"
 
 # Each of these fails if a row is worse than in benchmarks/pinned. The whole zoo takes hours.
 # For a few rows, or an older transformers: make zoo ARGS="llama t5" RELEASE=4.57.6
@@ -53,7 +63,6 @@ files: $(READY)
 # Takes about half an hour, and needs a C++ compiler. Keep the machine quiet.
 .PHONY: bench
 SPEED := $(BIN)/python benchmarks/speed.py
-ON_4_57 := PYTHONPATH=$(CURDIR)/.venv/releases/4.57.6
 bench: setup
 	$(SPEED) eager llama longformer llava
 	$(ON_4_57) $(SPEED) eager phi3 mixtral

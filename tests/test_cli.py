@@ -33,7 +33,7 @@ def rewritten(tmp_path, data):
 
 def test_comments_and_other_lines_stay(tmp_path):
     text = rewritten(tmp_path, MODEL.encode()).decode()
-    assert "rt.where(th.any(x > 0)" in text and text.endswith("        return x")
+    assert "rt.tensor_where(th.any(x > 0)" in text and text.endswith("        return x")
     assert all(kept in text for kept in ("# kept", "y = {  'odd':1 }   # untouched", "# why", "# inside"))
     assert rewritten(tmp_path, text.encode()).decode() == text
 
@@ -60,7 +60,7 @@ def test_unreadable_input_is_one_line_and_the_batch_goes_on(tmp_path, capsys, co
     good.write_text(MODEL)
     assert main(["rewrite", str(bad), str(good), "--in-place"]) == 2
     assert len([line for line in capsys.readouterr().err.splitlines() if "bad.py" in line]) == 1
-    assert "rt.where" in good.read_text()
+    assert "rt.tensor_where" in good.read_text()
 
 
 def test_a_blocker_in_another_module_is_reported_with_its_command(tmp_path, capsys):
@@ -86,7 +86,7 @@ def test_deep_nesting_is_refused():
 
 def test_rules_are_listed_and_explained(capsys):
     assert main(["rules"]) == 0 and "tensor-branch" in capsys.readouterr().out
-    assert main(["rules", "tensor-branch"]) == 0 and "+        x = rt.cond(" in capsys.readouterr().out
+    assert main(["rules", "tensor-branch"]) == 0 and "+        x = rt.tensor_cond(" in capsys.readouterr().out
     assert main(["rules", "no-such-rule"]) == 2
 
 

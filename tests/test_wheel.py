@@ -39,7 +39,7 @@ def assert_rewrites_a_file(site):
     done = subprocess.run(
         [sys.executable, "-c", script], input=MODEL, cwd=site.parent, env=environment, capture_output=True, text=True
     )
-    assert done.stdout.startswith(str(site)) and "rt.where(" in done.stdout
+    assert done.stdout.startswith(str(site)) and "rt.tensor_where(" in done.stdout
 
 
 def test_the_wheel_is_complete_and_rewrites_a_file(source, tmp_path):
