@@ -86,6 +86,13 @@ $(TRAX)/ready: requirements/trax.txt requirements/trax-no-deps.txt
 	$(TRAX)/bin/pip install -q --no-compile --no-deps -r requirements/trax-no-deps.txt
 	touch $@
 
+# The first takes two minutes, and is needed after a change of torch. The second takes half an hour.
+.PHONY: operators test-operators
+operators: $(READY)
+	$(BIN)/python benchmarks/operator_table.py
+test-operators: $(READY)
+	ALL_OPERATORS=1 $(BIN)/pytest -q -n 2 tests/analysis/test_operators.py
+
 .PHONY: docs fuzz
 docs: $(READY)
 	$(BIN)/rewriter rules --markdown > docs/rules.md

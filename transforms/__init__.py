@@ -3,6 +3,7 @@
 # Within a stage, the first of these rules that has anything to change edits the function.
 ORDER = (
     # Stage.GUARD
+    "checkpointed-branch",
     "diverging-guard",
     "diverging-value",
     "expert-loop",
@@ -47,6 +48,7 @@ ORDER = (
     "loop-exit",
     "tensor-logic",
     "torch-check",
+    "unused-gradient",
     # Stage.LOWER
     "jax-branch",
     "jax-loop",

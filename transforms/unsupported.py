@@ -2,8 +2,9 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis import contracts
+from rewriter.analysis import contracts, operators
 from rewriter.analysis.facts import CallSite
+from rewriter.analysis.readers import is_of_tensor
 from rewriter.analysis.staging import is_torch_layer, torch_layers
 from rewriter.analysis.values import ARRAYS, UNSURE, Value
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
@@ -19,6 +20,8 @@ _ALL = contracts.DEFAULT_TRACERS
         Example("memory = self.memory\nreturn memory(x)[0]", "self.memory = nn.LSTM(4, 4)"),
         Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
         Example("self.dense = nn.Linear(x.shape[1], 4)\nreturn self.dense(x)"),
+        Example("return F.one_hot(x.argmax(1)).float()"),
+        Example("return torch.linspace(0, 1, (x > 0).sum()).sum()"),
         Example("return self.dense.float()(x)", "self.dense = nn.Linear(4, 4)"),
         Example("return F.interpolate(x[None], size=((x[0] > -9).sum(),))"),
     ],
@@ -46,6 +49,9 @@ def unsupported(subject: Subject) -> Outcomes:
             yield Refusal(
                 site.node, "The forward pass converts a layer's weights in place.", advice, ("export", "onnx")
             )
+        elif is_of_tensor(site) and operators.needs_values(site):
+            advice = "Pass sizes as Python numbers, or compute the result without this function."
+            yield Refusal(site.node, f"`{site.operation}` reads tensor values in Python.", advice, _ALL)
         elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
             advice = "Pass the size as Python numbers, or sample with `grid_sample`."
             yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)

@@ -8,15 +8,11 @@ from typing import Any
 
 from rewriter.analysis.facts import Facts, Variables
 from rewriter.analysis.liveness import assigned_names, read_names
-from rewriter.analysis.values import Kind, Value
+from rewriter.analysis.values import Kind, storage_of
 
 
 class Aliased(Exception):
     """Copies would not behave as the originals. The message completes the sentence "The branch ..."."""
-
-
-def storage_of(value: Value) -> frozenset[Any]:
-    return value.storage.union(*(storage_of(part) for part in value.parts()))
 
 
 def outer_storage(tokens: Iterable[Any], inside: Sequence[ast.AST], variables: Variables) -> set[Any]:
@@ -30,8 +26,11 @@ def mutated_holders(
 ) -> list[str]:
     """The outer variables and attribute paths, as source text, through which `body` changes something in place."""
     holders: dict[str, None] = {}
-    reads = [name for name in read_names(body) if name in variables]
     assigned = assigned_names(body)
+    reads = [name for name in read_names(body) if name in variables]
+    # A variable that only one statement sets passes through the other side of a branch.
+    once = [name for name in assigned if sum(name in assigned_names([statement]) for statement in body) == 1]
+    passed_on = [name for name in once if name in variables and name not in reads]
     inside = {node for statement in body for node in ast.walk(statement)}
     for target in mutated:
         value = facts.value(target)
@@ -46,6 +45,7 @@ def mutated_holders(
             sharing = [name for name in reads if token in storage_of(variables[name])]
             paths = [n for s in body for n in ast.walk(s) if isinstance(n, ast.Attribute) and ast.unparse(n) == token]
             sharing += [token] if paths else []
+            sharing += [name for name in passed_on if sharing and token in variables[name].storage]
             if len(sharing) > 1:
                 raise Aliased(
                     f"changes `{sharing[0]}` in place and also uses `{sharing[1]}`, which may share its memory"

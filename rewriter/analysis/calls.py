@@ -9,6 +9,7 @@ from rewriter.analysis import contracts, libraries, proxies, staging
 from rewriter.analysis.capacities import is_capacity
 from rewriter.analysis.expressions import Evaluator, Path
 from rewriter.analysis.facts import Callee, CallSite, Store
+from rewriter.analysis.layers import layer_call
 from rewriter.analysis.references import External, Function, Instance, Nested, Route
 from rewriter.analysis.signatures import bind_arguments, name_patterns
 from rewriter.analysis.values import (
@@ -70,7 +71,26 @@ class CallEvaluator(Evaluator):
         results = [result for result in found if result is not None]
         if not results or (callee.may_be(UNSURE) and owner is not None and owner.may_be(ARRAYS)):
             results.append(self._unread(site))
-        return join_all(results)
+        result = join_all(results)
+        if (layer := layer_call(self.program.world, callee)) is not None and layer.aliases and args:
+            result = result.but(storage=result.storage | args[0].storage)
+        return result
+
+    def _checkpoint(self, site: CallSite) -> Value | None:
+        """Follow `checkpoint(function, *args)` as the call `function(*args)`."""
+        node = site.node
+        keywords = [keyword for keyword in node.keywords if keyword.arg not in contracts.CHECKPOINT_OPTIONS]
+        inner = ast.copy_location(ast.Call(node.args[0], node.args[1:], keywords), node)
+        return self.call(self.facts.forwarded.setdefault(node, inner))
+
+    def _constructed(self, target: object, site: CallSite) -> Value | None:
+        """Call a class. The fields of a record hold what its arguments do."""
+        result = self.program.world.construct(target)
+        given = dict(zip(self.program.world.fields(target), site.args, strict=False)) | site.keywords
+        for instance in result.references if result is not None and not self.program.is_constructing else ():
+            for name in (name for name in self.program.world.fields(target) if given.get(name, NONE).holds(ARRAYS)):
+                self.program.store(self.unit, instance, Store(site.node, site.node, name, given[name], False, False))
+        return result
 
     def _unread(self, site: CallSite) -> Value:
         if site.receiver is None:
@@ -97,7 +117,7 @@ class CallEvaluator(Evaluator):
             method = self.program.attribute(self.unit, target, "forward" if target.is_module else "__call__")
             results = [self._call_reference(part, site) for part in (method or NOTHING).references]
             return join_all(result or UNKNOWN for result in results) if results else UNKNOWN
-        return self.program.world.construct(target)
+        return self._constructed(target, site)
 
     def _follow(self, node: ast.AST, function: Function, site: CallSite | None, route: Route) -> Value:
         self.facts.callees.setdefault(node, set()).add(Callee(function, "dispatch" if function.dispatched else route))
@@ -116,6 +136,16 @@ class CallEvaluator(Evaluator):
     def call_property(self, node: ast.AST, function: Function) -> Value:
         return self._follow(node, function, None, "dispatch")
 
+    def call_setters(self, node: ast.Attribute, owner: Value, name: str, value: Value) -> bool:
+        """Follow an assignment into the setter of a property. Return whether there is one."""
+        instances = [t for t in owner.references if isinstance(t, Instance) and not self.program.is_constructing]
+        members = join_all(self.program.world.attribute(target, name) or NOTHING for target in instances)
+        setters = [member.setter for member in members.references if isinstance(member, Function) and member.setter]
+        site = CallSite(ast.Call(node, [], []), "", None, (value,), {}, False)
+        for setter in setters:
+            self._follow(node, setter, site, "dispatch")
+        return bool(setters)
+
     def call_value(self, callee: Value, site: CallSite, args: tuple[Value, ...]) -> Value:
         """Call a function that was itself passed to the helper at `site`."""
         inner = CallSite(site.node, "", None, args, {}, False)
@@ -123,7 +153,8 @@ class CallEvaluator(Evaluator):
         return join_all(self._call_reference(target, inner) or UNKNOWN for target in nested) if nested else UNKNOWN
 
     def store(self, node: ast.AST, owner_node: ast.expr, name: str, value: Value) -> None:
-        own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute) and n.attr == name]
+        own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute)]
+        own = [n for n in own if self.attribute_name(n) == name]
         accumulates = isinstance(self.statement, ast.AugAssign) or any(isinstance(n.ctx, ast.Load) for n in own)
         accumulates = accumulates and (self.program.is_constructing or not is_capacity(self.facts, node, name))
         accumulates = accumulates or (value.constants in ({True}, {False}) and self._marks_first_call(name))
@@ -159,6 +190,8 @@ class CallEvaluator(Evaluator):
         if site.name == "torch.while_loop" and len(site.args) == 3:
             self.call_value(site.args[0], site, site.args[2].parts())
             return _as_new_tensors(self.call_value(site.args[1], site, site.args[2].parts()))
+        if site.name == contracts.CHECKPOINT and site.args and not isinstance(site.node.args[0], ast.Starred):
+            return self._checkpoint(site)
         if package == "builtins":
             return self._builtin(operation, site) if site.args else None
         if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.runs") and site.args:

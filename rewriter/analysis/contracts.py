@@ -65,6 +65,7 @@ STATIC_PREFIXES = tuple(
         "torch.npu. torch.mlu. torch.musa. torch.hpu. torch.version."
     )
 )
+TREE_MAPS = ("torch.utils._pytree.tree_map",)
 STATIC_FUNCTIONS = words(
     "finfo iinfo device dtype result_type promote_types can_cast no_grad enable_grad inference_mode autocast "
     "Generator manual_seed issubdtype"
@@ -74,7 +75,7 @@ STATIC_MEMBERS = words(
     "dtype device ndim dim ndimension requires_grad is_cuda is_meta is_cpu is_nested is_sparse layout is_leaf "
     "is_floating_point is_complex is_contiguous element_size data_ptr get_device grad_fn training"
 )
-TENSOR_ATTRIBUTES = words("T mT H data real imag values indices")
+TENSOR_ATTRIBUTES = words("T mT H mH data real imag values indices")
 
 # Operations by their last name, as functions and as methods.
 # Each of these may return memory that its first argument holds.
@@ -109,19 +110,44 @@ STEEP = words(
     "mul div true_divide pow square sqrt rsqrt reciprocal exp expm1 log log1p log2 log10 sin cos tanh sigmoid softmax "
     "log_softmax softplus silu gelu lerp norm normalize std var prod outer logspace"
 )
+# The slope of these is infinite, or not defined, for some finite arguments.
+SINGULAR = words("div true_divide log log1p log2 log10 sqrt rsqrt reciprocal std acos asin atanh logit inverse")
+FINITENESS_TESTS = words("isnan isinf isfinite")
 SAMPLERS = words(
     "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal poisson uniform "
     "exponential random gumbel_softmax rrelu"
 )
 DROPOUTS = words("dropout dropout1d dropout2d dropout3d Dropout Dropout1d Dropout2d Dropout3d")
-DROPS_INSIDE = words("MultiheadAttention TransformerEncoderLayer TransformerDecoderLayer LSTM GRU RNN RReLU")
+# What torch's schemas and samples do not show. The rest is in `operators.json`.
+ALLOCATING = words("interpolate one_hot index_select embedding rms_norm")
+ALIASING_ALONE = words("einsum asarray")
+"""With just one tensor, these may return a view of it."""
+DRAWING = words("sample rsample sample_n cauchy geometric log_normal")
+ALWAYS_DRAWING_LAYERS = words("FractionalMaxPool2d FractionalMaxPool3d")
+# The position and the keyword of an argument.
+DRAWING_IF = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
+READING = words("ctc_loss")
+READING_UNLESS = {"one_hot": (1, "num_classes")}
+_STATISTICS = ((1, "running_mean"), (2, "running_var"))
+HIDDEN_WRITES: dict[str, tuple[tuple[int, str] | None, tuple[tuple[int, str], ...]]] = {
+    "batch_norm": (None, _STATISTICS),
+    "instance_norm": (None, _STATISTICS),
+    "native_batch_norm": (None, ((3, "running_mean"), (4, "running_var"))),
+    **dict.fromkeys(words("embedding embedding_bag"), ((3, "max_norm"), ((1, "weight"),))),
+}
+"""The argument that turns the writes on, if any, and the arguments that are written."""
+# Of the calls into torch whose result is dropped, these leave nothing behind that a later result depends on.
+IDLE_PREFIXES = tuple(
+    words("torch._check torch._assert torch._dynamo. torch.compiler. torch.sym_constrain torch.cuda.synchronize")
+    | words("torch.cuda.empty_cache torch.cuda.nvtx.")
+)
+CHECKPOINT = "torch.utils.checkpoint.checkpoint"
+CHECKPOINT_OPTIONS = words("use_reentrant preserve_rng_state context_fn determinism_check debug early_stop")
 SCRIPTERS = words("torch.jit.script torch.jit.script_method torch.jit.script_if_tracing")
 IN_PLACE_UNDER_JAX = words("type_as")
 RECURRENT_LAYERS = words("LSTM GRU RNN")
 CONVERSIONS = words("to float half bfloat16 double")
 RESAMPLERS = words("torch.nn.functional.interpolate")
-PASS_THROUGH = DROPOUTS | words("Identity")
-STATEFUL_IN_TRAINING = words("BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm")
 RUNNING_STATISTICS = words("running_mean running_var num_batches_tracked")
 # Methods that say that their receiver is a tensor, whatever else is known of it.
 TENSOR_METHODS = (
@@ -145,6 +171,8 @@ INPLACE_POSITIONS = {
     **dict.fromkeys(words("alpha_dropout feature_alpha_dropout"), 3),
     "rrelu": 4,
 }
+ACTIVATIONS = words("ReLU ReLU6 SELU Hardsigmoid Hardswish SiLU Mish ELU CELU LeakyReLU Hardtanh Threshold RReLU")
+"""The layers whose only bool argument is `inplace`."""
 MODULE_WRITES = words("train eval apply load_state_dict requires_grad_ zero_grad add_module register_parameter")
 MODULE_TENSORS = words("parameters buffers named_parameters named_buffers get_parameter get_buffer state_dict")
 # Worth nothing to a traced model, whether they run or not.

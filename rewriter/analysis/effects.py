@@ -8,9 +8,10 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rewriter.analysis import contracts, staging
+from rewriter.analysis import contracts, operators, staging
 from rewriter.analysis.borrowing import is_kept_by_module, lenders
 from rewriter.analysis.facts import CallSite, Facts, Store
+from rewriter.analysis.layers import LayerCall, layer_call, writing_hook
 from rewriter.analysis.libraries import is_given_inplace, is_in_place
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Config, External, Function, Instance, Nested
@@ -40,6 +41,8 @@ class Effects:
     """Those of `called_stores` that are tensors which the call changes in place."""
     mutated: list[ast.expr] = dataclasses.field(default_factory=list)
     """Expressions whose tensors or containers are changed in place."""
+    mutated_arguments: bool = False
+    """Whether one of those may be an argument of the function."""
     draws: Draws = Draws.NEVER
     risky: bool = False
     """It may fail for some values, or is costly, so it must not run needlessly."""
@@ -86,6 +89,8 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whol
                 r.node for r in facts.value(node).references if isinstance(r, Nested) and r.node in facts.excluded
             ]
     collector.found.stores = [store for (node, _), store in facts.stores.items() if node in seen]
+    tokens = [token for node in collector.found.mutated for token in facts.value(node).storage]
+    collector.found.mutated_arguments = any(isinstance(token, str) and "." not in token for token in tokens)
     sources = list(lenders(program, facts, seen, collector.found.mutated))
     collector.found.risky |= bool(sources)
     kept = sorted(ast.unparse(source) for source in sources if is_kept_by_module(facts, source))
@@ -156,7 +161,10 @@ class _Collector:
         if isinstance(node, ast.Call) and node in facts.calls:
             self._call(facts.calls[node])
         elif isinstance(node, ast.Attribute):
-            found.reads_weights |= facts.value(node).may_be(ARRAYS) and not facts.value(node.value).may_be(ARRAYS)
+            is_tensor = facts.value(node).may_be(ARRAYS) or (
+                facts.value(node).may_be(UNSURE) and facts.value(node).fed
+            )
+            found.reads_weights |= is_tensor and not facts.value(node.value).may_be(ARRAYS | Kind.INPUT)
             found.mutated += [node.value] if isinstance(node.ctx, ast.Store) and is_tensor_data(facts, node) else []
             self._follow(node)
         elif isinstance(node, ast.Subscript):
@@ -179,8 +187,11 @@ class _Collector:
     def _has_unknown_effect(self, node: ast.Call) -> bool:
         """A call whose result is dropped is made for its effect. Is none known?"""
         facts, site = self.facts, self.facts.calls.get(node)
-        if site is None or site.name.startswith(("torch.", f"{contracts.RUNTIME}.")) or is_log_call(facts, node):
+        if site is None or site.name.startswith(f"{contracts.RUNTIME}.") or is_log_call(facts, node):
             return False
+        if site.name.startswith("torch."):  # All but its operators may set a mode, such as that for gradients.
+            is_operator = is_in_place(site.operation) or site.operation in operators.TABLES["known"]
+            return not (is_operator or site.name.startswith(contracts.IDLE_PREFIXES) or node in facts.forwarded)
         is_read = node in facts.callees or any(isinstance(r, Nested) for r in facts.value(site.node.func).references)
         if is_read or any(store is node for store, _ in facts.stores) or site.operation in contracts.IDLE_METHODS:
             return False
@@ -206,8 +217,15 @@ class _Collector:
     def _call(self, site: CallSite) -> None:
         facts, found, name = self.facts, self.found, site.name
         references = facts.value(site.node.func).references
+        if site.node in facts.forwarded:
+            self._call(facts.calls[facts.forwarded[site.node]])
+            return
         if staging.reads_values(site):
             found.blockers.append(site.node)
+        if (layer := layer_call(self.program.world, facts.value(site.node.func))) is not None:
+            self._layer(site, layer)
+        elif hook := writing_hook(self.program.world, facts.value(site.node.func)):
+            found.obstacles.append(f"calls `{ast.unparse(site.node.func)}`, where {hook} writes state")
         if name == "builtins.next" and self.is_whole and site.args and Mark.ITERATOR in site.args[0].marks:
             found.risky, found.mutated = True, [*found.mutated, site.node.args[0]]  # No caller sees a local one move.
         elif name.startswith(contracts.OUTSIDE_WORLD):
@@ -225,7 +243,7 @@ class _Collector:
             found.risky |= site.operation in ("map", "filter")  # What they call is not followed.
         elif self._follow(site.node) or any(isinstance(target, (Nested, Config)) for target in references):
             pass
-        elif name.startswith(contracts.STATIC_PREFIXES):
+        elif name.startswith(contracts.STATIC_PREFIXES) and site.operation not in contracts.TENSOR_PREDICATES:
             found.risky |= name in contracts.CHECKS
         else:
             self._unread_call(site, references)
@@ -233,15 +251,8 @@ class _Collector:
     def _unread_call(self, site: CallSite, references: frozenset[Any]) -> None:
         found, receiver, operation = self.found, site.receiver, site.operation
         owner = getattr(site.node.func, "value", None)
-        modules = [r for r in references if isinstance(r, Instance) or (isinstance(r, External) and r.built)]
-        if modules:
+        if any(isinstance(r, Instance) or (isinstance(r, External) and r.built) for r in references):
             found.risky = found.reads_weights = True
-            given = [node for node in site.node.args[:1] if isinstance(node, ast.Name)]
-            found.mutated += given if self._work_in_place(modules) else []
-            if isinstance(site.node.func, ast.Attribute) and self._track_statistics(modules):
-                changed = {(ast.unparse(site.node.func), name) for name in contracts.RUNNING_STATISTICS}
-                found.called_stores[site.node], found.called_changes[site.node] = changed, changed
-            found.draws = max(found.draws, Draws.IN_TRAINING if self._may_drop(modules) else Draws.NEVER)
             return
         if operation in contracts.MODULE_WRITES and owner is not None and _may_be_module(self.facts, owner):
             found.obstacles.append(f"calls `{ast.unparse(site.node.func)}`, whose effect cannot be undone")
@@ -250,6 +261,10 @@ class _Collector:
             flag = site.node.args[2] if len(site.node.args) > 2 else flag
             follows_mode = kind == "dropout" and flag is not None and not isinstance(flag, ast.Constant)
             found.draws = max(found.draws, Draws.IN_TRAINING if follows_mode else Draws.ALWAYS)
+        elif (site.name.startswith("torch.") or not site.name) and operators.draws(site):
+            follows_mode = any("training" in ast.unparse(node) for node in ast.iter_child_nodes(site.node))
+            found.draws = max(found.draws, Draws.IN_TRAINING if follows_mode else Draws.ALWAYS)
+        found.mutated += operators.hidden_writes(site)
         found.mutated += [keyword.value for keyword in site.node.keywords if keyword.arg == "out"]
         if site.name:
             in_place = is_in_place(operation) or is_given_inplace(site)
@@ -276,29 +291,32 @@ class _Collector:
         makers = contracts.GENTLE | contracts.STEEP | contracts.SAMPLERS | contracts.LIKES
         return site.operation in makers - contracts.VIEWS and node not in self.facts.callees
 
-    def _track_statistics(self, modules: list[Any]) -> bool:
-        """Whether they are batch norms in training mode, whose calls change their buffers."""
-        built = getattr(self.program.world, "modules", {})
-        classes = [getattr(module, "cls", None) for module in modules]
-        if not all(cls in built and getattr(cls, "__name__", "") in contracts.STATEFUL_IN_TRAINING for cls in classes):
-            return False
-        return all(own.training and own.track_running_stats for cls in classes for own in built[cls])
+    def _layer(self, site: CallSite, layer: LayerCall) -> None:
+        found, callee = self.found, ast.unparse(site.node.func)
+        found.risky = found.reads_weights = True
+        inner = self._inner_effects(layer)
+        if layer.changes_input or any(effects.mutated_arguments for effects in inner if layer.aliases):
+            found.mutated += [node for node in site.node.args[:1] if self.facts.value(node).storage]
+        is_named = isinstance(site.node.func, ast.Attribute)
+        if layer.tracks_statistics and is_named:
+            changed = {(callee, name) for name in contracts.RUNNING_STATISTICS}
+            found.called_stores[site.node], found.called_changes[site.node] = changed, changed
+        elif layer.tracks_statistics or any(effects.stores or effects.called_stores for effects in inner):
+            found.obstacles.append(f"calls `{callee}`, which writes state that cannot be named here")
+        if layer.hidden_write:
+            found.obstacles.append(f"calls `{callee}`, where {layer.hidden_write} writes state")
+        own = Draws.ALWAYS if layer.always_draws else Draws.IN_TRAINING if layer.draws_in_training else Draws.NEVER
+        found.draws = max(found.draws, own, *(effects.draws for effects in inner))
+        found.obstacles += [f"calls `{callee}`, which {reason}" for e in inner for reason in e.obstacles[:1]]
 
-    def _work_in_place(self, modules: list[Any]) -> bool:
-        """Whether one of them may be an activation with `inplace=True`."""
-        built = getattr(self.program.world, "modules", {})
-        instances = [own for module in modules for own in built.get(getattr(module, "cls", None), ())]
-        return any(getattr(own, "inplace", False) is True for own in instances)
-
-    def _may_drop(self, modules: list[Any]) -> bool:
-        built = getattr(self.program.world, "modules", {})
-        if all(getattr(module, "cls", None) in built for module in modules):
-            parts = [part for module in modules for own in built[module.cls] for part in own.modules()]
-            rates = [getattr(part, name, 0) for part in parts for name in ("p", "dropout")]
-            return any(isinstance(rate, (int, float)) and rate for rate in rates)
-        names = [getattr(m, "name", None) or getattr(m.cls, "__name__", "") for m in modules]
-        known = contracts.DROPOUTS | contracts.MODULE_CONTAINERS | contracts.DROPS_INSIDE
-        return any(name.rpartition(".")[2] in known for name in names)
+    def _inner_effects(self, layer: LayerCall) -> list[Effects]:
+        """Return the effects of the modules that a container of torch's calls."""
+        methods = [self.program.world.attribute(module, "forward") for module in layer.inner]
+        functions = [target for method in methods if method for target in method.references]
+        sources = [own.source for function in functions if isinstance(function, Function) for own in function.layers]
+        units = [unit for source in sources if (unit := self.program.unit_of(source)) is not None]
+        self.found.units.update(units)
+        return [unit_effects(self.program, unit) for unit in units]
 
     def _follow(self, node: Any) -> bool:
         """Add the effects of the functions that `node` calls. Returns whether it calls any."""
@@ -314,13 +332,15 @@ class _Collector:
             found.reads_weights |= inner.reads_weights
             found.obstacles += [f"calls `{unit.source.qualname}`, which {reason}" for reason in inner.obstacles[:1]]
             if isinstance(node, ast.Call) and unit.facts is not None:
-                self._translate(node, function, unit, unit.facts, inner)
+                self._translate(node, self._passed(node, function, unit), unit, unit.facts, inner)
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and unit.facts is not None:
+                self._translate(node, {unit.source.node.args.args[0].arg: node.value}, unit, unit.facts, inner)
             elif any(store.accumulates or store.value.is_fed() for store in inner.stores):
                 found.obstacles.append(f"reads `{unit.source.qualname}`, a property that writes attributes")
         return bool(called)
 
-    def _translate(self, node: ast.Call, function: Function, unit: Unit, facts: Facts, inner: Effects) -> None:
-        """Spell what a callee writes in the caller's terms."""
+    def _passed(self, node: ast.Call, function: Function, unit: Unit) -> dict[str, ast.expr]:
+        """Return the expression that the call passes for each parameter, the receiver included."""
         signature = unit.source.node.args
         passed = argument_nodes(signature, node, function.receiver is not None)
         if function.receiver is not None and parameters_of(signature):
@@ -328,6 +348,10 @@ class _Collector:
             passed[parameters_of(signature)[0].arg] = (
                 getattr(node.func, "value", node.func) if is_method else node.func
             )
+        return passed
+
+    def _translate(self, node: Any, passed: dict[str, ast.expr], unit: Unit, facts: Facts, inner: Effects) -> None:
+        """Spell what a callee writes in the caller's terms."""
         found, changed = self.found, set().union(*inner.called_changes.values())
         for target in inner.mutated:
             for token in facts.value(target).storage:

@@ -36,6 +36,7 @@ from rewriter.analysis.values import (
     reference,
     tuple_of,
 )
+from rewriter.sources.module import mangled
 
 if TYPE_CHECKING:
     from rewriter.analysis.program import Program, Unit
@@ -207,7 +208,11 @@ class Evaluator:
         if isinstance(node.value, ast.Call) and getattr(node.value.func, "id", "") == "super":
             self.evaluate(node.value)
             return self.program.inherited(self.unit, node.attr)
-        return self.attribute(node, node.value, self.evaluate(node.value), node.attr) or UNKNOWN
+        return self.attribute(node, node.value, self.evaluate(node.value), self.attribute_name(node)) or UNKNOWN
+
+    def attribute_name(self, node: ast.Attribute) -> str:
+        owner = self.unit.source.owner
+        return node.attr if owner is None else mangled(node.attr, owner)
 
     def attribute(self, node: ast.expr, owner_node: ast.expr, owner: Value, name: str) -> Value | None:
         """`None` where the owner is known not to have it."""

@@ -77,6 +77,8 @@ class Facts:
     after: dict[ast.stmt, Variables] = dataclasses.field(default_factory=dict)
     calls: dict[ast.Call, CallSite] = dataclasses.field(default_factory=dict)
     callees: dict[ast.AST, set[Callee]] = dataclasses.field(default_factory=dict)
+    forwarded: dict[ast.Call, ast.Call] = dataclasses.field(default_factory=dict)
+    """For a call such as `checkpoint(function, x)`, the call `function(x)` that it makes."""
     stores: dict[tuple[ast.AST, str], Store] = dataclasses.field(default_factory=dict)
     loads: dict[tuple[ast.AST, str], ast.expr] = dataclasses.field(default_factory=dict)
     """Each read of an attribute of an instance, by node and name pattern, and the expression for the instance."""

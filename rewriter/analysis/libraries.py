@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 
-from rewriter.analysis import contracts
+from rewriter.analysis import contracts, operators
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.references import External
 from rewriter.analysis.values import (
@@ -22,6 +22,7 @@ from rewriter.analysis.values import (
     container_of,
     join_all,
     reference,
+    storage_of,
 )
 
 _RANKED = (Kind.RAGGED, Kind.TENSOR, Kind.HOST, Kind.INPUT, Kind.UNKNOWN, Kind.SHAPE)
@@ -49,14 +50,23 @@ def tensor_result(call: CallSite) -> Value:
         is_number = operation in ("numel", "nelement") or operation.startswith("sym_") or len(inputs) > 1
         return SHAPE if is_number else SIZES
     sources = inputs[1:] if operation in contracts.LIKES else inputs[:1] if operation in contracts.CASTS else inputs
-    shares = operation in contracts.VIEWS | contracts.PASS_THROUGH or is_in_place(operation) or is_given_inplace(call)
     result = Value(
         Kind.RAGGED if any(source.holds(Kind.RAGGED) for source in inputs[:1]) else Kind.TENSOR,
         fed=any(source.is_fed() for source in sources) or operation in contracts.SAMPLERS,
-        storage=inputs[0].storage if shares and inputs else frozenset(),
+        storage=frozenset().union(*(storage_of(value) for value in _shared_inputs(call))),
     )
     result = result.but(marks=Mark.UNIFORM) if operation == "rand" else result
     return container_of(result) if operation in contracts.SEQUENCE_RESULTS else result
+
+
+def _shared_inputs(call: CallSite) -> tuple[Value, ...]:
+    """Return the arguments whose memory the result may share. For a layer, `layer_call` decides."""
+    if call.operation in contracts.VIEWS or is_in_place(call.operation) or is_given_inplace(call):
+        return call.inputs[:1]
+    if "out" in call.keywords:
+        return (call.keywords["out"],)
+    is_layer = call.operation[:1].isupper()
+    return call.inputs if not is_layer and operators.may_alias(call) else ()
 
 
 def is_in_place(operation: str) -> bool:
@@ -79,10 +89,14 @@ def external_result(call: CallSite) -> Value:
         return STATIC.but(false_under=contracts.TRACERS | contracts.EAGER)
     if operation in contracts.LOGGER_FACTORIES:
         return reference(External(contracts.LOGGER))
-    if name.startswith(contracts.STATIC_PREFIXES):
+    if name == "torch.jit.annotate" and len(call.args) == 2:
+        return call.args[1]
+    if name.startswith(contracts.TREE_MAPS) and len(call.args) > 1:
+        return call.args[-1]
+    if name.startswith(contracts.STATIC_PREFIXES) and operation not in contracts.TENSOR_PREDICATES:
         return STATIC
     if name.startswith("torch.nn.") and operation[:1].isupper() and operation not in contracts.TENSOR_CLASSES:
-        built = reference(External(name, built=True))
+        built = reference(External(name, built=True, in_place=_is_built_in_place(call)))
         if operation not in contracts.MODULE_CONTAINERS:
             return built
         members = join_all(part for value in call.inputs for part in value.parts() or (value,))
@@ -100,12 +114,20 @@ def external_result(call: CallSite) -> Value:
     return UNKNOWN.but(fed=any(value.is_fed() for value in call.inputs))
 
 
+def _is_built_in_place(call: CallSite) -> bool:
+    if call.operation in contracts.MODULE_CONTAINERS:
+        return bool(call.args) and any(getattr(first, "in_place", False) for first in call.args[0].references)
+    flags = [value for value in call.args if value.constants == {True} and call.operation in contracts.ACTIVATIONS]
+    return bool(flags) or ("inplace" in call.keywords and call.keywords["inplace"].constants != {False})
+
+
 def method_result(call: CallSite, receiver: Value) -> Value:
     """The result of a method whose source is not read."""
     operation = call.operation
     if operation.startswith("get_") and operation not in contracts.STATIC_MEMBERS:
         return UNKNOWN  # A cache, whatever its annotation says.
-    if receiver.may_be(ARRAYS) or (receiver.may_be(UNSURE) and operation in contracts.TENSOR_METHODS):
+    methods = operators.METHODS if receiver.fed else contracts.TENSOR_METHODS
+    if receiver.may_be(ARRAYS) or (receiver.may_be(UNSURE) and operation in methods):
         return tensor_result(call)
     if operation in contracts.SHAPE_FUNCTIONS | contracts.STATIC_MEMBERS:
         return tensor_result(call)
@@ -122,6 +144,8 @@ def attribute_result(owner: Value, name: str) -> Value:
         return STATIC
     if name in contracts.TENSOR_ATTRIBUTES and owner.may_be(ARRAYS):
         return Value(owner.kind & ARRAYS, fed=owner.fed, storage=owner.storage)
+    if name in contracts.TENSOR_ATTRIBUTES - {"values", "indices"} and owner.may_be(Kind.INPUT):
+        return Value(Kind.INPUT, fed=True, storage=owner.storage)
     return UNKNOWN.but(fed=owner.is_fed())
 
 

@@ -8,6 +8,7 @@ import dataclasses
 import fnmatch
 import functools
 import inspect
+import itertools
 import logging
 import sys
 import types
@@ -218,7 +219,14 @@ class LiveWorld:
             return self._function(member.__func__, owner if receiver is None else LiveObject(id(owner.cls), owner.cls))
         if isinstance(member, (property, functools.cached_property)):
             getter = member.fget if isinstance(member, property) else member.func
-            return self._function(getter, receiver, True) if receiver is not None else UNKNOWN
+            if receiver is None:
+                return UNKNOWN
+            found = self._function(getter, receiver, True)
+            setters = self._function(getattr(member, "fset", None), receiver).references
+            for setter, own in itertools.product(setters, found.references):
+                if isinstance(setter, Function) and isinstance(own, Function):
+                    return reference(dataclasses.replace(own, setter=setter))
+            return found
         if isinstance(member, types.FunctionType):
             return self._function(member, receiver)
         return None if member is _MISSING else self.value_of(member)
@@ -256,11 +264,16 @@ class LiveWorld:
         found = [self.attribute(Instance(cls, is_module=True), contracts.CONFIG) for cls in self.modules]
         return join_all(value.but(kind=Kind.STATIC) for value in found if value is not None) if any(found) else UNKNOWN
 
+    def fields(self, target: Any) -> tuple[str, ...]:
+        cls = target.target if isinstance(target, LiveObject) else None
+        return tuple(getattr(cls, "__dataclass_fields__", None) or getattr(cls, "_fields", ()))
+
     def construct(self, target: Any) -> Value | None:
         if not isinstance(target, LiveObject) or not isinstance(target.target, type):
             return None
         if issubclass(target.target, (Mapping, tuple)):
-            return UNKNOWN.but(fed=True)
+            is_record = issubclass(target.target, tuple) and self.fields(target)
+            return UNKNOWN.but(fed=True, references=frozenset([Instance(target.target, False)] if is_record else []))
         return reference(Instance(target.target, issubclass(target.target, torch.nn.Module)))
 
 

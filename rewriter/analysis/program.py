@@ -226,9 +226,8 @@ class Program:
         if unit is None:
             return UNKNOWN
         is_fed = any(value.is_fed() for value in arguments.values())
-        shared = [arguments[name].storage for name in _returned_parameters(unit) if name in arguments]
         result = unit.result if any(map(staging.is_stand_in, arguments.values())) else unit.plain_result
-        return _at_call(result, is_fed).but(storage=frozenset().union(*shared))
+        return _sharing(_at_call(result, is_fed), unit.facts.result if unit.facts else NOTHING, arguments)
 
     def free_variable(self, unit: Unit, name: str) -> Value | None:
         found = [self.world.free_variable(layer, name) for layer in unit.layers]
@@ -298,8 +297,13 @@ def _default_value(node: ast.expr) -> Value:
     return constant(node.value).but(constants=None) if isinstance(node, ast.Constant) else Value(Kind.STATIC)
 
 
-def _returned_parameters(unit: Unit) -> frozenset[Any]:
-    return frozenset() if unit.facts is None else unit.facts.result.storage
+def _sharing(result: Value, inside: Value, arguments: dict[str, Value]) -> Value:
+    """Give a call's result the memory of the arguments that the callee returns. `inside` is what the callee sees."""
+    shared = frozenset().union(*(arguments[name].storage for name in inside.storage if name in arguments))
+    if result.items is not None and inside.items is not None and len(result.items) == len(inside.items):
+        items = zip(result.items, inside.items, strict=True)
+        result = result.but(items=tuple(_sharing(item, own, arguments) for item, own in items))
+    return result.but(storage=shared)
 
 
 def _at_call(result: Value, is_fed: bool) -> Value:

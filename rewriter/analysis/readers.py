@@ -32,7 +32,8 @@ def subject_of(call: CallSite) -> Value:
 def is_of_tensor(call: CallSite) -> bool:
     """Whether this calls a torch function or a tensor's method."""
     if call.name:
-        return call.name.startswith("torch.") and not call.name.startswith(contracts.STATIC_PREFIXES)
+        is_static = call.name.startswith(contracts.STATIC_PREFIXES) and call.operation != "is_nonzero"
+        return call.name.startswith("torch.") and not is_static
     if call.receiver is None:
         return False
     known = contracts.TENSOR_METHODS | contracts.SELECTORS | contracts.TENSOR_PREDICATES | {"repeat_interleave"}

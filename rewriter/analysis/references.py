@@ -18,6 +18,8 @@ class External:
     name: str
     built: bool = False
     """An instance of the class `name`."""
+    in_place: bool = False
+    """Whether it was built with `inplace`, or is a container that begins with such a layer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Function:
     dispatched: bool = False
     """Looked up on a module of the model, so that swapping the module's class replaces it."""
     is_property: bool = False
+    setter: Function | None = None
 
 
 Route = Literal["dispatch", "name", "indirect"]
@@ -84,6 +87,9 @@ class World(Protocol):
 
     def any_config(self) -> Value:
         """A configuration of the model, where it is not known which."""
+
+    def fields(self, target: Any) -> tuple[str, ...]:
+        """Return the fields of a dataclass or a named tuple, in order."""
 
     def construct(self, target: Any) -> Value | None:
         """The result of calling a class. `None` where `target` is no class."""

@@ -37,6 +37,10 @@ def is_unseen(module: Instance) -> bool:
     return isinstance(module.cls, SourceFunction)
 
 
+def _is_among(facts: Facts, owner: ast.AST, instances: set[Instance]) -> bool:
+    return not instances.isdisjoint(facts.value(owner).references)
+
+
 def is_lasting(facts: Facts, node: ast.AST) -> bool:
     """Whether `node` is reached from a module or a global variable, so that the next call finds it again."""
     while isinstance(node, (ast.Attribute, ast.Subscript)):
@@ -111,7 +115,7 @@ def exported_state_of(program: Program, modules: set[Instance]) -> State:
 def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | None = None) -> State:
     stores = []
     for unit, facts in program.analysed():
-        for store in (store for store in facts.stores.values() if modules_of(facts, store.owner) & modules):
+        for store in (store for store in facts.stores.values() if _is_among(facts, store.owner, modules)):
             place = (unit.source.module.path, store.node.lineno)  # type: ignore[attr-defined]
             is_exported = place not in (replaced or ()) and "export" not in facts.excluded.get(store.node, ())
             if replaced is None or (is_exported and (store.decided or not _stores_back(facts, store))):
@@ -119,7 +123,7 @@ def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | N
     stores = [(facts, store) for facts, store in stores if any(store.name in program.stored[m] for m in modules)]
     if not stores:
         return State()
-    loads = {n for _, f in program.analysed() for (_, n), owner in f.loads.items() if modules_of(f, owner) & modules}
+    loads = {n for _, f in program.analysed() for (_, n), owner in f.loads.items() if _is_among(f, owner, modules)}
     exposed = _Exposure(program, modules).of_program()
     if any(map(is_unseen, modules)):  # The method inside the decorator may read anything.
         exposed.add("*")
@@ -196,7 +200,7 @@ class _Exposure:
 
     def _concerns(self, unit: Unit, facts: Facts) -> bool:
         owners = [*facts.loads.values(), *(store.owner for store in facts.stores.values())]
-        return any(modules_of(facts, owner) & self.modules for owner in owners)
+        return any(_is_among(facts, owner, self.modules) for owner in owners)
 
     def _function(self, facts: Facts, node: ast.FunctionDef, written: frozenset[str]) -> frozenset[str]:
         if node in self.running:
@@ -226,7 +230,7 @@ class _Exposure:
 
     def _expressions(self, facts: Facts, nodes: set[ast.AST], written: frozenset[str]) -> frozenset[str]:
         for (node, name), owner in facts.loads.items():
-            if node in nodes and name not in written and modules_of(facts, owner) & self.modules:
+            if node in nodes and name not in written and _is_among(facts, owner, self.modules):
                 self.exposed.add(name)
         for call in (node for node in nodes if isinstance(node, ast.Call)):
             ends = [
@@ -237,5 +241,5 @@ class _Exposure:
             nested = [r.node for r in facts.value(call.func).references if isinstance(r, Nested)]
             ends += [self._function(facts, node, written) for node in nested if isinstance(node, ast.FunctionDef)]
             written = frozenset.intersection(*ends) if ends else written
-        own = [s for (n, _), s in facts.stores.items() if n in nodes and modules_of(facts, s.owner) & self.modules]
+        own = [s for (n, _), s in facts.stores.items() if n in nodes and _is_among(facts, s.owner, self.modules)]
         return written.union(store.name for store in own)

@@ -153,8 +153,10 @@ class Interpreter(CallEvaluator):
         elif isinstance(target, ast.Starred):
             self.assign(target.value, container_of(value))
         elif isinstance(target, ast.Attribute):
-            self.evaluate(target.value)
-            self.store(target, target.value, target.attr, self.record(target, value))
+            owner, name = self.evaluate(target.value), self.attribute_name(target)
+            self.record(target, value)
+            if not self.call_setters(target, owner, name, value):
+                self.store(target, target.value, name, value)
         elif isinstance(target, ast.Subscript):
             container = self.evaluate(target.value)
             self.evaluate(target.slice)

@@ -25,7 +25,7 @@ from rewriter.analysis.values import (
     reference,
 )
 from rewriter.sources.library import Library
-from rewriter.sources.module import SourceFunction, SourceModule, definitions_in, flat_statements
+from rewriter.sources.module import SourceFunction, SourceModule, definitions_in, flat_statements, mangled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +116,15 @@ class TextWorld:
             if isinstance(target, Function)
         ]
         is_property = receiver is not None and bool(marks & {"property", "cached_property"})
-        return Function((*wrappers, Layer(source)), receiver, is_property=is_property)
+        siblings = source.owner.body if is_property and source.owner else []
+        setters = [
+            self.function(source.module.functions[node], receiver)
+            for node in siblings
+            if isinstance(node, ast.FunctionDef) and node.name == source.node.name and _is_accessor(node, "setter")
+        ]
+        return Function(
+            (*wrappers, Layer(source)), receiver, is_property=is_property, setter=next(iter(setters), None)
+        )
 
     def attribute(self, target: Any, name: str) -> Value | None:
         if isinstance(target, External):
@@ -154,7 +162,8 @@ class TextWorld:
 
     def members(self, cls: TextClass) -> dict[str, ast.AST]:
         if cls not in self._members:
-            self._members[cls] = definitions_in(list(flat_statements(cls.node.body)))
+            body = [node for node in flat_statements(cls.node.body) if not _is_accessor(node, "setter", "deleter")]
+            self._members[cls] = {mangled(name, cls.node): node for name, node in definitions_in(body).items()}
         return self._members[cls]
 
     def lineage(self, cls: TextClass) -> list[Any]:
@@ -211,6 +220,10 @@ class TextWorld:
     def any_config(self) -> Value:
         return reference(Config())
 
+    def fields(self, target: Any) -> tuple[str, ...]:
+        body = target.node.body if isinstance(target, TextClass) and "__init__" not in self.members(target) else ()
+        return tuple(ast.unparse(node.target) for node in body if isinstance(node, ast.AnnAssign))
+
     def construct(self, target: Any) -> Value | None:
         return reference(self.instance(target)) if isinstance(target, TextClass) else None
 
@@ -219,6 +232,11 @@ class _Construction(Program):
     def call(self, caller: Unit, function: Function, site: CallSite | None, excluded: frozenset[str]) -> Value:
         bare = dataclasses.replace(function, layers=function.layers[-1:])
         return UNKNOWN if _is_bookkeeping(function) else super().call(caller, bare, site, excluded)
+
+
+def _is_accessor(node: ast.stmt, *kinds: str) -> bool:
+    decorators = node.decorator_list if isinstance(node, ast.FunctionDef) else []
+    return any(isinstance(decorator, ast.Attribute) and decorator.attr in kinds for decorator in decorators)
 
 
 def _is_standard(name: str) -> bool:

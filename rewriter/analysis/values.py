@@ -174,6 +174,11 @@ def map_parts(value: Value, change: Any) -> Value:
     return value.but(element=change(value.element), head=tuple(map(change, value.head)))
 
 
+def storage_of(value: Value) -> frozenset[Any]:
+    """Return the tokens for the memory that a value, or anything inside it, may share."""
+    return value.storage.union(*(storage_of(part) for part in value.parts()))
+
+
 def without_storage(value: Value) -> Value:
     return map_parts(value.but(storage=frozenset()) if value.storage else value, without_storage)
 

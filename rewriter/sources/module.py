@@ -179,6 +179,11 @@ def definitions_in(statements: list[ast.stmt]) -> dict[str, ast.AST]:
     return found
 
 
+def mangled(name: str, cls: ast.ClassDef) -> str:
+    """Return the name that Python looks up for `name` inside the class."""
+    return f"_{cls.name.lstrip('_')}{name}" if name.startswith("__") and not name.endswith("__") else name
+
+
 def nesting_of(node: ast.AST) -> int:
     level, depth = [node], 0
     while level:

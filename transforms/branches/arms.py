@@ -10,6 +10,7 @@ from typing import Any
 from rewriter.analysis.aliases import Aliased, mutated_holders
 from rewriter.analysis.effects import Draws, Effects
 from rewriter.analysis.facts import Store, Variables
+from rewriter.analysis.handlers import OPERATOR_ERRORS, is_caught
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, local_names, read_names
 from rewriter.analysis.signatures import parameters_of
 from rewriter.analysis.values import ARRAYS, Kind
@@ -47,7 +48,8 @@ def require_traceable(subject: Subject, at: ast.AST, nodes: Sequence[ast.AST], e
         raise Unlowerable(f"calls `{stuck[0]}`, which cannot be traced", "Fix that function first.")
     if any(node in subject.facts.excluded and _deletes_or_catches(node) for node in in_scope(nodes)):
         raise Unlowerable("deletes an item or catches errors", "Move that statement out of it.")
-    if effects.risky and is_in_try(subject, at):
+    raises = any(isinstance(node, (ast.Raise, ast.Assert)) for node in in_scope(nodes))
+    if (effects.risky or raises) and is_in_try(subject, at):
         raise Unlowerable("may raise inside a `try`; a graph cannot catch errors", "Test for the error's cause.")
     assigned = set(assigned_names(nodes))
     if stale := assigned & subject.liveness(at).captured(set(read_names(nodes)) - assigned):
@@ -68,8 +70,12 @@ def _in_lambda(subject: Subject, node: ast.AST) -> bool:
 
 
 def is_in_try(subject: Subject, node: ast.AST) -> bool:
-    chain = [node, *subject.ancestors(node)]
-    return any(isinstance(o, ast.Try) and o.handlers and i in o.body for i, o in zip(chain, chain[1:], strict=False))
+    """Return whether the model may catch an error from `node`: one that it raises itself, or else an operator's."""
+    jumps = [jump.exc for jump in ast.walk(node) if isinstance(jump, ast.Raise) and jump.exc]
+    errors = [ast.unparse(error.func if isinstance(error, ast.Call) else error) for error in jumps]
+    errors += ["AssertionError"] if isinstance(node, ast.Assert) else []
+    parents = subject.draft.parents
+    return any(is_caught(subject.program, subject.unit, parents, node, error) for error in errors or OPERATOR_ERRORS)
 
 
 def draws_keyword(subject: Subject, at: ast.AST, effects: Effects) -> Any:

@@ -7,12 +7,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewriter.analysis.aliases import storage_of
 from rewriter.analysis.contracts import STEEP
 from rewriter.analysis.effects import Effects, is_log_call
 from rewriter.analysis.liveness import Liveness, read_names
 from rewriter.analysis.program import Program
-from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, storage_of
 from rewriter.engine.code import call, expression, statements, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import variables_at

@@ -10,13 +10,13 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from rewriter.analysis.aliases import Aliased, mutated_holders, storage_of
+from rewriter.analysis.aliases import Aliased, mutated_holders
 from rewriter.analysis.effects import Draws, Effects, drawing_call
 from rewriter.analysis.facts import Store
 from rewriter.analysis.libraries import is_given_inplace
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, read_names
 from rewriter.analysis.state import changes_nothing
-from rewriter.analysis.values import ARRAYS, UNBOUND, UNSURE, Kind
+from rewriter.analysis.values import ARRAYS, UNBOUND, UNSURE, Kind, storage_of
 from rewriter.engine.code import Change, Moved, Replace, call, expression, literal, statements, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import blocks_of

@@ -5,9 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from rewriter.analysis.aliases import Aliased, check_results_may_be_copies
 from rewriter.analysis.effects import Effects
-from rewriter.analysis.liveness import assigned_names, in_scope, read_names
+from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import NONE, UNBOUND, Kind, Value, join_all
 from rewriter.engine.code import Change, Moved, Replace, call, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -21,6 +20,7 @@ from rewriter.transforms.branches.arms import (
     variables_at,
 )
 from rewriter.transforms.branches.conditions import NoPlainForm, condition_of, is_layer_drop, may_always_run
+from rewriter.transforms.branches.copies import require_copies_do
 from rewriter.transforms.branches.exits import ends_function, exits_in
 from rewriter.transforms.branches.one_sided import hoisted_definition
 from rewriter.transforms.branches.plain_branch import plain_if
@@ -28,6 +28,7 @@ from rewriter.transforms.branches.plain_numbers import indexes_unbacked_size
 from rewriter.transforms.branches.predication import changes_shared_memory, needs_predication, predicated
 from rewriter.transforms.branches.results import are_plain_tensors, require_same_form
 from rewriter.transforms.branches.tensor_logic import chained
+from rewriter.transforms.branches.undefined_values import is_tested_for_nan, read_on_one_side
 from rewriter.transforms.guards.traced import if_chain
 
 REASON = "The branch depends on tensor values."
@@ -55,6 +56,7 @@ LINEAR = "self.dense = nn.Linear(4, 4)"
     ],
     refuses=[
         Example("if x.sum() > 0:\n    return x.mean(dim=1)\nelse:\n    return x"),
+        Example("a, b = x.log().chunk(2)\nif a.isfinite().all():\n    x = x + a.sum()\nreturn x"),
         Example("y = x * 2\nz = y\nif x.sum() > 0:\n    y = y + 1\ny += 1\nreturn y + z"),
         Example("if x.sum() > 0:\n    self.scales['x'] = 2\nreturn x * self.scales['x']", "self.scales = {'x': 1}"),
     ],
@@ -106,13 +108,16 @@ def _checked_results(subject: Subject, node: ast.If, effects: Effects) -> tuple[
     body = [*node.body, *node.orelse]
     require_traceable(subject, node, body, effects)
     _require_equal_growth(node)
+    for name, _ in read_on_one_side(subject, node) if subject.options.tracers & {"compile", "jax"} else ():
+        if is_tested_for_nan(subject, node, name):
+            raise Unlowerable(f"would send NaN gradients through `{name}`", f"Compute `{name}` inside the branch.")
     returns, in_place = bool(exits_in(body, ast.Return)), needs_predication(subject, body, effects)
     if exits_in(body, ast.Break, ast.Continue) or (returns and (in_place or not ends_function(subject, node))):
         raise Unlowerable("leaves a loop or the function in a way that cannot be restructured")
     results = [] if returns else [name for name in assigned_names(body) if name in subject.live_after(node)]
     pairs = _returned(subject, node) if returns else _assigned(subject, node, results)
     require_same_form(subject, node, pairs, _final_expressions(node))
-    _require_copies_do(subject, node, results)
+    require_copies_do(subject, node, results)
     return results, pairs
 
 
@@ -250,13 +255,19 @@ def _final_expressions(node: ast.If) -> list[tuple[ast.expr, ast.expr]]:
 
 
 def _appended_to(arm: list[ast.stmt]) -> list[str]:
-    """The lists from outside `arm` that it grows, once for each `append`."""
-    found = []
+    """Return the lists and tuples from outside `arm` that it grows, once for each item."""
+    found, rebound = [], []
     for statement in arm:
         match statement:
             case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr="append"))):
                 found.append(ast.unparse(owner))
-    return sorted(name for name in found if name not in assigned_names(arm))
+            case ast.AugAssign(target=owner, op=ast.Add(), value=ast.Tuple(elts=items) | ast.List(elts=items)):
+                found += [ast.unparse(owner)] * len(items)
+            case ast.Assign([ast.Name(name)], ast.BinOp(ast.Name(old), ast.Add(), ast.Tuple(items))) if name == old:
+                found += [name] * len(items)
+            case _:
+                rebound += assigned_names([statement])
+    return sorted(name for name in found if name not in rebound)
 
 
 def _require_equal_growth(node: ast.If) -> None:
@@ -264,14 +275,3 @@ def _require_equal_growth(node: ast.If) -> None:
     if grown[0] != grown[1]:
         name = min(set(grown[0]) ^ set(grown[1]) or grown[0])
         raise Unlowerable(f"decides how long `{name}` is", "Append on both sides, and mask what is not wanted.")
-
-
-def _require_copies_do(subject: Subject, node: ast.If, results: list[str]) -> None:
-    loops = [outer for outer in subject.ancestors(node) if isinstance(outer, (ast.For, ast.While))]
-    start, inside = (loops[-1] if loops else node).lineno, set(in_scope([node]))
-    mutated = subject.effects(subject.scope_of(node).body).mutated
-    later = [target for target in mutated if target.lineno > start and target not in inside]
-    try:
-        check_results_may_be_copies(subject.facts, node, results, subject.live_after(node), later)
-    except Aliased as error:
-        raise Unlowerable(str(error), "Compute a new tensor there, and do not change one in place.") from error

@@ -3,10 +3,10 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from rewriter.analysis.aliases import storage_of
 from rewriter.analysis.contracts import EXPORTING
 from rewriter.analysis.effects import is_tensor_data
 from rewriter.analysis.program import Unit
+from rewriter.analysis.values import storage_of
 from rewriter.engine.code import Moved, Replace, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject

@@ -5,11 +5,13 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from rewriter.analysis.liveness import assigned_names
 from rewriter.engine.code import Moved, Replace, call, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import Operands, Unlowerable, require_traceable
 from rewriter.transforms.branches.conditions import NoPlainForm
+from rewriter.transforms.branches.copies import require_copies_do
 from rewriter.transforms.branches.plain_branch import plain_ternary
 from rewriter.transforms.branches.predication import needs_predication
 from rewriter.transforms.branches.results import require_same_form
@@ -58,6 +60,7 @@ def _lowered(subject: Subject, node: ast.IfExp) -> Edit:
     )
     pairs = [(subject.value(node.body), subject.value(node.orelse))]
     require_same_form(subject, node, pairs, [(node.body, node.orelse)])
+    require_copies_do(subject, node, assigned_names([statement]) if is_whole_value else [])
     if subject.is_plain and not needs_predication(subject, arms, effects):
         with contextlib.suppress(NoPlainForm):
             return Edit(node, REASON, [plain_ternary(subject, node, effects)], prepares=[node])

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.state import is_lasting
-from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
@@ -16,6 +16,7 @@ _GROWS = ("append", "appendleft", "extend", "insert")
     refuses=[
         Example("self.counts['calls'] += 1\nreturn x * self.counts['calls']", "self.counts = {'calls': 0}"),
         Example("self.sums[0] = self.sums[0] + x.sum()\nreturn x + self.sums[0]", "self.sums = [0.0]"),
+        Example("y = x + self.kept['x']\nself.kept['x'] = x.detach()\nreturn y", "self.kept = {'x': 0}"),
         Example("self.past.append(x.detach())\nreturn sum(self.past)", "self.past = []"),
         Example("COUNTS['calls'] += 1\nreturn x * COUNTS['calls']", outside="COUNTS = {'calls': 0}"),
     ],
@@ -32,7 +33,7 @@ def nested_state(subject: Subject) -> Outcomes:
     An exported program would silently start from the same contents each time.
     """
     statements = subject.find(ast.AugAssign, ast.Assign, ast.Expr)
-    writes = [(node, held) for node in statements if (held := _built_up(node)) is not None]
+    writes = [(node, held) for node in statements if (held := _built_up(node) or _replaced(subject, node))]
     inside = {inner for node, _ in writes for inner in ast.walk(node)}
     for node, held in writes:
         value, path = subject.value(held), ast.unparse(held)
@@ -51,6 +52,16 @@ def _built_up(statement: ast.stmt) -> ast.expr | None:
             return held if ast.unparse(item) in map(ast.unparse, ast.walk(value)) else None
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=held, attr=method))):
             return held if method in _GROWS else None
+    return None
+
+
+def _replaced(subject: Subject, statement: ast.stmt) -> ast.expr | None:
+    """Return the container in `container[key] = data`, if an item of it is read before that."""
+    match statement:
+        case ast.Assign(targets=[ast.Subscript(value=held)], value=value) if subject.value(value).is_fed():
+            uses = [use for use in subject.find(type(held)) if ast.unparse(use) == ast.unparse(held)]
+            if subject.value(value).holds(DATA | Kind.INPUT) and any(use.lineno < statement.lineno for use in uses):
+                return held
     return None
 
 

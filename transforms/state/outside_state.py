@@ -3,10 +3,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from rewriter.analysis.effects import callee_units
+from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program
-from rewriter.analysis.state import is_lasting, modules_of
+from rewriter.analysis.references import Instance
+from rewriter.analysis.state import is_lasting, modules_of, state_of
 from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -26,6 +27,11 @@ class Meter:
     ("export", "onnx", "jax"),
     refuses=[
         Example("return x + self.meter.add(x)", "self.meter = Meter()", _METER),
+        Example(
+            "for layer in self.layers:\n    x, layer.last = x + layer.last, x.detach()\nreturn x",
+            "self.layers = nn.ModuleList([Block()])",
+            "class Block(nn.Module):\n    last = 0",
+        ),
         Example("global CALLS\nCALLS += 1\nreturn x * CALLS", outside="CALLS = 0"),
     ],
     leaves=[
@@ -34,7 +40,7 @@ class Meter:
     ],
 )
 def outside_state(subject: Subject) -> Outcomes:
-    """Reports state that one call leaves for the next in a global variable, or in an object that is no module.
+    """Reports state that one call leaves for the next in a global variable, a helper object or another module.
 
     An exported program would silently start from the same state each time.
     """
@@ -56,8 +62,27 @@ def outside_state(subject: Subject) -> Outcomes:
                 for place in _remembered(program, unit.facts)
                 if isinstance(place, ast.Attribute) and ast.unparse(place.value) in own
             ]
+    found += _kept_by_others(subject)
     for at, path in found:
         yield Refusal(at, f"`{path}` is kept for the next call, which export drops.", "Keep it in a buffer.")
+
+
+def _kept_by_others(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
+    """Yield each write of carried state that no `forward` of the object that holds it can keep."""
+    program, facts = subject.program, subject.facts
+    parameters = {node.arg for node in ast.walk(subject.node) if isinstance(node, ast.arg)}
+    for store in facts.stores.values():
+        owners = {target for target in facts.value(store.owner).references if isinstance(target, Instance)}
+        if ast.unparse(store.owner) not in parameters and is_lasting(facts, store.owner):
+            if store.name in state_of(program, owners).carried:
+                yield store.node, f"{ast.unparse(store.owner)}.{store.name}"
+    for node in subject.find(ast.Call):
+        for function, unit in callee_units(program, facts, node):
+            helper = function.receiver
+            if isinstance(helper, Instance) and not helper.is_module and is_lasting(facts, node.func):
+                written = {store.name for store in unit_effects(program, unit).stores}
+                for name in sorted(written.intersection(state_of(program, {helper}).carried)):
+                    yield node, f"{ast.unparse(node.func).removesuffix(f'.{unit.source.node.name}')}.{name}"
 
 
 def _remembered(program: Program, facts: Facts) -> Iterator[ast.Name | ast.Attribute]:

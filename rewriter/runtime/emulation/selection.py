@@ -90,6 +90,8 @@ def gated(taken: Any, value: Any) -> Any:
         return value
     if type(value) in (tuple, list):
         return type(value)([gated(taken, item) for item in value])
+    if type(value) is dict:
+        return {key: gated(taken, item) for key, item in value.items()}
     if isinstance(value, torch.Tensor) and value.is_floating_point() and (value.requires_grad or under_jax()):
         return choose_tensor(taken, value, torch.ones_like(value))
     # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.

@@ -1,0 +1,58 @@
+"""Whether the model catches an exception, which a graph could only turn into a fatal assertion."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Mapping
+
+from rewriter.analysis.effects import callee_units
+from rewriter.analysis.liveness import always_leaves
+from rewriter.analysis.program import Program, Unit
+
+OPERATOR_ERRORS = ("RuntimeError", "IndexError", "ValueError")
+
+
+def is_caught(program: Program, unit: Unit, parents: Mapping[ast.AST, ast.AST], node: ast.AST, error: str) -> bool:
+    """Return whether the function, or one of its callers, handles the exception named `error` from `node`."""
+    return _is_handled(parents, node, error) or _is_caught_by_caller(program, unit, error, set())
+
+
+def _is_caught_by_caller(program: Program, unit: Unit, error: str, seen: set[Unit]) -> bool:
+    seen.add(unit)
+    for caller in unit.callers:
+        if caller.facts is None or caller in seen:
+            continue
+        facts, nodes = caller.facts, list(ast.walk(caller.facts.function))
+        if any(isinstance(node, (ast.Try, ast.With)) for node in nodes):
+            parents = {child: parent for parent in nodes for child in ast.iter_child_nodes(parent)}
+            sites = {inner: outer for outer, inner in facts.forwarded.items()}
+            calls = [call for call in facts.callees if unit in dict(callee_units(program, facts, call)).values()]
+            if any(_is_handled(parents, sites.get(call, call), error) for call in calls):  # type: ignore[call-overload]
+                return True
+        if _is_caught_by_caller(program, caller, error, seen):
+            return True
+    return False
+
+
+def _is_handled(parents: Mapping[ast.AST, ast.AST], node: ast.AST, error: str) -> bool:
+    while (outer := parents.get(node)) is not None:
+        caught: list[ast.expr | None] = []
+        if isinstance(outer, ast.Try) and node in outer.body:
+            caught = [handler.type for handler in outer.handlers if not always_leaves(handler.body, (ast.Raise,))]
+        elif isinstance(outer, ast.With) and node in outer.body:
+            managers = [item.context_expr for item in outer.items if isinstance(item.context_expr, ast.Call)]
+            caught = [kind for call in managers if ast.unparse(call.func).endswith("suppress") for kind in call.args]
+        if any(_may_match(kind, error) for kind in caught):
+            return True
+        node = outer
+    return False
+
+
+def _may_match(handled: ast.expr | None, error: str) -> bool:
+    if isinstance(handled, ast.Tuple):
+        return any(_may_match(kind, error) for kind in handled.elts)
+    classes = [getattr(builtins, name, None) for name in (error, ast.unparse(handled) if handled else "")]
+    return (
+        issubclass(classes[0], classes[1]) if isinstance(classes[0], type) and isinstance(classes[1], type) else True
+    )

@@ -1,0 +1,132 @@
+"""Code whose effects are easy to miss is rewritten exactly, or refused with the reason."""
+
+import copy
+
+import pytest
+import torch
+from support.replay import assert_same, assert_same_gradients
+
+import rewriter
+from rewriter.engine.rule import Example
+
+X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
+CALLS = [(X.abs(),), (-X.abs(),), (X * 3 + 1,)]
+WRITE = "\nif x.sum() > 0:\n    y += 1\n    x = x + view.sum()\nreturn x"
+LAYER = "self.dense = nn.Linear(4, 4)"
+RECORD = "import typing\n\nclass Pair(typing.NamedTuple):\n    total: object\n    count: object"
+PROPERTY = """
+class Peak(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self._peak = torch.zeros(())
+
+    @property
+    def peak(self):
+        return self._peak
+
+    @peak.setter
+    def peak(self, value):
+        self._peak = value.detach() * 0.9
+
+    def forward(self, x):
+        if x.max() > self.peak:
+            self.peak = x.max()
+        return x - self.peak
+"""
+HELPER = """
+class Memory:
+    def __init__(self):
+        self.last = torch.zeros(())
+
+    def read(self):
+        return self.last
+
+    def write(self, x):
+        self.last = x.detach()
+"""
+CLIP = "def clip(h):\n    if h.max() > 1:\n        return h / 2\n    return h"
+CHECK = "def check(x):\n    if x.sum() < 0:\n        raise ValueError('negative')"
+
+EXACT = {
+    "ravel": Example("y = x * 2\nview = y.ravel()" + WRITE),
+    "einsum of one tensor": Example("y = x * 2\nview = torch.einsum('ij->ji', y)" + WRITE),
+    "view of a later argument": Example("y = x * 2\nview = torch.broadcast_tensors(x, y)[1]" + WRITE),
+    "layers that pass on": Example(
+        "y = x * 2\nview = self.flat(y)" + WRITE, "self.flat = nn.Sequential(nn.Identity(), nn.Flatten(0))"
+    ),
+    "in-place layer in a container": Example(
+        "h = x * 2\nif x.sum() < 0:\n    x = self.act(h) * 2\nreturn x + h",
+        "self.act = nn.Sequential(nn.ReLU(inplace=True))",
+    ),
+    "private name": Example("if x.sum() > 0:\n    self.__calls += 1\nreturn x + self.__calls", "self.__calls = 0"),
+    "property setter": Example("return self.peak(x)", "self.peak = Peak()", PROPERTY),
+    "method of a transposed input": Example("if (x.T @ x).trace() > 20:\n    x = x / 2\nreturn x"),
+    "field of a record": Example(
+        "pair = Pair(x.sum(), (x > 0).sum())\nif pair.count > 0:\n    x = x - pair.total\nreturn x", outside=RECORD
+    ),
+    "is_nonzero": Example("if torch.is_nonzero((x > 0).all()):\n    x = x + 1\nreturn x"),
+    "error that is not the one caught": Example(
+        "try:\n    check(x.abs())\nexcept KeyError:\n    pass\nreturn x + 1", outside=CHECK
+    ),
+}
+REFUSED = {
+    "shares memory with `h`": Example("h = x * 2\ny = clip(h)\ny += 1\nreturn y + h", outside=CLIP),
+    "cannot catch errors": Example("try:\n    check(x)\nexcept ValueError:\n    x = -x\nreturn x", outside=CHECK),
+    "`y is x`": Example("y = x * 2 if x.sum() > 0 else x\nreturn y + (y is x)"),
+    "torch.set_grad_enabled": Example("if x.sum() > 100:\n    torch.set_grad_enabled(False)\nreturn x * 2"),
+    "a normalisation writes state": Example(
+        "if x.sum() > 0:\n    x = self.block(x)\nreturn x", "self.block = nn.Sequential(nn.Tanh(), nn.BatchNorm1d(4))"
+    ),
+    "hook `SpectralNorm`": Example(
+        "if x.sum() > 0:\n    x = self.dense(x)\nreturn x", "self.dense = nn.utils.spectral_norm(nn.Linear(4, 4))"
+    ),
+    "how long `seen` is": Example("seen = ()\nif x.sum() > 0:\n    seen += (x,)\nreturn x * len(seen)"),
+    "`self.memory.last` is kept": Example(
+        "y = x + self.memory.read()\nself.memory.write(x)\nreturn y", "self.memory = Memory()", HELPER
+    ),
+    "`gaussian_nll_loss` reads": Example("return F.gaussian_nll_loss(x, x * 2, x * x)"),
+}
+DRAWS = [
+    "F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.5)[0]",
+    "torch.distributions.Normal(x, 1.0, validate_args=False).rsample()",
+    "x * torch.empty_like(x).log_normal_()",
+]
+
+
+def built(example, define):
+    torch.manual_seed(0)
+    return define(example.source()).Model()
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_exact(name, define):
+    original = built(EXACT[name], define)
+    assert_same(original, rewriter.rewrite(copy.deepcopy(original), strict=True), CALLS)
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_refused(reason, define):
+    with pytest.raises(rewriter.RefusedError, match=reason):
+        rewriter.rewrite(built(REFUSED[reason], define), strict=True)
+
+
+def test_a_value_that_one_side_leaves_out_sends_no_nan_back(define):
+    body = "h = self.dense(x)\nmean = (h * (x > 0)).sum() / (x > 0).sum()\nloss = h.sum()\n"
+    original = built(Example(body + "if not mean.isnan():\n    loss = loss + mean\nreturn loss", LAYER), define)
+    assert_same_gradients(original, rewriter.rewrite(copy.deepcopy(original), strict=True), CALLS[:2], compiled=True)
+
+
+def test_a_branch_under_checkpointing_has_the_gradients_of_the_path_taken(define):
+    block = (
+        "from torch.utils.checkpoint import checkpoint\n\ndef block(x):\n    return x @ x.T @ x if x.sum() > 0 else x"
+    )
+    original = built(Example("return checkpoint(block, x, use_reentrant=False).sin()", outside=block), define)
+    assert_same_gradients(original, rewriter.rewrite(copy.deepcopy(original), strict=True), CALLS[:2], compiled=True)
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_an_arm_that_draws_refuses_compiled_gradients(draw, define):
+    model = rewriter.rewrite(built(Example(f"if x.sum() > 0:\n    x = {draw}\nreturn x"), define))
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match="random"):
+        torch.compile(model, fullgraph=True, backend="eager")(X.clone().requires_grad_())
