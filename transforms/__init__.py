@@ -32,6 +32,7 @@ ORDER = (
     "lazy-state",
     "optional-tensor",
     "repeated-test",
+    "stored-move",
     # Stage.VALUES
     "boundless-loop",
     "data-extend",

@@ -10,6 +10,9 @@ from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Instance
 from rewriter.sources.module import SourceFunction, SourceModule
 
+REGISTRATION = "self.register_buffer({name}, vars(self).pop({name}), persistent=False)"
+"""Makes a buffer of a plain attribute. In a file it is merged with the assignment of that attribute."""
+
 
 def initialiser_of(source: SourceFunction) -> SourceFunction | None:
     """The `__init__` beside a method, if it runs to its end for every instance that this module can build."""

@@ -236,6 +236,15 @@ OUTSIDE_WORLD = tuple(
 )
 
 CONFIG = "config"
+# The libraries whose loaders build a model on the meta device, and leave its non-persistent buffers uninitialized.
+BUILDS_ON_META = ("transformers", "diffusers", "accelerate")
+# Attributes that every module has, or that transformers and PEFT look for on any. A new one must not take their names.
+PROBED_ATTRIBUTES = words(
+    "base_model bias decoder embeddings encoder gradient_checkpointing has_bias has_gate in_features is_causal "
+    "is_quantized language_model layer_idx lm_head loss_type model module num_key_value_groups out_features "
+    "quantization_method scalar_embed_scale sinks sliding_window weight apply buffers children compile eval "
+    "float half modules parameters train training type"
+)
 # Configuration fields that transformers, or its users, assign after a model is built.
 MUTABLE_CONFIG = words(
     "use_cache return_dict use_return_dict output_attentions output_hidden_states output_router_logits torchscript "

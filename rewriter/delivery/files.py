@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rewriter.analysis.construction import initialisers_for
+from rewriter.analysis.construction import REGISTRATION, initialisers_for
 from rewriter.analysis.text_world import analyse_text
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.driver import rewrite_program, survey
@@ -104,12 +104,32 @@ def extended(draft: Draft, added: list[str], options: Options) -> Draft:
     """The function with the statements in `added` at its end."""
     body = draft.node.body
     indent = draft.indent_at(draft.node.lineno) + draft.indent_unit
-    splices = []
+    splices, added = _registered_in_place(draft, added)
     if draft.lines[body[0].lineno - 1][: draft.start_of(body[0])[1]].strip():  # `def __init__(self): ...` on one line
         splices.append(Splice(draft.start_of(body[0]), draft.start_of(body[0]), f"\n{indent}"))
     end = (draft.last, len(draft.lines[draft.last - 1]))
     splices.append(Splice(end, end, "".join(f"\n{indent}{line}" for text in added for line in text.split("\n"))))
     return formatted(draft.spliced(splices), draft, options.line_length)
+
+
+def _registered_in_place(draft: Draft, added: list[str]) -> tuple[list[Splice], list[str]]:
+    """Turns `self.name = value` into `register_buffer`, where `added` would register it. Returns the rest of that."""
+    splices, targets = [], [ast.unparse(node) for node in ast.walk(draft.node) if _is_stored(node)]
+    for statement in draft.node.body:
+        match statement:
+            case ast.Assign([ast.Attribute(ast.Name("self"), name)], value) if targets.count(f"self.{name}") == 1:
+                if (text := REGISTRATION.format(name=f'"{name}"')) in added and draft.end_of(value) == draft.end_of(
+                    statement
+                ):
+                    added = [other for other in added if other != text]
+                    code = draft.text_between(draft.start_of(value), draft.end_of(value))
+                    call = f'self.register_buffer("{name}", {code}, persistent=False)'
+                    splices.append(Splice(draft.start_of(statement), draft.end_of(statement), call))
+    return splices, added
+
+
+def _is_stored(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
 
 
 def with_imports(module: SourceModule, text: str) -> str:

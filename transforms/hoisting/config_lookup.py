@@ -3,10 +3,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import keyword
 from typing import Any
 
 from rewriter.analysis.construction import can_set_up, initialiser_of
-from rewriter.analysis.contracts import MUTABLE_CONFIG
+from rewriter.analysis.contracts import MUTABLE_CONFIG, PROBED_ATTRIBUTES
+from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.text_world import TextClass
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -37,6 +40,7 @@ def config_lookup(subject: Subject) -> Outcomes:
 
     Fields that transformers or its users change on a built model stay where they are: private ones such as
     `_attn_implementation`, token ids, `vocab_size`, `use_cache` and the like, and any that the model's file assigns.
+    The attribute has the field's name, with `config_` before it if that name is taken.
     At load time the field's current value is taken, and a later change of it has no effect on the model.
     """
     if subject.unit.source.owner is None or [parameter.arg for parameter in subject.node.args.args[:1]] != ["self"]:
@@ -50,9 +54,10 @@ def config_lookup(subject: Subject) -> Outcomes:
         if field.startswith("_") or field in MUTABLE_CONFIG or {field, "*"} & assigned:
             continue
         if _is_whole_value(subject, lookup) and _is_safe_in_init(subject, lookup):
-            setup = statements("{own} = {lookup}", own=lookup.attribute, lookup=node)
+            own = f"self.{lookup.short_name}" if _is_free(subject, lookup) else lookup.attribute
+            setup = statements("{own} = {lookup}", own=own, lookup=node)
             reason = f"`{field}` is looked up in the configuration on every call."
-            yield Edit(node, reason, [Replace(node, lookup.attribute)], f"Freezes `config.{field}`.", [setup])
+            yield Edit(node, reason, [Replace(node, own)], f"Freezes `config.{field}`.", [setup])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +65,12 @@ class _Lookup:
     node: ast.expr
     field: str
     attribute: str
-    """Where the result is kept."""
+    """Where the result is kept if its short name is not free."""
     allows_missing: bool = False
+
+    @property
+    def short_name(self) -> str:
+        return f"has_{self.field}" if self.attribute == f"self.config_has_{self.field}" else self.field
 
     @classmethod
     def at(cls, node: ast.expr) -> _Lookup | None:
@@ -96,6 +105,46 @@ def _is_whole_value(subject: Subject, lookup: _Lookup) -> bool:
     is_opened = isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is lookup.node
     is_called = isinstance(parent, ast.Call) and parent.func is lookup.node
     return not is_opened and not is_called and lookup.attribute not in subject.unit.source.module.text
+
+
+def _is_free(subject: Subject, lookup: _Lookup) -> bool:
+    """Whether no other code has, sets or looks for an attribute of the short name, and one look-up alone wants it."""
+    name, world = lookup.short_name, subject.program.world
+    if name in PROBED_ATTRIBUTES or keyword.iskeyword(name):
+        return False
+    texts = [subject.unit.source.owner, *_relatives(subject)]
+    for node in (node for text in texts if text is not None for node in ast.walk(text)):
+        if (other := _Lookup.at(node)) is not None:  # type: ignore[arg-type]
+            if other.short_name == name and other.attribute != lookup.attribute:
+                return False
+        elif name in _names_on_self(node):
+            return False
+    instances = [own for r in subject.unit.receivers() for own in world.instances(r)] if world.is_live else []  # type: ignore[attr-defined]
+    # Base classes in other files are not read here, and may give a missing field another default.
+    is_default = "_or_" in lookup.attribute and not all(hasattr(own.config, name) for own in instances)
+    return not is_default and not any(hasattr(instance, name) for instance in instances)
+
+
+def _relatives(subject: Subject) -> list[ast.ClassDef]:
+    """The subclasses in the file, and in text the base classes."""
+    source, world = subject.unit.source, subject.program.world
+    classes = {function.owner for function in source.module.functions.values() if function.owner is not None}
+    found = [cls for cls in classes if source.owner and source.owner.name in map(ast.unparse, cls.bases)]
+    lineage = [] if world.is_live else [base for r in subject.unit.receivers() for base in world.lineage(r.cls)]  # type: ignore[attr-defined]
+    return [*found, *(base.node for base in lineage if isinstance(base, TextClass))]
+
+
+def _names_on_self(node: ast.AST) -> list[object]:
+    match node:
+        case ast.Attribute(value=ast.Name(id="self"), attr=name) | ast.FunctionDef(name=name):
+            return [name]
+        case ast.Call(args=[ast.Name(id="self"), ast.Constant(value=key), *_]):
+            return [key]
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="self")), args=[ast.Constant(value=key), *_]):
+            return [key]
+        case ast.ClassDef(body=body):
+            return [*assigned_names(body)]
+    return []
 
 
 def _is_safe_in_init(subject: Subject, lookup: _Lookup) -> bool:

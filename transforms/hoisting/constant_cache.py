@@ -16,8 +16,11 @@ _FILL = 'if not hasattr(self, "steps"):\n    self.steps = torch.arange({})\nx = 
 
 @rule(Stage.TIDY, (), fixes=[Example(_FILL.format("4"))], leaves=[Example(_FILL.format("x.shape[1]"))])
 def constant_cache(subject: Subject) -> Outcomes:
-    """A small constant that the first call stores is not stored by a compiled call, which would then compile again."""
-    for branch in subject.find(ast.If):
+    """A small constant that the first call stores is not stored by a compiled call, which would then compile again.
+
+    This takes a helper, so it is left out where the target is one of torch's own tracers.
+    """
+    for branch in () if subject.options.is_torch_only else subject.find(ast.If):
         block = subject.draft.block_of(branch)
         if (found := _lookup(subject, block, branch)) is None or branch.orelse:
             continue

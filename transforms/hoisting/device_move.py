@@ -1,11 +1,14 @@
 from __future__ import annotations
 
 import ast
+from typing import Any
 
-from rewriter.analysis.construction import can_set_up, initialiser_of
+from rewriter.analysis.attribute_uses import uses_of
+from rewriter.analysis.construction import REGISTRATION, can_set_up, initialiser_of
+from rewriter.analysis.contracts import BUILDS_ON_META
 from rewriter.analysis.state import modules_of
 from rewriter.analysis.values import Kind
-from rewriter.engine.code import call, literal
+from rewriter.engine.code import call, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 
@@ -13,8 +16,12 @@ from rewriter.engine.subject import Subject
 @rule(
     Stage.TIDY,
     (),
-    fixes=[Example("return x * self.rates.to(x.device)", "self.rates = torch.arange(4.0)")],
+    fixes=[
+        Example("return x[:, self.order.to(x.device)]", "self.order = torch.tensor([3, 0, 1, 2])", target="export"),
+        Example("return x * self.rates.to(x.device)", "self.rates = torch.arange(4.0)"),
+    ],
     leaves=[
+        Example("return x * self.rates.to(x.device)", "self.rates = torch.arange(4.0)", target="export"),
         Example("return x * self.rates.to(x.device)", 'self.register_buffer("rates", torch.arange(4.0))'),
         Example("return x * self.rates.to(torch.float32)", "self.rates = torch.arange(4.0)"),
     ],
@@ -22,8 +29,9 @@ from rewriter.engine.subject import Subject
 def device_move(subject: Subject) -> Outcomes:
     """A plain tensor attribute that `forward` moves to a device becomes a non-persistent buffer.
 
-    It then follows `.to(device)`, and the move in `forward` copies nothing. Unlike an ordinary buffer it keeps its
-    dtype under `.to(dtype)` and its values under `from_pretrained`. The move stays, for inputs on another device.
+    It then follows `.to(device)`, and the move in `forward` copies nothing. The move stays, for inputs on another
+    device. Integers and masks get a literal `register_buffer`. `.to(dtype)` would round any other buffer, so that
+    takes a helper, and is left out where the target is one of torch's own tracers.
     """
     for node in subject.find(ast.Call):
         match node.func:
@@ -34,8 +42,52 @@ def device_move(subject: Subject) -> Outcomes:
                     and modules_of(subject.facts, owner)
                 ):
                     if can_set_up(subject.program, subject.unit) and _is_plain_tensor(subject, name):
-                        setup = call("{rt}.pin_buffers", "self", literal(name))
-                        yield Edit(node, f"`{name}` is copied to the input's device on every call.", [], setup=[setup])
+                        if (setup := _registration(subject, name)) is not None:
+                            reason = f"`{name}` is copied to the input's device on every call."
+                            yield Edit(node, reason, [], setup=[setup])
+
+
+def _registration(subject: Subject, name: str) -> Any:
+    pinned = None if subject.options.is_torch_only else call("{rt}.pin_buffers", "self", literal(name))
+    modules = set(subject.unit.receivers())
+    uses = uses_of(subject.program, subject.unit, subject.facts, modules)
+    if not _is_never_cast(subject, name) or any(use.name == name and use.store is not None for use in uses):
+        return pinned
+    register = statements(REGISTRATION.format(name="{name}"), name=literal(name))
+    imports = subject.unit.source.module.imports.values()
+    if not subject.program.world.is_live and not any(path.startswith(BUILDS_ON_META) for path in imports):
+        return register
+    guard = "if not torch.empty(0).is_meta:  # Loading would leave a buffer uninitialized.\n    {register}"
+    return pinned or statements(guard, register=register)
+
+
+def _is_never_cast(subject: Subject, name: str) -> bool:
+    """Whether the tensor holds integers or truth values, which `.to(dtype)` leaves as they are."""
+    world: Any = subject.program.world
+    if world.is_live:
+        tensors = [vars(own)[name] for receiver in subject.unit.receivers() for own in world.instances(receiver)]
+        return not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+    return all(map(_makes_integers, _initial_values(subject, name)))
+
+
+def _makes_integers(value: ast.expr) -> bool:
+    match value:
+        case ast.Call(keywords=keywords) if dtypes := [k.value for k in keywords if k.arg == "dtype"]:
+            is_torch = ast.unparse(value.func).startswith("torch.")
+            return is_torch and ast.unparse(dtypes[0]).startswith(("torch.int", "torch.long", "torch.bool"))
+        case ast.Call(func=ast.Attribute(attr="long" | "int" | "bool" | "argsort" | "randperm")):
+            return True
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="torch"), attr="arange" | "tensor"), args=arguments):
+            leaves = [n for argument in arguments for n in ast.walk(argument) if isinstance(n, ast.expr)]
+            leaves = [leaf for leaf in leaves if not isinstance(leaf, (ast.List, ast.Tuple, ast.UnaryOp))]
+            return bool(leaves) and all(isinstance(n, ast.Constant) and isinstance(n.value, int) for n in leaves)
+    return False
+
+
+def _initial_values(subject: Subject, name: str) -> list[ast.expr]:
+    initialiser = initialiser_of(subject.unit.source)
+    nodes = [] if initialiser is None else ast.walk(initialiser.node)
+    return [s.value for s in nodes if isinstance(s, ast.Assign) and f"self.{name}" in map(ast.unparse, s.targets)]
 
 
 def _moves(subject: Subject, node: ast.Call) -> bool:
@@ -57,5 +109,5 @@ def _is_plain_tensor(subject: Subject, name: str) -> bool:
     return (
         bool(values)
         and not is_registered
-        and not any("pin_buffers" in (t := ast.unparse(s)) and repr(name) in t for s in body)
+        and not any("_buffer" in (t := ast.unparse(s)) and repr(name) in t for s in body)
     )
