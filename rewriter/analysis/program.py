@@ -49,6 +49,24 @@ class Evidence:
     diverging: frozenset[Place] = frozenset()
     """Those of `tested` that a compiled model skips, if skipping them changes the outputs."""
 
+    def joined(self, other: Evidence) -> Evidence:
+        """Return what both runs showed together."""
+        arguments = dict(self.arguments)
+        for place, seen in other.arguments.items():
+            known = arguments.get(place, {})
+            arguments[place] = known | {name: join(known.get(name, NOTHING), value) for name, value in seen.items()}
+        return Evidence(arguments, self.tested | other.tested, self.diverging | other.diverging)
+
+    def about(self, path: str) -> Evidence:
+        """Return what the run showed of one file, which it may have known by another spelling of `path`."""
+        files = {file for file, _ in (*self.arguments, *self.tested, *self.diverging)}
+        same = {file for file in files if os.path.realpath(file) == os.path.realpath(path)}
+        return Evidence(
+            {(path, line): seen for (file, line), seen in self.arguments.items() if file in same},
+            frozenset((path, line) for file, line in self.tested if file in same),
+            frozenset((path, line) for file, line in self.diverging if file in same),
+        )
+
 
 @dataclasses.dataclass(eq=False)
 class Unit:

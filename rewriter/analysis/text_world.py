@@ -11,7 +11,7 @@ from typing import Any
 
 from rewriter.analysis import contracts, libraries
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.program import Evidence, Program, Unit
 from rewriter.analysis.references import Config, External, Function, Instance, Layer
 from rewriter.analysis.text_program import TextProgram
 from rewriter.analysis.values import (
@@ -254,13 +254,16 @@ def _as_built(value: Value) -> Value:
     return value.but(kind=kind or Kind.UNKNOWN, fed=False, constants=None, optional=frozenset())
 
 
-def analyse_text(modules: list[SourceModule], everything: bool = False, editable: Any = None) -> TextProgram:
+def analyse_text(
+    modules: list[SourceModule], everything: bool = False, editable: Any = None, evidence: Evidence | None = None
+) -> TextProgram:
     """Analyse all that the models in `modules` can reach.
 
     With `everything`, a module that defines no model, such as a file of helpers, counts as reached in full.
     """
     world = TextWorld(Library(modules))
     program = TextProgram(world, editable or (lambda source: source.module in modules), _helper_world)
+    program.evidence = evidence or Evidence()
     for module in modules:
         entries = _entries(world, module)
         program.jax_modules += [module] * module.uses_jax

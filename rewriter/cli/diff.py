@@ -12,6 +12,7 @@ from rewriter.reporting import Report
 
 if TYPE_CHECKING:
     from rewriter.delivery.patch.build import Patch
+    from rewriter.delivery.patch.reproduction import Reproduction
     from rewriter.engine.options import Options
 
 HELP = "print a patch, for `git apply`, that fixes the blockers in a repository's own code"
@@ -36,8 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from rewriter.cli.settings import settings_for
-    from rewriter.delivery.patch.build import build_patch
+    from rewriter.delivery.patch.build import Patch, build_patch
     from rewriter.delivery.patch.repository import Repository
+    from rewriter.delivery.patch.reproduction import evidence_from, reproduction_for
     from rewriter.engine.options import Options
     from rewriter.sources.discovery import python_files
 
@@ -52,19 +54,23 @@ def run(args: argparse.Namespace) -> int:
     repository = Repository.holding(files or args.paths)
     line_length = args.line_length or settings.line_length or repository.line_length or Options().line_length
     options = Options.checked(**settings.selection, tidy=args.all, line_length=line_length)
-    patch = build_patch(repository, files, options, wide=args.wide, named=args.paths)
+    example = None
+    if args.model:
+        example = reproduction_for(Patch(repository, inputs=list(files)), args.model, args.config, options)
+    evidence = None if example is None else evidence_from(example)
+    patch = build_patch(repository, files, options, wide=args.wide, named=args.paths, evidence=evidence)
     patch.errors[:0] = errors
-    passed = _deliver(patch, args, options)
+    if args.check and example is None:
+        example = reproduction_for(patch, None, args.config, options)
+    passed = _deliver(patch, example, args, options)
     is_complete = _summarise(patch, options)
     return 2 if patch.errors else 0 if passed and is_complete else 1
 
 
-def _deliver(patch: Patch, args: argparse.Namespace, options: Options) -> bool:
+def _deliver(patch: Patch, example: Reproduction | None, args: argparse.Namespace, options: Options) -> bool:
     from rewriter.delivery.patch import proposal, unified, verification
-    from rewriter.delivery.patch.reproduction import reproduction_for
     from rewriter.sources.files import write_atomically
 
-    example = reproduction_for(patch, args.model, args.config, options) if args.check else None
     if args.check and patch.texts and example is None:
         raise UsageError("no model was found to run: name one with --model")
     files, results = unified.contents(patch), None

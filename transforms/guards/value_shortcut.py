@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from rewriter.analysis import staging
+from rewriter.analysis.contracts import EXPORTING
 from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.optionals import escaping_optionals
 from rewriter.analysis.values import Kind
-from rewriter.engine.code import Replace, expression
+from rewriter.engine.code import Moved, Replace, expression
 from rewriter.engine.rule import EVERY_TRACER, Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.tensor_logic import chained
 
 NOTE = (
     "Every tracer now takes the path that the code already takes under torch.compile. Eager mode keeps the shortcut."
@@ -49,8 +51,10 @@ def value_shortcut(subject: Subject) -> Outcomes:
         return
     for call in subject.find(ast.Call):
         if "compile" in subject.value(call).true_under and not subject.helper(call) and _diverges(subject, call):
+            if _exempts_export(subject, call):
+                continue
             reason = "A tracer takes another path here, and on the example inputs that changes the outputs."
-            yield Edit(call, reason, [Replace(call, expression("False"))], "Tracers now take the path of eager mode.")
+            yield Edit(call, reason, [_removed(subject, call)], "Tracers now take the path of eager mode.")
             return
     missing = frozenset().union(*(subject.options.tracers - tracers for tracers in _guarded_reads(subject)))
     for guard in _guards(subject) if missing else ():
@@ -69,6 +73,27 @@ def value_shortcut(subject: Subject) -> Outcomes:
             yield Edit(
                 node, reason, [Replace(node.test, test)], assumes="None has the same effect as the general value"
             )
+
+
+def _exempts_export(subject: Subject, guard: ast.Call) -> bool:
+    """Return whether the same test has its own answer for an export, and no other tracer is wanted."""
+    tests = [outer for outer in subject.ancestors(guard) if isinstance(outer, ast.BoolOp)]
+    names = {subject.facts.external(part) for test in tests for part in ast.walk(test)}
+    return EXPORTING in names and "compile" not in subject.options.tracers
+
+
+def _removed(subject: Subject, guard: ast.Call) -> Replace:
+    """Return the change after which the code runs as if `guard` were false."""
+    is_negated = isinstance(parent := subject.parent(guard), ast.UnaryOp) and isinstance(parent.op, ast.Not)
+    test = parent if is_negated else guard
+    match outer := subject.parent(test):
+        case ast.BoolOp(joint, parts) if isinstance(joint, ast.And) == is_negated:
+            if isinstance(subject.parent(outer), ast.If):
+                return Replace(outer, chained(" and " if is_negated else " or ", [p for p in parts if p is not test]))
+        case ast.If(_, body, orelse) if (is_negated or orelse) and not subject.draft.is_elif(outer):
+            if not any(isinstance(inner, ast.If) and subject.draft.is_elif(inner) for inner in orelse):
+                return Replace(outer, Moved(body if is_negated else orelse, {}))
+    return Replace(test, expression(str(is_negated)))
 
 
 def _diverges(subject: Subject, node: Any) -> bool:

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable
 
 from rewriter.analysis.contracts import UPSTREAM_HELPERS
+from rewriter.analysis.program import Evidence
 from rewriter.analysis.text_world import analyse_text
 from rewriter.delivery.files import edited_text
 from rewriter.delivery.patch.repository import Repository
@@ -33,14 +34,18 @@ class FileEdits:
 
 
 def edit_file(
-    module: SourceModule, repository: Repository, options: Options, allowed: Callable[[SourceFunction], bool]
+    module: SourceModule,
+    repository: Repository,
+    options: Options,
+    allowed: Callable[[SourceFunction], bool],
+    evidence: Evidence,
 ) -> FileEdits:
     def editable(source: SourceFunction) -> bool:
         return source.module is module and not module.is_carried(source.node) and allowed(source)
 
     offered = tuple(name for name in UPSTREAM_HELPERS if repository.offers(name, module))
     options = dataclasses.replace(options, library_helpers=offered, edits_users=True)
-    program = analyse_text([module], everything=True, editable=editable)
+    program = analyse_text([module], everything=True, editable=editable, evidence=evidence.about(module.path))
     units = [unit for unit in program.units.values() if editable(unit.source)]
     blocked = {unit for unit in units if survey(program, unit, options)}
     of_jax, program.jax_modules = list(jax_outcomes(program, options)), []

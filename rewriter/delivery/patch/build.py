@@ -7,6 +7,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 
+from rewriter.analysis.program import Evidence
 from rewriter.analysis.text_world import holds_models
 from rewriter.delivery.files import extended, with_functions
 from rewriter.delivery.patch.blockers import FileEdits, Reach, edit_file
@@ -45,13 +46,18 @@ class Patch:
 
 
 def build_patch(
-    repository: Repository, files: Sequence[str], options: Options, wide: bool = False, named: Sequence[str] = ()
+    repository: Repository,
+    files: Sequence[str],
+    options: Options,
+    wide: bool = False,
+    named: Sequence[str] = (),
+    evidence: Evidence | None = None,
 ) -> Patch:
     """Unless `wide` is set, a file's own blockers are not mixed with those that it shares with many other models.
 
     A file of helpers that no model imports is left alone, unless it is among the `named` paths.
     """
-    builder = _Builder(Patch(repository), options)
+    builder = _Builder(Patch(repository), options, evidence or Evidence())
     for path in dict.fromkeys(path for file in files for path in generated_from(file) or [file]):
         try:
             builder.add(repository.module(path), wide, path in named)
@@ -61,8 +67,9 @@ def build_patch(
 
 
 class _Builder:
-    def __init__(self, patch: Patch, options: Options) -> None:
-        self.patch, self.options, self.relatives = patch, options, Relatives(patch.repository)
+    def __init__(self, patch: Patch, options: Options, evidence: Evidence) -> None:
+        self.patch, self.options, self.evidence = patch, options, evidence
+        self.relatives = Relatives(patch.repository)
         self.functions: dict[SourceFunction, list[str]] = {}
         self.whole: dict[SourceModule, Draft] = {}
         self.reach = Reach()
@@ -96,7 +103,7 @@ class _Builder:
         self._spread(edits)
 
     def _edit(self, module: SourceModule, allowed: Callable[[SourceFunction], bool]) -> FileEdits:
-        return edit_file(module, self.patch.repository, self.options, allowed)
+        return edit_file(module, self.patch.repository, self.options, allowed, self.evidence)
 
     def _families(self, edits: FileEdits, limit: int | None = None) -> dict[SourceFunction, Family]:
         new = {function: lines for function, lines in edits.functions.items() if function not in self.functions}

@@ -6,14 +6,17 @@ import dataclasses
 import importlib.resources
 import json
 import os
+import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from rewriter.analysis.program import Evidence
 from rewriter.delivery.package.rendering import FILTERS
 from rewriter.delivery.patch.build import Patch
 from rewriter.delivery.patch.style import as_new_code
@@ -58,6 +61,16 @@ def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], opt
     return Reproduction(
         found["name"], as_new_code(render("reproduction.py", **found), options.line_length), tuple(roots)
     )
+
+
+def evidence_from(example: Reproduction) -> Evidence:
+    """Run the example's calls on the unpatched code, in another process, and return what they showed."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "evidence")
+        answer = run_module("observation", {"code": example.code, "evidence": str(file)}, example.roots)
+        if "error" in answer:
+            raise UsageError(f"--model: {example.name} does not run: {answer['error']}")
+        return pickle.loads(file.read_bytes())
 
 
 def run_module(name: str, request: dict[str, Any], roots: Sequence[Path]) -> dict[str, Any]:
