@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import NamedTuple
 
 
 def words(text: str) -> frozenset[str]:
@@ -213,6 +214,27 @@ CHECKPOINTERS = words("checkpoint _gradient_checkpointing_func")
 # In transformers, the positions of the query's tokens: one each, and from 0 unless a cache holds earlier ones.
 QUERY_POSITIONS = words("cache_position")
 
+
+class Attention(NamedTuple):
+    """How an attention function is called."""
+
+    query: int
+    """The position of the query, which the key and the value follow."""
+    mask: str
+    dropout: str
+    keywords: frozenset[str | None]
+    """The keywords whose meaning is known. `None` stands for `**kwargs`."""
+    joined: int
+    """The dimension of the sequence in the result."""
+    gives_weights: bool
+
+
+TORCH_ATTENTION = Attention(0, "attn_mask", "dropout_p", words("attn_mask dropout_p is_causal scale"), 2, False)
+ATTENTION_TABLE = "ALL_ATTENTION_FUNCTIONS"
+TABLE_ATTENTION = Attention(
+    1, "attention_mask", "dropout", words("attention_mask dropout is_causal scaling") | {None}, 1, True
+)
+
 # The helpers that a transformers checkout may have, and the modules from which its models import them.
 UPSTREAM_CHECK = "torch_compilable_check"
 UPSTREAM_GUARD = "is_torchdynamo_compiling"
@@ -372,7 +394,7 @@ UNBACKED_OPERATIONS = (
         "bincount isin gather index_select index_add index_copy index_put scatter scatter_add masked_scatter one_hot "
         "matmul mm bmm einsum linear embedding layer_norm rms_norm normalize dropout softmax log_softmax "
         "cosine_similarity cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div "
-        "binary_cross_entropy_with_logits"
+        "binary_cross_entropy_with_logits as_tensor outer meshgrid"
     )
 )
 # What operations do on a tensor with no elements.

@@ -107,7 +107,7 @@ def _asks_for_length(site: CallSite, operation: str) -> bool:
     """Whether the number or the rank of the results may depend on an unbacked size."""
     if operation == "one_hot":
         return len(site.inputs) < 2 or site.inputs[1].may_be(DATA)
-    if operation in ("cat", "concat", "concatenate", "stack", "tensor"):
+    if operation in ("cat", "concat", "concatenate", "stack", "tensor", "as_tensor"):
         return Mark.UNEVEN in subject_of(site).marks
     if operation not in ("squeeze", "chunk", "unbind", "split"):
         return False
