@@ -20,6 +20,7 @@ ORDER = (
     "tensor-flag",
     "size-quotient",
     "tensor-data",
+    "tensor-list",
     "tensor-match",
     "value-check",
     "value-shortcut",

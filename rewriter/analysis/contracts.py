@@ -300,6 +300,7 @@ SIZE_ARGUMENTS = {
 SAME_SHAPE = words("tril triu roll select kthvalue")
 """Those of `SIZE_ARGUMENTS` whose result has a static shape all the same."""
 FACTORIES = words("zeros ones empty rand randn full arange tensor as_tensor LongTensor FloatTensor IntTensor")
+FROM_LISTS = words("torch.tensor torch.as_tensor")
 FULL_REDUCTIONS = words("sum mean max min amax amin argmax argmin prod any all std var norm median count_nonzero")
 INTO_FIRST = words(
     "index_add index_copy index_fill index_put scatter scatter_add scatter_reduce masked_scatter to type_as type"
