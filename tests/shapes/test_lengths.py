@@ -1,6 +1,7 @@
 """What the rules on lengths must not do. The case files show what they must."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,3 +73,43 @@ def test_a_static_export_holds_only_the_side_taken():
     model, call = case.build(), case.calls()[0]
     graphs = [torch.export.export(Flat(m, call), call).graph for m in (model, rewriter.rewrite(copy.deepcopy(model)))]
     assert [node.target for node in graphs[0].nodes] == [node.target for node in graphs[1].nodes]
+
+
+@pytest.mark.parametrize("name", ["rope_cache_grows", "shape_pad_to_window"])
+def test_export_alone_needs_no_helper_for_a_dynamic_length(name, define):
+    case = load_case("fixable", name)
+    text = rewriter.rewrite_source(Path(case.__file__).read_text(), target="export").text
+    assert "rewriter" not in text
+    original, rewritten = case.build(), define(text).build()
+    rewritten.load_state_dict(original.state_dict())
+    assert_same(original, rewritten, case.calls(), ("eager", "export"), dynamic=True)
+
+
+def test_the_plain_form_keeps_the_old_rows_where_they_suffice(define):
+    source = Example(GROWS.format(build="torch.arange(n) / 3", read="self.table[:n]"), TABLE).source()
+    text = rewriter.rewrite_source(source, target="export").text
+    assert "rewriter" not in text
+    assert_same(define(source).Model(), define(text).Model(), rows(3, 4, 9), ("export",), dynamic=True)
+
+
+def test_a_table_that_starts_empty_has_no_old_rows(define):
+    empty = 'self.rows = 0\nself.register_buffer("table", torch.empty(0), persistent=False)'
+    source = Example(GROWS.format(build="torch.arange(n) / 3", read="self.table[:n]"), empty).source()
+    text = rewriter.rewrite_source(source, target="export").text
+    assert_same(define(source).Model(), define(text).Model(), rows(3, 9), ("export",), dynamic=True)
+
+
+def test_padding_that_is_counted_as_missing_rows_has_a_plain_form(define):
+    forward = """
+        missing = (4 - x.shape[1] % 4) % 4
+        if missing > 0:
+            x = F.pad(x, (0, missing), value=-9.0)
+        x = x.view(2, -1, 4).softmax(2).flatten(1)
+        if missing > 0:
+            x = x[..., :-missing]
+        return x
+    """
+    source = Example(forward).source()
+    text = rewriter.rewrite_source(source, target="export").text
+    assert "rewriter" not in text
+    assert_same(define(source).Model(), define(text).Model(), rows(10, 12, 7, 16), ("export",), dynamic=True)

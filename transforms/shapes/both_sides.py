@@ -86,10 +86,17 @@ class Branch:
 def branches_in(program: Program, sizes: Sizes) -> Iterator[Branch]:
     """The branches on sizes that an export runs."""
     facts = sizes.facts
+    chains = [node for node in facts.excluded if isinstance(node, ast.If) and node.orelse]
+    static = {node.orelse[0] for node in chains if isinstance(node.test, ast.BoolOp) and _asks_for_symbol(node.test)}
     for node, excluded in facts.excluded.items():
-        if isinstance(node, (ast.If, ast.IfExp, ast.While)) and not set(BLOCKS) <= excluded:
+        if isinstance(node, (ast.If, ast.IfExp, ast.While)) and not set(BLOCKS) <= excluded and node not in static:
             if sizes.is_size(node.test) and node.test not in facts.tests and not assigned_names([node.test]):
                 yield Branch(program, sizes, node)
+
+
+def _asks_for_symbol(test: ast.BoolOp) -> bool:
+    """Whether the first arm is for a dynamic length, so that the next one sees only static lengths."""
+    return isinstance(test.op, ast.And) and ast.unparse(test.values[-1]).endswith(", torch.SymInt)")
 
 
 def lowered(subject: Subject, branch: Branch, replacing: dict[ast.AST, Any] | None = None) -> list[Change]:

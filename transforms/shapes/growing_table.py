@@ -8,6 +8,7 @@ from rewriter.engine.code import Moved, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
+from rewriter.transforms.shapes.plain_tables import plain_tables
 from rewriter.transforms.shapes.sizes import BLOCKS, Sizes
 from rewriter.transforms.shapes.tables import grows_table, why_state
 
@@ -21,16 +22,20 @@ GROWS = "n = x.shape[1]\nif n > self.ramp.shape[0]:\n    self.ramp = {}\nreturn 
 @rule(
     Stage.RESPELL,
     BLOCKS,
-    fixes=[Example(GROWS.format("torch.arange(2 * n, device=x.device).float()"), TABLE)],
+    fixes=[
+        Example(GROWS.format("torch.arange(n, device=x.device).float()"), TABLE, target="export"),
+        Example(GROWS.format("torch.arange(2 * n, device=x.device).float()"), TABLE),
+    ],
     leaves=[Example("if x.shape[1] > 8:\n    raise ValueError('too long')\nreturn x + self.ramp[0]", TABLE)],
     refuses=[Example(GROWS.format("torch.arange(n, device=x.device) / n"), TABLE)],
 )
 def growing_table(subject: Subject) -> Outcomes:
     """A table that is rebuilt when the input outgrows it exports for every length.
 
-    `rt.by_size` is a Python `if` for every tracer but a torch.export or ONNX export in which the length is dynamic.
-    That builds the table in each call. It is exact for a cache, whose rows do not depend on how many there are. Any
-    other table, such as dynamic NTK frequencies that come from a shape, remembers earlier calls and is refused.
+    A torch.export or ONNX export in which the length is dynamic builds the table in each call: in plain PyTorch where
+    it gets one row for each position, else through `rt.by_size`. That is exact for a cache, whose rows do not depend
+    on how many there are. Any other table, such as dynamic NTK frequencies that come from a shape, remembers earlier
+    calls and is refused.
     """
     own = subject.receiver_name(subject.node)
     for branch in filter(grows_table, branches_in(subject.program, Sizes(subject.facts))) if own else ():
@@ -45,7 +50,8 @@ def growing_table(subject: Subject) -> Outcomes:
         if isinstance(branch.node, ast.While) and len(capacities) != 1:
             continue
         if changes := lowered(subject, branch, capacities):
-            yield Edit(branch.node, REASON, changes, NOTE)
+            plain = plain_tables(subject, branch)
+            yield Edit(branch.node, REASON, [plain] if plain else changes, NOTE)
 
 
 def _capacities(branch: Branch) -> Iterator[tuple[ast.AST, Any]]:

@@ -7,6 +7,7 @@ from rewriter.analysis.values import NUMBERS
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
+from rewriter.transforms.shapes.plain_windows import plain_windows
 from rewriter.transforms.shapes.sizes import BLOCKS, NEEDS_HELPERS, Sizes
 
 REASON = "The branch pins an export to lengths on the example's side of the test."
@@ -17,6 +18,11 @@ NOTE = "An export with a dynamic length computes both sides."
     Stage.RESPELL,
     BLOCKS,
     fixes=[
+        Example(
+            "n = x.shape[1]\nspill = n % 3\nif spill:\n    x = F.pad(x, (0, 3 - spill))\n"
+            "x = x.view(3, -1, 3).softmax(2).flatten(1)\nif spill:\n    x = x[:, :n]\nreturn x",
+            target="export",
+        ),
         Example("spill = x.shape[1] % 3\nif spill:\n    x = F.pad(x, (0, 3 - spill))\nreturn x.view(3, -1, 3).sum(2)"),
         Example(
             "table = self.table\nif x.shape[1] != 6:\n    table = F.interpolate(table, x.shape[1], mode='linear')\n"
@@ -33,13 +39,16 @@ NOTE = "An export with a dynamic length computes both sides."
 def length_branch(subject: Subject) -> Outcomes:
     """A branch that pads to a window, cuts to a limit or resizes a table exports for every length.
 
-    `rt.by_size` is a Python `if` for every tracer but a torch.export or ONNX export in which the length is dynamic.
-    There both sides run, and the test picks. Other tests of shapes stay: rank checks, validation, tests for a single
-    step, and tests of one input against another.
+    For export, padding to a window is done by a ceiling division, and cut off by `index_select`. All else goes through
+    `rt.by_size`, which is a Python `if` for every tracer but a torch.export or ONNX export in which the length is
+    dynamic. There both sides run, and the test picks. Other tests of shapes stay: rank checks, validation, tests for a
+    single step, and tests of one input against another.
     """
     for branch in branches_in(subject.program, Sizes(subject.facts)):
         if is_length_branch(branch) and (changes := lowered(subject, branch)):
-            if subject.options.plain:
+            if plain := plain_windows(subject, branch.node):
+                yield Edit(branch.node, REASON, [plain])
+            elif subject.options.plain:
                 yield Refusal(branch.node, REASON, NEEDS_HELPERS)
             else:
                 yield Edit(branch.node, REASON, changes, NOTE)

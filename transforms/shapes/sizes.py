@@ -12,8 +12,10 @@ from rewriter.analysis import contracts
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
 from rewriter.engine.code import Moved, call, expression
+from rewriter.engine.subject import Subject
 
 BLOCKS = ("export", "onnx")
+EXPORTS = expression("torch.compiler.is_exporting()")
 NEEDS_HELPERS = "Export for one length, or leave out `--plain` to use the helpers for a dynamic length."
 
 
@@ -187,6 +189,21 @@ def _bindings(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr
 def bounds_of(node: ast.Subscript) -> list[ast.expr]:
     items = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
     return [end for item in items if isinstance(item, ast.Slice) for end in (item.lower, item.upper) if end]
+
+
+def sliced_axis(node: ast.Subscript) -> tuple[int, ast.expr] | None:
+    """For `tensor[:, :stop]` and `tensor[..., :stop, :]`, the axis that is cut, and `stop`."""
+    items = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    texts = list(map(ast.unparse, items))
+    match [(index, item) for index, item in enumerate(items) if texts[index] not in (":", "...")]:
+        case [(index, ast.Slice(lower=None, upper=ast.expr() as stop, step=None))]:
+            return index - len(items) if "..." in texts[:index] else index, stop
+    return None
+
+
+def wants_plain_form(subject: Subject) -> bool:
+    """The helpers also avoid faults of ONNX's optimizer, so they serve ONNX unless plain PyTorch is asked for."""
+    return subject.is_torch_only and (subject.options.plain or subject.options.target == "export")
 
 
 def reached(facts: Facts, nodes: Iterable[ast.AST]) -> list[Any]:

@@ -1,0 +1,96 @@
+"""The plain form of a branch that rebuilds its tables with one row for each position of the input."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from rewriter.analysis.attribute_uses import uses_of
+from rewriter.analysis.construction import is_buffer
+from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.references import Instance
+from rewriter.analysis.state import modules_of
+from rewriter.analysis.values import ARRAYS
+from rewriter.engine.code import Change, Moved, Replace, expression, literal, statements
+from rewriter.engine.subject import Subject
+from rewriter.transforms.guards.traced import beside
+from rewriter.transforms.shapes.both_sides import Branch
+from rewriter.transforms.shapes.sizes import sliced_axis, wants_plain_form
+
+_GUARD = "torch.compiler.is_exporting() and isinstance({length}, torch.SymInt)"
+_BEFORE = """\
+{grows} = torch.scalar_tensor({length}, dtype=torch.long) > {capacity}
+{rows} = torch.arange({length}, device={first}.device).clamp(max={first}.shape[{axis}] - 1)"""
+
+
+def plain_tables(subject: Subject, branch: Branch) -> Change | None:
+    """An export with a dynamic length builds the tables in each call, and keeps the old rows where they suffice."""
+    match branch.node:
+        case ast.If(ast.Compare(ast.Name() as length, [ast.Gt()], [capacity]), body, []) as node:
+            if not wants_plain_form(subject) or assigned_names(body) or not _fits_exactly(branch):
+                return None
+        case _:
+            return None
+    own = subject.receiver_name(node)
+    modules = {module for facts, store in branch.stores for module in modules_of(facts, store.owner)}
+    names = sorted({store.name for _, store in branch.stores if store.value.may_be(ARRAYS)})
+    axis = _common_axis(subject, branch, modules, names, length.id)
+    world = subject.program.world
+    registered = {store.name for _, store in branch.stores if isinstance(store.node, ast.Call)}
+    if axis is None or not all(name in registered or is_buffer(world, m, name) for name in names for m in modules):
+        return None
+    if not all(_starts_with_rows(world, module, name) for name in names for module in modules):
+        return None
+    if not _is_only_size(subject, branch, length.id):
+        return None
+    parts = {"grows": subject.fresh("grows"), "rows": subject.fresh("rows"), "axis": literal(axis), "own": own}
+    before = [statements(_BEFORE, length=length, capacity=capacity, first=f"{own}.{names[0]}", **parts)]
+    after = []
+    for name in names:
+        named = {"old": subject.fresh(f"old_{name.lstrip('_')}"), "table": f"{own}.{name}", "key": literal(name)}
+        before.append(statements("{old} = {table}.index_select({axis}, {rows})", **parts, **named))
+        after.append(statements("{own}._buffers[{key}] = torch.where({grows}, {table}, {old})", **parts, **named))
+    return Replace(node, beside(subject, node, [*before, Moved(body, {}), *after], expression(_GUARD, length=length)))
+
+
+def _fits_exactly(branch: Branch) -> bool:
+    """Whether no size is computed or tested on the way, so that the new tables have the length that they are given."""
+    for sizes, nodes in branch.code():
+        for node in nodes:
+            is_computed = isinstance(node, (ast.BinOp, ast.Call, ast.Subscript)) and sizes.is_size(node)
+            if is_computed or isinstance(node, (ast.If, ast.IfExp, ast.While, ast.AugAssign)):
+                return False
+    return True
+
+
+def _is_only_size(subject: Subject, branch: Branch, length: str) -> bool:
+    """Whether the arm is given no other size, and the variable keeps its value after the branch."""
+    sizes = {node.id for node in next(branch.code())[1] if isinstance(node, ast.Name) and branch.sizes.is_size(node)}
+    stores = [n for n in ast.walk(subject.node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    return sizes == {length} and not any(n.id == length and n.lineno > branch.node.lineno for n in stores)
+
+
+def _starts_with_rows(world: Any, module: Instance, name: str) -> bool:
+    """Whether the table is a tensor from the start, and nothing shows that it is empty."""
+    if not (start := world.attribute(module, name)) or not start.only(ARRAYS):
+        return False
+    if world.is_live:
+        return all(getattr(instance, name).numel() for instance in world.instances(module))
+    initialiser = world.members(module.cls).get("__init__")
+    calls = [node for node in ast.walk(initialiser) if isinstance(node, ast.Call)] if initialiser else []
+    makers = [call for call in calls if call.args and not ast.unparse(call.func).endswith(("arange", "linspace"))]
+    return bool(calls) and not any(ast.unparse(call.args[0]).startswith(("0", "(0", "[]")) for call in makers)
+
+
+def _common_axis(
+    subject: Subject, branch: Branch, modules: set[Instance], names: list[str], length: str
+) -> int | None:
+    """The axis of `table[..., :length]`, if that is how this function, and no other code, reads every table."""
+    built = {node for _, nodes in branch.code() for node in nodes}
+    axes = set()
+    for use in uses_of(subject.program, subject.unit, subject.facts, modules):
+        if use.name in names and use.store is None:
+            parent = None if use.node in built else subject.parent(use.node)
+            found = sliced_axis(parent) if isinstance(parent, ast.Subscript) else None
+            axes.add(found[0] if found and ast.unparse(found[1]) == length else None)
+    return axes.pop() if len(axes) == 1 else None
