@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.values import DATA, SHAPE, Kind
+
+# The last three are what `growing-table` and `length-slice` make of a maximum, and a later pass over the file reads.
+_MAXIMUM = re.compile(r"max|\w+\.(any_length\(max\)|at_least|room_for)")
 
 
 def is_capacity(facts: Facts, write: ast.AST, name: str) -> bool:
     """Whether the function holds the attribute `name` against a size, and only multiplies it or takes a maximum."""
     for node in ast.walk(facts.function):
         if isinstance(node, (ast.Assign, ast.AugAssign)) and write in ast.walk(node):
-            is_maximum = getattr(getattr(node.value, "func", None), "id", "") == "max"
+            is_maximum = isinstance(node.value, ast.Call) and bool(_MAXIMUM.fullmatch(ast.unparse(node.value.func)))
             if not is_maximum and not isinstance(getattr(node, "op", getattr(node.value, "op", None)), ast.Mult):
                 return False
     for node in ast.walk(facts.function):

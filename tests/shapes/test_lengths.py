@@ -92,6 +92,13 @@ def test_the_plain_form_keeps_the_old_rows_where_they_suffice(define):
     assert_same(define(source).Model(), define(text).Model(), rows(3, 4, 9), ("export",), dynamic=True)
 
 
+@pytest.mark.parametrize("name", ["table_doubles", "table_lazy_alibi"])
+def test_a_later_pass_over_a_file_takes_no_capacity_for_state(name):
+    text = Path(load_case("fixable", name).__file__).read_text()
+    rules = {finding.rule for finding in rewriter.rewrite_source(text, target="export").findings}
+    assert rules == {"growing-table", "length-slice"}
+
+
 def test_a_table_that_starts_empty_has_no_old_rows(define):
     empty = 'self.rows = 0\nself.register_buffer("table", torch.empty(0), persistent=False)'
     source = Example(GROWS.format(build="torch.arange(n) / 3", read="self.table[:n]"), empty).source()
