@@ -25,8 +25,8 @@ $(READY): requirements/dev.txt
 	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 
-demo: $(READY)
-	$(BIN)/python benchmarks/demo.py
+demo: .venv/releases/4.57.6/ready
+	$(ON_4_57) $(BIN)/python benchmarks/demo.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -87,11 +87,14 @@ $(TRAX)/ready: requirements/trax.txt requirements/trax-no-deps.txt
 	touch $@
 
 # The first takes two minutes, and is needed after a change of torch. The second takes half an hour.
-.PHONY: operators test-operators
+.PHONY: operators test-operators test-deliveries
 operators: $(READY)
 	$(BIN)/python benchmarks/operator_table.py
 test-operators: $(READY)
 	ALL_OPERATORS=1 $(BIN)/pytest -q -n 2 tests/analysis/test_operators.py
+
+test-deliveries: $(READY)
+	ALL_CASES=1 $(BIN)/pytest -q tests/delivery/test_same_numbers.py
 
 .PHONY: docs fuzz
 docs: $(READY)
