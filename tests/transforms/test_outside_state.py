@@ -53,3 +53,24 @@ def test_state_outside_the_modules_is_named(define, forward, name):
 def test_what_no_call_leaves_for_the_next_is_not_reported(define, forward):
     model = rewriter.rewrite(define(Example(forward, INIT, OUTSIDE).source()).Model())
     assert "export drops" not in str(rewriter.report(model))
+
+
+def test_a_helper_that_a_finally_block_resets_is_not_reported(define):
+    helper = """
+        class Slot:
+            value = None
+
+            def put(self, value):
+                self.value = value
+
+            def get(self):
+                return self.value
+
+            def clear(self):
+                self.value = None
+
+        SLOT = Slot()
+    """
+    forward = "SLOT.put(x.mean())\ntry:\n    return x + SLOT.get()\nfinally:\n    SLOT.clear()"
+    model = rewriter.rewrite(define(Example(forward, outside=helper).source()).Model())
+    assert "export drops" not in str(rewriter.report(model))

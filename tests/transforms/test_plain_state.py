@@ -115,6 +115,15 @@ def test_the_emulator_keeps_the_tables_that_a_decorated_method_may_read(define):
     assert_same(define(DECORATOR + MODEL).Model(), define(text + MODEL).Model(), CALLS, ("export",))
 
 
+def test_an_eager_reset_causes_no_recompile(define):
+    model, graphs = rewriter.rewrite(define(DECORATOR + MODEL).Model()), []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(2):
+        model(*CALLS[0])
+        compiled(*CALLS[1])
+    assert len(graphs) == 1
+
+
 def test_a_patch_of_a_decorator_adds_the_buffer_to_the_classes_that_use_it(tmp_path, monkeypatch, capsysbinary):
     monkeypatch.chdir(tmp_path)
     git(tmp_path, "init", "-q")

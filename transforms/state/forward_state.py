@@ -4,11 +4,12 @@ import ast
 import dataclasses
 from typing import Any
 
+from rewriter.analysis.attribute_uses import stem, uses_of
 from rewriter.analysis.construction import can_set_up
 from rewriter.analysis.effects import Effects, effects_of
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import exported_state_of, state_of
-from rewriter.analysis.values import Kind
+from rewriter.analysis.values import NUMBERS, Kind
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -79,9 +80,13 @@ def forward_state(subject: Subject) -> Outcomes:
         sets_up = names and scope is subject.node and can_set_up(subject.program, subject.unit)
         setup = [call("{rt}.carry_state", "self", *names, tensors=tensors)] if sets_up else []
         written = (*state.carried, *state.cached) if scope is subject.node else ()
-        twins = [literal(name) for name in _twins(subject, modules, written, effects)]
+        shared = _twins(subject, modules, written, effects)
+        twins = [literal(name) for name in shared]
         setup += [call("{rt}.set_apart", "self", *twins)] if twins else []
-        options = {"lazy": "True" if is_lazy else None, "apart": tuple_of(twins) if twins else None}
+        apart = [literal(name) for name in sorted({*shared, *_borrowing(subject, modules, written, effects)})]
+        options = {"lazy": "True" if is_lazy else None, "apart": tuple_of(apart) if apart else None}
+        resets = [literal(name) for name in _reset_to_numbers(subject, modules, state.tensors)] if sets_up else []
+        options["tensors"] = tuple_of(resets) if resets else None
         decorator = Decorate(scope, call("{rt}.stateful", *names, **options))
         listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
         note = f"ONNX and jax do not keep {listed} from call to call." if names else ""
@@ -100,6 +105,26 @@ def _twins(subject: Subject, modules: set[Instance], names: tuple[str, ...], eff
         tensors = {name: id(t) for name, t in (vars(instance) | instance._buffers).items() if hasattr(t, "data_ptr")}
         found |= {name for name in names if list(tensors.values()).count(tensors.get(name, 0)) > 1}
     return sorted(found)
+
+
+def _borrowing(subject: Subject, modules: set[Instance], names: tuple[str, ...], effects: Effects) -> set[str]:
+    """Those of `names` that a call may give the very tensor of another attribute, as a reset does."""
+    if not subject.program.world.is_live or effects.mutated:
+        return set()
+    stores = [use.store for use in uses_of(subject.program, subject.unit, subject.facts, modules) if use.store]
+    return {
+        stem(store.name)
+        for store in stores
+        for path in store.value.storage
+        if store.name in names and isinstance(path, str) and "." in path and store.value.only(Kind.TENSOR)
+        if stem(path.rpartition(".")[2]) != stem(store.name)
+    }
+
+
+def _reset_to_numbers(subject: Subject, modules: set[Instance], tensors: tuple[str, ...]) -> list[str]:
+    """Those of `tensors` that a call may also give a Python number."""
+    stores = [use.store for use in uses_of(subject.program, subject.unit, subject.facts, modules) if use.store]
+    return sorted({stem(store.name) for store in stores if store.name in tensors and store.value.only(NUMBERS)})
 
 
 def _is_entry(subject: Subject, scope: ast.FunctionDef, own: str) -> bool:

@@ -76,11 +76,14 @@ def _kept_by_others(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
         if ast.unparse(store.owner) not in parameters and is_lasting(facts, store.owner):
             if store.name in state_of(program, owners).carried:
                 yield store.node, f"{ast.unparse(store.owner)}.{store.name}"
+    endings = [last for node in ast.walk(subject.node) if isinstance(node, ast.Try) for last in node.finalbody]
+    resets = [store for unit in subject.effects(endings).units for store in unit_effects(program, unit).stores]
+    restored = {store.name for store in resets if store.value.constants}
     for node in subject.find(ast.Call):
         for function, unit in callee_units(program, facts, node):
             helper = function.receiver
             if isinstance(helper, Instance) and not helper.is_module and is_lasting(facts, node.func):
-                written = {store.name for store in unit_effects(program, unit).stores}
+                written = {store.name for store in unit_effects(program, unit).stores} - restored
                 for name in sorted(written.intersection(state_of(program, {helper}).carried)):
                     yield node, f"{ast.unparse(node.func).removesuffix(f'.{unit.source.node.name}')}.{name}"
 

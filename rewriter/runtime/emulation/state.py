@@ -56,20 +56,27 @@ def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] 
 
     The numbers that match `tensors` will become tensors. They do so now, which spares a compiled model a recompile.
     """
-    for name in _carried_names(module, tensors):
-        if not isinstance(getattr(module, name), torch.Tensor):
-            setattr(module, name, scalar_tensor(getattr(module, name), "cpu"))
-            getattr(module, name).stands_for_number = True
+    _make_tensors(module, _carried_names(module, tensors))
     for name in (name for name in _carried_names(module, patterns) if not _is_persistent(module, name)):
         value, written = _new_cell(getattr(module, name))
         vars(module).update({_CELL + name: value, _WRITTEN + name: written})
         pin_buffers(module, _CELL + name, _WRITTEN + name)
 
 
-def stateful(*patterns: str, lazy: bool = False, apart: Sequence[str] = ()) -> Callable[..., Any]:
+def _make_tensors(module: torch.nn.Module, names: Sequence[str]) -> None:
+    for name in names:
+        if isinstance(getattr(module, name, None), (Number, int, float)):
+            setattr(module, name, scalar_tensor(getattr(module, name), "cpu"))
+            getattr(module, name).stands_for_number = True
+
+
+def stateful(
+    *patterns: str, lazy: bool = False, apart: Sequence[str] = (), tensors: Sequence[str] = ()
+) -> Callable[..., Any]:
     """Decorate a method that writes attributes. Those that match `patterns` matter to the next call.
 
-    `lazy` says that one of them may be unset at first. Those in `apart` go through `set_apart` after an eager call.
+    `lazy` says that one of them may be unset at first. After an eager call, those in `apart` go through `set_apart`,
+    and numbers in `tensors` become tensors again, so that a compiled call finds them as it left them.
     """
 
     def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,6 +92,7 @@ def stateful(*patterns: str, lazy: bool = False, apart: Sequence[str] = ()) -> C
             if not is_tracing():
                 result = method(self, *args, **kwargs)
                 set_apart(self, *apart)
+                _make_tensors(self, tensors)
                 return result
             if _SESSION in vars(self):
                 return method(self, *args, **kwargs)
