@@ -36,7 +36,7 @@ lint: $(READY)
 # What CI runs. The older release runs beside the latest, so that no core idles.
 test: lint test-latest test-4.57.6
 
-test-all: test test-4.48.0 test-checkpoints test-trax
+test-all: test test-4.48.0 test-checkpoints test-trax test-deliveries test-operators
 
 test-latest: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download"

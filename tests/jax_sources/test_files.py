@@ -260,7 +260,7 @@ def test_torch_and_jax_in_one_file_each_get_their_own_rules():
     _, text, findings = rewritten(code, "import jax\nimport torch\n\n\n")
     assert [(f.function, f.rule) for f in findings] == [("soften", "jax-loop"), ("Model.forward", "tensor-branch")]
     before, after = text.split("class Model")
-    assert "rt." not in before.split("def soften")[1] and "rt.where(" in after and "jax.lax" not in after
+    assert "rt." not in before.split("def soften")[1] and "rt.tensor_where(" in after and "jax.lax" not in after
     assert rewrite_source(text).text == text
 
 

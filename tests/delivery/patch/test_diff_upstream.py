@@ -129,15 +129,12 @@ print([rotary(torch.ones(1), torch.arange(4)[None] + start)[0].tolist() for star
 
 @pytest.mark.releases
 def test_rope_of_the_installed_transformers(tmp_path, patched):
-    version = importlib.metadata.version("transformers")
-    if version.startswith("4.5"):
-        pytest.skip("the other two releases show both layouts of RoPE")
     installed = Path(importlib.util.find_spec("transformers").origin).parent
     shutil.copytree(installed, tmp_path / "transformers", ignore=shutil.ignore_patterns("modeling_tf_*"))
-    is_old = version < "5"
-    result = patched({}, "transformers/" + ("models/phi3/modeling_phi3.py" if is_old else "modeling_rope_utils.py"))
-    assert edited(result)[:-1] == (["modeling_phi3.py", "modular_phi3.py"] if is_old else ["modeling_rope_utils.py"])
-    assert len((tmp_path / "transformers/trace_helpers.py").read_text().splitlines()) < 800
+    is_old = importlib.metadata.version("transformers").startswith("4.48")
+    path = "models/phi3/modeling_phi3.py" if is_old else "modeling_rope_utils.py"
+    result = patched({}, f"transformers/{path}", "--plain", "--target", "compile")
+    assert edited(result) == (["modeling_phi3.py", "modular_phi3.py"] if is_old else ["modeling_rope_utils.py"])
     runs = [(["-P"], "eager"), ([], "compiled")]
     commands = [[sys.executable, *flags, "-c", ROPE, mode, str(tmp_path)] for flags, mode in runs]
     stock, compiled = (subprocess.run(command, capture_output=True, text=True) for command in commands)
