@@ -26,6 +26,7 @@ ORDER = (
     "value-shortcut",
     "walrus-test",
     # Stage.OPTIONAL
+    "buffer-update",
     "chosen-table",
     "counted-size",
     "high-water-mark",

@@ -8,6 +8,7 @@ from support.commands import git, run, write
 from support.replay import assert_same
 
 import rewriter
+from rewriter.engine.rule import Example
 
 DECORATOR = """
 import torch
@@ -113,6 +114,17 @@ def test_a_file_that_lacks_the_classes_of_its_decorator_is_refused():
 def test_the_emulator_keeps_the_tables_that_a_decorated_method_may_read(define):
     text = rewriter.rewrite_source(DECORATOR, target="export").text
     assert_same(define(DECORATOR + MODEL).Model(), define(text + MODEL).Model(), CALLS, ("export",))
+
+
+def test_a_replaced_buffer_is_kept_by_a_submodule_unless_its_shape_changes(define):
+    forward = "self.total = self.total + x.detach()\nreturn x * self.total"
+    source = Example(forward, 'self.register_buffer("total", torch.zeros(4))').source()
+    text = rewriter.rewrite_source(source, target="export").text
+    assert "rewriter" not in text
+    calls = [(torch.full((4,), value),) for value in (1.0, 2.0, 3.0)]
+    assert_same(define(source).Model(), define(text).Model(), calls, ("decomposed", "strict"))
+    with pytest.raises(NotImplementedError, match="shape or the dtype"):
+        torch.export.export(define(text).Model(), (torch.ones(2, 4),))
 
 
 def test_an_eager_reset_causes_no_recompile(define):

@@ -67,7 +67,7 @@ def set_for_this_call(subject: Subject, writes: Sequence[Write], value: Any) -> 
     return statements(f"{{owner}}.{table}[{{key}}] = {{value}}", owner=store.owner, key=writes[0].key, value=value)
 
 
-def beside_span(subject: Subject, span: Sequence[ast.If], traced: list[Any], guard: Any) -> Change:
+def beside_span(subject: Subject, span: Sequence[ast.stmt], traced: list[Any], guard: Any) -> Change:
     """Puts the traced form before the branches, and tells `forward-state` that export no longer runs their writes."""
     lines = {subject.place(store.node) for store in subject.effects(span).stores}
     subject.program.memo.setdefault(HAS_EXPORTED_FORM, set()).update(lines)
