@@ -10,18 +10,19 @@ from typing import Any, TypeVar
 import torch
 
 from rewriter.analysis.example_run import as_call, observe
+from rewriter.analysis.live_world import switches_of
 from rewriter.delivery.live.cache_trees import register_caches
 from rewriter.delivery.live.fx_entry import with_entries
-from rewriter.delivery.live.grafting import graft, plans_in, ungraft
+from rewriter.delivery.live.grafting import graft, plans_in, rolled_back_on_error, ungraft
 from rewriter.delivery.live.reuse import plan_for
+from rewriter.delivery.live.training import RewriteForTraining
 from rewriter.engine.options import Names, Options
 from rewriter.errors import MismatchError, RefusedError, RewriteWarning, UsageError
 from rewriter.loading.readable import readable
-from rewriter.reporting import Report
+from rewriter.reporting import Report, warn_of
 
 Model = TypeVar("Model")
 _OPTIONS = ("example_inputs", "target", "only", "skip", "unsafe", "strict", "verify", "cache", "plain")
-_LISTED = 5
 
 
 def rewrite(
@@ -52,10 +53,10 @@ def rewrite(
         plain: Refuse what needs the emulator. With no target, serve compile, export and ONNX.
     """
     module = _as_module(model)
+    if (compiled := module._modules.get("_orig_mod")) is not None:  # torch.compile's wrapper cannot change its class.
+        module = compiled
     options = Options.checked(target, only, skip, unsafe, plain=plain)
-    earlier = plans_in(module)
-    ungraft(module)
-    try:
+    with rolled_back_on_error(module):
         evidence = None if example_inputs is None else observe(module, example_inputs)
         plan = plan_for(module, evidence, options, cache)
         plan = with_entries(plan, module, example_inputs) if target == "fx" else plan
@@ -63,23 +64,12 @@ def rewrite(
         if strict and refusals:
             raise RefusedError("\n".join(map(str, refusals)))
         original = copy.deepcopy(module) if verify else None
-        graft(module, plan)
+        graft(module, plan, RewriteForTraining(options, evidence, cache, switches_of(module)))
         if options.tracers & {"export", "onnx"}:
             register_caches(module)
         if original is not None:
             _verify(original, module, example_inputs)
-    except BaseException:
-        ungraft(module)
-        for root, earlier_plan in earlier:
-            graft(root, earlier_plan)
-        raise
-    if refusals:
-        lines = [
-            f"{len(refusals)} place(s) were left as they are, and may stop a tracer:",
-            *map(str, refusals[:_LISTED]),
-        ]
-        lines += ["See rewriter.report(model) for the rest."] * (len(refusals) > _LISTED)
-        warnings.warn("\n".join(lines), RewriteWarning, stacklevel=2)
+    warn_of(refusals)
     return model
 
 

@@ -6,9 +6,13 @@ import collections
 import dataclasses
 import itertools
 import textwrap
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 
+from rewriter.errors import RewriteWarning
 from rewriter.findings import Finding
+
+_LISTED = 5
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,3 +52,13 @@ class Report:
         return "\n\n".join(sections)
 
     __repr__ = __str__
+
+
+def warn_of(refusals: Sequence[Finding]) -> None:
+    """Give one warning for all the refusals, if there are any, to the caller of the calling function."""
+    if refusals:
+        lines = [f"{len(refusals)} place(s) were left as they are, and may stop a tracer:"]
+        lines += map(str, refusals[:_LISTED])
+        if len(refusals) > _LISTED:
+            lines.append("See rewriter.report(model) for the rest.")
+        warnings.warn("\n".join(lines), RewriteWarning, stacklevel=3)

@@ -257,6 +257,9 @@ OUTSIDE_WORLD = tuple(
     )
 )
 
+# Attributes of a module that a training loop turns on and off, and the model's methods that do so.
+TRAINING_SWITCHES = {"training": "train", "gradient_checkpointing": "gradient_checkpointing_enable"}
+
 CONFIG = "config"
 # The libraries whose loaders build a model on the meta device, and leave its non-persistent buffers uninitialized.
 BUILDS_ON_META = ("transformers", "diffusers", "accelerate")

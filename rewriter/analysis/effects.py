@@ -11,6 +11,7 @@ from typing import Any
 from rewriter.analysis import contracts, operators, staging
 from rewriter.analysis.borrowing import is_kept_by_module, lenders
 from rewriter.analysis.facts import CallSite, Facts, Store
+from rewriter.analysis.introspection import variable_questions
 from rewriter.analysis.layers import LayerCall, layer_call, writing_hook
 from rewriter.analysis.libraries import is_given_inplace, is_in_place
 from rewriter.analysis.program import Program, Unit
@@ -95,6 +96,7 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whol
     collector.found.risky |= bool(sources)
     kept = sorted(ast.unparse(source) for source in sources if is_kept_by_module(facts, source))
     collector.found.obstacles += [f"changes tensors in place that it takes from `{source}`" for source in kept]
+    collector.found.obstacles += [] if is_whole else variable_questions(facts.function, seen)
     return collector.found
 
 

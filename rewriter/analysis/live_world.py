@@ -81,6 +81,17 @@ def _is_config(thing: Any) -> bool:
     return isinstance(thing, types.SimpleNamespace) or "transformers.configuration_utils" in lineage
 
 
+def switches_of(model: torch.nn.Module) -> frozenset[str]:
+    """Name the training switches that the analysis takes for both on and off.
+
+    In training mode those are the ones that are on, and the ones that no method of the model would turn on.
+    """
+    modules, switches = list(model.modules()), contracts.TRAINING_SWITCHES
+    on = {name for name in switches if any(vars(module).get(name) is True for module in modules)}
+    unnoticed = {name for name, method in switches.items() if not hasattr(type(model), method)}
+    return frozenset(on | unnoticed if "training" in on else ())
+
+
 class LiveWorld:
     is_live = True
 
@@ -88,6 +99,9 @@ class LiveWorld:
         self.modules: dict[type, list[Any]] = collections.defaultdict(list)
         for module in model.modules():
             self.modules[type(module)].append(module)
+        self.switches = switches_of(model)
+        self.is_provisional = False
+        """Whether the analysis took a training switch for off."""
         self.unreadable: dict[types.FunctionType, None] = {}
         """Functions that a forward pass reaches, and that have no source."""
         self._helpers: dict[type, dict[int, Any]] = collections.defaultdict(dict)
@@ -174,7 +188,13 @@ class LiveWorld:
 
     def _look_up(self, target: Any, name: str) -> Value | None:
         if isinstance(target, Instance):
-            return STATIC if name in contracts.STATIC_MEMBERS - {"training"} else self._of_instances(target, name)
+            if name in contracts.STATIC_MEMBERS and name not in contracts.TRAINING_SWITCHES:
+                return STATIC
+            value = self._of_instances(target, name)
+            if name in contracts.TRAINING_SWITCHES and value is not None and value.constants:
+                self.is_provisional |= name not in self.switches
+                return constant(False, True) if name in self.switches else value
+            return value
         if not isinstance(target, LiveObject):
             return UNKNOWN
         thing = target.target

@@ -1,4 +1,4 @@
-"""Builds the rewritten copies of functions. A copy keeps its real globals, and finds replaced callees in cells."""
+"""Builds the rewritten copies of functions. A copy keeps its real globals, and maps each callee to its copy."""
 
 from __future__ import annotations
 
@@ -12,12 +12,20 @@ from typing import Any
 import torch
 
 from rewriter import runtime
+from rewriter.analysis.introspection import class_reads
 from rewriter.analysis.live_world import closure_of, wrapped_function
+from rewriter.delivery.live.kernel_scopes import is_kernel_scope, skipped_while_idle
 from rewriter.delivery.live.plan import FunctionPlan, Plan, at_address, digest, function_key
+from rewriter.delivery.live.settings import check_settings
 from rewriter.sources.live import compile_definition
 
-ORIGINAL = "__rewritten_from__"
-_REDIRECT, _INHERITED = "rewritten_callee", "inherited_method"
+ORIGINAL, STOCK = "__rewritten_from__", "_rewriter_stock_class"
+_REDIRECT, _INHERITED, _STOCK_CLASS, _CHECK = (
+    "rewritten_callee",
+    "inherited_method",
+    "stock_class_of",
+    "check_settings_",
+)
 
 
 class Cloner:
@@ -46,7 +54,8 @@ class Cloner:
     def _build(self, function: types.FunctionType) -> None:
         plan, inner = self._plan_for(function), wrapped_function(function)
         own = closure_of(function)
-        callees = {name: own.get(name, function.__globals__.get(name)) for name in (plan.callees if plan else ())}
+        named = plan.callees if plan else ()
+        callees = {name: value for name, value in own.items() if name in named or value is function}
         callees |= {name: value for name, value in own.items() if inner is not None and value is inner}
         callees = {name: callee for name, callee in callees.items() if self.replaces(callee)}
         # Cells bind by position in the code object, so they are kept by name until that exists.
@@ -60,7 +69,8 @@ class Cloner:
         else:
             cells |= {plan.runtime: types.CellType(runtime), _REDIRECT: types.CellType(_redirection(pairs))}
             cells |= {} if "torch" in function.__globals__ or "torch" in cells else {"torch": types.CellType(torch)}
-            cells[_INHERITED] = types.CellType(_inherited)
+            helpers = {_INHERITED: _inherited, _STOCK_CLASS: _stock_class_of, _CHECK: check_settings}
+            cells |= {name: types.CellType(helper) for name, helper in helpers.items()}
             code, decorators = _compiled(plan, function.__code__, tuple(cells))
         closure = tuple(cells[name] for name in code.co_freevars)
         clone = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
@@ -71,6 +81,8 @@ class Cloner:
         bare = clone
         for decorator in decorators[::-1]:
             clone = decorator(clone)
+        if inner is not None and is_kernel_scope(function):
+            clone = skipped_while_idle(clone, self.clone(inner))
         setattr(clone, ORIGINAL, function)
         self._clones[function] = clone
         for name, callee in callees.items():
@@ -80,6 +92,7 @@ class Cloner:
         if inner is not None:
             bare.__wrapped__ = self.clone(inner)  # type: ignore[attr-defined]
         targets = [at_address(address) for address in (plan.targets if plan else ())]
+        targets += [function.__globals__.get(name) for name in named if name not in own]
         pairs += [(target, self.clone(target)) for target in targets if self.replaces(target)]
 
 
@@ -93,7 +106,7 @@ def _unless_traced(cached: Any, clone: Any) -> Callable[..., Any]:
 
 
 def _redirection(pairs: list[tuple[Any, Any]]) -> Callable[[Any], Any]:
-    """For callees that no name reaches: those in tables, on helper objects, and behind `super()`."""
+    """Map a callee to its copy at each call, so that a function that is patched in later still runs."""
 
     def redirect(callee: Any) -> Any:
         is_method = isinstance(callee, types.MethodType)
@@ -119,6 +132,38 @@ def _inherited(redirect: Callable[[Any], Any], home: type, instance: Any, name: 
     return redirect(getattr(super(home, instance), name))
 
 
+def _stock_class_of(cls: Any) -> Any:
+    stock = getattr(cls, STOCK, None)
+    return stock if stock is not None and cls.__mro__[1] is stock else cls
+
+
+class _Wrapping(ast.NodeTransformer):
+    """Passes the value of each of some expressions through a function."""
+
+    def __init__(self, helpers: dict[ast.expr, str]) -> None:
+        self.helpers = helpers
+
+    def visit(self, node: Any) -> Any:
+        self.generic_visit(node)
+        if node not in self.helpers:
+            return node
+        call = ast.Call(ast.Name(self.helpers[node], ast.Load()), [node], [])
+        return ast.fix_missing_locations(ast.copy_location(call, node))
+
+
+def _add_helpers(plan: FunctionPlan, node: ast.FunctionDef, free: tuple[str, ...]) -> None:
+    names = [name for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Load)]
+    helpers: dict[ast.expr, str] = {
+        name: _REDIRECT for name in names if name.id in plan.callees and name.id not in free
+    }
+    helpers |= {read: _STOCK_CLASS for read, _ in class_reads(node) if plan.asks_for_class}
+    node.body = [_Wrapping(helpers).visit(statement) for statement in node.body]
+    if plan.checks_settings:
+        receiver = ast.Name([*node.args.posonlyargs, *node.args.args][0].arg, ast.Load())
+        check = ast.Expr(ast.Call(ast.Name(_CHECK, ast.Load()), [receiver], []))
+        node.body.insert(0, ast.fix_missing_locations(ast.copy_location(check, node.body[0])))
+
+
 def _redirected(callee: ast.expr, function: ast.FunctionDef) -> ast.expr:
     redirect = ast.Name(_REDIRECT, ast.Load())
     match callee:
@@ -140,6 +185,7 @@ def _compiled(plan: FunctionPlan, like: types.CodeType, free: tuple[str, ...]) -
         callee = call.func
         if (callee.lineno, callee.col_offset, callee.end_lineno, callee.end_col_offset) in plan.redirects:
             call.func = _redirected(callee, node)
+    _add_helpers(plan, node, free)
     added = [d for d in node.decorator_list if ast.unparse(d).startswith(f"{plan.runtime}.")]
     decorators = [eval(compile(ast.Expression(d), path, "eval"), {plan.runtime: runtime}) for d in added]
     return compile_definition(node, like, free, path), decorators

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from rewriter import runtime
-from rewriter.delivery.live.cloning import ORIGINAL, Cloner
+from rewriter.analysis import contracts
+from rewriter.delivery.live.cloning import ORIGINAL, STOCK, Cloner
 from rewriter.delivery.live.fx_entry import entry
 from rewriter.delivery.live.fx_hooks import rebind_hooks
+from rewriter.delivery.live.patched_methods import unless_patched
 from rewriter.delivery.live.plan import Plan, address_of, at_address, plan_from_json
+from rewriter.delivery.live.settings import SETTINGS, settings_of
 from rewriter.errors import RewriteWarning
 
-_STOCK, _PLAN, _UNDO = "_rewriter_stock_class", "_rewriter_plan", "_rewriter_undo"
+_PLAN, _UNDO, _ON_TRAIN = "_rewriter_plan", "_rewriter_undo", "_rewriter_on_train"
 
 
 def plans_in(model: torch.nn.Module) -> list[tuple[torch.nn.Module, Plan]]:
@@ -26,9 +30,26 @@ def plans_in(model: torch.nn.Module) -> list[tuple[torch.nn.Module, Plan]]:
     return [(module, vars(module)[_PLAN]) for module in model.modules() if _PLAN in vars(module)]
 
 
-def graft(model: torch.nn.Module, plan: Plan) -> None:
+@contextlib.contextmanager
+def rolled_back_on_error(model: torch.nn.Module) -> Iterator[list[tuple[torch.nn.Module, Plan]]]:
+    """Take the model's plans off, and yield them. Put them back if the block raises."""
+    earlier = plans_in(model)
+    callbacks = [vars(root).get(_ON_TRAIN) for root, _ in earlier]
+    ungraft(model)
+    try:
+        yield earlier
+    except BaseException:
+        ungraft(model)
+        for (root, plan), on_train in zip(earlier, callbacks, strict=True):
+            graft(root, plan, on_train)
+        raise
+
+
+def graft(model: torch.nn.Module, plan: Plan, on_train: Callable[[Any], None] | None = None) -> None:
+    """If the plan is provisional, the model is passed to `on_train` whenever it may have begun to train."""
     plan = plan_from_json(plan.as_json)  # Equal plans are one object, and so share their classes.
     setups = {at_address(address): [_compiled(*setup) for setup in found] for address, found in plan.setups.items()}
+    settings = [(module, settings_of(module, plan)) for module in model.modules() if plan.frozen or plan.called]
     try:
         for module in list(model.modules()):
             _set_up(module, setups.get(type(module), []))
@@ -36,7 +57,11 @@ def graft(model: torch.nn.Module, plan: Plan) -> None:
             cls: Any = type(module)
             if (variant := _variant(cls, plan)) is not cls:
                 module.__class__ = variant
+        for module, found in settings:
+            vars(module).update({SETTINGS: found} if found else {})
         vars(model)[_PLAN] = plan
+        if plan.provisional and on_train is not None:
+            vars(model)[_ON_TRAIN] = on_train
     except BaseException:
         ungraft(model)
         raise
@@ -44,12 +69,23 @@ def graft(model: torch.nn.Module, plan: Plan) -> None:
 
 def ungraft(model: torch.nn.Module) -> None:
     for module in model.modules():
-        if _STOCK in vars(type(module)):
-            module.__class__ = vars(type(module))[_STOCK]
+        if hasattr(type(module), STOCK):
+            module.__class__ = _without_variants(type(module))  # type: ignore[arg-type]
         _rebind_methods(module, lambda function: getattr(function, ORIGINAL, function))
-        vars(module).pop(_PLAN, None)
+        for name in (_PLAN, _ON_TRAIN, SETTINGS):
+            vars(module).pop(name, None)
         if _UNDO in vars(module):
             _tear_down(module, **vars(module).pop(_UNDO))
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_variants(cls: Any) -> Any:
+    """FSDP and parametrizations give a module a subclass of its class. That is made again, on the stock class."""
+    if STOCK in vars(cls) or not hasattr(cls, STOCK):
+        return vars(cls).get(STOCK, cls)
+    # `__init_subclass__` may have wrapped a rewritten method, and will wrap the stock one.
+    members = {name: member for name, member in vars(cls).items() if not hasattr(member, ORIGINAL)}
+    return type(cls)(cls.__name__, tuple(map(_without_variants, cls.__bases__)), members)
 
 
 @functools.lru_cache(maxsize=32)
@@ -64,6 +100,11 @@ def _variant(cls: Any, plan: Plan) -> Any:
     clones = {name: clone for name, m in members.items() if (clone := _cloned_member(m, _cloner(plan))) is not m}
     if plan.entries and (examples := plan.entries.get(address_of(cls))) is not None:
         clones["forward"] = entry(clones.get("forward", members["forward"]), examples)
+    else:
+        clones = {name: _patchable(cls, name, clone) for name, clone in clones.items()}
+    if plan.provisional and plan.provisional == address_of(cls):
+        switching = [name for name in contracts.TRAINING_SWITCHES.values() if name in members]
+        clones |= {name: _noticing(clones.get(name, members[name])) for name in switching}
     if not clones:
         return cls
 
@@ -75,9 +116,26 @@ def _variant(cls: Any, plan: Plan) -> Any:
     variant = type(cls)(cls.__name__, (cls,), identity)
     for name in [name for name in vars(variant) if name in members and not name.startswith(("__", "_abc_"))]:
         delattr(variant, name)  # `__init_subclass__` has run for the original already.
-    for name, member in {**clones, _STOCK: cls, "__reduce_ex__": reduce}.items():
+    for name, member in {**clones, STOCK: cls, "__reduce_ex__": reduce}.items():
         setattr(variant, name, member)
     return variant
+
+
+def _patchable(cls: type, name: str, member: Any) -> Any:
+    if isinstance(member, staticmethod):
+        return staticmethod(_patchable(cls, name, member.__func__))
+    return unless_patched(cls, name, member) if isinstance(member, types.FunctionType) else member
+
+
+def _noticing(method: Any) -> Any:
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        if self.training and not runtime.is_tracing() and _ON_TRAIN in vars(self):
+            vars(self)[_ON_TRAIN](self)
+        return result
+
+    return wrapper
 
 
 def _cloned_member(member: Any, cloner: Cloner) -> Any:

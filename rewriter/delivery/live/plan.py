@@ -16,7 +16,7 @@ from rewriter.findings import Finding
 from rewriter.sources.live import source_text
 
 FORMAT = 2
-"""Format 1 differs only in that its findings have no tier."""
+"""Format 1 differs only in that it lacks the fields that have defaults, and its findings have no tier."""
 _UNNAMED: dict[str, Any] = {}
 
 
@@ -33,6 +33,9 @@ class FunctionPlan:
     """The spans of other expressions that give a function to call."""
     targets: tuple[str, ...]
     """Addresses of the replaced functions that those may give."""
+    asks_for_class: bool = False
+    """Whether it may use the exact class of a module, which then has to be the stock class."""
+    checks_settings: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +47,14 @@ class Plan:
     findings: tuple[Finding, ...]
     entries: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     """For the address of a class through which torch.fx may enter, what its example inputs are like."""
+    frozen: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    """For the address of a class, each setting that the edits in its methods rest on, and the values it may have."""
+    called: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    """For the address of a class, the attributes that its lowered branches and loops use."""
+    flags: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    """Like `frozen`, for the settings that matter only in a submodule that such a branch or loop calls."""
+    provisional: str = ""
+    """The address of the model's class, if the plan rests on training or gradient checkpointing being off."""
 
     @functools.cached_property
     def as_json(self) -> str:
@@ -53,6 +64,7 @@ class Plan:
     def is_portable(self) -> bool:
         """Whether another process can find all that it names."""
         addresses = [*self.setups, *(target for plan in self.functions.values() for target in plan.targets)]
+        addresses += [*self.frozen, *self.called, *self.flags, self.provisional]
         return not any(address in _UNNAMED for address in addresses)
 
     def __deepcopy__(self, memo: Any) -> Plan:
@@ -72,7 +84,8 @@ def plan_from_json(text: str) -> Plan:
         {key: FunctionPlan(**_tuples(fields)) for key, fields in data["functions"].items()},
         _tuples(data["setups"]),
         tuple(Finding(**_tuples(fields)) for fields in data["findings"]),
-        _tuples(data.get("entries", {})),
+        provisional=data.get("provisional", ""),
+        **{table: _tuples(data.get(table, {})) for table in ("entries", "frozen", "called", "flags")},
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import dataclasses
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -11,16 +12,21 @@ from typing import Any
 import torch
 
 from rewriter.analysis.facts import Callee
-from rewriter.analysis.live_world import analyse_model
+from rewriter.analysis.live_world import analyse_model, wrapped_chain
 from rewriter.analysis.program import Evidence
 from rewriter.analysis.references import Function
+from rewriter.delivery.live.assumptions import Assumptions
+from rewriter.delivery.live.exact_classes import asks_for_class, methods_that_ask
 from rewriter.delivery.live.fx_hooks import hooks_in
+from rewriter.delivery.live.kernel_scopes import is_kernel_scope
 from rewriter.delivery.live.plan import FunctionPlan, Plan, address_of, function_key
+from rewriter.engine.draft import Draft
 from rewriter.engine.driver import rewrite_program
 from rewriter.engine.options import Options
 from rewriter.engine.rule import EVERY_TRACER
 from rewriter.engine.run import Outcome, runtime_alias
 from rewriter.findings import Finding
+from rewriter.sources.live import source_of
 from rewriter.sources.module import SourceFunction
 
 
@@ -33,10 +39,28 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
             program.settle()
     outcomes = list(rewrite_program(program, options))
     cloned = {outcome.unit.source for outcome in outcomes if outcome.is_edited}
+    if "gradient_checkpointing" in world.switches and "compile" in options.tracers:
+        chains = [list(wrapped_chain(cls.forward)) for cls in world.modules]  # type: ignore[attr-defined]
+        scoped = [source_of(chain[-1]) for chain in chains if any(map(is_kernel_scope, chain))]
+        cloned |= {source for source in scoped if source is not None}
+    provisional = address_of(type(model)) if world.is_provisional and options.target != "fx" else ""
+    has_subclasses = bool(cloned or provisional)
+    asking = {o.unit.source for o in outcomes if has_subclasses and asks_for_class(o.draft.node, o.facts)}
+    cloned |= asking
     while more := {o.unit.source for o in outcomes if o.unit.source not in cloned and any(_calls_into(o, cloned))}:
         cloned |= more
+    assumptions = Assumptions(outcomes if options.target != "fx" else [])
     functions = {
-        function_key(layer.live): _function_plan(outcome, cloned)
+        function_key(function): FunctionPlan(_text(Draft.of(source)), *_home(source), (), (), (), asks_for_class=True)
+        for function, source in methods_that_ask(world.modules if has_subclasses else ())
+        if source not in program.units
+    }
+    functions |= {
+        function_key(layer.live): dataclasses.replace(
+            _function_plan(outcome, cloned),
+            asks_for_class=outcome.unit.source in asking,
+            checks_settings=outcome.unit in assumptions.checking,
+        )
         for outcome in outcomes
         for layer in outcome.unit.layers[:1]
         if outcome.unit.source in cloned and layer.live is not None
@@ -49,7 +73,8 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     findings += [_no_source(function) for function in world.unreadable if _is_forward_code(function, world.modules)]
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.rule))
-    plan = Plan(functions, {address: tuple(found) for address, found in setups.items()}, tuple(findings))
+    by_class = {address: tuple(found) for address, found in setups.items()}
+    plan = Plan(functions, by_class, tuple(findings), provisional=provisional, **assumptions.tables())
     return plan, {source.module.path for source in program.units} | {finding.path for finding in findings}
 
 
@@ -63,18 +88,24 @@ def _calls_into(outcome: Outcome, cloned: set[SourceFunction]) -> Iterator[tuple
 
 def _function_plan(outcome: Outcome, cloned: set[SourceFunction]) -> FunctionPlan:
     draft, calls = outcome.draft, list(_calls_into(outcome, cloned))
-    lines = draft.own_lines
     shift = 2 - draft.first
     indirect = [(node.func, callee.function.live) for node, callee in calls if callee.route == "indirect"]
     spans = {(f.lineno + shift, f.col_offset, (f.end_lineno or 0) + shift, f.end_col_offset or 0) for f, _ in indirect}
     return FunctionPlan(
-        "\n".join(["if True:" if lines[0][:1].isspace() else "", *lines, ""]),
-        outcome.unit.source.module.path,
-        runtime_alias(outcome.unit.source.module),
+        _text(draft),
+        *_home(outcome.unit.source),
         tuple(sorted({ast.unparse(node.func) for node, callee in calls if callee.route == "name"})),
         tuple(sorted(spans)),
         tuple(sorted({address_of(function) for _, function in indirect})),
     )
+
+
+def _text(draft: Draft) -> str:
+    return "\n".join(["if True:" if draft.own_lines[0][:1].isspace() else "", *draft.own_lines, ""])
+
+
+def _home(source: SourceFunction) -> tuple[str, str]:
+    return source.module.path, runtime_alias(source.module)
 
 
 def _is_forward_code(function: types.FunctionType, classes: Any) -> bool:

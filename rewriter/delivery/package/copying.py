@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rewriter.analysis.introspection import class_reads
 from rewriter.delivery.live.plan import FunctionPlan
 from rewriter.delivery.package.contents import Contents, Excerpt
 from rewriter.delivery.package.scopes import global_names
@@ -79,7 +80,10 @@ class Copier:
             if (callee.lineno, callee.col_offset, callee.end_lineno, callee.end_col_offset) in plan.redirects:
                 start, end = draft.start_of(callee), draft.end_of(callee)
                 splices += [Splice(start, start, f"{self.support('rewritten')}("), Splice(end, end, ")")]
-        return draft.spliced(splices).own_lines
+        draft = draft.spliced(splices)
+        reads = [read for read, _ in class_reads(draft.node)] if plan.asks_for_class else []
+        opening = [Splice(at, at, f"{self.support('stock_class_of')}(") for at in map(draft.start_of, reads)]
+        return draft.spliced([*opening, *(Splice(at, at, ")") for at in map(draft.end_of, reads))]).own_lines
 
     def _without_documenters(self, draft: Draft) -> Iterator[Splice]:
         for decorator in draft.node.decorator_list:

@@ -36,6 +36,11 @@ def replaces(cls: Any) -> Any:
     return cls
 
 
+def stock_class_of(cls: Any) -> Any:
+    """Give the class that the stock code expects from `type(module)`."""
+    return getattr(cls, "stock_class", cls)
+
+
 def redirect(original: Any, replacement: Any) -> None:
     """Makes `rewritten` give `replacement` for `original`."""
     _FUNCTIONS.append((getattr(original, "__func__", original), getattr(replacement, "__func__", replacement)))

@@ -1,0 +1,164 @@
+"""A rewritten model behaves as the original does when code asks for its class, or changes it afterwards."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from support.models import SIZES, dynamic_llama, token_ids
+from support.replay import assert_close, assert_same
+
+import rewriter
+
+HEADER = """
+import torch
+from torch import nn
+
+def flip(x):
+    return x * 2 if x.sum() > 0 else -x
+
+class Gate(nn.Module):
+    calls = 0
+
+    def forward(self, x, bias=0.0):
+        return flip(x) + bias
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Tanh(), Gate()])
+        self.act, self.drop, self.clips = nn.ReLU(), nn.Dropout(0.0), False
+
+    def forward(self, x):
+        return x + 1
+
+class Model(Base):
+    def forward(self, x):
+"""
+CALLS = [(torch.ones(2, 4),), (-torch.ones(2, 4),)]
+QUESTIONS = {
+    "type is": "for m in self.layers:\n    x = m(x, 1.0) if type(m) is Gate else m(x)\nreturn x",
+    "class in": "for m in self.layers:\n    x = x + (m.__class__ in (nn.ReLU, Gate))\nreturn flip(x)",
+    "table": "for m in self.layers:\n    x = m(x) * {Gate: 3, nn.Tanh: 5}[type(m)]\nreturn x",
+    "super": "return flip(super(self.__class__, self).forward(x))",
+}
+
+
+@pytest.fixture
+def written(define):
+    return lambda body: define(HEADER + "".join(f"        {line}\n" for line in body.split("\n")))
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_the_exact_class_is_the_stock_class(written, question):
+    module = written(QUESTIONS[question])
+    assert_same(module.Model(), rewriter.rewrite(module.Model(), strict=True), CALLS, ["eager", "compile"])
+
+
+def test_other_methods_see_the_stock_class_too(define):
+    module = define(
+        HEADER
+        + """        return flip(x)
+
+    def extra_repr(self):
+        type(self).shown = True
+        return super(type(self), self).extra_repr() + "!"
+"""
+    )
+    assert rewriter.rewrite(module.Model()).extra_repr() == "!" and module.Model.shown
+
+
+@pytest.mark.parametrize("owner", ["module", "class"])
+def test_a_function_that_is_patched_later_runs(written, owner, monkeypatch):
+    module = written("return self.layers[1](x)")
+    model, x = rewriter.rewrite(module.Model(), strict=True), CALLS[0][0]
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(x), x * 2)
+    with monkeypatch.context() as patch:
+        if owner == "module":
+            patch.setattr(module, "flip", torch.tanh)
+        else:
+            patch.setattr(module.Gate, "forward", lambda self, x, bias=0.0: x.tanh())
+        assert torch.equal(model(x), x.tanh()) and torch.equal(compiled(x), x.tanh())
+    assert torch.equal(compiled(-x), x)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "return x + extra if 'extra' in locals() else x",
+        "return x + vars().get('extra', 0)",
+        "return x * len(locals())",
+        "try:\n    return extra\nexcept NameError:\n    return x",
+    ],
+)
+def test_a_branch_whose_variables_are_inspected_is_refused(written, use):
+    module = written(f"if x.sum() > 0:\n    extra = x * 3\n{use}")
+    with pytest.warns(rewriter.RewriteWarning, match="sees|catches"):
+        assert_same(module.Model(), rewriter.rewrite(module.Model()), CALLS, ["eager"])
+
+
+BRANCH = """h = x - 0.5 * torch.arange(4)
+y = x
+if x.sum() > 0:
+    y = self.drop(self.act(h)) * 2
+    if self.clips:
+        h.clamp_(max=0.25)
+return y + h"""
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"), [("act", "inplace", True), ("drop", "p", 0.5), ("", "clips", True)]
+)
+def test_a_setting_that_an_edit_rests_on_is_checked_while_tracing(written, path, name, value):
+    module = written(BRANCH)
+    models = module.Model().eval(), rewriter.rewrite(module.Model().eval(), strict=True)
+    assert_same(*models, CALLS, ["compile"])
+    for model in models:
+        setattr(model.get_submodule(path), name, value)
+    assert_same(*models, CALLS, ["eager"])
+    with pytest.raises(RuntimeError, match=f"{name}.* rewrite again"):
+        torch.export.export(models[1], CALLS[0])
+    with pytest.raises(RuntimeError, match=f"{name}.* rewrite again"):
+        torch.compile(models[1], fullgraph=True, backend="eager")(*CALLS[0])
+
+
+@pytest.mark.parametrize("copied", [lambda m: m, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("first", [False, True], ids=["evaluation", "training"])
+def test_one_rewrite_serves_both_modes(written, first, copied):
+    module = written("if self.training:\n    return flip(x)\nreturn x if x.max() > 0 else x * 5")
+    model = copied(rewriter.rewrite(module.Model().train(first), CALLS[0]))
+    assert_same(module.Model().train(not first), model.train(not first), CALLS, ["compile"])
+
+
+def test_a_class_that_another_library_derived_is_kept(written):
+    module = written("return flip(x) if self.training else x")
+    model = rewriter.rewrite(module.Model().eval())
+    model.__class__ = type("Sharded", (type(model),), {"shards": 2})
+    assert_same(module.Model(), model.train(), CALLS, ["compile"])
+    assert model.shards == 2 and type(rewriter.restore(model)).__bases__ == (module.Model,)
+
+
+@pytest.mark.releases
+def test_training_and_checkpointing_after_the_rewrite():
+    def trained(prepare):
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1}, use_cache=False)
+        model = transformers.LlamaForCausalLM(config).eval()
+        call = prepare(model)
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        call(input_ids=token_ids(6), labels=token_ids(6)).loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    compiled = trained(lambda model: torch.compile(rewriter.rewrite(model), fullgraph=True, backend="eager"))
+    assert_close(compiled, trained(lambda model: model))
+
+
+@pytest.mark.releases
+def test_a_rewritten_layer_is_really_checkpointed():
+    model, runs = rewriter.rewrite(dynamic_llama(num_hidden_layers=1).train()), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: runs.append(1))
+    model(token_ids(6), labels=token_ids(6), use_cache=False).loss.backward()
+    assert len(runs) == 2
