@@ -312,7 +312,7 @@ class CallEvaluator(Evaluator):
             return proxied
         if operation in ("truth", "opposite"):
             return FLAG
-        if operation in ("negate", "contains", "is_none", "is_some", "is_unset"):
+        if operation in ("negate", "contains", "identical", "is_none", "is_some", "is_unset"):
             return HOST
         if operation in ("rejects", "assert_false"):
             return STATIC.but(false_under=contracts.TRACERS)

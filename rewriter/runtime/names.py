@@ -21,7 +21,7 @@ _BY_MODULE = {
     "emulation.indexing": "bound counted_along total",
     "emulation.iteration": "appended collect members steps",
     "emulation.loops": "while_loop",
-    "emulation.predicates": "contains negate opposite truth",
+    "emulation.predicates": "contains identical negate opposite truth",
     "emulation.selection": "attention_mask gated is_none is_some select unwrapped",
     "emulation.staged": "invert plain product quotient returned sparse staged view",
     "emulation.state": "carry_state commit is_unset snapshot stateful",

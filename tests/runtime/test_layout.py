@@ -69,7 +69,7 @@ def test_an_unknown_name_is_an_attribute_error():
     assert not hasattr(runtime, "no_such_helper") and set(HOMES) <= set(dir(runtime))
 
 
-@pytest.mark.parametrize(("name", "most"), [("assert_true", 35), ("is_tracing", 45), ("tensor_cond", 160)])
+@pytest.mark.parametrize(("name", "most"), [("assert_true", 35), ("is_tracing", 45), ("tensor_cond", 215)])
 def test_core_helpers_are_short(name, most):
     assert bundle([name]).definitions.count("\n") <= most
 

@@ -36,8 +36,16 @@ OPERATIONS = {
     "written slice": "y = x * 2\nrow = y[0]\nrow[x[1] > 0] = 5\nreturn y",
     "written view": "y = x * 2\ny[0].zero_()\ny.t()[1] = 4\n"
     "y[1:].view(-1).masked_fill_(x[1:].flatten() > 0, 3)\nreturn y",
+    "views of all kinds": "y = x * 2\ny.T[0] += 1\ny.reshape(-1)[5] = 9\ny.T.flatten()[6] = 8\ny.detach().mul_(3)\n"
+    "torch.swapaxes(y, 0, 1).chunk(2)[1][0].zero_()\ny[x[:, 0].argmax()].ravel().add_(1)\nreturn y",
+    "held views": "y = x * 2\nflat = y.view(-1)\nif x.abs().sum() > 0:\n    flat[0] = 5\n"
+    "for row in y:\n    row.mul_(x[1])\nreturn y.flatten() + flat",
+    "draws in a loop": "seen, turn = x[0] * 0, x.sum().long() * 0\nwhile turn < 4:\n"
+    "    seen, turn = torch.cat([seen[1:], torch.rand(1, device=x.device)]), turn + 1\n"
+    "return (seen[:, None] == seen).sum()",
     "constants": "steps = torch.arange(4)\nreturn x * SCALES + steps * len(steps.tolist())",
     "written constant": "out = torch.zeros(3, 8)\nout[:, :4] = x\nreturn out",
+    "doubles": "top = (x.double() / 3).max()\nreturn (top - top.item()) * 1e12",
     "parametrization": "return self.normed(x)",
 }
 INIT = "self.experts = nn.Parameter(torch.randn(2, 4, 4))\nself.ends = torch.tensor([1, 3], dtype=torch.int32)"
@@ -75,5 +83,6 @@ if __name__ == "__main__":
             model, call = build(name, folder)
             wanted = (model(**call)[0] if name in MODELS else model(*call)).numpy()
             rewritten = rewriter.rewrite(copy.deepcopy(model))
-            verdicts[name] = [verdict(model, call, wanted), verdict(rewritten, call, wanted)]
+            with jax.enable_x64(name == "doubles"):
+                verdicts[name] = [verdict(model, call, wanted), verdict(rewritten, call, wanted)]
     print(json.dumps(verdicts))

@@ -26,7 +26,8 @@ def assert_only_the_rewrite_runs(*names):
 
 def test_operations_and_constants():
     others = ["keywords", "indexed slice", "constants", "written constant", "parametrization"]
-    others += ["copied slice", "written slice", "written view"]
+    others += ["copied slice", "written slice", "written view", "views of all kinds", "held views"]
+    others += ["draws in a loop", "doubles"]
     assert_only_the_rewrite_runs(*OPERATIONS, *others)
 
 

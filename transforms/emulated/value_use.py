@@ -13,13 +13,14 @@ from rewriter.analysis.readers import is_of_tensor, is_wrapped
 from rewriter.analysis.references import Nested
 from rewriter.analysis.staging import is_stand_in, is_uneven, passes_stand_ins
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
-from rewriter.engine.code import Replace, call
+from rewriter.engine.code import Replace, call, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.emulated.sharing import must_be_view
 from rewriter.transforms.emulated.sites import BLOCKED, candidates, operated_on, wrap
 
 _REASON = "This function is handed a number or a shape that tensor values decide."
+_STAND_INS = Kind.HOST | Kind.RAGGED
 
 
 @rule(
@@ -96,7 +97,7 @@ def _needs_wrapper(subject: Subject, site: CallSite, takes_stand_in: bool) -> bo
             )
         if name == "map":
             return subject.facts.external(site.node.args[0]).startswith("builtins.") and site.args[-1].holds(DATA)
-        return takes_stand_in and (name in contracts.NUMBER_BUILTINS or name == "isinstance")
+        return takes_stand_in and (name in contracts.NUMBER_BUILTINS or name in ("isinstance", "type"))
     if site.name.startswith(("math.", "numpy.")) or site.name == "torch.is_tensor":
         return takes_stand_in
     if site.name.startswith("torch.") and site.operation in contracts.FACTORIES and site.args:
@@ -126,8 +127,27 @@ def _subscript(subject: Subject, node: ast.Subscript) -> list[Edit]:
 
 
 def _attribute(subject: Subject, node: ast.Attribute) -> list[Edit]:
-    if node.attr == "shape" and isinstance(node.ctx, ast.Load) and subject.value(node.value).may_be(Kind.RAGGED):
+    if not isinstance(node.ctx, ast.Load):
+        return []
+    if node.attr in ("data", "real") and subject.value(node.value).may_be(Kind.RAGGED):
+        # A stand-in has members of its own by these names.
+        return [Edit(node, "", [Replace(node, call("{rt}.staged(getattr)", node.value, literal(node.attr)))])]
+    if node.attr == "shape" and subject.value(node.value).may_be(Kind.RAGGED):
         return wrap(node, node.value, "")
+    if node.attr == "__class__" and subject.value(node.value).may_be(_STAND_INS):
+        return [Edit(node, "", [Replace(node, call("{rt}.staged(type)", node.value))])]
+    return []
+
+
+def _identity(subject: Subject, node: ast.Compare) -> list[Edit]:
+    """`True` and `False` are the only numbers that code may compare by identity."""
+    sides = [node.left, node.comparators[0]]
+    for value, flag in (sides, sides[::-1]):
+        if isinstance(flag, ast.Constant) and isinstance(flag.value, bool) and subject.value(value).may_be(Kind.HOST):
+            same = call("{rt}.identical", value, flag)
+            return [
+                Edit(node, "", [Replace(node, same if type(node.ops[0]) is ast.Is else call("{rt}.negate", same))])
+            ]
     return []
 
 
@@ -137,10 +157,10 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
         subject.value(node.left),
         subject.value(node.right if isinstance(node, ast.BinOp) else node.comparators[0]),
     )
-    if isinstance(node, ast.Compare) and (
-        len(node.ops) > 1 or isinstance(node.ops[0], (ast.In, ast.NotIn, ast.Is, ast.IsNot))
-    ):
+    if isinstance(node, ast.Compare) and (len(node.ops) > 1 or isinstance(node.ops[0], (ast.In, ast.NotIn))):
         return []
+    if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+        return _identity(subject, node)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and (is_stand_in(left) or is_stand_in(right)):
         return [Edit(node, "", [Replace(node, call("{rt}.product", node.left, node.right))])]
     if Mark.NUMPY in right.marks and not left.may_be(DATA) and not isinstance(node.left, ast.Constant):

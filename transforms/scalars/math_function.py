@@ -17,6 +17,7 @@ _OUTSIDE_DOMAIN = {
     "exp": "> 709.782712893384",
     **dict.fromkeys(("sin", "cos", "tanh", "atan", "erf", "isnan", "isinf", "isfinite"), ""),
 }
+_NO_DOUBLES_IN_ONNX = ("atan", "erf")
 
 
 @rule(
@@ -37,6 +38,8 @@ def math_function(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Call) if subject.is_torch_only else ():
         package, _, name = subject.facts.external(node.func).rpartition(".")
         if package != "math" or name not in _OUTSIDE_DOMAIN or len(node.args) != 1:
+            continue
+        if name in _NO_DOUBLES_IN_ONNX and "onnx" in subject.options.tracers:
             continue
         if (tensor := _as_double(subject, node.args[0])) is None:
             continue

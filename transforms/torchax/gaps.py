@@ -36,8 +36,9 @@ OPERATIONS = {
 # Functions whose leading parameters torchax names otherwise, or needs by position, with torch's names for them.
 POSITIONAL = {"torch.arange": ("end",), "torch.nn.functional.linear": ("input", "weight")}
 
-# Methods that always give a view, and the only writes that torchax carries over from a slice to its base.
-VIEW_METHODS = words("view view_as transpose permute t narrow select diagonal squeeze unsqueeze unflatten movedim")
+# Where these share memory in torch, torchax gives back the same tensor.
+KEEP_IDENTITY = words("to type_as contiguous float double half bfloat16 long int bool cpu cuda data")
+# The only writes that torchax carries over from a slice to its base.
 WRITES_TO_SLICES = words("[] add_ sub_ mul_ div_ copy_")
 # The methods of transformers' `Cache` that copy from a slice. Their code is not rewritten.
 SLICE_COPIERS = words("update_conv_state")

@@ -1,16 +1,30 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
+import dataclasses
 
-from rewriter.analysis.libraries import is_in_place
+from rewriter.analysis import contracts
+from rewriter.analysis.aliases import storage_of
+from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call
-from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.torchax.gaps import BLOCKS, VIEW_METHODS, WRITES_TO_SLICES
+from rewriter.transforms.torchax.gaps import BLOCKS, KEEP_IDENTITY, WRITES_TO_SLICES
 
 _REASON = "torchax loses a write through a view, with no error."
+_OPERATORS: dict[type, str] = {ast.Add: "add_", ast.Sub: "sub_", ast.Mult: "mul_", ast.Div: "div_"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """An expression that may share the memory of the variable or attribute `base`."""
+
+    node: ast.expr
+    base: ast.expr
+    steps: frozenset[str]
+    wrapped: tuple[ast.expr, ...]
+    """What needs `rt.through`: the base, and torch's functions among the steps."""
 
 
 @rule(
@@ -19,55 +33,118 @@ _REASON = "torchax loses a write through a view, with no error."
     fixes=[
         Example("y = x * 2\ny[0].zero_()\nreturn y"),
         Example("y = x * 2\ny.view(-1)[3] = 0\nreturn y"),
+        Example("y = x * 2\nflat = torch.flatten(y)\nflat[3] = 0\nreturn y"),
     ],
-    leaves=[Example("y = x * 2\ny[0].add_(1)\ny[1][2] = 0\nreturn y")],
-    refuses=[Example("y = x * 2\nflat = y.view(-1)\nflat[3] = 0\nreturn y")],
+    leaves=[
+        Example("y = x * 2\ny[0].add_(1)\ny[1][2] = 0\nreturn y"),
+        Example("y = x * 2\nflat = y.view(-1)\nflat[3] = 0\nreturn flat"),
+    ],
 )
 def jax_view_write(subject: Subject) -> Outcomes:
-    """Under jax, carry a write through a view over to the tensor that it is a view of.
+    """Under jax, a view and its base share their values wherever one of them is changed in place.
 
-    `rt.through` gives back the tensor, except under jax. A view that is kept in a variable is reported.
+    `rt.through` gives back the tensor, except under jax.
     """
-    views: dict[str, ast.expr] = {}
-    for statement in subject.find(ast.Expr, ast.Assign, ast.AugAssign, guarded=True):
-        if "jax" in subject.facts.excluded[statement]:
-            continue
-        target, method = _written(subject, statement)
-        base, steps = _chain(target)
-        if steps and _is_tensor(subject, base) and not isinstance(statement, ast.AugAssign):
-            if set(steps) != {"[]"} or method not in WRITES_TO_SLICES:
-                yield Edit(statement, _REASON, [Replace(base, call("{rt}.through", base))])
-        elif getattr(base, "id", "") in views and ast.unparse(views[base.id]) in subject.live_after(statement):
-            yield Refusal(statement, _REASON, "Take the view in the statement that writes, or assign the result.")
-        if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
-            name, (source, taken) = statement.targets[0].id, _chain(statement.value)
-            views = {view: of for view, of in views.items() if name not in (view, ast.unparse(of))}
-            if set(taken) - {"[]"} and _is_tensor(subject, source) and ast.unparse(source) != name:
-                views[name] = source
+    changed = [*subject.effects(subject.node.body).mutated, *_changed_by_arms(subject)]
+    traced = [node for node in changed if subject.parent(node) is not None]
+    mutated = [node for node in traced if "jax" not in subject.facts.excluded.get(subject.statement_of(node), ())]
+    if not mutated:
+        return
+    lost: list[tuple[ast.expr, _View]] = []
+    for target in mutated:
+        view = _view(subject, target)
+        if view is not None and view.steps and not _is_carried_over(subject, view, target):
+            lost.append((target, view))
+    for statement in subject.find(ast.Assign, ast.For, guarded=True):
+        for view in _held_views(subject, statement):
+            lost += [(target, view) for target in mutated if _shows_in_both(subject, statement, view, target)][:1]
+    done: set[ast.expr] = set()
+    for target, view in lost:
+        if parts := [part for part in view.wrapped if part not in done]:
+            done.update(parts)
+            changes = [Replace(part, call("{rt}.through", part)) for part in parts]
+            yield Edit(subject.statement_of(target), _REASON, changes)
 
 
-def _written(subject: Subject, statement: ast.stmt) -> tuple[Any, str]:
-    """What the statement changes in place, and by which method."""
-    match statement:
-        case ast.Expr(ast.Call(ast.Attribute(target, method)) as node) if node in subject.facts.calls:
-            return (target, method) if is_in_place(subject.facts.calls[node].operation) else (None, "")
-        case ast.Assign([ast.Subscript(target)]) | ast.AugAssign(ast.Subscript(target) | (ast.Name() as target)):
-            return target, "[]"
-    return None, ""
+def _changed_by_arms(subject: Subject) -> list[ast.expr]:
+    """The operands that a lowered branch or loop changes in place."""
+    found = []
+    for node in subject.find(ast.Call, guarded=True):
+        places = [ast.literal_eval(k.value) for k in node.keywords if k.arg == "mutates" and subject.helper(node)]
+        if places and isinstance(node.args[-1], ast.Tuple):
+            found += [node.args[-1].elts[place] for place in places[0]]
+    return found
 
 
-def _chain(node: Any) -> tuple[Any, list[str]]:
-    """The tensor that `node` is a view of, and the steps from there."""
+def _view(subject: Subject, node: ast.expr) -> _View | None:
+    shared = storage_of(subject.value(node))
+    function: tuple[ast.expr, ...] = ()
     match node:
         case ast.Subscript(inner):
             step = "[]"
-        case ast.Call(ast.Attribute(inner, step)) if step in VIEW_METHODS:
+        case ast.Attribute(inner, step) if step in contracts.TENSOR_ATTRIBUTES and _is_tensor(subject, inner):
+            pass
+        case ast.Name() | ast.Attribute():
+            return _View(node, node, frozenset(), (node,)) if _is_tensor(subject, node) else None
+        case ast.Call() if node not in subject.facts.calls or subject.helper(node) or subject.helper(node.func):
+            return None
+        case ast.Call(ast.Attribute(inner, step)) if _is_tensor(subject, inner):
+            if step not in contracts.VIEWS and not subject.value(inner).storage & shared:
+                return None
+        case ast.Call(args=args) if sharing := [arg for arg in args if subject.value(arg).storage & shared]:
+            inner, step = sharing[0], "()"
+            function = (node.func,) if subject.facts.calls[node].name.startswith("torch.") else ()
+        case _:
+            return None
+    if (view := _view(subject, inner)) is None:
+        return None
+    wrapped = function if function and not view.steps else (*view.wrapped, *function)
+    return _View(node, view.base, view.steps | {step}, wrapped)
+
+
+def _is_tensor(subject: Subject, node: ast.expr) -> bool:
+    return subject.value(node).may_be(ARRAYS | Kind.INPUT)
+
+
+def _is_carried_over(subject: Subject, view: _View, target: ast.expr) -> bool:
+    """Whether torchax itself takes the change of `target` from the view to its base."""
+    steps = {step for step in view.steps if step not in KEEP_IDENTITY and not step.endswith("_")}
+    match subject.parent(target):
+        case ast.Subscript():
+            method = "[]"
+        case ast.AugAssign(op=operator):
+            method = "[]" if isinstance(target, ast.Subscript) else _OPERATORS.get(type(operator), "")
+        case ast.Attribute(attr=method):
             pass
         case _:
-            return node, []
-    base, steps = _chain(inner)
-    return base, [*steps, step]
+            method = ""
+    return not steps or steps == {"[]"} and method in WRITES_TO_SLICES
 
 
-def _is_tensor(subject: Subject, node: Any) -> bool:
-    return isinstance(node, (ast.Name, ast.Attribute)) and subject.value(node).may_be(ARRAYS | Kind.INPUT)
+def _held_views(subject: Subject, statement: ast.Assign | ast.For) -> list[_View]:
+    """The views that the statement binds to variables."""
+    value = statement.value if isinstance(statement, ast.Assign) else statement.iter
+    nodes = value.elts if isinstance(value, (ast.Tuple, ast.List)) else [value]
+    if isinstance(value, ast.Call) and subject.facts.external(value.func) in ("builtins.enumerate", "builtins.zip"):
+        nodes = value.args
+    views = [view for node in nodes if (view := _view(subject, node)) is not None]
+    is_unpacked = isinstance(statement, ast.For) or isinstance(statement.targets[0], ast.Tuple) and nodes == [value]
+    return [dataclasses.replace(view, steps=view.steps | {"unbind"}) if is_unpacked else view for view in views]
+
+
+def _shows_in_both(subject: Subject, statement: ast.stmt, view: _View, target: ast.expr) -> bool:
+    """Whether `target` is changed through one of the view and its base, while the other is still in use."""
+    change = subject.statement_of(target)
+    loops = {outer for outer in subject.ancestors(statement) if isinstance(outer, (ast.For, ast.While))}
+    may_follow = change.lineno > statement.lineno or not loops.isdisjoint(subject.ancestors(change))
+    storage, base = subject.value(target).storage, ast.unparse(view.base)
+    if not may_follow or not storage & subject.value(view.base).storage:
+        return False
+    holders = {name for name, value in subject.facts.before.get(change, {}).items() if storage_of(value) & storage}
+    is_seen = bool((holders - set(read_names([target]))) & subject.live_after(change))
+    if base not in assigned_names([statement.target] if isinstance(statement, ast.For) else [statement]):
+        written = _view(subject, target)
+        if written is not None and ast.unparse(written.base) == base:
+            return is_seen and not view.steps <= {"[]", *KEEP_IDENTITY}  # torchax's slices follow their base.
+        is_seen |= any(isinstance(token, str) for token in storage)  # A caller or a module holds it.
+    return is_seen and not _is_carried_over(subject, view, target)

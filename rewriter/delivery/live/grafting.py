@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -76,6 +77,10 @@ def ungraft(model: torch.nn.Module) -> None:
             vars(module).pop(name, None)
         if _UNDO in vars(module):
             _tear_down(module, **vars(module).pop(_UNDO))
+    if "rewriter.runtime.emulation" in sys.modules:  # Otherwise no call can have left one of its numbers.
+        from rewriter.runtime.emulation.state import with_real_numbers
+
+        with_real_numbers(model, set())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rewriter.runtime.core.internals import merge_dynamo_side_effects
+from rewriter.runtime.core.literals import spell_out_literals
 from rewriter.runtime.core.tracers import as_predicate, is_abstract, jax_environment
 
 
@@ -29,7 +30,7 @@ def tensor_cond(
             lambda: _branch_output(if_true(*[get() for get in inputs])),
             lambda: _branch_output(if_false(*[get() for get in inputs])),
         )
-        return _map_results(_from_float_bits, result)
+        return _map_results(_branch_result, result)
     if (environment := jax_environment()) is not None:
 
         def on_arrays(branch: Callable[..., Any]) -> Any:
@@ -58,6 +59,11 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def is_differentiable(tensor: torch.Tensor) -> bool:
+    """Whether the dtype of `tensor` can have gradients."""
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
 def has_backward() -> bool:
     return torch.is_grad_enabled() and not torch.compiler.is_exporting()
 
@@ -76,23 +82,29 @@ def _branch_input(operand: Any) -> Callable[[], Any]:
 
 def _branch_output(result: Any) -> Any:
     result = _map_results(private_copy, result)
-    if isinstance(result, tuple) and has_backward() and len({t.is_floating_point() for t in result}) > 1:
-        return _map_results(_as_float_bits, result)
-    return result
+    if not has_backward() or not any(map(is_differentiable, result if isinstance(result, tuple) else [result])):
+        return result
+    return _map_results(lambda t: t if t.is_floating_point() else {str(t.dtype): as_floats(t)}, result)
 
 
-def _as_float_bits(tensor: torch.Tensor) -> Any:
-    """`torch.cond` has no backward for a mix of float and integer results, so integers cross it as float bits."""
-    if tensor.is_floating_point() or tensor.is_complex():
-        return tensor
-    return {str(tensor.dtype).removeprefix("torch."): tensor.long().view(torch.float64)}
-
-
-def _from_float_bits(item: Any) -> torch.Tensor:
+def _branch_result(item: Any) -> torch.Tensor:
     if not isinstance(item, dict):
         return item
-    ((dtype, bits),) = item.items()
-    return bits.detach().view(torch.int64).to(getattr(torch, dtype))
+    ((dtype, floats),) = item.items()
+    return from_floats(floats, getattr(torch, dtype.removeprefix("torch.")))
+
+
+def as_floats(tensor: torch.Tensor) -> torch.Tensor:
+    """`torch.cond` has a backward only if all results are floats, so the others cross it as floats, bit for bit."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor if tensor.is_floating_point() else tensor.long().view(torch.float64)
+
+
+def from_floats(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return torch.view_as_complex(tensor) if dtype.is_complex else tensor.detach().view(torch.int64).to(dtype)
 
 
 @torch.compiler.assume_constant_result
@@ -115,4 +127,6 @@ def keeping_writes(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def lifted_cond(taken: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """Call `torch.cond` on two closures."""
-    return keeping_writes(torch.cond)(taken, keeping_writes(if_true), keeping_writes(if_false), ())
+    result = keeping_writes(torch.cond)(taken, keeping_writes(if_true), keeping_writes(if_false), ())
+    spell_out_literals()
+    return result

@@ -74,8 +74,24 @@ def dynamo_shape_env() -> Any:
     return torch._guards.TracingContext.get().fake_mode.shape_env
 
 
+def latest_subgraphs() -> list[Any]:
+    """Return the `GraphModule`s, nested ones too, of the control-flow operator that export recorded last."""
+    mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
+    for node in () if mode is None else reversed(mode.tracer.graph.nodes):
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            held = [getattr(mode.tracer.root, n.target, None) for n in node.all_input_nodes if n.op == "get_attr"]
+            return [inner for part in held if isinstance(part, torch.fx.GraphModule) for inner in part.modules()]
+    return []
+
+
 def buffer_registration_hooks() -> dict[int, Callable[..., Any]]:
     return torch.nn.modules.module._global_buffer_registration_hooks
+
+
+def hooks_of(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """Return the module's forward pre-hooks, and its other hooks."""
+    tables = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return list(module._forward_pre_hooks.values()), [hook for table in tables for hook in table.values()]
 
 
 def allowing_side_effects(function: Callable[..., Any], *args: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.tracers import under_onnx
+
 
 def _product_by_groups(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
     places = torch.arange(rows.shape[0], device=rows.device)
@@ -19,4 +21,4 @@ def _product_by_groups(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Te
 
 def grouped(product: Any) -> Any:
     """`product`, an operator that multiplies runs of rows each by its own matrix. For ONNX, a product for each."""
-    return _product_by_groups if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export() else product
+    return _product_by_groups if under_onnx() else product

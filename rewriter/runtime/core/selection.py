@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rewriter.runtime.core.branches import private_copy, tensor_cond
+from rewriter.runtime.core.branches import is_differentiable, private_copy, tensor_cond
 from rewriter.runtime.core.tracers import as_predicate, is_abstract, under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 
@@ -38,7 +38,7 @@ def _with_gradient_if(taken: torch.Tensor, operand: Any) -> Any:
         return type(operand)([_with_gradient_if(taken, item) for item in operand])
     if type(operand) is dict:
         return {key: _with_gradient_if(taken, item) for key, item in operand.items()}
-    if not isinstance(operand, torch.Tensor) or not operand.is_floating_point():
+    if not isinstance(operand, torch.Tensor) or not is_differentiable(operand):
         return operand
     # jax differentiates whatever it traces, and `requires_grad` says nothing there.
     if under_jax():
@@ -57,6 +57,7 @@ def choose_tensor(taken: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torc
     if a.dtype != b.dtype or a.dim() != b.dim():
         raise Untraceable(f"tensor values choose between {a.dim()}-d {a.dtype} and {b.dim()}-d {b.dtype}")
     if torch.compiler.is_compiling():
+        taken = taken if taken.device == a.device else taken.to(a.device)
         differing = [axis for axis in range(a.dim()) if not statically_known_true(a.shape[axis] == b.shape[axis])]
         if differing:  # That axis goes first, where no stride holds its size.
             first, second = a.movedim(differing[0], 0), b.movedim(differing[0], 0)

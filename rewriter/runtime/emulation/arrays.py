@@ -59,7 +59,8 @@ class Array(Operand):
         return RaggedList([Entry(row.present, Array(row.value)) for row in row_entries(self.values)])
 
     def specimen(self) -> Any:
-        return sys.modules["numpy"].zeros(1)
+        array = sys.modules["numpy"].zeros(1, str(self.values.dtype).removeprefix("torch."))
+        return array if self.values.dim() else array[0]
 
     def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         if any([is_tensor_like(operand) for operand in operands]):

@@ -18,7 +18,7 @@ from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.iteration import enumerated, steps, zipped
 from rewriter.runtime.emulation.lists import RaggedList, are_numbers, entries_of, is_ragged_sequence, listed
 from rewriter.runtime.emulation.lookups import attribute_of, formatted, picked
-from rewriter.runtime.emulation.number import Number, common_dtype, in_doubles, read_number
+from rewriter.runtime.emulation.number import MixedNumber, Number, at_widest, common_dtype, in_doubles, read_number
 from rewriter.runtime.emulation.ordering import sorted_along
 from rewriter.runtime.emulation.padded import Padded, is_tensor_like
 from rewriter.runtime.emulation.predicates import opposite, truth
@@ -32,7 +32,7 @@ def _as_int(value: Any = 0, *base: Any) -> Any:
     if not isinstance(number, Number):
         return int(number, *base)
     if not number.is_float():
-        return number if number.tensor.dtype != torch.bool else Number(number.tensor.to(torch.int64), 1)
+        return at_widest(number) if number.tensor.dtype != torch.bool else Number(number.tensor.to(torch.int64), 1)
     return rounded_to_int(torch.trunc, number)
 
 
@@ -60,10 +60,9 @@ def _round(value: Any, ndigits: Any = None) -> Any:
     if ndigits is None:
         return rounded_to_int(torch.round, number)
     if not number.is_float():
-        return number if ndigits >= 0 else DECLINED
-    return Number(
-        in_doubles(lambda x, scale: torch.round(x * scale) / scale, [number, 10.0**ndigits], number.tensor.device)
-    )
+        return _as_int(number) if ndigits >= 0 else DECLINED
+    value = in_doubles(lambda x, scale: torch.round(x * scale) / scale, [number, 10.0**ndigits], number.tensor.device)
+    return MixedNumber(value, number.category.clamp(min=1), 1) if isinstance(number, MixedNumber) else Number(value)
 
 
 def _length(items: Any) -> Any:
@@ -160,7 +159,11 @@ def _minimum(*given: Any, **options: Any) -> Any:
     if not isinstance(best, Number) or options or len(given) < 2 or not are_numbers(given) or best.is_float():
         return best
     bounds: list[Any] = [item.bound if isinstance(item, Number) else item if item >= 0 else None for item in given]
-    return best if any([bound is None for bound in bounds]) else Number(best.tensor, min(bounds))
+    return (
+        best
+        if isinstance(best, MixedNumber) or any([bound is None for bound in bounds])
+        else Number(best.tensor, min(bounds))
+    )
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
@@ -255,12 +258,15 @@ def _reversed(items: Any) -> Any:
 def _isinstance(value: Any, kinds: Any) -> Any:
     """Answer for what eager code holds."""
     if isinstance(value, Number):
-        value = True if value.tensor.dtype == torch.bool else 0.0 if value.is_float() else 0
-    elif isinstance(value, RaggedList):
-        value = [] if value.ordered else set()
-    elif isinstance(value, Operand):
-        value = value.specimen()
-    return isinstance(value, kinds)
+        answers = {issubclass(kind, kinds) for kind in value.types()}
+        return answers.pop() if len(answers) == 1 else DECLINED
+    return isinstance(value.specimen() if isinstance(value, Operand) else value, kinds)
+
+
+def _type(value: Any, *rest: Any) -> Any:
+    if isinstance(value, Number):
+        return value.types()[0] if len(value.types()) == 1 else DECLINED
+    return type(value.specimen()) if isinstance(value, Operand) else DECLINED if rest else type(value)
 
 
 def _string(value: Any = "") -> Any:
@@ -301,5 +307,6 @@ BUILTIN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "range": steps,
     "slice": lambda *bounds: slice(*bounds),
     "isinstance": _isinstance,
+    "type": _type,
     "getattr": attribute_of,
 }

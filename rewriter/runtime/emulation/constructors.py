@@ -10,7 +10,15 @@ from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.emulation.dispatch import DECLINED, Operand, Operation, holds_stand_in, require
 from rewriter.runtime.emulation.formulas import Formula
 from rewriter.runtime.emulation.indexing import Ahead, as_size
-from rewriter.runtime.emulation.number import Number, common_dtype, distance, is_fractional, scalar_tensor
+from rewriter.runtime.emulation.number import (
+    Number,
+    common_dtype,
+    distance,
+    has_open_dtype,
+    is_fractional,
+    moved,
+    scalar_tensor,
+)
 from rewriter.runtime.emulation.padded import Padded, is_tensor_like, padded
 from rewriter.runtime.emulation.terms import ramp_term, stored_term, strided_term
 from rewriter.runtime.emulation.unsized import unsized
@@ -55,6 +63,8 @@ def _default_dtype(values: Any) -> torch.dtype:
 def from_numbers(operation: Operation, source: Any) -> Any:
     """`torch.tensor(source)` and its kin, for Python numbers and lists of them."""
     dtype, device = _options(operation, source)
+    if dtype is None and operation.name != "scalar_tensor" and has_open_dtype(source):
+        return operation.run_for_real()
     values = stacked_numbers(source, device_in(source))
     typed = holds_stand_in(source, torch.Tensor) and not holds_stand_in(source)
     dtype = dtype or (values.dtype if typed else _default_dtype(values))
@@ -136,7 +146,7 @@ def _linspace(operation: Operation) -> Any:
     dtype, device = _options(operation, ends)
     if dtype is not None and not dtype.is_floating_point:
         return DECLINED
-    start, end = [stacked_numbers(item, device).to(dtype or torch.get_default_dtype()) for item in ends]
+    start, end = [moved(stacked_numbers(item, device), device).to(dtype or torch.get_default_dtype()) for item in ends]
     places, stride = torch.arange(steps, device=device), (end - start) / (steps - 1)
     # As torch does, each half counts from its own end.
     return torch.where(places < steps // 2, start + stride * places, end - stride * (steps - 1 - places))

@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.branches import as_jax_array, has_backward, keeping_writes, lifted_cond, private_copy
+from rewriter.runtime.core.branches import (
+    as_floats,
+    as_jax_array,
+    from_floats,
+    has_backward,
+    is_differentiable,
+    keeping_writes,
+    lifted_cond,
+    private_copy,
+)
+from rewriter.runtime.core.literals import spell_out_literals
 from rewriter.runtime.core.tracers import jax_environment
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.structure import describe_size, is_decided_size, put_together, resolve_size, take_apart
@@ -42,20 +52,24 @@ def _last_ticket() -> str:
 
 def _leaving(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The tensors, as they can leave an arm."""
-    kinds = [tensor.is_floating_point() for tensor in tensors]
-    if any(kinds) and not all(kinds) and has_backward():
-        # torch.cond has no backward for a mix of float and other results, so the others pass for floats, bit for bit.
-        tensors = [t if t.is_floating_point() else t.to(torch.int64).view(torch.float64) for t in tensors]
+    if has_backward() and any([is_differentiable(tensor) for tensor in tensors]):
+        tensors = [as_floats(tensor) for tensor in tensors]
     return tuple([private_copy(tensor) for tensor in tensors or [taken]])
 
 
-def _arrived(result: dict[Any, Any], operands: Sequence[Any]) -> Any:
+def _file_gradients(tensors: list[torch.Tensor], other_arm: str | None = None) -> None:
+    """File which results need gradients in either arm: `torch.cond` makes all of them require one."""
+    needed = [tensor.requires_grad for tensor in tensors]
+    others = () if other_arm is None else getattr(_Filed, other_arm)
+    _file_away(tuple([own or place < len(others) and others[place] for place, own in enumerate(needed)]))
+
+
+def _arrived(result: dict[Any, Any], operands: Sequence[Any], needs_gradient: Sequence[bool] | None) -> Any:
     ((ticket, arrived),) = result.items()
     layout, dtypes, axes = getattr(_Filed, ticket)[:3]
-    tensors = [
-        tensor if tensor.dtype == dtype else tensor.detach().view(torch.int64).to(dtype)
-        for tensor, dtype in zip(arrived, dtypes, strict=False)
-    ]
+    tensors = [from_floats(tensor, dtype) for tensor, dtype in zip(arrived, dtypes, strict=False)]
+    if needs_gradient is not None:  # A result may be kept as state, which must not join the autograd graph.
+        tensors = [t if needed else t.detach() for t, needed in zip(tensors, needs_gradient, strict=True)]
     for place, axis in enumerate(axes):
         tensors[place] = private_copy(tensors[place].movedim(0, axis)) if axis else tensors[place]
     return put_together(layout, tensors, operands)
@@ -101,13 +115,17 @@ def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any])
         return _jax_cond(environment, taken, if_true, if_false, operands)
     inside = _handed_over(operands)
 
-    def run(arm: Arm) -> dict[Any, Any]:
+    def run(arm: Arm, other_arm: str | None = None) -> dict[Any, Any]:
         tensors: list[torch.Tensor] = []
         layout = take_apart(arm(*inside()), tensors, operands)
         # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
-        return {_file_away((layout, tuple([tensor.dtype for tensor in tensors]), ())): _leaving(tensors, taken)}
+        ticket = _file_away((layout, tuple([tensor.dtype for tensor in tensors]), ()))
+        if has_backward():
+            _file_gradients(tensors, other_arm)
+        return {ticket: _leaving(tensors, taken)}
 
-    return _arrived(lifted_cond(taken, lambda: run(if_true), lambda: run(if_false)), operands)
+    result = lifted_cond(taken, lambda: run(if_true), lambda: run(if_false, _last_ticket()))
+    return _arrived(result, operands, getattr(_Filed, _last_ticket()) if has_backward() else None)
 
 
 def can_run_lean(operands: Sequence[Any], mutates: Sequence[int]) -> bool:
@@ -151,18 +169,20 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         tensors = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in zip(tensors, axes, strict=True)]
         places = tuple([(tensor.device, _placeholder_shape(tensor, operands)) for tensor in tensors])
         dtypes = tuple([tensor.dtype for tensor in tensors])
-        return {_file_away((layout, dtypes, axes, places)): _leaving(tensors, taken)}
+        needs_gradient = tuple([tensor.requires_grad for tensor in tensors]) if has_backward() else None
+        return {_file_away((layout, dtypes, axes, places, needs_gradient)): _leaving(tensors, taken)}
 
     def fill_in() -> dict[Any, Any]:
         ticket = _last_ticket()  # torch.cond has just traced `run`.
-        _, dtypes, _, places = getattr(_Filed, ticket)
+        _, dtypes, _, places, _ = getattr(_Filed, ticket)
         tensors = [
             torch.ones([2 if n is None else resolve_size(n, operands) for n in shape], dtype=dtype, device=device)
             for dtype, (device, shape) in zip(dtypes, places, strict=True)
         ]
         return {ticket: _leaving(tensors, taken)}
 
-    return _arrived(lifted_cond(taken, run, fill_in), operands)
+    result = lifted_cond(taken, run, fill_in)
+    return _arrived(result, operands, getattr(_Filed, list(result)[0])[4])
 
 
 def _leading_axis(tensor: torch.Tensor, shape: tuple[Any, ...]) -> int:
@@ -195,15 +215,11 @@ def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
         return tuple([private_copy(tensor) for tensor in stepped])
 
     if (environment := jax_environment()) is not None:
-        arrays = sys.modules["jax"].lax.while_loop(
-            lambda arrays: arrays[0],
-            lambda arrays: _jax_arrays(environment, body(*environment.j2t_iso(arrays))),
-            _jax_arrays(environment, start),
-        )
-        end = environment.j2t_iso(arrays)
+        end = _jax_while(environment, body, start)
     elif torch.compiler.is_compiling():
         test, copies = lambda *tensors: tensors[0].clone(), tuple([private_copy(tensor) for tensor in start])
         end = keeping_writes(torch.while_loop)(test, keeping_writes(body), copies)
+        spell_out_literals()
     else:
         raise Untraceable("torch.fx and torch.jit.trace cannot record a loop that depends on tensor values")
     return put_together(layout, list(end), carried)[1]
@@ -213,10 +229,25 @@ def _jax_arrays(environment: Any, tensors: Sequence[torch.Tensor]) -> list[Any]:
     return [as_jax_array(environment, tensor) for tensor in tensors]
 
 
+def _jax_key(environment: Any) -> Any:
+    """Derive a random key. Rotating torchax's own would leave a tracer there, on which the next `jax.jit` fails."""
+    return sys.modules["jax"].random.fold_in(environment.prng_key, next(_JAX_BRANCHES))
+
+
+def _jax_while(environment: Any, body: Arm, start: Sequence[torch.Tensor]) -> Any:
+    jax, key = sys.modules["jax"], _jax_key(environment)
+
+    def step(state: Any) -> Any:
+        arrays, turn = state
+        with environment.override_property(prng=jax.random.fold_in(key, turn)):
+            return _jax_arrays(environment, body(*environment.j2t_iso(arrays))), turn + 1
+
+    arrays, _ = jax.lax.while_loop(lambda state: state[0][0], step, (_jax_arrays(environment, start), 0))
+    return environment.j2t_iso(arrays)
+
+
 def _jax_cond(environment: Any, taken: Any, if_true: Arm, if_false: Arm | None, operands: Sequence[Any]) -> Any:
-    jax = sys.modules["jax"]
-    # Rotating the key would leave a tracer in torchax's environment, and the next `jax.jit` would fail on it.
-    key = jax.random.fold_in(environment.prng_key, next(_JAX_BRANCHES))
+    jax, key = sys.modules["jax"], _jax_key(environment)
     layouts: list[Any] = []
     shapes: list[Any] = []
 

@@ -37,7 +37,7 @@ def distinct(source: Any, consecutive: bool = False) -> tuple[Padded, Any, Padde
     values = raveled(source)
     size, counts = data_of(values).shape[0], counts_of(values)
     steps = torch.arange(size, device=values.device)
-    ordered, order = (values, steps) if consecutive else sorted_along(values, 0)
+    ordered, order = (values, steps) if consecutive else sorted_along(values, 0, stable=False)
     data = data_of(ordered)
     starts = with_pads((steps == 0) | (data != data.index_select(0, (steps - 1).clamp(min=0))), counts)
     firsts = true_places(starts)

@@ -134,26 +134,44 @@ def _has_real_sizes_only(inputs: Any) -> bool:
     return any([has_free_unbacked_symbols(tensor) for tensor in stand_ins_in(inputs, torch.Tensor)])
 
 
+def _on_one_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments, with the numbers among them on the device of the first tensor."""
+    tensors = [item for item in args if isinstance(item, torch.Tensor) or isinstance(item, Operand) and item.is_tensor]
+    if not tensors:
+        return args, kwargs
+    return map_stand_ins(lambda item: item.beside(tensors[0].device), (args, kwargs))
+
+
 def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name.startswith("__"):
         name = name[2:-2]
+    out = kwargs.get("out")
+    if isinstance(out, Operand) and out.is_tensor or isinstance(out, torch.Tensor) and _has_real_sizes_only(out):
+        others = {key: value for key, value in kwargs.items() if key != "out"}
+        return perform_method("copy_", out, perform(name, function, args, others))
     given = args
     if name != "getitem" and name != "setitem":
         args = tuple([item.operand() if isinstance(item, Operand) else item for item in args])
     operation = Operation(name, function, args, kwargs)
     handler = HANDLERS.get(name)
-    waiting = stand_ins_in((args, kwargs), Deferred)
+    found = stand_ins_in((args, kwargs))
+    waiting = [item for item in found if isinstance(item, Deferred)]
     if waiting:
         handler = waiting[0].settle
     elif name in _SELECTIONS and _has_real_sizes_only((args, kwargs)):
         handler = None
-    result = DECLINED if handler is None or kwargs.get("out") is not None or not args else handler(operation)
+    elif handler is not None and any([item.is_on_accelerator() for item in found]):
+        operation.args, operation.kwargs = _on_one_device(args, kwargs)
+    result = DECLINED if handler is None or out is not None or not args else handler(operation)
     if result is not DECLINED:
         return result
     # Handlers take a list as a tensor, but the real function wants the list.
     pairs = zip(given, args, strict=True)
     operation.args = tuple([old if isinstance(old, Operand) and old.is_list else new for old, new in pairs])
-    return operation.run_for_real()
+    result = operation.run_for_real()
+    if name.endswith("_") and args and isinstance(args[0], Operand):
+        args[0].write_back()
+    return result
 
 
 def perform_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
@@ -166,6 +184,7 @@ class Operand(StandIn):
     __array_ufunc__ = None  # NumPy then leaves `array + stand_in` to the reflected operator.
     precedence = 0
     is_list = False
+    is_tensor = False
 
     def real(self) -> Any:
         """The value that the original code holds."""
@@ -174,6 +193,9 @@ class Operand(StandIn):
     def operand(self) -> Any:
         """The form in which handlers take this value."""
         return self
+
+    def write_back(self) -> None:
+        """Carry a change in place over to the tensor of which the original code holds a view."""
 
     def has_member(self, item: Any) -> Any:
         """`item in self`."""

@@ -46,7 +46,7 @@ def as_size(value: Any) -> Any:
         return value.item()
     if not isinstance(value, torch.Tensor):
         return value
-    if not is_abstract(value):
+    if not is_abstract(value) or value.dtype.is_complex:
         return value.item()
     count = getattr(value, "_as_count", None)
     if count is None:

@@ -11,7 +11,7 @@ from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.compaction import compacted
 from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operation, holds_stand_in, require
 from rewriter.runtime.emulation.indexing import along_axis, as_size
-from rewriter.runtime.emulation.number import Number, scalar_tensor
+from rewriter.runtime.emulation.number import Number, common_dtype, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded, along, counts_of, data_of, padded, rewrapped, unified, view_of
 from rewriter.runtime.emulation.sealed import as_parts_of
 from rewriter.runtime.emulation.structure import Flagged
@@ -24,8 +24,26 @@ class Entry(Flagged):
         raise Untraceable("tensor values decide whether this item is in its list")
 
 
+def _without_blanks(items: list[Any]) -> list[Any]:
+    """`torch.cat` skips an empty vector beside tensors of another rank, but for its part in choosing the dtype."""
+    values = [item.value if isinstance(item, Entry) else item for item in items]
+    if len({value.dim() == 1 for value in values}) == 1:
+        return items
+    dtype, kept = values[0].dtype, []
+    for value in values:
+        dtype = common_dtype(dtype, value.dtype)
+    for item, value in zip(items, values, strict=True):
+        if value.dim() != 1:
+            kept.append(Entry(item.present, value.to(dtype)) if isinstance(item, Entry) else value.to(dtype))
+        else:
+            is_blank = scalar_tensor(value.shape[0], value.device) == 0
+            require(is_blank | ~item.present if isinstance(item, Entry) else is_blank, "cat got tensors of two ranks")
+    return kept
+
+
 def joined(items: list[Any], axis: int, stack: bool = False) -> Any:
     """`torch.cat` or `torch.stack` of tensors, ragged tensors and entries."""
+    items = items if stack else _without_blanks(items)
     values = [item.value if isinstance(item, Entry) else item for item in items]
     values = [value.unsqueeze(axis) for value in values] if stack else values
     rank = values[0].dim()

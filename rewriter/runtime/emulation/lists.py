@@ -48,6 +48,9 @@ class RaggedList(Operand):
         values = self.source.plain().tolist()
         return values if self.ordered else set(values)
 
+    def specimen(self) -> Any:
+        return [] if self.ordered else set()
+
     def slots(self) -> list[Entry]:
         if not self.ordered:
             raise Untraceable("the order of a set of tensor values is needed; sort it first")
@@ -173,6 +176,8 @@ def count_in(items: Any, value: Any) -> Number:
 
 def _item(operation: Operation) -> Any:
     source = operation.args[0]
+    if source.dtype.is_complex:
+        return DECLINED
     if not isinstance(source, Padded):
         return read_number(source) if is_abstract(source) else DECLINED
     require(source.numel().tensor == 1, "only a tensor with one element is a number")
@@ -181,7 +186,11 @@ def _item(operation: Operation) -> Any:
 
 def _tolist(operation: Operation) -> Any:
     source = operation.args[0]
-    return listed(source) if isinstance(source, Padded) or is_abstract(data_of(source)) else DECLINED
+    return (
+        listed(source)
+        if not source.dtype.is_complex and (isinstance(source, Padded) or is_abstract(data_of(source)))
+        else DECLINED
+    )
 
 
 LIST_HANDLERS = {"item": _item, "tolist": _tolist}

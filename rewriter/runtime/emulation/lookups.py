@@ -16,8 +16,8 @@ from rewriter.runtime.emulation.indexing import as_size, checked_index, slice_bo
 from rewriter.runtime.emulation.joining import Entry
 from rewriter.runtime.emulation.known import Known
 from rewriter.runtime.emulation.lists import RaggedList, are_numbers, listed
-from rewriter.runtime.emulation.number import Number, in_doubles, is_fractional, scalar_tensor
-from rewriter.runtime.emulation.padded import is_tensor_like
+from rewriter.runtime.emulation.number import Number, in_doubles, is_fractional, one_of, scalar_tensor
+from rewriter.runtime.emulation.padded import Padded, is_tensor_like
 from rewriter.runtime.emulation.selection import select
 from rewriter.runtime.emulation.structure import StandIn
 
@@ -85,7 +85,7 @@ def formatted(template: str, *values: Any) -> Any:
     values = tuple([as_size(v) if isinstance(v, (Known, torch.Tensor)) and v.dim() == 0 else v for v in values])
     pieces = template.split("{}")
     if len(values) == 1 and len(pieces) == 2 and isinstance(values[0], Number):
-        if not values[0].is_float() and values[0].tensor.dtype != torch.bool:
+        if values[0].types() == (int,):
             return NumberedName(pieces[0].format(), values[0], pieces[1].format())
     return template.format(*values)
 
@@ -101,13 +101,15 @@ def picked(options: list[Any], index: torch.Tensor) -> Any:
     """`options[index]`, for an index that is in range."""
     first = options[0]
     if are_numbers(options):
+
+        def choose(*values: torch.Tensor) -> torch.Tensor:
+            return torch.stack(values)[index.reshape(1)].reshape(())
+
         if any([is_fractional(option) for option in options]):
-            return Number(
-                in_doubles(lambda *values: torch.stack(values)[index.reshape(1)].reshape(()), options, index.device)
-            )
+            return one_of(in_doubles(choose, options, index.device), options, choose)
         table = stacked_numbers(options, index.device)
         bound = max(options) if all([type(option) is int and option >= 0 for option in options]) else None
-        return Number(table.index_select(0, index.reshape(1)).reshape(()), bound)
+        return one_of(table.index_select(0, index.reshape(1)).reshape(()), options, choose, bound)
     if all([isinstance(option, (tuple, list)) and len(option) == len(first) for option in options]):
         items = [picked([option[place] for option in options], index) for place in range(len(first))]
         return type(first)(*items) if hasattr(type(first), "_fields") else type(first)(items)
@@ -148,6 +150,8 @@ def attribute_of(owner: Any, name: Any, default: Any = _NO_DEFAULT) -> Any:
         names = [*owner._modules, *owner._parameters, *owner._buffers]
         return _by_key(names, lambda name: getattr(owner, name), name, default)
     name = name.plain() if isinstance(name, NumberedName) else name
+    if isinstance(owner, Operand) and name in ("data", "real"):
+        return owner.tensor_attribute(name) if isinstance(owner, Padded) else getattr(owner.real(), name)
     return getattr(owner, name) if default is _NO_DEFAULT else getattr(owner, name, default)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.branches import is_differentiable
 from rewriter.runtime.emulation.branches import on_copies, when
 from rewriter.runtime.emulation.control import Arm, run_while
-from rewriter.runtime.emulation.number import Number, scalar_tensor
+from rewriter.runtime.emulation.number import MixedNumber, Number, scalar_tensor
 from rewriter.runtime.emulation.predicates import truth
 from rewriter.runtime.emulation.selection import Maybe, gated, select
 
@@ -52,12 +53,14 @@ def carried_like(new: Any, old: Any) -> Any:
     """What a step assigns, in the form in which the loop carries that variable."""
     if isinstance(old, Maybe) and not isinstance(new, Maybe):
         return select(torch.ones_like(old.present), new, old)
+    if isinstance(old, MixedNumber):
+        return select(torch.ones_like(old.tensor, dtype=torch.bool), new, old)
     if isinstance(new, Number) and isinstance(old, torch.Tensor):
-        return new.tensor.to(old.dtype) if old.is_floating_point() or not new.is_float() else new.tensor
+        return new.tensor.to(old.dtype) if is_differentiable(old) or not new.is_float() else new.tensor
     if not isinstance(new, (bool, int, float)):
         return new
     tensor = old.tensor if isinstance(old, Number) else old
     number = scalar_tensor(new, tensor.device)
-    if not number.is_floating_point() or tensor.is_floating_point():
+    if not number.is_floating_point() or is_differentiable(tensor):
         number = number.to(tensor.dtype)
     return Number(number) if isinstance(old, Number) else number

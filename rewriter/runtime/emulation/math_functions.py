@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.tracers import under_onnx
 from rewriter.runtime.emulation.builtin_functions import finite_sequence, presence_pairs, rounded_to_int
 from rewriter.runtime.emulation.dispatch import DECLINED, holds_stand_in, require, stand_ins_in
 from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.number import Number, in_doubles, scalar_tensor
+from rewriter.runtime.emulation.onnx_doubles import ONNX_DOUBLES
 from rewriter.runtime.emulation.selection import select
 
 
@@ -64,7 +66,8 @@ def math_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name in _POSITIVE or name == "sqrt":
         value = scalar_tensor(numbers[0], device)
         require(~(value < 0 if name == "sqrt" else value <= 0), "math domain error")
-    return Number(in_doubles(_REAL_FUNCTIONS[name], numbers, device))
+    function = ONNX_DOUBLES[name] if name in ONNX_DOUBLES and under_onnx() else _REAL_FUNCTIONS[name]
+    return Number(in_doubles(function, numbers, device))
 
 
 def _is_close(a: torch.Tensor, b: torch.Tensor, relative: torch.Tensor, absolute: torch.Tensor) -> torch.Tensor:

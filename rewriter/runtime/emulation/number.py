@@ -11,9 +11,27 @@ import torch
 from rewriter.runtime.core.internals import higher_dtype
 from rewriter.runtime.core.tracers import is_abstract, under_jax
 from rewriter.runtime.core.untraceable import Untraceable
-from rewriter.runtime.emulation.dispatch import Operand, perform, require
+from rewriter.runtime.emulation.dispatch import (
+    COMPARISONS,
+    DECLINED,
+    Deferred,
+    Operand,
+    Operation,
+    captures_real_sizes,
+    map_stand_ins,
+    perform,
+    require,
+    stand_ins_in,
+)
 
 PYTHON_NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat)
+_TYPES = (bool, int, float)
+"""In the order of promotion. The *category* of a number or a tensor is the place of its type here."""
+_BITWISE = ("and", "or", "xor")
+# The type of a number takes part in choosing the dtype of these results.
+_PROMOTED_BY_NUMBERS = """add radd sub rsub subtract mul rmul multiply pow rpow floordiv rfloordiv floor_divide mod
+    rmod remainder fmod and or xor bitwise_and bitwise_or bitwise_xor clamp clip clamp_min clamp_max where full
+    arange""".split()
 
 
 class Number(Operand):
@@ -25,7 +43,8 @@ class Number(Operand):
 
     def __init__(self, tensor: torch.Tensor, bound: Any = None, line: Any = None) -> None:
         self.precise = tensor
-        self.tensor = tensor.to(torch.float32) if under_jax() and tensor.dtype == torch.float64 else tensor
+        is_narrowed = under_jax() and tensor.dtype == torch.float64 and not sys.modules["jax"].config.jax_enable_x64
+        self.tensor = tensor.to(torch.float32) if is_narrowed else tensor
         self.bound = bound
         self.line = (tensor, 1, 0) if line is None else line
 
@@ -40,6 +59,17 @@ class Number(Operand):
             raise Untraceable("a number read from a tensor is needed in Python")
         return self.precise.item()
 
+    def is_on_accelerator(self) -> bool:
+        return self.tensor.device.type != "cpu" and not under_jax()
+
+    def beside(self, device: Any) -> Any:
+        tensor = moved(self.precise, device)
+        return self if tensor is self.precise else Number(tensor, self.bound, self.line)
+
+    def types(self) -> tuple[type, ...]:
+        """The types that the original code can hold here."""
+        return (_TYPES[_category_of(self.tensor)],)
+
     def is_float(self) -> bool:
         return self.tensor.dtype.is_floating_point
 
@@ -53,6 +83,8 @@ class Number(Operand):
             if not isinstance(operand, (Number, *PYTHON_NUMBERS)):
                 return function(*[item.real() if isinstance(item, Number) else item for item in operands])
         result = _python_arithmetic(name, function, operands, self.tensor.device)
+        if (mixed := _mixed_result(result, name, operands)) is not None:
+            return mixed
         if result.dtype.is_floating_point or name not in ("add", "sub", "mul"):
             return Number(result)
         return _with_facts(result, name, operands[0], operands[1])
@@ -90,10 +122,101 @@ class Number(Operand):
         return str(self.real())
 
 
+class MixedNumber(Number, Deferred):
+    """A number whose type tensor values decide, such as `2 if test else 0.5`. It is held in the widest of its types.
+
+    `category` is a 0-d tensor that holds its category, and `lowest` the least that this can be.
+    """
+
+    def __init__(self, tensor: torch.Tensor, category: torch.Tensor, lowest: int) -> None:
+        super().__init__(tensor)
+        self.category = category
+        self.lowest = lowest
+
+    def parts(self) -> tuple[Any, ...]:
+        return (self.tensor, self.category, self.lowest)
+
+    def types(self) -> tuple[type, ...]:
+        return _TYPES[self.lowest : _category_of(self.tensor) + 1]
+
+    def real(self) -> Any:
+        if is_abstract(self.tensor) and captures_real_sizes():
+            names = " or ".join([kind.__name__ for kind in self.types()])
+            raise Untraceable(f"tensor values decide whether a number is {names}, and its type has an effect")
+        value = super().real()
+        return value if self.category == 2 else int(value) if self.category == 1 else bool(value)
+
+    def settle(self, operation: Operation) -> Any:
+        operands = (operation.args, operation.kwargs)
+        is_promoting = operation.name in _PROMOTED_BY_NUMBERS or operation.kwargs.get("rounding_mode") is not None
+        if is_promoting and operation.kwargs.get("dtype") is None and has_open_dtype(operands):
+            return DECLINED
+        args, kwargs = map_stand_ins(at_widest, operands)
+        return perform(operation.name, operation.function, args, kwargs)
+
+
+def at_widest(value: Any) -> Any:
+    """`value`, with the type of a `MixedNumber` taken to be its widest."""
+    return Number(value.precise) if isinstance(value, MixedNumber) else value
+
+
+def _category_of(value: Any) -> int:
+    """The category of a number or a tensor, or the highest that it can have."""
+    if isinstance(value, PYTHON_NUMBERS):
+        return 0 if isinstance(value, bool) else 2 if is_fractional(value) else 1
+    dtype = value.tensor.dtype if isinstance(value, Number) else value.dtype
+    return 0 if dtype == torch.bool else 2 if dtype.is_floating_point or dtype.is_complex else 1
+
+
+def _lowest_category(value: Any) -> int:
+    return value.lowest if isinstance(value, MixedNumber) else _category_of(value)
+
+
+def _traced_category(number: Any, device: Any) -> torch.Tensor:
+    return number.category if isinstance(number, MixedNumber) else scalar_tensor(_category_of(number), device)
+
+
+def has_open_dtype(operands: Any) -> bool:
+    """Whether tensor values decide the dtype that the numbers and tensors in `operands` promote to."""
+    mixed = stand_ins_in(operands, MixedNumber)
+    if not mixed:
+        return False
+    found = stand_ins_in(operands, (Operand, torch.Tensor, float))
+    typed = [item for item in found if isinstance(item, (Number, float)) or hasattr(item, "dim")]
+    return max([_lowest_category(item) for item in typed]) < max([_category_of(item) for item in mixed])
+
+
+def one_of(value: torch.Tensor, numbers: Any, choose: Callable[..., torch.Tensor], bound: Any = None) -> Number:
+    """Wrap `value`, which is what `choose` takes from `numbers` when it is given them as tensors."""
+    lowest = min([_lowest_category(number) for number in numbers])
+    if lowest == _category_of(value):
+        return Number(value, bound)
+    return MixedNumber(value, choose(*[_traced_category(number, value.device) for number in numbers]), lowest)
+
+
+def _mixed_result(result: torch.Tensor, name: str, operands: tuple[Any, ...]) -> MixedNumber | None:
+    """Wrap the result of an operator, if tensor values decide its type."""
+    if name in COMPARISONS or name == "truediv":
+        return None
+    lowest = max([0 if name in _BITWISE else 1, *[_lowest_category(operand) for operand in operands]])
+    if name == "pow" and not isinstance(operands[1], Number) and operands[1] < 0 or lowest == _category_of(result):
+        return None
+    categories = [_traced_category(operand, result.device) for operand in operands]
+    if name == "pow":
+        categories.append((scalar_tensor(operands[1], result.device) < 0).to(torch.int64) * 2)
+    return MixedNumber(result, torch.stack(categories).max().clamp(min=lowest), lowest)
+
+
+def moved(tensor: torch.Tensor, device: Any) -> torch.Tensor:
+    """`tensor` on `device`. A Python number belongs to no device, so its stand-in goes where it is needed."""
+    stays = device is None or tensor.device == torch.device(device) or under_jax()
+    return tensor if stays else tensor.to(device)
+
+
 def scalar_tensor(value: Any, device: Any) -> torch.Tensor:
     """A Python number or a `Number` as a 0-d tensor that loses none of its precision."""
     if isinstance(value, Number):
-        return value.tensor
+        return moved(value.tensor, device)
     if isinstance(value, (float, torch.SymFloat)):
         if torch.compiler.is_exporting() and isinstance(value, float) and 1e-20 < abs(value) < 1e30:
             pieces = [torch.full((), piece, dtype=torch.float64, device=device) for piece in _float32_pieces(value)]
@@ -119,6 +242,8 @@ def common_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """The values as Python would hold them: bool, int64 or float64, and outside autograd."""
+    if tensor.dtype.is_complex:
+        raise Untraceable("a complex number is read from a tensor")
     if tensor.dtype.is_floating_point:
         return tensor.detach().to(torch.float64)
     return tensor.clone() if tensor.dtype == torch.bool else tensor.to(torch.int64, copy=True)
@@ -173,7 +298,7 @@ def _python_arithmetic(name: str, function: Callable[..., Any], operands: tuple[
     if floating:
         return in_doubles(compute, operands, device)
     tensors = [scalar_tensor(operand, device) for operand in operands]
-    if name in ("and", "or", "xor") and tensors[0].dtype == torch.bool and tensors[1].dtype == torch.bool:
+    if name in _BITWISE and tensors[0].dtype == torch.bool and tensors[1].dtype == torch.bool:
         return function(*tensors)
     return compute(*[tensor.to(torch.int64) for tensor in tensors])
 

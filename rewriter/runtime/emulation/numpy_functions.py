@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.tracers import under_onnx
 from rewriter.runtime.emulation.arrays import array_arithmetic, array_values, as_floating, in_common_dtype, torch_dtype
 from rewriter.runtime.emulation.compaction import raveled
 from rewriter.runtime.emulation.dispatch import DECLINED, perform, perform_method
 from rewriter.runtime.emulation.indexing import along_axis, as_size, subscripted
 from rewriter.runtime.emulation.number import scalar_tensor
+from rewriter.runtime.emulation.onnx_doubles import ONNX_DOUBLES
 from rewriter.runtime.emulation.ordering import sorted_along
 from rewriter.runtime.emulation.padded import counts_of, data_of, is_tensor_like, padded
 
@@ -28,7 +30,10 @@ def _unary(name: str, floating: bool = False, whole_is_fixed: bool = False) -> A
         values = array_values(a, device)
         if whole_is_fixed and not values.dtype.is_floating_point:
             return values
-        return perform_method(name, as_floating(values) if floating else values)
+        values = as_floating(values) if floating else values
+        if name in ONNX_DOUBLES and values.dtype == torch.float64 and under_onnx():
+            return padded(ONNX_DOUBLES[name](data_of(values)), counts_of(values))
+        return perform_method(name, values)
 
     return run
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.tracers import under_onnx
 from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, require
 from rewriter.runtime.emulation.indexing import along_axis, as_size
 from rewriter.runtime.emulation.number import Number, scalar_tensor
@@ -13,11 +14,11 @@ from rewriter.runtime.emulation.padded import Padded, counts_of, data_of, padded
 from rewriter.runtime.emulation.reductions import Extremes, wrapped_results
 
 
-def sorted_along(source: Any, axis: int, descending: bool = False) -> Any:
-    """A stable sort that leaves the pads at the end."""
+def sorted_along(source: Any, axis: int, descending: bool = False, stable: bool = True) -> Any:
+    """Sort, and leave the pads at the end. Without `stable`, an exported program may order equal values freely."""
     data, counts = data_of(source), counts_of(source)
     axis %= data.dim()
-    order = _stable_order(data, axis, descending)
+    order = _order(data, axis, descending, stable)
     if counts[axis] is not None:
         # No fill value sorts after NaN, so the pads are sorted along and then moved out.
         size = data.shape[axis]
@@ -26,8 +27,11 @@ def sorted_along(source: Any, axis: int, descending: bool = False) -> Any:
     return wrapped_results((data.gather(axis, order), order), counts)
 
 
-def _stable_order(data: torch.Tensor, axis: int, descending: bool) -> torch.Tensor:
+def _order(data: torch.Tensor, axis: int, descending: bool, stable: bool) -> torch.Tensor:
     keys = data.to(torch.int64) if data.dtype == torch.bool else data
+    # The ONNX exporter lacks the stable overload, and needs none: ONNX puts the first of equal values first.
+    if under_onnx() or torch.compiler.is_exporting() and not stable:
+        return keys.sort(dim=axis, descending=descending)[1]
     return keys.sort(dim=axis, descending=descending, stable=True)[1]
 
 
@@ -35,7 +39,8 @@ def _sort(operation: Operation) -> Any:
     source = operation.args[0]
     if not isinstance(source, Padded):
         return DECLINED
-    result = sorted_along(source, operation.argument(1, "dim", -1), operation.argument(2, "descending", False))
+    axis, descending = operation.argument(1, "dim", -1), operation.argument(2, "descending", False)
+    result = sorted_along(source, axis, descending, bool(operation.kwargs.get("stable")))
     return result if operation.name == "sort" else result.indices
 
 
@@ -49,7 +54,7 @@ def _topk(operation: Operation) -> Any:
         return wrapped_results(operation.run(data_of(source)), counts)
     wanted, size = scalar_tensor(k, source.device), scalar_tensor(source.shape[axis], source.device)
     require((wanted >= (1 if single else 0)) & (wanted <= size), "k is out of range")
-    ordered = sorted_along(source, axis, not single and operation.argument(3, "largest", True))
+    ordered = sorted_along(source, axis, not single and operation.argument(3, "largest", True), stable=False)
     if single:
         part = (wanted - 1).reshape(1) if operation.argument(3, "keepdim", False) else k - 1
     else:

@@ -11,10 +11,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.dispatch import Operand, captures_real_sizes, perform, perform_method, require
-from rewriter.runtime.emulation.number import Number
+from rewriter.runtime.emulation.number import Number, scalar_tensor
 
-_SHARED_ATTRIBUTES = ("dtype", "device", "ndim", "requires_grad", "is_cuda", "is_meta", "is_nested", "layout")
+_SHARED_ATTRIBUTES = ("dtype", "device", "ndim", "requires_grad", "layout", "itemsize")
+_SHARED_ATTRIBUTES += ("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse")
 _SHARED_METHODS = ("dim", "ndimension", "is_floating_point", "is_complex", "element_size")
+_PROPERTIES = frozenset(name for name in dir(torch.Tensor) if not callable(getattr(torch.Tensor, name)))
 _KEEP_MEMBERS = ("flatten", "ravel", "view", "reshape", "squeeze", "cpu", "long", "detach", "clone", "getitem")
 
 
@@ -41,10 +43,11 @@ class Padded(Operand):
     """
 
     precedence = 1
+    is_tensor = True
 
     def __init__(self, data: torch.Tensor, counts: Sequence[Any], origin: Any = None, members: Any = None) -> None:
         self.data = data
-        self.counts = tuple([_as_count(count, size) for count, size in zip(counts, data.shape, strict=True)])
+        self.counts = tuple([_as_count(n, size, data.device) for n, size in zip(counts, data.shape, strict=True)])
         self.origin = origin
         self.members = members
 
@@ -95,11 +98,19 @@ class Padded(Operand):
             return getattr(self.data, name)
         if name == "T":
             return perform_method("permute", self, list(range(self.data.dim()))[::-1])
+        if name == "imag":
+            return self.tensor_attribute(name)
         if name == "mT":
             return perform_method("transpose", self, -1, -2)
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(name)
+        if name in _PROPERTIES:
+            return getattr(self.plain(), name)
         return lambda *args, **kwargs: self._with_members(name, perform_method(name, self, *args, **kwargs))
+
+    def tensor_attribute(self, name: str) -> Any:
+        """The tensor's `data`, `real` or `imag`."""
+        return view_of(self, self.data.detach() if name == "data" else getattr(self.data, name), self.counts)
 
     def _with_members(self, name: str, result: Any) -> Any:
         if self.members is None or name not in _KEEP_MEMBERS or not isinstance(result, Padded):
@@ -140,26 +151,46 @@ class Padded(Operand):
     def __itruediv__(self, other: Any) -> Any:
         return perform_method("div_", self, other)
 
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        def on_padded(gradient: torch.Tensor) -> Any:
+            changed = hook(padded(gradient, self.counts))
+            return None if changed is None else conformed(changed, self)
+
+        return self.data.register_hook(on_padded)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Padded:
+        self.data.requires_grad_(requires_grad)
+        return self
+
+    def detach_(self) -> Padded:
+        self.data = self.data.detach()
+        return self
+
     def overwrite(self, value: Any) -> Padded:
         """Finish an in-place operation, whose result is `value`."""
+        self.data.copy_(conformed(value, self))
+        self.write_back()
+        return self
+
+    def write_back(self) -> None:
         if self.origin is not None and len(self.origin) == 0:
             raise Untraceable("an in-place operation changes a view of a tensor whose size depends on data")
-        self.data.copy_(conformed(value, self))
         if self.origin is not None and len(self.origin) == 1:
             self.origin[0].overwrite(perform_method("reshape_as", Padded(self.data, self.counts), self.origin[0]))
         elif self.origin is not None:
             perform("setitem", assign_item, (*self.origin, self), {})
-        return self
 
 
 def assign_item(target: Any, key: Any, value: Any) -> None:
     target[key] = value
 
 
-def _as_count(count: Any, capacity: Any) -> Any:
-    if isinstance(count, torch.Tensor):
-        return Number(count, capacity)
-    return count if count is None or count.bound is not None else Number(count.tensor, capacity)
+def _as_count(count: Any, capacity: Any, device: Any) -> Any:
+    if count is None:
+        return None
+    if isinstance(count, torch.Tensor) or count.bound is None:
+        count = Number(count if isinstance(count, torch.Tensor) else count.tensor, capacity)
+    return count.beside(device)
 
 
 def is_one(size: Any) -> bool:
@@ -210,7 +241,8 @@ def validity(data: torch.Tensor, counts: Sequence[Any]) -> Any:
     mask = None
     for axis, count in enumerate(counts):
         if count is not None:
-            inside = along(torch.arange(data.shape[axis], device=data.device) < count.tensor, axis, data.dim())
+            places = torch.arange(data.shape[axis], device=data.device)
+            inside = along(places < scalar_tensor(count, data.device), axis, data.dim())
             mask = inside if mask is None else mask & inside
     return mask
 

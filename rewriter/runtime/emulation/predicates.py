@@ -8,7 +8,7 @@ import torch
 
 from rewriter.runtime.core.tracers import is_abstract
 from rewriter.runtime.emulation.dispatch import Operand, holds_stand_in, stand_ins_in
-from rewriter.runtime.emulation.number import Number, scalar_tensor
+from rewriter.runtime.emulation.number import MixedNumber, Number, scalar_tensor
 from rewriter.runtime.emulation.structure import StandIn
 from rewriter.runtime.fx.recording import fx_flag, fx_invoke, fx_tracer_in
 
@@ -36,6 +36,14 @@ def negate(test: Any) -> Any:
     """`not test`."""
     taken = opposite(truth(test))
     return taken if isinstance(taken, bool) else Number(taken)
+
+
+def identical(value: Any, flag: bool) -> Any:
+    """`value is flag`, where `value` may have been read from a tensor."""
+    if not isinstance(value, Number) or bool not in value.types():
+        return value is flag
+    is_equal = (value == flag).tensor
+    return Number(is_equal & (value.category == 0) if isinstance(value, MixedNumber) else is_equal)
 
 
 def contains(container: Any, item: Any) -> Any:

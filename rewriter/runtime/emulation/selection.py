@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from rewriter.runtime.core.branches import is_differentiable
 from rewriter.runtime.core.selection import choose_tensor, where_of_any_dtype
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
 from rewriter.runtime.emulation.control import run_if
 from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operand, require
-from rewriter.runtime.emulation.number import Number, scalar_tensor
+from rewriter.runtime.emulation.number import Number, one_of, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded
 from rewriter.runtime.emulation.predicates import opposite, truth
 from rewriter.runtime.emulation.structure import Flagged, StandIn
@@ -92,7 +93,7 @@ def gated(taken: Any, value: Any) -> Any:
         return type(value)([gated(taken, item) for item in value])
     if type(value) is dict:
         return {key: gated(taken, item) for key, item in value.items()}
-    if isinstance(value, torch.Tensor) and value.is_floating_point() and (value.requires_grad or under_jax()):
+    if isinstance(value, torch.Tensor) and is_differentiable(value) and (value.requires_grad or under_jax()):
         return choose_tensor(taken, value, torch.ones_like(value))
     # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.
     return value.view_as(value) if isinstance(value, torch.nn.Buffer) else value
@@ -110,9 +111,10 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
     if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS):
         if type(a) is type(b) and not isinstance(a, Number) and statically_known_true(a == b):
             return a
-        a, b = scalar_tensor(a, taken.device), scalar_tensor(b, taken.device)
-        dtype = a.dtype if a.is_floating_point() or b.dtype == torch.bool else b.dtype
-        return Number(where_of_any_dtype(taken, a.to(dtype), b.to(dtype)))
+        first, second = scalar_tensor(a, taken.device), scalar_tensor(b, taken.device)
+        dtype = first.dtype if first.is_floating_point() or second.dtype == torch.bool else second.dtype
+        value = where_of_any_dtype(taken, first.to(dtype), second.to(dtype))
+        return one_of(value, (a, b), lambda *pair: torch.where(taken, *pair))
     if _is_blank_for(b, a) or _is_blank_for(a, b):
         require(taken if _is_blank_for(b, a) else opposite(taken), "an empty tensor has another rank than usual")
         return a if _is_blank_for(b, a) else b
@@ -167,7 +169,7 @@ def _merge_optional(taken: Any, a: Any, b: Any) -> Maybe:
 
 def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.Tensor]:
     number = scalar_tensor(number, tensor.device)
-    if number.is_floating_point() and not tensor.is_floating_point():
+    if number.is_floating_point() and not is_differentiable(tensor):
         tensor = tensor.to(torch.get_default_dtype())
     elif tensor.dtype == torch.bool:
         tensor = tensor.to(number.dtype)

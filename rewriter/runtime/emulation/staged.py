@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from rewriter.runtime.core.branches import has_backward
+from rewriter.runtime.core.internals import hooks_of
 from rewriter.runtime.core.tracers import is_abstract, is_tracing, under_jax
 from rewriter.runtime.emulation.arrays import ARRAY_FUNCTIONS, Array, array_call, array_values, is_array
 from rewriter.runtime.emulation.builtin_functions import BUILTIN_FUNCTIONS
@@ -44,7 +46,7 @@ from rewriter.runtime.emulation.layout import LAYOUT_HANDLERS
 from rewriter.runtime.emulation.lists import LIST_HANDLERS, RaggedList, count_in, index_in
 from rewriter.runtime.emulation.lookups import by_key, formatted, looked_up, store_in_list
 from rewriter.runtime.emulation.math_functions import math_call
-from rewriter.runtime.emulation.number import Number
+from rewriter.runtime.emulation.number import Number, at_widest
 from rewriter.runtime.emulation.numpy_functions import NUMPY_FUNCTIONS
 from rewriter.runtime.emulation.ordering import ORDERING_HANDLERS
 from rewriter.runtime.emulation.padded import Padded, assign_item, is_tensor_like, size_product
@@ -106,7 +108,8 @@ def returned(value: Any) -> Any:
     if not (is_tracing() or _dynamo_callback()):
         return value
     return map_stand_ins(
-        lambda item: item if isinstance(item, Number) and not captures_real_sizes() else realize(item), value
+        lambda item: item if isinstance(item, Number) and not captures_real_sizes() else realize(at_widest(item)),
+        value,
     )
 
 
@@ -188,6 +191,8 @@ class Staged(Operand):
         function = self._value
         if isinstance(function, functools.partial):
             function = function.keywords.get("real_callable", function)  # torch.export patches `max` and `min`.
+        if isinstance(function, torch.nn.Module) and _has_foreign_hooks(function) and not under_jax():
+            return function(*realize(args), **realize(kwargs))
         if isinstance(function, (torch.nn.Module, functools.partial)):
             return _user_call(function, args, kwargs)
         module, name = f"{getattr(function, '__module__', None)}", f"{getattr(function, '__name__', '')}"
@@ -260,6 +265,20 @@ def _has_traced_values(value: Any) -> bool:
     return holds_stand_in(value) or any([is_abstract(tensor) for tensor in stand_ins_in(value, torch.Tensor)])
 
 
+def _has_foreign_hooks(layer: torch.nn.Module) -> bool:
+    """Whether a call of `layer` runs hooks that may not take a stand-in. torch's own ignore the input."""
+    for part in layer.modules():
+        before, others = hooks_of(part)
+        if others or any([not type(hook).__module__.startswith("torch.") for hook in before]):
+            return True
+    return False
+
+
+def _needs_backward(inputs: Any) -> bool:
+    tensors = stand_ins_in(inputs, (torch.Tensor, Padded))
+    return has_backward() and not under_jax() and any([tensor.requires_grad for tensor in tensors])
+
+
 def _user_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not under_jax() or not holds_stand_in((args, kwargs)):
         return function(*args, **kwargs)
@@ -315,6 +334,9 @@ def _object_method(value: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
         return formatted(value, *args)
     if isinstance(value, dict) and name == "get":
         return by_key(value, args[0], args[1] if len(args) > 1 else None)
+    if name == "apply" and _needs_backward(args):
+        # Autograd gives a custom function's backward only to real tensors.
+        return value.apply(*map_stand_ins(lambda item: item if isinstance(item, Number) else realize(item), args))
     return _user_call(getattr(value, name), args, kwargs)
 
 

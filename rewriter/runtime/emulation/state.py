@@ -7,9 +7,12 @@ from call to call; there the module is only put back as it was, so that no trace
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import fnmatch
 import functools
+import itertools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +24,7 @@ from rewriter.runtime.core.buffers import pin_buffers
 from rewriter.runtime.core.internals import current_shape_env, outside_all_modes
 from rewriter.runtime.core.tracers import is_tracing
 from rewriter.runtime.core.untraceable import Untraceable
+from rewriter.runtime.emulation.dispatch import realize
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.predicates import opposite, truth
 from rewriter.runtime.emulation.selection import select
@@ -28,11 +32,15 @@ from rewriter.runtime.emulation.structure import StandIn
 from rewriter.runtime.fx.recording import fx_is_running
 
 _CELL, _WRITTEN, _SESSION = "_cell_", "_written_", "_traced_state"
+# A cell holds float64 as its bits, so that the module can still move to a device without that dtype, such as MPS.
+_CELL_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float64: torch.int64}
 
 
 @dataclasses.dataclass
 class _Cell:
     value: torch.Tensor
+    dtype: torch.dtype
+    """The dtype of what `value` holds."""
     written: torch.Tensor | None
     """`None` for a persistent buffer, which is its own cell."""
     wide: torch.Tensor
@@ -49,6 +57,8 @@ class _Session:
     """What each attribute that starts unset holds after a call."""
     trial: Callable[[], dict[str, Any]] | None = None
     """Finds the `examples`. That takes a whole run, so it waits until they are needed."""
+    buffers: Sequence[str] = ()
+    """The names of the module's buffers after that run."""
 
 
 def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] = ()) -> None:
@@ -58,7 +68,7 @@ def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] 
     """
     _make_tensors(module, _carried_names(module, tensors))
     for name in (name for name in _carried_names(module, patterns) if not _is_persistent(module, name)):
-        value, written = _new_cell(getattr(module, name))
+        value, written = _new_cell(getattr(module, name), module)
         vars(module).update({_CELL + name: value, _WRITTEN + name: written})
         pin_buffers(module, _CELL + name, _WRITTEN + name)
 
@@ -90,6 +100,7 @@ def stateful(
                 names = [name for name in patterns if _is_persistent(self, name)]
                 return _run_with_cells(self, _Session({}, {}), names, lambda: method(self, *args, **kwargs))
             if not is_tracing():
+                _read_numbers(vars(self))
                 result = method(self, *args, **kwargs)
                 set_apart(self, *apart)
                 _make_tensors(self, tensors)
@@ -105,11 +116,32 @@ def stateful(
     return decorate
 
 
+def _read_numbers(attributes: dict[str, Any]) -> None:
+    """A compiled call leaves its numbers in tensors, where the next one needs them. An eager call needs real ones."""
+    attributes.update({name: value.real() for name, value in attributes.items() if isinstance(value, Number)})
+
+
+def with_real_numbers(value: Any, seen: set[int]) -> Any:
+    """Replace each number that a compiled call has left in `value`, in place where that can be changed."""
+    if isinstance(value, Number):
+        return value.real()
+    if isinstance(value, tuple):
+        return realize(value)
+    if id(value) in seen or isinstance(value, (type, types.ModuleType, torch.Tensor)):
+        return value
+    seen.add(id(value))
+    holder = value if isinstance(value, (dict, list, collections.deque)) else getattr(value, "__dict__", {})
+    for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if (real := with_real_numbers(item, seen)) is not item:
+            holder[key] = real
+    return value
+
+
 def _restorer(module: Any, is_deep: bool) -> Callable[[], None]:
     """Puts the module back as it is now. With `is_deep`, its submodules too: a trial run must leave nothing there."""
     parts = [vars(part) for part in (module.modules() if is_deep else [module])]
-    tables = [*parts, *(value for part in parts for value in part.values() if type(value) is dict)]
-    saved = [(table, dict(table)) for table in tables]
+    tables = [*parts, *(value for part in parts for value in part.values() if type(value) in (dict, set))]
+    saved = [(table, table.copy()) for table in tables]
 
     def restore() -> None:
         for table, entries in saved:
@@ -130,6 +162,7 @@ def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable
         with disable_proxy_modes_tracing(), current_shape_env().ignore_fresh_unbacked_symbols():
             call()
         examples = {n: getattr(module, n) for n in _carried_names(module, patterns) if n not in names}
+        session.buffers = list(module._buffers)
         resume()
         return examples
 
@@ -147,11 +180,14 @@ def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: 
     registered = [name[len(_CELL) :] for name in module._buffers if name.startswith(_CELL)]
     before = {name: getattr(module, name) for name in (*registered, *names)}
     for name, start in before.items():
-        value, written = _cell_of(module, name, start)
+        kept, written = _cell_of(module, name, start)
         is_number = not isinstance(start, torch.Tensor)
-        start = scalar_tensor(start, value.device) if is_number else start
+        start = scalar_tensor(start, kept.device) if is_number else start
+        value = _contents(kept, start)
         wide = value.clone() if written is None else torch.where(written, value, start.to(value.device, value.dtype))
-        session.cells[name] = _Cell(value, written, wide, Number(wide) if is_number else wide.to(start.dtype))
+        session.cells[name] = _Cell(
+            kept, value.dtype, written, wide, Number(wide) if is_number else wide.to(start.dtype)
+        )
         setattr(module, name, session.cells[name].loaded)
     result = call()
     for name, cell in session.cells.items():
@@ -180,9 +216,10 @@ def _save(name: str, cell: _Cell, value: Any) -> None:
     if value is None:
         return
     value = value if isinstance(value, torch.Tensor) else scalar_tensor(value, cell.value.device)
-    if value.shape != cell.value.shape or (value.is_floating_point() and not cell.value.is_floating_point()):
+    if value.shape != cell.value.shape or _width(value.dtype)[0] > _width(cell.dtype)[0]:
         raise Untraceable(f"`{name}` changes its shape or type from call to call, which an exported program cannot")
-    cell.value.copy_(value.detach())
+    value = value.detach()
+    cell.value.copy_(value.to(torch.float64).view(torch.int64) if _holds_bits(cell.value, cell.dtype) else value)
 
 
 def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
@@ -208,13 +245,24 @@ def _cell_of(module: Any, name: str, like: Any) -> tuple[torch.Tensor, torch.Ten
         return like, None
     if _CELL + name in module._buffers:
         return module._buffers[_CELL + name], module._buffers[_WRITTEN + name]
-    return _new_cell(like)
+    return _new_cell(like, module)
 
 
-def _new_cell(like: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    like = like if isinstance(like, torch.Tensor) else scalar_tensor(like, "cpu")
-    shape, device = [int(size) for size in like.shape], "cpu" if like.is_meta else like.device
-    dtype = torch.float32 if like.dtype in (torch.float16, torch.bfloat16) else like.dtype
+def _holds_bits(cell: torch.Tensor, dtype: torch.dtype) -> bool:
+    return cell.dtype == torch.int64 and dtype.is_floating_point
+
+
+def _contents(cell: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The value in a cell that was made for `like`."""
+    return cell.clone().view(torch.float64) if _holds_bits(cell, like.dtype) else cell
+
+
+def _new_cell(like: Any, module: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    is_number = not isinstance(like, torch.Tensor) or hasattr(like, "stands_for_number")
+    like = like if isinstance(like, torch.Tensor) else scalar_tensor(like, None)
+    neighbour = next(itertools.chain(module.parameters(), module.buffers()), like) if is_number else like
+    shape, device = [int(size) for size in like.shape], "cpu" if neighbour.is_meta else neighbour.device
+    dtype = _CELL_DTYPES.get(like.dtype, like.dtype)
     with outside_all_modes():  # Real tensors, which export keeps as constants.
         return torch.zeros(shape, dtype=dtype, device=device), torch.zeros((), dtype=torch.bool, device=device)
 
@@ -233,10 +281,16 @@ def is_unset(module: Any, name: str) -> Any:
         session.examples = trial()
     if value is None and name in session.examples and name not in session.cells:
         example = session.examples[name]
-        kept, written = _new_cell(example)
-        value = kept.to(example.dtype, copy=True) if isinstance(example, torch.Tensor) else Number(kept.clone())
-        session.cells[name] = _Cell(kept, written, value, value, written.clone())
-        setattr(module, name, value)
+        kept, written = _new_cell(example, module)
+        like = example if isinstance(example, torch.Tensor) else scalar_tensor(example, kept.device)
+        value = _contents(kept, like).to(like.dtype, copy=True)
+        value = value if like is example else Number(value)
+        session.cells[name] = _Cell(kept, like.dtype, written, value, value, written.clone())
+        if name in session.buffers:
+            module._buffers[name] = value  # `register_buffer` would reject a plain attribute of that name.
+            module._non_persistent_buffers_set.add(name)
+        else:
+            setattr(module, name, value)
     cell = session.cells.get(name)
     return opposite(cell.present) if cell is not None and value is cell.loaded else value is None
 
@@ -264,7 +318,7 @@ def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             raise Untraceable(f"tensor values decide whether `{name}` is set, which a graph cannot keep on the module")
         if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dtype != old.dtype:
             # A table that `.to(bfloat16)` narrowed is replaced by a wider one. The wider dtype holds both exactly.
-            dtype = old.dtype if _width(old) > _width(new) else new.dtype
+            dtype = old.dtype if _width(old.dtype) > _width(new.dtype) else new.dtype
             new, old = new.to(dtype), wide.to(dtype)
         value = old if new is None else new if old is None else select(taken, new, old)
         if isinstance(value, StandIn) and not isinstance(value, Number):
@@ -276,8 +330,8 @@ def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             cell.wide = cell.loaded
 
 
-def _width(tensor: torch.Tensor) -> tuple[bool, int]:
-    return tensor.is_floating_point(), tensor.dtype.itemsize
+def _width(dtype: torch.dtype) -> tuple[int, int]:
+    return 2 if dtype.is_complex else int(dtype.is_floating_point), dtype.itemsize
 
 
 def _cell_in_use(owner: Any, name: str) -> _Cell | None:

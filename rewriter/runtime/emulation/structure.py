@@ -27,6 +27,14 @@ class StandIn:
         """The nearest value that code which knows nothing of stand-ins can take."""
         raise NotImplementedError
 
+    def is_on_accelerator(self) -> bool:
+        """Whether this holds a host value, on a device from which it would not mix with every tensor."""
+        return False
+
+    def beside(self, device: Any) -> Any:
+        """This value, ready to meet a tensor on `device`."""
+        return self
+
     def as_test(self) -> Any:
         """A value with the same truth."""
         return self.plain()
