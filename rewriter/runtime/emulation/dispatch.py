@@ -136,7 +136,9 @@ def _has_real_sizes_only(inputs: Any) -> bool:
 
 def _on_one_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments, with the numbers among them on the device of the first tensor."""
-    tensors = [item for item in args if isinstance(item, torch.Tensor) or isinstance(item, Operand) and item.is_tensor]
+    tensors: list[Any] = [
+        item for item in args if isinstance(item, torch.Tensor) or isinstance(item, Operand) and item.is_tensor
+    ]
     if not tensors:
         return args, kwargs
     return map_stand_ins(lambda item: item.beside(tensors[0].device), (args, kwargs))

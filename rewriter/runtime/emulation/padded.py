@@ -13,8 +13,7 @@ from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.dispatch import Operand, captures_real_sizes, perform, perform_method, require
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 
-_SHARED_ATTRIBUTES = ("dtype", "device", "ndim", "requires_grad", "layout", "itemsize")
-_SHARED_ATTRIBUTES += ("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse")
+_SHARED_ATTRIBUTES = "dtype device ndim requires_grad layout itemsize is_cpu is_cuda is_meta is_nested".split()
 _SHARED_METHODS = ("dim", "ndimension", "is_floating_point", "is_complex", "element_size")
 _PROPERTIES = frozenset(name for name in dir(torch.Tensor) if not callable(getattr(torch.Tensor, name)))
 _KEEP_MEMBERS = ("flatten", "ravel", "view", "reshape", "squeeze", "cpu", "long", "detach", "clone", "getitem")

@@ -42,7 +42,7 @@ def identical(value: Any, flag: bool) -> Any:
     """`value is flag`, where `value` may have been read from a tensor."""
     if not isinstance(value, Number) or bool not in value.types():
         return value is flag
-    is_equal = (value == flag).tensor
+    is_equal = value.tensor.to(torch.int64) == int(flag)
     return Number(is_equal & (value.category == 0) if isinstance(value, MixedNumber) else is_equal)
 
 

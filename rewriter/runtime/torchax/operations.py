@@ -12,6 +12,7 @@ import torch
 
 from rewriter.runtime.core.internals import outside_all_modes
 from rewriter.runtime.core.tracers import jax_environment
+from rewriter.runtime.core.vmaps import BroadcastVmap
 from rewriter.runtime.torchax.constants import JaxConstants, placed
 from rewriter.runtime.torchax.ties import jax_top_places
 
@@ -140,9 +141,13 @@ _JAX_SPELLINGS: dict[str, Callable[..., Any]] = {
 
 
 def portable(function: Any) -> Any:
-    """`function`, one of torch's or a tensor's method. Under jax, a spelling of it that torchax can run."""
+    """`function`, one of torch's or a tensor's method. Under jax, a spelling of it that torchax can run.
+
+    Under export, `torch.vmap` gets a spelling that can be saved.
+    """
     if jax_environment() is None:
-        return function
+        is_exported = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        return BroadcastVmap if is_exported and function is torch.vmap else function
     if not isinstance(function, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)):
         return function
     spelling, owner = _JAX_SPELLINGS.get(function.__name__.lstrip("_")), getattr(function, "__self__", None)

@@ -1,6 +1,7 @@
 """Code cannot tell the emulator's values from the numbers, lists and tensors that they stand for."""
 
 import copy
+import io
 import math
 
 import pytest
@@ -184,6 +185,26 @@ return y"""
     original, model = pair(forward, "self.dense = nn.Linear(4, 4)")
     program = torch.onnx.export(model.eval(), CALLS[0], dynamo=True, verbose=False)
     assert_close([program(*call)[0] for call in CALLS], [original(*call).detach() for call in CALLS])
+
+
+@pytest.mark.parametrize(
+    ("function", "can_be_saved"),
+    [
+        ("i.new_ones((), dtype=torch.bool) & (j <= i + 1).to(i.device) & (x > 0)[i, j]", True),
+        ("j - 1", True),
+        ("x.sum(1) * i + j", False),
+        ("(i + j).sum()", False),
+    ],
+)
+def test_vmap_over_indices_is_exported_as_broadcasting(pair, function, can_be_saved):
+    forward = f"""
+mapped = torch.vmap(torch.vmap(lambda i, j: {function}, (None, 0)), in_dims=(0, None))
+return mapped(torch.arange(3, device=x.device), torch.arange(4, device=x.device))"""
+    original, model = pair(forward)
+    program = torch.export.export(model, CALLS[0])
+    assert_close([program.module()(*call) for call in CALLS], [original(*call) for call in CALLS])
+    if can_be_saved:
+        torch.export.save(program, io.BytesIO())
 
 
 @pytest.mark.parametrize("name", ONNX_DOUBLES)
