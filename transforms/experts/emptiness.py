@@ -10,7 +10,8 @@ from rewriter.analysis import contracts
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import Kind, Mark
 from rewriter.engine.subject import Subject
-from rewriter.transforms.experts.no_rows import EMPTY, FALSE, SPECIAL, ZERO, ZEROS, Known, MayMatter, NoRows
+from rewriter.transforms.experts.known import EMPTY, FALSE, SPECIAL, ZERO, ZEROS, Known, MayMatter
+from rewriter.transforms.experts.no_rows import NoRows
 from rewriter.transforms.sizes.origins import compared_with_zero, is_nonnegative, measured, operation_of
 
 Assumptions = list[tuple[ast.expr, Known]]
@@ -28,7 +29,8 @@ class EmptyGuard:
 
 def empty_guard_of(subject: Subject, node: ast.If) -> EmptyGuard | None:
     """`None` unless the work that `node` skips on no rows provably changes nothing."""
-    tests = [part for part in _operands(node.test) if part in subject.facts.tests | subject.facts.guarded_tests]
+    decided = subject.facts.tests | subject.facts.guarded_tests
+    tests = [part for part in _operands(node.test) if not decided.isdisjoint(ast.walk(part))]
     if len(tests) != 1 or (asked := compared_with_zero(subject, tests[0])) is None:
         return None
     count, when_empty = asked
@@ -44,6 +46,12 @@ def empty_guard_of(subject: Subject, node: ast.If) -> EmptyGuard | None:
             _catch_up(run, before, typed)
             run.live = live
             run.prove(work)
+            # Adding a float of 0 changes no value, but gives that float a gradient.
+            is_integer = (
+                run.slices_nothing or is_nonnegative(subject, count) or subject.traits.category(count) == "int"
+            )
+            if run.adds_zero and not is_integer:
+                return None
             return EmptyGuard(tests[0], when_empty, mask)
     return None
 

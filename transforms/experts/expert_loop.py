@@ -11,8 +11,8 @@ from rewriter.engine.code import Change, InsertBefore, Replace, expression, lite
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.experts.hits import Hits, hits_of, rank_of
-from rewriter.transforms.experts.id_uses import ID, AbsentId, as_scalar
-from rewriter.transforms.experts.no_rows import MayMatter
+from rewriter.transforms.experts.id_uses import AbsentId, as_scalar
+from rewriter.transforms.experts.known import ID, MayMatter
 from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.sizes.obstacles import quoted
 from rewriter.transforms.sizes.origins import is_layer_list, is_nonnegative, is_same

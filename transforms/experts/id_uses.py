@@ -12,10 +12,9 @@ from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 from rewriter.engine.code import Change, Replace, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.experts.hits import Hits
-from rewriter.transforms.experts.no_rows import FALSE, ZEROS, Known, MayMatter, NoRows
+from rewriter.transforms.experts.known import FALSE, ID, ZEROS, Known, MayMatter
+from rewriter.transforms.experts.no_rows import NoRows
 from rewriter.transforms.sizes.origins import integer, is_same, operation_of
-
-ID = Known("an id that does not occur")
 
 
 class AbsentId(NoRows):

@@ -9,7 +9,8 @@ from rewriter.analysis.readers import is_of_tensor
 from rewriter.engine.code import Change, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.experts.no_rows import ZERO, MayMatter, NoRows
+from rewriter.transforms.experts.known import ZERO, MayMatter
+from rewriter.transforms.experts.no_rows import NoRows
 from rewriter.transforms.guards.traced import in_place_of, stands_alone
 from rewriter.transforms.sizes.origins import is_layer_list, loop_variables, operation_of, sole_loop_over
 

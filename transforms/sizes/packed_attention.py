@@ -46,7 +46,8 @@ def packed_attention(subject: Subject) -> Outcomes:
         if attention is None or (attention.has_checks and not subject.options.plain):
             continue
         if changes := _as_one_piece(subject, loop, attention):
-            yield Edit(loop, "Tensor values decide the pieces to attend over.", changes, NOTE)
+            split = subject.statement_of(origin(subject, attention.splits))
+            yield Edit(split, "Tensor values decide the pieces to attend over.", changes, NOTE)
 
 
 def _as_one_piece(subject: Subject, loop: ast.For | ast.ListComp, attention: Piecewise) -> list[Change]:
