@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from rewriter.analysis import contracts, libraries, staging
 from rewriter.analysis.calls import CallEvaluator
 from rewriter.analysis.expressions import Path
-from rewriter.analysis.facts import Facts
+from rewriter.analysis.facts import Facts, Variables
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.references import Nested
 from rewriter.analysis.signatures import bind_arguments, parameters_of
@@ -31,7 +31,7 @@ from rewriter.analysis.values import (
     reference,
 )
 
-MAX_PASSES = 4
+MAX_PASSES, FRESH_DEPTH = 4, 2
 
 
 @dataclasses.dataclass
@@ -49,6 +49,7 @@ class Interpreter(CallEvaluator):
 
     def run(self, arguments: dict[str, Value]) -> Facts:
         self._exits, self._running, self._branch = _Exits(), [self.facts.function], self.place(self.facts.function)
+        self._depth, self._settled = 0, dict[ast.stmt, Variables]()
         self.facts.result = self._body(self.facts.function, arguments)
         # A nested function that is only handed on, or returned, runs with arguments that are not known.
         while pending := [node for node, was_called in self.nested.items() if not was_called]:
@@ -240,6 +241,10 @@ class Interpreter(CallEvaluator):
         outer = exits.breaks, exits.continues
         items = self.evaluate(node.iter) if isinstance(node, ast.For) else NOTHING
         element = staging.loop_element(items, self.element(items))
+        # Each pass of an outer loop runs this one again. Deep in a nest it goes on from where it settled.
+        self._depth += 1
+        if self._depth > FRESH_DEPTH and node in self._settled:
+            self.path = dataclasses.replace(start, variables=_merged([start.variables, self._settled[node]]))
         was_long = self.is_in_long_loop
         self.is_in_long_loop |= Mark.LONG in items.marks
         for _ in range(MAX_PASSES):
@@ -257,7 +262,8 @@ class Interpreter(CallEvaluator):
             self._meet(start, [head, end, *exits.continues], node if decides else None)
             if self.path.variables == head.variables:
                 break
-        self.is_in_long_loop = was_long
+        self.is_in_long_loop, self._settled[node] = was_long, self.path.variables
+        self._depth -= 1
         breaks, (exits.breaks, exits.continues) = exits.breaks, outer
         end = self._branch_to(done and dataclasses.replace(self.path, decided=start.decided or decides), node.orelse)
         return self._meet(start, [end, *breaks], node if decides else None)

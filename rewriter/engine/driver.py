@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Iterator
 
 from rewriter.analysis.effects import callee_units
@@ -11,17 +12,19 @@ from rewriter.analysis.optionals import deciding_places
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.staging import is_stand_in
 from rewriter.analysis.values import Value
+from rewriter.engine.export_form import can_combine, combined
 from rewriter.engine.jax_driver import rewrite_jax_file
 from rewriter.engine.options import Options
 from rewriter.engine.run import Outcome, Run
 from rewriter.findings import Finding
 
 
-def rewrite_program(program: Program, options: Options) -> Iterator[Outcome]:
+def rewrite_program(program: Program, options: Options, export_apart: bool = False) -> Iterator[Outcome]:
     """An outcome for each function that the rewrite may change, callees first.
 
     Each function is first rewritten without the emulator. If that leaves a blocker, it is rewritten again from its
     original text, with the emulator, and so are the functions that share emulated values or state with it.
+    With `export_apart` and no target, such a function also gets a plain body for export and ONNX, where there is one.
     """
     units = [unit for unit in _callees_first(program) if program.editable(unit.source)]
     outcomes: dict[Unit, Outcome] = {}
@@ -31,6 +34,8 @@ def rewrite_program(program: Program, options: Options) -> Iterator[Outcome]:
     if not options.plain:
         blocked = sharing_with(program, [unit for unit in units if unit not in outcomes or outcomes[unit].is_blocked])
         _attempt(program, [unit for unit in units if unit in blocked], options, outcomes)
+        if export_apart and options.target is None:
+            _add_export_forms(program, [unit for unit in units if unit in blocked], options, outcomes)
     yield from outcomes.values()
     yield from jax_outcomes(program, options)
 
@@ -43,10 +48,31 @@ def _attempt(program: Program, units: list[Unit], options: Options, outcomes: di
             stuck.add(unit)
 
 
+def _add_export_forms(program: Program, units: list[Unit], options: Options, outcomes: dict[Unit, Outcome]) -> None:
+    """Functions that pass emulated values to each other get their bodies for export together, or not at all."""
+    pending = [unit for unit in units if any(finding.tier == "emulated" for finding in outcomes[unit].findings)]
+    for_export = dataclasses.replace(options, target="export", also=("onnx",), tidy=False)
+    neighbours = _neighbours(program) if pending else {}
+    while pending:
+        connected = _connected(neighbours, pending[:1])
+        pending = [unit for unit in pending if unit not in connected]
+        group, exported = [unit for unit in units if unit in connected], dict[Unit, Outcome]()
+        with program.without_emulator(for_export.tracers):
+            _attempt(program, group, for_export, exported)
+        edited = [unit for unit in group if outcomes[unit].is_edited or exported[unit].is_edited]
+        if not any(exported[unit].is_blocked for unit in group):
+            if all(can_combine(outcomes[unit], exported[unit]) for unit in edited):
+                outcomes.update({unit: combined(program, outcomes[unit], exported[unit]) for unit in edited})
+
+
 def sharing_with(program: Program, units: Iterable[Unit]) -> set[Unit]:
     """The units, and all that pass emulated values to them, take such values from them, or write their state."""
-    found = set(units)
-    pending, neighbours = list(found), _neighbours(program) if found else {}
+    units = list(units)
+    return _connected(_neighbours(program), units) if units else set()
+
+
+def _connected(neighbours: dict[Unit, set[Unit]], units: list[Unit]) -> set[Unit]:
+    found, pending = set(units), list(units)
     while pending:
         fresh = neighbours.get(pending.pop(), set()) - found
         found |= fresh

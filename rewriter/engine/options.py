@@ -27,6 +27,8 @@ class Options:
     line_length: int = 119
     plain: bool = False
     """Whether to refuse what needs the emulator."""
+    also: tuple[str, ...] = ()
+    """Tracers to serve beside the target."""
     library_helpers: tuple[str, ...] = ()
     """The functions for tracing that the repository under edit has, and that a patch should prefer."""
     edits_users: bool = False
@@ -58,7 +60,7 @@ class Options:
     def tracers(self) -> frozenset[str]:
         """With no target, `plain` leaves out jax, which runs no `torch.cond` and no shape that depends on data."""
         if self.target is not None:
-            return frozenset([self.target])
+            return frozenset([self.target, *self.also])
         return COMPILING if self.plain else frozenset(DEFAULT_TRACERS)
 
     @property

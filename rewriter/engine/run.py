@@ -10,7 +10,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rewriter.analysis.certainty import Certainty
 from rewriter.analysis.contracts import GUARDS, SCRIPTERS
@@ -188,7 +188,7 @@ class Run:
             draft = formatted(draft, self.original, self.options.line_length)
             facts = self._analysed(draft)
         findings = _distinct(fixed, [*self.kept.values(), *left])
-        diff = self._diff(draft, list(setup)) if fixed else ""
+        diff = diff_between(self.unit, draft, list(setup)) if fixed else ""
         findings = [dataclasses.replace(f, diff=diff) if f.status == "fixed" else f for f in findings if f.reason]
         is_blocked = any(self.options.tracers.intersection(f.blocks) for f in (*self.kept.values(), *left))
         return Outcome(self.unit, draft, facts, tuple(findings), tuple(setup), is_blocked)
@@ -264,14 +264,15 @@ class Run:
             reason, note = answer.reason, f"{assumption} {answer.note}".strip() if status == "fixed" else ""
         return Finding(rule.name, path, line, column, self.unit.source.qualname, status, reason, advice, note, blocks)
 
-    def _diff(self, draft: Draft, setup: list[str]) -> str:
-        path, shift = self.unit.source.module.path, self.original.first - 1
-        lines = difflib.unified_diff(self.original.own_lines, draft.own_lines, path, path, lineterm="")
-        shifted = [
-            re.sub(r"(?<= [-+])\d+", lambda m: str(int(m[0]) + shift), x) if x[:2] == "@@" else x for x in lines
-        ]
-        added = ["@@ at the end of __init__ @@", *(f"+{line}" for text in setup for line in text.split("\n"))]
-        return "\n".join([*(shifted or [f"--- {path}", f"+++ {path}"]), *(added if setup else [])]) + "\n"
+
+def diff_between(unit: Unit, draft: Draft, setup: Sequence[str]) -> str:
+    """Return a unified diff from the function's original text to `draft`, and what `__init__` gains."""
+    original = Draft.of(unit.source)
+    path, shift = unit.source.module.path, original.first - 1
+    lines = difflib.unified_diff(original.own_lines, draft.own_lines, path, path, lineterm="")
+    shifted = [re.sub(r"(?<= [-+])\d+", lambda m: str(int(m[0]) + shift), x) if x[:2] == "@@" else x for x in lines]
+    added = ["@@ at the end of __init__ @@", *(f"+{line}" for text in setup for line in text.split("\n"))]
+    return "\n".join([*(shifted or [f"--- {path}", f"+++ {path}"]), *(added if setup else [])]) + "\n"
 
 
 def _compatible(edits: list[_Rendered]) -> tuple[list[Splice], list[tuple[Edit, Tier]], list[str]]:

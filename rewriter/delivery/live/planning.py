@@ -37,7 +37,7 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
         for function in (target for target in world.value_of(hook).references if isinstance(target, Function)):
             program.add_root(function, takes_inputs=False)
             program.settle()
-    outcomes = list(rewrite_program(program, options))
+    outcomes = list(rewrite_program(program, options, export_apart=True))
     cloned = {outcome.unit.source for outcome in outcomes if outcome.is_edited}
     if "gradient_checkpointing" in world.switches and "compile" in options.tracers:
         chains = [list(wrapped_chain(cls.forward)) for cls in world.modules]  # type: ignore[attr-defined]

@@ -1,0 +1,56 @@
+"""Gives export a body of its own in a function that needs the emulator only for other tracers."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Sequence
+
+from rewriter.analysis.liveness import always_leaves
+from rewriter.analysis.program import Program
+from rewriter.engine.draft import Draft
+from rewriter.engine.run import Outcome, diff_between, runtime_alias
+
+
+def can_combine(general: Outcome, exported: Outcome) -> bool:
+    """Return whether the two bodies can stand in one function. They cannot share state that either one sets up."""
+    runtime = runtime_alias(general.unit.source.module)
+    if exported.setup or any(f"{runtime}." in statement for statement in general.setup):
+        return False
+    original = general.unit.source.node
+    for draft in (general.draft, exported.draft):
+        body = _body(draft)
+        if len(draft.node.decorator_list) != len(original.decorator_list) or body[0].lineno == draft.node.lineno:
+            return False
+        # Indenting would change a string of several lines, and a declaration cannot follow a use.
+        text = "\n".join(draft.lines[body[0].lineno - 1 : draft.last])
+        if (
+            '"""' in text
+            or "'''" in text
+            or any(isinstance(n, (ast.Global, ast.Nonlocal)) for n in ast.walk(draft.node))
+        ):
+            return False
+    return True
+
+
+def combined(program: Program, general: Outcome, exported: Outcome) -> Outcome:
+    """Return the outcome whose function runs the body of `exported` under export, and else that of `general`."""
+    outer, inner = general.draft, exported.draft
+    start, inner_start = (draft.start_of(_body(draft)[0])[0] for draft in (outer, inner))
+    indent, step, origin = outer.indent_at(start), outer.indent_unit, outer.origin(start)
+    block = [(f"{indent}if torch.compiler.is_exporting():", origin)]
+    block += [(step + inner.lines[line - 1], inner.origin(line)) for line in range(inner_start, inner.last + 1)]
+    if not always_leaves(inner.node.body, (ast.Return, ast.Raise)):
+        block.append((f"{indent}{step}return None", origin))
+    rows = [(outer.lines[line - 1], outer.origin(line)) for line in range(outer.first, outer.last + 1)]
+    rows[start - outer.first : start - outer.first] = block
+    draft = Draft.parse([text.rstrip() for text, _ in rows], [line for _, line in rows])
+    diff = diff_between(general.unit, draft, general.setup)
+    findings = tuple(dataclasses.replace(f, diff=diff) if f.diff else f for f in general.findings)
+    facts = program.analyse_again(general.unit, draft.node, draft.origins)
+    return dataclasses.replace(general, draft=draft, facts=facts, findings=findings)
+
+
+def _body(draft: Draft) -> Sequence[ast.stmt]:
+    """Return the statements after the docstring."""
+    return draft.node.body[ast.get_docstring(draft.node) is not None :] or draft.node.body
