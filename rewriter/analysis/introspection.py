@@ -5,11 +5,27 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
+from rewriter.analysis.liveness import read_names
+
 _UNBOUND_ERRORS = ("NameError", "UnboundLocalError")
+_WAYS_TO_ASK = {
+    "locals",
+    "vars",
+    "dir",
+    "eval",
+    "exec",
+    "sys",
+    "inspect",
+    "currentframe",
+    "_getframe",
+    *_UNBOUND_ERRORS,
+}
 
 
 def variable_questions(function: ast.FunctionDef, nodes: Iterable[ast.AST]) -> Iterator[str]:
     """Describe each way in which `function` can see what `nodes` bind, other than by reading a variable."""
+    if _WAYS_TO_ASK.isdisjoint(read_names(function.body)):
+        return
     names = [node for node in nodes if isinstance(node, ast.Name)]
     bound = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
     first_line = min((name.lineno for name in names), default=None)

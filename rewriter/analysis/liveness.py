@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from rewriter.analysis.signatures import parameters_of
+from rewriter.sources.module import flat_statements
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -21,30 +24,42 @@ def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending += list(ast.iter_child_nodes(node))[::-1]
 
 
+def _once_for_each_node(find: Callable[[Any], Iterable[str]]) -> Callable[[ast.AST], tuple[str, ...]]:
+    """Cache a function of a node. Rules ask again in each round, and for each enclosing statement."""
+    known: weakref.WeakKeyDictionary[ast.AST, tuple[str, ...]] = weakref.WeakKeyDictionary()
+
+    def cached(node: ast.AST) -> tuple[str, ...]:
+        if node not in known:
+            known[node] = tuple(dict.fromkeys(find(node)))
+        return known[node]
+
+    return cached
+
+
 def assigned_names(nodes: Iterable[ast.AST]) -> list[str]:
     """The names that the code may bind, in order of appearance."""
-    names: dict[str, None] = {}
-    private: set[ast.AST] = set()
-    for node in in_scope(nodes):
-        if isinstance(node, _COMPREHENSIONS):
-            private.update(inner for loop in node.generators for inner in ast.walk(loop.target))
-        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load) and node not in private:
-            names[node.id] = None
-        elif isinstance(node, ast.alias):
-            names[node.asname or node.name.partition(".")[0]] = None
-        elif (
-            isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar))
-            and node.name
-        ):
-            names[node.name] = None
-    return list(names)
+    return list(dict.fromkeys(name for node in nodes for name in _assigned_by(node)))
+
+
+@_once_for_each_node
+def _assigned_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Name):
+        return [] if isinstance(node.ctx, ast.Load) else [node.id]
+    if isinstance(node, ast.alias):
+        return [node.asname or node.name.partition(".")[0]]
+    if isinstance(node, ast.comprehension):  # Its target is private to it.
+        return assigned_names([node.iter, *node.ifs])
+    binders = (ast.FunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+    own = [node.name] if isinstance(node, binders) and node.name else []
+    return own if isinstance(node, (*_FUNCTIONS, ast.ClassDef)) else own + assigned_names(ast.iter_child_nodes(node))
 
 
 def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[str]:
     arguments = function.args
     parameters = [*parameters_of(arguments), *filter(None, (arguments.vararg, arguments.kwarg))]
     body = function.body if isinstance(function.body, list) else [function.body]
-    shared = {name for n in in_scope(body) if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names}
+    statements = flat_statements([node for node in body if isinstance(node, ast.stmt)])
+    shared = {name for n in statements if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names}
     return [
         name for name in dict.fromkeys([*(p.arg for p in parameters), *assigned_names(body)]) if name not in shared
     ]
@@ -52,22 +67,23 @@ def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -
 
 def read_names(nodes: Iterable[ast.AST]) -> list[str]:
     """The names of this scope or beyond that the code may read, nested functions included."""
-    names: dict[str, None] = {}
-    for node in nodes:
-        if isinstance(node, ast.Name):
-            found = [] if isinstance(node.ctx, ast.Store) else [node.id]
-        else:
-            found = read_names(ast.iter_child_nodes(node))
-            if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-                found.insert(0, node.target.id)
-            elif isinstance(node, _FUNCTIONS):
-                own = set(local_names(node)) - set(read_names([node.args]))
-                found = [name for name in found if name not in own]
-            elif isinstance(node, _COMPREHENSIONS):
-                own = set(assigned_names(loop.target for loop in node.generators))
-                found = [name for name in found if name not in own or name in read_names([node.generators[0].iter])]
-        names |= dict.fromkeys(found)
-    return list(names)
+    return list(dict.fromkeys(name for node in nodes for name in _read_by(node)))
+
+
+@_once_for_each_node
+def _read_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Name):
+        return [] if isinstance(node.ctx, ast.Store) else [node.id]
+    found = read_names(ast.iter_child_nodes(node))
+    if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+        return [node.target.id, *found]
+    if isinstance(node, _FUNCTIONS):
+        own = set(local_names(node)) - set(read_names([node.args]))
+        return [name for name in found if name not in own]
+    if isinstance(node, _COMPREHENSIONS):
+        own = set(assigned_names(loop.target for loop in node.generators))
+        return [name for name in found if name not in own or name in read_names([node.generators[0].iter])]
+    return found
 
 
 def always_leaves(body: Sequence[ast.stmt], exits: tuple[type, ...]) -> bool:
@@ -86,8 +102,10 @@ class Liveness:
         self._loop: tuple[frozenset[str], frozenset[str]] = (frozenset(), frozenset())
         self._always: frozenset[str] = frozenset()
         # A nested function reads its free variables where it is called, not where it is defined.
-        self._closures = {n.name: read_names([n]) for n in in_scope(body) if isinstance(n, ast.FunctionDef)}
-        for node in in_scope(body):
+        nodes = list(flat_statements(list(body)))
+        self._closures = {n.name: read_names([n]) for n in nodes if isinstance(n, ast.FunctionDef)}
+        self._read_first: dict[ast.stmt, frozenset[str]] = {}
+        for node in nodes:
             if isinstance(node, ast.Assign) and isinstance(node.value, (ast.Lambda, ast.GeneratorExp)):
                 self._closures |= dict.fromkeys(assigned_names(node.targets), read_names([node.value]))
         self.at_start = self._block(body, frozenset(at_end))
@@ -143,11 +161,16 @@ class Liveness:
         return live.difference(assigned_names(certain)) | self._reads([node])
 
     def _before_loop(self, node: ast.For | ast.While, live: frozenset[str]) -> frozenset[str]:
-        is_for = isinstance(node, ast.For)
         head = self._block(node.orelse, live) | self._reads([getattr(node, "test", None)])
         outer = self._loop
-        for _ in range(2):
+        target = assigned_names([node.target]) if isinstance(node, ast.For) else []
+        if node not in self._read_first:  # What an iteration reads before it assigns it, whatever follows.
+            self._loop = (frozenset(), frozenset())
+            self._read_first[node] = self._block(node.body, frozenset()).difference(target)
+        head |= self._read_first[node]
+        # With a `break`, what is live after the loop may be live at its head too, even past an `else`.
+        for _ in range(2 if node.orelse else 1):
             self._loop = (live, head)
-            head |= self._block(node.body, head).difference(assigned_names([node.target]) if is_for else ())  # type: ignore[union-attr]
+            head |= self._block(node.body, head).difference(target)
         self._loop = outer
         return head | self._reads([getattr(node, "iter", None)])

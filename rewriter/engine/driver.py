@@ -121,6 +121,8 @@ def survey(program: Program, unit: Unit, options: Options) -> list[Finding]:
         return Run(program, unit, options, set()).survey()
     with program.without_emulator(options.tracers):
         plain = Run(program, unit, options, set()).survey()
+        if plain and options.plain:  # Whether there is a plain form shows only once the edits are made.
+            return [finding for finding in Run(program, unit, options, set()).outcome().findings if finding.blocks]
     if not plain:
         return []
     # The emulator's rules name more causes, and know what can be fixed in the end.

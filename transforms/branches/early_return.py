@@ -27,11 +27,13 @@ def early_return(subject: Subject) -> Outcomes:
     The rest of the function becomes the other side of the branch. Inside `with`, a loop or another branch, the result
     goes into a variable, and a flag keeps the remaining code from running.
     """
+    seen = set()
     for jump in subject.find(ast.Return):
         scope = subject.scope_of(jump)
         branch = deciding_branch(subject, jump, scope)
-        if branch is None:
+        if branch is None or branch in seen:
             continue
+        seen.add(branch)
         block = subject.draft.block_of(branch)
         rest = block[block.index(branch) + 1 :]
         code = [branch, *rest]

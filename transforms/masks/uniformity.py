@@ -60,6 +60,8 @@ def uniform_tests(subject: Subject, branch: ast.If | ast.IfExp) -> Iterator[Unif
     for node in operands(branch.test):
         if node not in facts.tests and facts.guarded_tests.isdisjoint(ast.walk(node)):
             continue
+        if isinstance(node, ast.Compare) and not isinstance(node.ops[0], (ast.In, ast.NotIn)):
+            continue
         algebra = Algebra(_has_half_precision(subject))
         try:
             found = _asked(Execution(scope, scope.statement_of(node), algebra), node)

@@ -1,0 +1,30 @@
+"""With no target, export gets a plain body where other tracers need the emulator."""
+
+import copy
+
+import torch
+from support.modules import load_case
+from support.replay import assert_same
+
+import rewriter
+from rewriter.engine.rule import Example
+
+
+def nodes_of(model, call):
+    return [str(node.target) for node in torch.export.export(model, call).graph.nodes]
+
+
+def test_export_takes_the_same_graph_as_with_its_own_target():
+    case = load_case("fixable", "moe_active_experts")
+    original, calls = case.build(), case.calls()
+    general = rewriter.rewrite(copy.deepcopy(original))
+    assert "emulated" in [finding.tier for finding in rewriter.report(general).findings]
+    own = rewriter.rewrite(copy.deepcopy(original), target="export")
+    assert nodes_of(general, calls[0]) == nodes_of(own, calls[0])
+    assert_same(original, general, calls, ("eager", "onegraph", "export"))
+
+
+def test_a_function_with_no_return_ends_after_its_body_for_export(define):
+    helper = "def add_peak(x, out):\n    out += x.max().item()"
+    original = define(Example("out = x.clone()\nadd_peak(x, out)\nreturn out", outside=helper).source()).Model()
+    assert_same(original, rewriter.rewrite(copy.deepcopy(original), strict=True), [(torch.arange(4.0),)])
