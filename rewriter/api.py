@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -14,10 +14,12 @@ from rewriter.analysis.live_world import switches_of
 from rewriter.delivery.live.cache_trees import register_caches
 from rewriter.delivery.live.fx_entry import with_entries
 from rewriter.delivery.live.grafting import graft, plans_in, rolled_back_on_error, ungraft
+from rewriter.delivery.live.plan import Plan
 from rewriter.delivery.live.reuse import plan_for
 from rewriter.delivery.live.training import RewriteForTraining
 from rewriter.engine.options import Names, Options
 from rewriter.errors import MismatchError, RefusedError, RewriteWarning, UsageError
+from rewriter.findings import Finding
 from rewriter.loading.readable import readable
 from rewriter.reporting import Report, warn_of
 
@@ -34,7 +36,7 @@ def rewrite(
     skip: Names = None,
     unsafe: bool = False,
     strict: bool = False,
-    verify: bool = False,
+    verify: bool | Literal["trace"] | None = None,
     cache: bool = True,
     plain: bool = False,
 ) -> Model:
@@ -48,7 +50,9 @@ def rewrite(
         skip: Names of rules, or qualified names of functions or classes, to leave out.
         unsafe: Also make the edits that rest on an assumption. The report names each assumption.
         strict: Raise `RefusedError`, and change nothing, if a blocker would remain. Otherwise that is one warning.
+            With example inputs it also traces the result, unless `verify` is `False` or `only` is given.
         verify: Compare the result with the original in eager mode. On a mismatch raise, and change nothing.
+            `"trace"` also traces it for its target, or for compile and export. A failure there is a refusal.
         cache: Reuse the edits for a model that is like one seen before.
         plain: Refuse what needs the emulator. With no target, serve compile, export and ONNX.
     """
@@ -56,21 +60,52 @@ def rewrite(
     if (compiled := module._modules.get("_orig_mod")) is not None:  # torch.compile's wrapper cannot change its class.
         module = compiled
     options = Options.checked(target, only, skip, unsafe, plain=plain)
+    if isinstance(verify, str) and verify != "trace":
+        raise UsageError(f'verify takes True, False or "trace", not {verify!r}')
+    traces = verify == "trace" or (strict and example_inputs is not None and verify is not False and only is None)
     with rolled_back_on_error(module):
         evidence = None if example_inputs is None else observe(module, example_inputs)
-        plan = plan_for(module, evidence, options, cache)
-        plan = with_entries(plan, module, example_inputs) if target == "fx" else plan
-        refusals = Report(plan.findings).refusals
-        if strict and refusals:
-            raise RefusedError("\n".join(map(str, refusals)))
+
+        def planned(chosen: Options) -> Plan:
+            ungraft(module)
+            plan = plan_for(module, evidence, chosen, cache)
+            return with_entries(plan, module, example_inputs) if target == "fx" else plan
+
+        def applied(plan: Plan, chosen: Options) -> Plan:
+            ungraft(module)
+            graft(module, plan, RewriteForTraining(chosen, evidence, cache, switches_of(module)))
+            return plan
+
+        plan = planned(options)
+        refusals = _refusals(plan, strict)
         original = copy.deepcopy(module) if verify else None
-        graft(module, plan, RewriteForTraining(options, evidence, cache, switches_of(module)))
+        trials = _trials(module, example_inputs, verify == "trace") if traces else None
+        applied(plan, options)
         if options.tracers & {"export", "onnx"}:
             register_caches(module)
         if original is not None:
             _verify(original, module, example_inputs)
+        if trials is not None:
+            from rewriter.verification import tried
+
+            plan, options = tried(module, plan, options, trials, lambda fewer: applied(planned(fewer), fewer))
+            refusals = _refusals(applied(plan, options), strict)
     warn_of(refusals)
     return model
+
+
+def _refusals(plan: Plan, strict: bool) -> tuple[Finding, ...]:
+    refusals = Report(plan.findings).refusals
+    if strict and refusals:
+        raise RefusedError("\n".join(map(str, refusals)))
+    return refusals
+
+
+def _trials(original: torch.nn.Module, example_inputs: Any, makes_calls: bool) -> Any:
+    from rewriter.checker.calls import Call
+    from rewriter.checker.trials import Trials
+
+    return Trials(original, None if example_inputs is None else Call(*as_call(example_inputs)), makes_calls)
 
 
 def _verify(original: torch.nn.Module, model: torch.nn.Module, example_inputs: Any) -> None:
@@ -134,7 +169,9 @@ def _loader_name(config: Any, trusted: bool) -> str:
 
 def report(model: Any) -> Report:
     """What `rewrite` did to `model`, and what it refused. Empty for a model that was not rewritten."""
-    return Report(tuple(finding for _, plan in plans_in(_as_module(model)) for finding in plan.findings))
+    plans = [plan for _, plan in plans_in(_as_module(model))]
+    findings = tuple(finding for plan in plans for finding in plan.findings)
+    return Report(findings, tuple(trial for plan in plans for trial in plan.trials))
 
 
 def restore(model: Model) -> Model:

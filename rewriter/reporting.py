@@ -20,6 +20,8 @@ class Report:
     """Each edit and each refusal. Printed, it shows them function by function, with the diff."""
 
     findings: tuple[Finding, ...]
+    trials: tuple[tuple[str, str, str], ...] = ()
+    """For each tracer that was tried, its name, the status and the details."""
 
     @property
     def edits(self) -> tuple[Finding, ...]:
@@ -41,7 +43,8 @@ class Report:
         return iter(self.findings)
 
     def __str__(self) -> str:
-        sections = [self.summary]
+        tried = [f"{name}: {status}" + (f" ({detail})" if detail else "") for name, status, detail in self.trials]
+        sections = ["\n".join([self.summary, *tried, f"No {'other ' if tried else ''}tracer was tried."])]
         for (path, function), group in itertools.groupby(self.findings, key=lambda f: (f.path, f.function)):
             findings, lines = list(group), [f"{function} ({path})"]
             for finding in findings:

@@ -38,7 +38,7 @@ def check_models(
         raise UsageError("both arguments are one rewritten model; rewrite works in place, so give it a copy.deepcopy")
     coverage = Coverage(findings)
     with random_state_kept(), torch.inference_mode(False):
-        with _quiet():
+        with quiet():
             subject = study(original, rewritten, given)
         plan = Plan(subject, settings.explore, brief=subject.cost > SLOW and not settings.thorough)
         seconds = 10 + 200 * subject.seconds
@@ -48,7 +48,7 @@ def check_models(
             skipped = Cell("not run", "the models differ in eager mode")
             rows = [TracerRow(target, skipped, skipped) for target in settings.targets]
         else:
-            with _quiet():
+            with quiet():
                 calls = traced_calls(subject, plan.brief) if settings.targets else []
             rows = [
                 trace_both(target, original, rewritten, calls, traced_changes(subject), settings)
@@ -79,7 +79,7 @@ def _compare(plan: Plan, pair: Lockstep, settings: Settings) -> tuple[list[Compa
             continue
         if not comparisons or comparisons[-1].name != scenario.name:
             settings.progress(scenario.name)
-        with _quiet():
+        with quiet():
             run = pair.run(scenario)
             comparisons.append(run.comparison)
             if run.fault:
@@ -132,7 +132,7 @@ def _gaps(subject: Subject, plan: Plan, settings: Settings, stopped: bool) -> It
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Odd inputs make models warn and print, and loading draws progress bars. None of it is news to the user."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

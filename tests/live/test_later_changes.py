@@ -132,6 +132,14 @@ def test_one_rewrite_serves_both_modes(written, first, copied):
     assert_same(module.Model().train(not first), model.train(not first), CALLS, ["compile"])
 
 
+def test_a_batch_norm_in_a_branch_tracks_statistics_after_train(written):
+    module = written("if x.sum() > 0:\n    x = self.act(x)\nreturn x + self.act.running_mean")
+    original = module.Model()
+    original.act = torch.nn.BatchNorm1d(4)
+    model = rewriter.rewrite(copy.deepcopy(original.eval()), strict=True)
+    assert_same(original.train(), model.train(), CALLS * 2, ["compile"])
+
+
 def test_a_class_that_another_library_derived_is_kept(written):
     module = written("return flip(x) if self.training else x")
     model = rewriter.rewrite(module.Model().eval())

@@ -31,7 +31,7 @@ def build(name, body, folder):
 
 
 def rewritten(model, example=True):
-    return rewriter.rewrite(copy.deepcopy(model), inputs()[0] if example else None, strict=True)
+    return rewriter.rewrite(copy.deepcopy(model), inputs()[0] if example else None, strict=True, verify=False)
 
 
 class _StaticShapesOnly(TorchDispatchMode):

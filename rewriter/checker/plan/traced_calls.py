@@ -30,7 +30,7 @@ def traced_calls(subject: Subject, brief: bool) -> list[Call]:
     if subject.traits.takes("use_cache"):  # a cache among the outputs is a question of its own
         calls = [call.given(use_cache=False) for call in calls]
     model = clone(subject.original)
-    return [call for call in calls if _accepts(model, call)] or [base]
+    return [call for call in calls if accepts(model, call)] or [base]
 
 
 def traced_changes(subject: Subject) -> list[Change]:
@@ -49,7 +49,7 @@ def _rope_limit(subject: Subject) -> int | None:
     return None
 
 
-def _accepts(model: torch.nn.Module, call: Call) -> bool:
+def accepts(model: torch.nn.Module, call: Call) -> bool:
     try:
         with torch.no_grad():
             call.fresh().on(model)

@@ -21,6 +21,7 @@ from rewriter.checker.results import Cell
 from rewriter.checker.tracing import shipping
 from rewriter.loading.failures import one_line
 
+UNSENT = "the model cannot be sent to another process"
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; from rewriter.checker.tracing.isolation import serve; serve(sys.argv[1])"
 )
@@ -36,7 +37,7 @@ def run_isolated(job: Callable[[], Cell], seconds: float) -> Cell:
                 with open(folder / "job", "wb") as file:
                     shipping.dump(job, file)
             except Exception as error:
-                return Cell("fails", f"the model cannot be sent to another process: {one_line(error)}")
+                return Cell("fails", f"{UNSENT}: {one_line(error)}")
             status = _spawned(folder, seconds)
         if status is None:
             return Cell("fails", f"timed out after {seconds:g} s")

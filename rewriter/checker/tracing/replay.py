@@ -13,6 +13,7 @@ import torch
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import OTHER_RUNTIME, TRACED, Leaves, compare, leaves_of
 from rewriter.checker.outcomes import seed_all
+from rewriter.checker.plan.variations import named_tensors
 from rewriter.checker.results import Cell
 from rewriter.checker.steps import Change
 from rewriter.checker.tracing.blame import blame, causes
@@ -31,6 +32,7 @@ class Job:
     calls: Sequence[Call]
     changes: Sequence[Change] = ()
     """Applied to each copy of either model."""
+    names_fixed_sizes: bool = False
 
     def __call__(self) -> Cell:
         with torch.no_grad():
@@ -68,6 +70,7 @@ class _Replay:
             for calls in groups.values():
                 while calls:
                     calls = self._trace_and_replay(calls)
+            note = self._fixed_sizes() or note
             cell = Cell("pinned" if self.pinned else "ok", self.pinned or note, difference=self.difference)
         except _Wrong as error:
             cell = Cell("wrong", str(error), difference=self.difference)
@@ -118,6 +121,14 @@ class _Replay:
         self.difference = max(self.difference, verdict.difference)
         if verdict.fault:
             raise _Wrong(f"call {number}: {verdict.fault}")
+
+    def _fixed_sizes(self) -> str:
+        if not (self.job.names_fixed_sizes and self.session.fixed_sizes):
+            return ""
+        names = [name for name, _ in named_tensors(self.job.calls[0])]
+        pairs = zip(names, self.session.fixed_sizes, strict=False)
+        fixed = [f"dimension {' and '.join(map(str, dims))} of {name}" for name, dims in pairs if dims]
+        return f"pins {', '.join(fixed) or 'no dimension'}"
 
     def _with_counts(self, cell: Cell) -> Cell:
         first = next(call for number, call in self.calls if self.alone[number] is not None)

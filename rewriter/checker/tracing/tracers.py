@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from rewriter.checker.tracing.flat import Flat
 from rewriter.jax_bridge import import_torchax
@@ -23,6 +24,8 @@ class Session:
     backend: str = "eager"
     dynamic: bool = True
     compilations: int = 0
+    fixed_sizes: list[list[int]] = dataclasses.field(default_factory=list)
+    """For each input tensor, the dimensions that the last export pinned."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +73,10 @@ def _free_sizes(first: Tensors, session: Session) -> Any:
 
 
 def _export(flat: Flat, first: Tensors, session: Session, strict: bool = False) -> Program:
-    return torch.export.export(flat, tuple(first), dynamic_shapes=_free_sizes(first, session), strict=strict).module()
+    program = torch.export.export(flat, tuple(first), dynamic_shapes=_free_sizes(first, session), strict=strict)
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    session.fixed_sizes = [[dim for dim, size in enumerate(x.shape) if has_static_value(size)] for x in inputs]
+    return program.module()
 
 
 def _onnx(flat: Flat, first: Tensors, session: Session) -> Program:

@@ -55,6 +55,8 @@ class Plan:
     """Like `frozen`, for the settings that matter only in a submodule that such a branch or loop calls."""
     provisional: str = ""
     """The address of the model's class, if the plan rests on training or gradient checkpointing being off."""
+    trials: tuple[tuple[str, str, str], ...] = ()
+    """For each tracer that was tried, its name, the status and the details."""
 
     @functools.cached_property
     def as_json(self) -> str:
@@ -84,6 +86,7 @@ def plan_from_json(text: str) -> Plan:
         {key: FunctionPlan(**_tuples(fields)) for key, fields in data["functions"].items()},
         _tuples(data["setups"]),
         tuple(Finding(**_tuples(fields)) for fields in data["findings"]),
+        trials=_tuples(data.get("trials", [])),
         provisional=data.get("provisional", ""),
         **{table: _tuples(data.get(table, {})) for table in ("entries", "frozen", "called", "flags")},
     )

@@ -43,13 +43,15 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
         chains = [list(wrapped_chain(cls.forward)) for cls in world.modules]  # type: ignore[attr-defined]
         scoped = [source_of(chain[-1]) for chain in chains if any(map(is_kernel_scope, chain))]
         cloned |= {source for source in scoped if source is not None}
-    provisional = address_of(type(model)) if world.is_provisional and options.target != "fx" else ""
+    assumptions = Assumptions(outcomes if options.target != "fx" else [])
+    # What a layer does, such as a batch norm in a lowered branch, also depends on its mode.
+    is_provisional = world.is_provisional or (bool(assumptions.called) and not world.switches)
+    provisional = address_of(type(model)) if is_provisional and options.target != "fx" else ""
     has_subclasses = bool(cloned or provisional)
     asking = {o.unit.source for o in outcomes if has_subclasses and asks_for_class(o.draft.node, o.facts)}
     cloned |= asking
     while more := {o.unit.source for o in outcomes if o.unit.source not in cloned and any(_calls_into(o, cloned))}:
         cloned |= more
-    assumptions = Assumptions(outcomes if options.target != "fx" else [])
     functions = {
         function_key(function): FunctionPlan(_text(Draft.of(source)), *_home(source), (), (), (), asks_for_class=True)
         for function, source in methods_that_ask(world.modules if has_subclasses else ())

@@ -36,7 +36,10 @@ def _effects(module: torch.nn.Module) -> Iterator[Setting]:
     if not (module._modules or module._parameters or own.get("inplace")):
         yield ("inplace",), (False,)
     yield from (((name,), (0,)) for name in ("p", "dropout") if type(own.get(name)) in (int, float) and not own[name])
-    if own.get("track_running_stats") and not module.training:
+    if own.get("max_norm", 0) is None:
+        yield ("max_norm",), (None,)
+    has_buffers = any(buffer is not None for buffer in module._buffers.values())
+    if has_buffers and not module.training and type(module).forward.__module__.startswith("torch."):
         yield ("training",), (False,)
 
 

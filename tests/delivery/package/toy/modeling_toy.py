@@ -20,4 +20,4 @@ class ToyModel(PreTrainedModel):
         pass
 
     def forward(self, input_ids):
-        return clip(self.block(self.embed(input_ids)))
+        return clip(self.block(self.embed(input_ids))) * (2 if type(self.block) is Block else 3)

@@ -1,0 +1,49 @@
+"""Tries a rewrite under its tracers, and takes back the edits that make the model worse than it was."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+
+from rewriter.checker.results import Cell
+from rewriter.checker.trials import Trials
+from rewriter.delivery.live.failures import refusal_for
+from rewriter.delivery.live.plan import Plan
+from rewriter.engine.options import Options
+from rewriter.findings import Finding
+
+Rewrite = Callable[[Options], Plan]
+"""Rewrites the model anew, and gives the plan."""
+
+
+def tried(
+    model: torch.nn.Module, plan: Plan, options: Options, trials: Trials, again: Rewrite
+) -> tuple[Plan, Options]:
+    """Give the plan to keep, with the results of the trials and a refusal for each failure, and its options."""
+    tracers = [options.target] if options.target else ["compile", "export"]
+    cells = {name: trials.run(name, model) for name in tracers}
+    failed = [name for name in tracers if cells[name].failed]
+    dropped: list[Finding] = []
+    if spoilt := [name for name in failed if not trials.run(name, trials.original).failed]:
+        fault = _refusal(trials.original, plan, spoilt[0], cells[spoilt[0]])
+        edited = dict.fromkeys(finding.function for finding in plan.findings if finding.status == "fixed")
+        suspects = [(fault.function,)] if fault.function in edited else []
+        for skip in dict.fromkeys([*suspects, tuple(edited)]):
+            fewer = dataclasses.replace(options, skip=(*options.skip, *skip))
+            other = again(fewer)
+            results = {name: trials.run(name, model) for name in tracers}
+            if {name for name in tracers if results[name].failed} < set(failed):
+                reason = f"The edits in {', '.join(skip)} were dropped, as the original traces. {fault.reason}"
+                dropped.append(dataclasses.replace(fault, reason=reason, advice="Please report this.", blocks=()))
+                plan, options, cells = other, fewer, results
+                break
+    refusals = [_refusal(trials.original, plan, name, cell) for name, cell in cells.items() if cell.failed]
+    outcomes = tuple((name, cell.status, cell.detail) for name, cell in cells.items())
+    return dataclasses.replace(plan, findings=(*plan.findings, *dropped, *refusals), trials=outcomes), options
+
+
+def _refusal(original: torch.nn.Module, plan: Plan, tracer: str, cell: Cell) -> Finding:
+    failure = f"{'gives other results' if cell.status == 'wrong' else 'fails'}: {cell.detail.rstrip('.')}"
+    return refusal_for(original, plan, tracer, failure, cell.place)
