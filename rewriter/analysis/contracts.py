@@ -258,7 +258,7 @@ OUTSIDE_WORLD = tuple(
 )
 
 # Attributes of a module that a training loop turns on and off, and the model's methods that do so.
-TRAINING_SWITCHES = {"training": "train", "gradient_checkpointing": "gradient_checkpointing_enable"}
+TRAINING_SWITCHES = {"training": "train", "gradient_checkpointing": "_set_gradient_checkpointing"}
 
 CONFIG = "config"
 # The libraries whose loaders build a model on the meta device, and leave its non-persistent buffers uninitialized.

@@ -155,7 +155,8 @@ def test_training_and_checkpointing_after_the_rewrite():
         config = transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1}, use_cache=False)
         model = transformers.LlamaForCausalLM(config).eval()
         call = prepare(model)
-        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model.train(), "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
         call(input_ids=token_ids(6), labels=token_ids(6)).loss.backward()
         return [parameter.grad for parameter in model.parameters()]
 
