@@ -8,6 +8,7 @@ ORDER = (
     "diverging-value",
     "expert-loop",
     "empty-guard",
+    "empty-loss",
     "first-match",
     "jax-static-arguments",
     "layer-drop",

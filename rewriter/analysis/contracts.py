@@ -384,8 +384,13 @@ ROW_WISE_LAYERS = ELEMENTWISE_LAYERS | words("Linear LayerNorm RMSNorm Embedding
 UNBACKED_LAYERS = ROW_WISE_LAYERS | words(
     "Softmax LogSoftmax CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss BCEWithLogitsLoss KLDivLoss"
 )
+LOSSES = words(
+    "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
+    "binary_cross_entropy_with_logits"
+)
 UNBACKED_OPERATIONS = (
     ELEMENTWISE
+    | LOSSES
     | LIKES
     | SELECTORS
     | STATIC_MEMBERS
@@ -397,8 +402,7 @@ UNBACKED_OPERATIONS = (
         "mean prod max min amax amin argmax argmin any all std var norm median count_nonzero cumsum sort argsort topk "
         "bincount isin gather index_select index_add index_copy index_put scatter scatter_add masked_scatter one_hot "
         "matmul mm bmm einsum linear embedding layer_norm rms_norm normalize dropout softmax log_softmax "
-        "cosine_similarity cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div "
-        "binary_cross_entropy_with_logits as_tensor outer meshgrid"
+        "cosine_similarity kl_div as_tensor outer meshgrid"
     )
 )
 # What operations do on a tensor with no elements.

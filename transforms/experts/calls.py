@@ -140,7 +140,7 @@ class Calls(Expressions):
             return ZERO
         if operation in contracts.STATIC_MEMBERS or (operation == "size" and others and integer(arguments[1])):
             return Known()
-        if operation in contracts.DEFINED_WHEN_EMPTY:
+        if operation in contracts.DEFINED_WHEN_EMPTY | contracts.LOSSES:
             return STATISTIC
         infers_size = any(integer(size) == -1 for argument in arguments[1:] for size in ast.walk(argument))
         is_ambiguous = operation in ("view", "reshape") and infers_size and set(others) & set(SPECIAL)

@@ -37,23 +37,34 @@ def empty_guard_of(subject: Subject, node: ast.If) -> EmptyGuard | None:
     if (skipped := _skipped(subject, node, when_empty)) is None:
         return None
     work, live = skipped
-    before, assumed = _traced_back(subject, node, _implied(subject, count))
+    _, assumed = _traced_back(subject, node, _implied(subject, count))
     untyped = next((mask for mask, known in assumed if known is ZEROS), None)
     for mask in dict.fromkeys([None, untyped]):
-        run = NoRows(subject, subject.facts)
-        typed = [(value, FALSE if value is mask else known) for value, known in assumed]
+        run = at_guard(subject, node, count, mask)
+        run.live = live
         with contextlib.suppress(MayMatter):
-            _catch_up(run, before, typed)
-            run.live = live
             run.prove(work)
             # Adding a float of 0 changes no value, but gives that float a gradient.
-            is_integer = (
-                run.slices_nothing or is_nonnegative(subject, count) or subject.traits.category(count) == "int"
-            )
-            if run.adds_zero and not is_integer:
-                return None
-            return EmptyGuard(tests[0], when_empty, mask)
+            is_count = is_nonnegative(subject, count) or subject.traits.category(count) == "int"
+            is_exact = not run.adds_zero or run.slices_nothing or is_count
+            return EmptyGuard(tests[0], when_empty, mask) if is_exact else None
     return None
+
+
+def at_guard(subject: Subject, node: ast.If, count: ast.expr, as_bool: ast.expr | None = None) -> NoRows:
+    """What is known at `node` when `count` is 0. The mask `as_bool` is taken to be boolean."""
+    before, assumed = _traced_back(subject, node, _implied(subject, count))
+    run = NoRows(subject, subject.facts)
+    run.assumed = [(value, FALSE if value is as_bool else known) for value, known in assumed]
+    for statement in before:  # These run in any case, so nothing in them matters.
+        try:
+            known = run.value(statement.value)
+        except MayMatter:
+            known = Known()
+        is_whole = isinstance(statement.targets[0], ast.Name)
+        for name in assigned_names(statement.targets):
+            run.variables[name] = known if is_whole or known in SPECIAL else Known()
+    return run
 
 
 def skips_idle_work(subject: Subject, node: ast.If | ast.IfExp) -> bool:
@@ -142,17 +153,3 @@ def _sources(subject: Subject, statement: ast.Assign, known: Known) -> Assumptio
     operation, arguments = operation_of(subject, value)
     finds = operation in ("nonzero", "argwhere") or (operation == "where" and len(arguments) == 1)
     return [_no_mask(subject, arguments[0])] if finds else []
-
-
-def _catch_up(run: NoRows, before: list[ast.Assign], assumed: Assumptions) -> None:
-    """Lets `run` learn from the assignments before the guard. They run in any case, so nothing in them matters."""
-    for statement in before:
-        run.assumed = assumed
-        try:
-            known = run.value(statement.value)
-        except MayMatter:
-            known = Known()
-        for name in assigned_names(statement.targets):
-            is_whole = isinstance(statement.targets[0], ast.Name)
-            run.variables[name] = known if is_whole or known in SPECIAL else Known()
-    run.assumed = assumed

@@ -125,6 +125,9 @@ def _python_function(subject: Subject, site: CallSite) -> Obstacle | None:
     is_builtin = package == "builtins"
     if site.name in ("math.ceil", "math.floor") and subject.traits.is_number(node.args[0]):
         return None
+    are_integers = all(subject.traits.is_number(n) and subject.traits.category(n) == "int" for n in node.args)
+    if is_builtin and name in ("max", "min") and len(node.args) == 2 and are_integers and not node.keywords:
+        return None
     if is_builtin and name in contracts.SEQUENCE_BUILTINS and any(map(is_uneven, site.args)):
         advice = "Use `.shape[0]`." if name == "len" else _USE_MASK
         return Obstacle(node, f"`{name}` asks for a length that tensor values decide.", advice)

@@ -6,11 +6,13 @@ from typing import Any
 
 from rewriter.analysis import contracts
 from rewriter.analysis.readers import index_parts, reads_number, size_arguments
+from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.sizes.obstacles import tensor_bounds
+from rewriter.transforms.sizes.origins import operation_of, origin
 
 _COUNT = "count = (x[:, 0] > 0).sum()\n"
 
@@ -23,6 +25,7 @@ _COUNT = "count = (x[:, 0] > 0).sum()\n"
     fixes=[
         Example(_COUNT + "return x[: int(count)].sum(0) * float(x.detach().max()) + int(x.detach().min())"),
         Example(_COUNT + "y = torch.zeros_like(x)\ny[:count] = x[:count]\nreturn y + x.repeat(count, 1).sum(0)"),
+        Example("rows = x[x[:, 0] > 0]\nreturn rows.sum(0) / max(len(rows), 1)"),
     ],
     leaves=[Example(_COUNT + "return x[:count].sum(0) * int(x.shape[0] / 2)")],
 )
@@ -30,7 +33,8 @@ def size_item(subject: Subject) -> Outcomes:
     """A tensor that is read as a number is read with `.item()`, which export traces as an unbacked number.
 
     That covers `int(n)` and `float(n)`, a tensor that is given for a size, and one that bounds an assigned slice.
-    `int` and `float` of an unbacked number become `torch.sym_int` and `torch.sym_float`.
+    `int` and `float` of an unbacked number become `torch.sym_int` and `torch.sym_float`, and `len` of a selection
+    becomes `.shape[0]`.
     """
     if not subject.is_torch_only:
         return
@@ -40,11 +44,28 @@ def size_item(subject: Subject) -> Outcomes:
             if (code := _converted(subject, name.removeprefix("builtins."), node.args[0])) is not None:
                 reason = f"`{ast.unparse(node.func)}` needs a tensor's value in Python."
                 yield Edit(node, reason, [Replace(node, code)], prepares=[subject.statement_of(node)])
+        elif name == "builtins.len" and site and site.args[0].only(Kind.RAGGED) and _is_one_tensor(subject, node):
+            code = expression("{tensor}.shape[0]", tensor=node.args[0])
+            reason = "`len` asks for a length that tensor values decide."
+            yield Edit(node, reason, [Replace(node, code)], prepares=[subject.statement_of(node)])
     for user in subject.find(ast.Call, ast.Subscript):
         numbers = [(size, _number(subject, size)) for size in _tensor_sizes(subject, user)]
         if numbers and all(code is not None for _, code in numbers):
             changes = [Replace(size, code) for size, code in numbers]
             yield Edit(user, "A tensor is given for a size.", changes, prepares=[user])
+
+
+def _is_one_tensor(subject: Subject, node: ast.Call) -> bool:
+    """The analysis does not tell the tuple that an operation gives from its items."""
+    source = origin(subject, node.args[0])
+    operation, arguments = operation_of(subject, source)
+    is_found = operation in contracts.SELECTORS and len(arguments) == 1 + (operation == "masked_select")
+    is_layer = isinstance(source, ast.Call) and bool(
+        torch_layers(subject.value(source.func)) & contracts.ROW_WISE_LAYERS
+    )
+    return (
+        is_found or is_layer or isinstance(source, ast.Subscript | ast.BinOp) or operation in contracts.SAME_ELEMENTS
+    )
 
 
 def _number(subject: Subject, node: ast.expr) -> Any:
