@@ -36,10 +36,14 @@ lint: $(READY)
 # What CI runs. The older release runs beside the latest, so that no core idles.
 test: lint test-latest test-4.57.6
 
-test-all: test test-4.48.0 test-checkpoints test-trax test-deliveries test-operators
+test-all: test test-4.48.0 test-checkpoints test-trax test-deliveries test-operators test-training
 
 test-latest: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download and not training"
+
+.PHONY: test-training
+test-training: $(READY)
+	$(BIN)/pytest -q -m training
 
 $(RELEASES:%=test-%): test-%: .venv/releases/%/ready
 	PYTHONPATH=$(CURDIR)/.venv/releases/$* $(BIN)/pytest -q -p no:cacheprovider -m "releases and not download"

@@ -8,6 +8,7 @@ import warnings
 
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
 from support.modules import import_text
 from support.programs import programs
 from support.replay import Flat, assert_close, assert_same, assert_same_gradients, replay
@@ -21,12 +22,12 @@ INPUT = torch.randn(3, 4, generator=torch.Generator().manual_seed(1))
 CALLS = [(INPUT,), (-3 * INPUT.abs(),), (INPUT.abs() + 1,), (INPUT * 0.1,)]
 
 
-def judge(source, folder):
+def judge(source, folder, training, target):
     torch.manual_seed(0)
-    original = import_text(source, folder).Model().eval()
+    original = import_text(source, folder).Model().train(training)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rewriter.RewriteWarning)
-        rewritten = rewriter.rewrite(copy.deepcopy(original), cache=False)
+        rewritten = rewriter.rewrite(copy.deepcopy(original), target=target, cache=False)
 
     first, second = copy.deepcopy(original), copy.deepcopy(rewritten)
     assert_close(replay(Flat(second, CALLS[0]), CALLS), replay(Flat(first, CALLS[0]), CALLS), exact=True)
@@ -35,7 +36,9 @@ def judge(source, folder):
     if rewriter.report(rewritten).refusals:
         return "refused"
 
-    assert_same(original, rewritten, CALLS, ("compile", "export"))
+    assert_same(original, rewritten, CALLS, (target,) if target else ("compile", "export"))
+    if target:
+        return "equal"
     try:
         assert_same_gradients(original, rewritten, CALLS[:2], compiled=True)
     except Exception as error:
@@ -56,10 +59,10 @@ def test_generated_programs_are_refused_or_equal():
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],
     )
-    @given(programs)
-    def check(source):
+    @given(programs, st.booleans(), st.sampled_from([None, "export"]))
+    def check(source, training, target):
         with tempfile.TemporaryDirectory() as folder:
-            verdicts[judge(source, folder)] += 1
+            verdicts[judge(source, folder, training, target)] += 1
 
     check()
     print(dict(verdicts))

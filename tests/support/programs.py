@@ -18,18 +18,38 @@ def squash(t):
     return t * 1.5
 
 
+def passed_on(t):
+    return t if t.sum() > 0.013 else t * 0.5
+
+
+def require_small(t):
+    if t.max() > 2.23:
+        raise ValueError("too large")
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.dense = nn.Linear(4, 4)
+        self.block = nn.Sequential(nn.Identity(), nn.ReLU(inplace=True))
+        self.drop = nn.Dropout(0.5)
+        self._level = torch.zeros(())
         self.peak = torch.zeros(())
         self.steps = 0
         self.register_buffer("total", torch.zeros(4))
 
+    @property
+    def level(self):
+        return self._level
+
+    @level.setter
+    def level(self, value):
+        self._level = value.detach() * 0.5
+
     def forward(self, x):
         a, b, n, flag, extra = x * 1, x.flip(0) * 0.5, 1, False, None
 """
-RESULT = "return (a if extra is None else a + extra) * n, b + self.total + self.peak + self.steps"
+RESULT = "return (a if extra is None else a + extra) * n, b + self.total + self.peak + self.steps + self.level"
 
 names = st.sampled_from("ab")
 # No sum or extreme of the inputs is near these, so rounding never picks the branch.
@@ -69,6 +89,10 @@ tensors = spelled(
         "{0} / ({1}.relu().sum() + 0.5)",
         "{0}.clamp(-1, 1) + n",
         "{0}",
+        "passed_on({0})",
+        "{0}.ravel().view(3, 4)",
+        "self.drop({0})",
+        "{0} * 2 if self.training else {1}",
     ],
     names,
     names,
@@ -89,6 +113,12 @@ simple = st.one_of(
             "{0} = F.dropout({0}, 0.5, True)",
             "assert {0}.max() < 1e9, 'too large'",
             "if ({0} > 0.013).any():\n    {0} = {0} / ({0} > 0.013).sum()",
+            "self.level = {0}.mean()",
+            "{0} = {0} * 1\nrow = {0}.T[0]\nif {1}:\n    row += 1",
+            "{0} = {0} * 1\nif {1}:\n    self.block({0})",
+            "held = dict(own={0})\nif {1}:\n    {0} = held['own'] / held['own'].relu().sum().add(0.5)",
+            "parts = [{0}]\nparts.append({0} * 2 if {1} else {0})\n{0} = sum(parts) / 3",
+            "try:\n    require_small({0})\nexcept ValueError:\n    {0} = {0} * 0.1",
             "if (peak := {0}.max()) > 0.71:\n    {0} = {0} / peak",
         ],
         names,
