@@ -143,7 +143,7 @@ class Roles:
                 yield from (arg for i, arg in enumerate(call.args, start=not site.name) if i in positions)
         for cls in map(_unwrapped, references):
             if isinstance(cls, TextClass) and self._program.world.family(cls) == contracts.LINEN:
-                fields = self._program.world.fields(cls)
+                fields = self._program.world.field_types(cls)
                 given = dict(zip(fields, call.args, strict=False)) | keywords
                 yield from (given[name] for name in fields if name in given and _names_setting(fields[name]))
 

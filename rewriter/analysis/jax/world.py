@@ -49,7 +49,7 @@ class JaxWorld(TextWorld):
     def instance(self, cls: TextClass) -> Instance:
         return Instance(cls, is_module=self.family(cls) == contracts.TRAX)
 
-    def fields(self, cls: TextClass) -> dict[str, ast.expr]:
+    def field_types(self, cls: TextClass) -> dict[str, ast.expr]:
         """The annotation of each dataclass field, in the constructor's order."""
         bodies = [base.node.body for base in self.lineage(cls)[::-1] if isinstance(base, TextClass)]
         declared = [node for body in bodies for node in body if isinstance(node, ast.AnnAssign)]
@@ -63,8 +63,8 @@ class JaxWorld(TextWorld):
             return self.attribute(target.target, name)
         if isinstance(target, (Transformed, Partial, Applied, Configured)):
             return UNKNOWN
-        if isinstance(target, Instance) and is_linen and name in self.fields(target.cls):
-            declared = libraries.declared(self.fields(target.cls)[name])
+        if isinstance(target, Instance) and is_linen and name in self.field_types(target.cls):
+            declared = libraries.declared(self.field_types(target.cls)[name])
             default = super().attribute(target, name) or NOTHING
             return join_all([declared if declared.kind else UNKNOWN, *map(reference, default.references)])
         return super().attribute(target, name)
