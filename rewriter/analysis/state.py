@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts, Store
@@ -39,6 +40,13 @@ def is_unseen(module: Instance) -> bool:
 
 def _is_among(facts: Facts, owner: ast.AST, instances: set[Instance]) -> bool:
     return not instances.isdisjoint(facts.value(owner).references)
+
+
+def has_unseen_forward(world: Any, module: Instance) -> bool:
+    """Whether `forward` is in another file: in a subclass, or inside a decorator."""
+    if world.is_live or not module.is_module:
+        return False
+    return is_unseen(module) or not world.method(module, "forward").references
 
 
 def is_lasting(facts: Facts, node: ast.AST) -> bool:
@@ -125,7 +133,7 @@ def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | N
         return State()
     loads = {n for _, f in program.analysed() for (_, n), owner in f.loads.items() if _is_among(f, owner, modules)}
     exposed = _Exposure(program, modules).of_program()
-    if any(map(is_unseen, modules)):  # The method inside the decorator may read anything.
+    if any(has_unseen_forward(program.world, module) for module in modules):  # That may read anything.
         exposed.add("*")
     carried, tensors, cached = set(), set(), set()
     for facts, store in stores:

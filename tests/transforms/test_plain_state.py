@@ -1,6 +1,7 @@
 """State in plain PyTorch: a chosen table, and a length that is kept in one buffer."""
 
 import re
+import textwrap
 
 import pytest
 import torch
@@ -114,6 +115,23 @@ def test_a_file_that_lacks_the_classes_of_its_decorator_is_refused():
 def test_the_emulator_keeps_the_tables_that_a_decorated_method_may_read(define):
     text = rewriter.rewrite_source(DECORATOR, target="export").text
     assert_same(define(DECORATOR + MODEL).Model(), define(text + MODEL).Model(), CALLS, ("export",))
+
+
+PEAK = """
+def update(self, x):
+    peak = torch.max(x)
+    if peak > self.peak:
+        self.peak = peak
+        self.scale = 1 / peak
+"""
+
+
+@pytest.mark.parametrize(
+    "text", [PEAK.replace("self", "module"), "class Base(torch.nn.Module):" + textwrap.indent(PEAK, "    ")]
+)
+def test_state_is_refused_where_forward_is_in_another_file(text):
+    findings = rewriter.rewrite_source(f"import torch\n{text}", target="export").findings
+    assert ("outside-state", "refused") in [(finding.rule, finding.status) for finding in findings]
 
 
 def test_a_replaced_buffer_is_kept_by_a_submodule_unless_its_shape_changes(define):

@@ -7,7 +7,7 @@ from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program
 from rewriter.analysis.references import Instance
-from rewriter.analysis.state import is_lasting, modules_of, state_of
+from rewriter.analysis.state import has_unseen_forward, is_lasting, is_unseen, modules_of, state_of
 from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -62,7 +62,7 @@ def outside_state(subject: Subject) -> Outcomes:
                 for place in _remembered(program, unit.facts)
                 if isinstance(place, ast.Attribute) and ast.unparse(place.value) in own
             ]
-    found += _kept_by_others(subject)
+    found += [*_kept_by_others(subject), *_kept_by_unseen(subject)]
     for at, path in found:
         yield Refusal(at, f"`{path}` is kept for the next call, which export drops.", "Keep it in a buffer.")
 
@@ -86,6 +86,18 @@ def _kept_by_others(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
                 written = {store.name for store in unit_effects(program, unit).stores} - restored
                 for name in sorted(written.intersection(state_of(program, {helper}).carried)):
                     yield node, f"{ast.unparse(node.func).removesuffix(f'.{unit.source.node.name}')}.{name}"
+
+
+def _kept_by_unseen(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
+    """Yield the writes of a lowered branch to a module whose `forward`, which would keep them, is in another file."""
+    world, unit = subject.program.world, subject.unit
+    lowered = {ast.unparse(node.args[1]) for node in subject.find(ast.Call) if subject.helper(node) == "commit"}
+    for store in subject.facts.stores.values() if lowered and not world.is_live else ():
+        modules = modules_of(subject.facts, store.owner)
+        is_base = any(has_unseen_forward(world, module) and not is_unseen(module) for module in modules)
+        is_argument = unit.source.owner is None and not unit.callers and not subject.value(store.owner).references
+        if ast.unparse(store.owner) in lowered and (is_base or is_argument):
+            yield store.node, f"{ast.unparse(store.owner)}.{store.name}"
 
 
 def _remembered(program: Program, facts: Facts) -> Iterator[ast.Name | ast.Attribute]:
