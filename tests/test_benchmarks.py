@@ -4,7 +4,7 @@ import os
 import time
 
 import pytest
-from harness import command, processes, rows
+from harness import command, judge, processes, rows
 
 
 @pytest.mark.parametrize(
@@ -44,3 +44,8 @@ def test_a_crash_a_hang_or_an_error_costs_one_row(monkeypatch):
         "hang": ["fail", "timed"],
         "error": ["unbuilt", "ZeroDivisionError:"],
     }
+
+
+def test_documented_functions_with_an_underscore_are_not_private():
+    names = ["torch._check", "torch._assert_async", "torch.__version__", "torch._C", "torch.fx._checked"]
+    assert list(filter(judge.PRIVATE.search, names)) == ["torch._C", "torch.fx._checked"]

@@ -20,7 +20,7 @@ Tensors = Sequence[torch.Tensor]
 Runner = Callable[..., Sequence[Any]]
 OPERATORS = ("aten", "prims", "transformers")  # any other namespace hides code from the tracer
 STATELESS = ("jax", "onnx")  # every call starts from the exported weights, with its own random numbers
-PUBLIC = "_assert_async|_check|_check_is_size|_check_with|_grouped_mm"  # documented, despite the underscore
+PUBLIC = "assert_async|check|check_is_size|check_with|grouped_mm"  # documented, despite the underscore
 PRIVATE = re.compile(rf"\btorch(\.\w+)*\._(?!_|(?:{PUBLIC})\b)\w+|\b(import|from) rewriter\b")
 
 
