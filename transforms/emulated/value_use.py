@@ -20,6 +20,7 @@ from rewriter.transforms.emulated.sharing import must_be_view
 from rewriter.transforms.emulated.sites import BLOCKED, candidates, operated_on, wrap
 
 _REASON = "This function is handed a number or a shape that tensor values decide."
+_TYPE_TESTS = ("builtins.isinstance", "builtins.type", "torch.is_tensor")
 _STAND_INS = Kind.HOST | Kind.RAGGED
 
 
@@ -64,7 +65,7 @@ def _call(subject: Subject, node: ast.Call) -> list[Edit]:
     is_read = node in subject.facts.callees or any(isinstance(r, Nested) for r in subject.value(node.func).references)
     if not takes_stand_in or site.name.startswith(contracts.PLAIN_PYTHON) or _is_own_container(site):
         return []
-    if passes_stand_ins(site, subject.facts):
+    if passes_stand_ins(site, subject.facts) and not _is_alias_of_apply(subject, node.func):
         # Dynamo cannot tell the type of an autograd function's `apply`, so its class gets the wrapper.
         is_applied = isinstance(node.func, ast.Attribute) and node.func.attr == "apply"
         return wrap(node, node.func.value if is_applied else node.func, "")  # type: ignore[attr-defined]
@@ -78,6 +79,15 @@ def _call(subject: Subject, node: ast.Call) -> list[Edit]:
     return [edit for value in values if is_stand_in(subject.value(value)) for edit in wrap(node, value, "", helper)]
 
 
+def _is_alias_of_apply(subject: Subject, function: ast.expr) -> bool:
+    """Whether the module binds this name or attribute to the `apply` of what may be an autograd function."""
+    for node in ast.walk(subject.unit.source.module.tree) if not subject.value(function).references else ():
+        match node:
+            case ast.Assign([target], ast.Attribute(attr="apply")) if ast.unparse(target) == ast.unparse(function):
+                return True
+    return False
+
+
 def _is_own_container(site: CallSite) -> bool:
     return (
         not site.name
@@ -88,6 +98,8 @@ def _is_own_container(site: CallSite) -> bool:
 
 def _needs_wrapper(subject: Subject, site: CallSite, takes_stand_in: bool) -> bool:
     package, _, name = site.name.rpartition(".")
+    if site.name in _TYPE_TESTS and site.args:
+        return takes_stand_in or _may_be_tensor_or_number(subject, site.args[0])
     if package == "builtins":
         if name in contracts.SEQUENCE_BUILTINS:
             return any(map(is_uneven, site.args))
@@ -97,8 +109,8 @@ def _needs_wrapper(subject: Subject, site: CallSite, takes_stand_in: bool) -> bo
             )
         if name == "map":
             return subject.facts.external(site.node.args[0]).startswith("builtins.") and site.args[-1].holds(DATA)
-        return takes_stand_in and (name in contracts.NUMBER_BUILTINS or name in ("isinstance", "type"))
-    if site.name.startswith(("math.", "numpy.")) or site.name == "torch.is_tensor":
+        return takes_stand_in and name in contracts.NUMBER_BUILTINS
+    if site.name.startswith(("math.", "numpy.")):
         return takes_stand_in
     if site.name.startswith("torch.") and site.operation in contracts.FACTORIES and site.args:
         return takes_stand_in or site.args[0].may_be(Kind.CONTAINER) and site.args[0].holds(ARRAYS)
@@ -111,6 +123,13 @@ def _needs_wrapper(subject: Subject, site: CallSite, takes_stand_in: bool) -> bo
     if site.operation == "get":
         return bool(site.args) and site.args[0].may_be(DATA)
     return involves_values and site.operation in ("index", "count", "sort", "item")
+
+
+def _may_be_tensor_or_number(subject: Subject, value: Value) -> bool:
+    """Whether a branch of this function may have chosen between the two."""
+    if not (value.may_be(Kind.STATIC | Kind.SHAPE) and value.may_be(ARRAYS | UNSURE)):
+        return False
+    return any(subject.helper(node) in ("select", "where", "cond") for node in subject.find(ast.Call))
 
 
 def _subscript(subject: Subject, node: ast.Subscript) -> list[Edit]:

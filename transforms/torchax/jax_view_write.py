@@ -129,7 +129,12 @@ def _held_views(subject: Subject, statement: ast.Assign | ast.For) -> list[_View
         nodes = value.args
     views = [view for node in nodes if (view := _view(subject, node)) is not None]
     is_unpacked = isinstance(statement, ast.For) or isinstance(statement.targets[0], ast.Tuple) and nodes == [value]
-    return [dataclasses.replace(view, steps=view.steps | {"unbind"}) if is_unpacked else view for view in views]
+    if not is_unpacked:
+        return views
+    views = [
+        view for view in views if view.steps or not subject.value(view.node).may_be(Kind.CONTAINER | Kind.UNKNOWN)
+    ]
+    return [dataclasses.replace(view, steps=view.steps | {"unbind"}) for view in views]
 
 
 def _shows_in_both(subject: Subject, statement: ast.stmt, view: _View, target: ast.expr) -> bool:

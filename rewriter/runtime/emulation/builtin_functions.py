@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rewriter.runtime.core.tracers import is_abstract
-from rewriter.runtime.core.untraceable import UNBOUND
+from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
 from rewriter.runtime.emulation.constructors import device_in, stacked_numbers
 from rewriter.runtime.emulation.discovery import distinct
 from rewriter.runtime.emulation.dispatch import DECLINED, Operand, holds_stand_in, require
@@ -25,6 +25,8 @@ from rewriter.runtime.emulation.predicates import opposite, truth
 from rewriter.runtime.emulation.selection import select
 from rewriter.runtime.emulation.sizes import shape_of
 from rewriter.runtime.emulation.streams import Stream
+
+_TENSOR_OR_NUMBER = "tensor values decide whether this is a tensor or a number, and its type has an effect"
 
 
 def _as_int(value: Any = 0, *base: Any) -> Any:
@@ -260,10 +262,18 @@ def _isinstance(value: Any, kinds: Any) -> Any:
     if isinstance(value, Number):
         answers = {issubclass(kind, kinds) for kind in value.types()}
         return answers.pop() if len(answers) == 1 else DECLINED
+    if _may_be_number(value) and len({issubclass(kind, kinds) for kind in (torch.Tensor, int, float)}) > 1:
+        raise Untraceable(_TENSOR_OR_NUMBER)
     return isinstance(value.specimen() if isinstance(value, Operand) else value, kinds)
 
 
+def _may_be_number(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and getattr(value, "_may_be_number", False)
+
+
 def _type(value: Any, *rest: Any) -> Any:
+    if _may_be_number(value):
+        raise Untraceable(_TENSOR_OR_NUMBER)
     if isinstance(value, Number):
         return value.types()[0] if len(value.types()) == 1 else DECLINED
     return type(value.specimen()) if isinstance(value, Operand) else DECLINED if rest else type(value)

@@ -119,9 +119,9 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         require(taken if _is_blank_for(b, a) else opposite(taken), "an empty tensor has another rank than usual")
         return a if _is_blank_for(b, a) else b
     if isinstance(a, torch.Tensor) and isinstance(b, _NUMBERS):
-        a, b = _as_tensors(a, b)
-    elif isinstance(a, _NUMBERS) and isinstance(b, torch.Tensor):
-        b, a = _as_tensors(b, a)
+        return _tensor_or_number(taken, *_as_tensors(a, b))
+    if isinstance(a, _NUMBERS) and isinstance(b, torch.Tensor):
+        return _tensor_or_number(taken, *_as_tensors(b, a)[::-1])
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return choose_tensor(taken, a, b)
     for side in (a, b):
@@ -165,6 +165,12 @@ def _merge_optional(taken: Any, a: Any, b: Any) -> Maybe:
     ]
     values = [UNBOUND if side is None else unwrapped(side) for side in (a, b)]
     return Maybe(where_of_any_dtype(taken, present[0], present[1]), _merge(taken, values[0], values[1]))
+
+
+def _tensor_or_number(taken: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    chosen: Any = choose_tensor(taken, a, b)
+    chosen._may_be_number = True
+    return chosen
 
 
 def _as_tensors(tensor: torch.Tensor, number: Any) -> tuple[torch.Tensor, torch.Tensor]:

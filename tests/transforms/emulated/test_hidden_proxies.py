@@ -26,6 +26,9 @@ class Rounding(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient * 3
+
+
+rounded = Rounding.apply
 """
 
 
@@ -83,6 +86,7 @@ def test_static_shapes_give_the_same_results(pair, forward):
         "return torch.full((2,), [1, 0.5][int(x.sum() > 0)])",
         "return x.long() * 2 ** int(x.sum())",
         "return x * isinstance(2 if x.sum() > 0 else 0.5, int)",
+        "y = x.sum() if x.sum() > 0 else 0\nreturn x * torch.is_tensor(y)",
     ],
 )
 def test_a_dtype_that_values_decide_is_read_or_refused(pair, forward):
@@ -97,7 +101,7 @@ def test_a_dtype_that_values_decide_is_read_or_refused(pair, forward):
 @pytest.mark.parametrize(
     ("forward", "init", "fullgraph"),
     [
-        ("return Rounding.apply(x[x > 0]).sum()", "", True),
+        ("return Rounding.apply(x[x > 0]).sum() + rounded(x[x < 0]).sum()", "", True),
         (
             "return self.dense(x[x[:, 0] > 0]).sum()",
             "self.dense = nn.Linear(4, 4)\n"
