@@ -70,10 +70,10 @@ def written(define, callee, args, kwargs, layer=None):
     return model, [args[0], *tensors.values()]
 
 
-def results(model, tensors, flags, compiled):
+def results(model, tensors, **compiling):
     torch._dynamo.reset()
-    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
-    for flag in flags:
+    run = torch.compile(model, backend="aot_eager", **compiling) if compiling else model
+    for flag in (1.0, -1.0):
         x, *others = (tensor.detach().clone() for tensor in tensors)
         torch.manual_seed(0)
         total = run(torch.full((2,), flag), x.requires_grad_(), *others)
@@ -82,7 +82,7 @@ def results(model, tensors, flags, compiled):
 
 def verdict(model, tensors):
     try:
-        wanted = list(results(copy.deepcopy(model), tensors, (1.0, -1.0), compiled=False))
+        wanted = list(results(copy.deepcopy(model), tensors))
     except Exception:
         return "no sample"  # Such as an entry that has no public name, or no backward.
     try:
@@ -90,14 +90,18 @@ def verdict(model, tensors):
     except rewriter.RefusedError:
         return "refused"
     try:
-        got = list(results(rewritten, tensors, (1.0, -1.0), compiled=True))
+        got = list(results(rewritten, tensors, fullgraph=True))
     except Exception:
         return "stops the tracer"
-    try:
-        torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3, equal_nan=True)
-    except AssertionError:
-        return "WRONG"
-    return "exact"
+    if agree(got, wanted):
+        return "exact"
+    # torch.compile itself copies where some operations, such as a dropout of rate zero, return their input.
+    return "as stock compiles it" if agree(got, list(results(model, tensors, fullgraph=False))) else "WRONG"
+
+
+def agree(got, wanted):
+    pairs = zip(tensors_in(got), tensors_in(wanted), strict=True)
+    return all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3, equal_nan=True) for a, b in pairs)
 
 
 def operator_models(define, entries):
