@@ -78,6 +78,17 @@ def test_an_arm_that_indexes_a_selection_takes_the_next_tier(define):
     assert_same(original, model, CALLS, ("eager", "export"))
 
 
+def test_a_class_loss_over_a_selection_in_an_arm_exports(define):
+    body = (
+        "rows, y = x[:, 0] > 0, self.dense(x)\nif x.sum() > 0:\n"
+        "    y = y + F.cross_entropy(y[rows], x.argmax(1)[rows])\nreturn y"
+    )
+    _, original, model = rewritten(Example(body, LAYER), define, target="export")
+    program = torch.export.export(model, CALLS[0]).module()  # With gradients on, as by default.
+    for call in CALLS:
+        torch.testing.assert_close(program(*call), original(*call), equal_nan=True)
+
+
 def test_the_size_of_a_selection_is_checked_as_a_sum(define):
     body = "mask = x > 100\nif x[mask].numel() != 0:\n    raise ValueError('too large')\nreturn x + 1"
     text, original, model = rewritten(Example(body), define, plain=True)

@@ -10,8 +10,10 @@ import dataclasses
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+from rewriter.analysis import contracts
 from rewriter.analysis.definitions import definitions_of
 from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Change, Replace, expression, statements
 from rewriter.engine.subject import Subject
@@ -77,18 +79,19 @@ class Numbers:
         return found
 
 
-def indexes_unbacked_size(subject: Subject, at: ast.AST, arms: Sequence[ast.AST]) -> bool:
-    """Return whether the arms pick from a selection that was made outside them, which `torch.cond` cannot export."""
+def guards_on_unbacked_size(subject: Subject, at: ast.AST, arms: Sequence[ast.AST]) -> bool:
+    """Return whether the arms use an unbacked size in a way that export takes, but not inside `torch.cond`."""
     variables = variables_at(subject, at)
-    return any(
-        isinstance(node, ast.Subscript)
-        and isinstance(node.value, ast.Name)
-        and node.value.id in variables
-        and variables[node.value.id].may_be(Kind.RAGGED)
-        and not subject.value(node.slice).holds(ARRAYS | Kind.NONE)
-        for arm in arms
-        for node in ast.walk(arm)
-    )
+    for node in (node for arm in arms for node in ast.walk(arm)):
+        match node:
+            case ast.Subscript(value=ast.Name(id=name), slice=index) if name in variables:
+                if variables[name].may_be(Kind.RAGGED) and not subject.value(index).holds(ARRAYS | Kind.NONE):
+                    return True
+            case ast.Call(func=callee, args=[first, *_]) if subject.value(first).may_be(Kind.RAGGED):
+                names = {subject.traits.operation(node)[0], *torch_layers(subject.value(callee))}
+                if names & contracts.GUARDING_IN_COND:
+                    return True
+    return False
 
 
 def _uses(name: str, body: Sequence[ast.stmt]) -> list[ast.Name]:

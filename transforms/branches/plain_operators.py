@@ -17,7 +17,7 @@ from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import variables_at
 from rewriter.transforms.branches.conditions import Condition, NoPlainForm
 from rewriter.transforms.branches.inlining import Inlined
-from rewriter.transforms.branches.plain_numbers import indexes_unbacked_size
+from rewriter.transforms.branches.plain_numbers import guards_on_unbacked_size
 from rewriter.transforms.branches.plain_results import Result
 
 
@@ -132,7 +132,7 @@ class CondOperands:
         if not all(variables[name].only(ARRAYS | Kind.INPUT) for name in arguments.values() if name in variables):
             raise NoPlainForm
         read = [name for name in read_by(at, results) if name in variables]
-        if indexes_unbacked_size(subject, at, nodes):
+        if guards_on_unbacked_size(subject, at, nodes):
             raise NoPlainForm
         if any(variables[name].holds(Kind.HOST) and name not in (numbers or {}) for name in read):
             raise NoPlainForm

@@ -24,7 +24,7 @@ from rewriter.transforms.branches.copies import require_copies_do
 from rewriter.transforms.branches.exits import ends_function, exits_in
 from rewriter.transforms.branches.one_sided import hoisted_definition
 from rewriter.transforms.branches.plain_branch import plain_if
-from rewriter.transforms.branches.plain_numbers import indexes_unbacked_size
+from rewriter.transforms.branches.plain_numbers import guards_on_unbacked_size
 from rewriter.transforms.branches.predication import changes_shared_memory, needs_predication, predicated
 from rewriter.transforms.branches.results import are_plain_tensors, require_same_form
 from rewriter.transforms.branches.tensor_logic import chained
@@ -186,7 +186,7 @@ def _tensor_test(subject: Subject, node: ast.If | ast.IfExp, effects: Effects, p
     arms = [*node.body, *node.orelse] if isinstance(node, ast.If) else [node.body, node.orelse]
     variables = variables_at(subject, node)
     has_number = any(variables[name].holds(Kind.HOST) for name in read_names(arms) if name in variables)
-    if has_number or indexes_unbacked_size(subject, node, arms):
+    if has_number or guards_on_unbacked_size(subject, node, arms):
         return None
     try:
         condition = condition_of(subject, [node.test])
