@@ -160,6 +160,8 @@ def _attribute(subject: Subject, node: ast.Attribute) -> list[Edit]:
 
 def _identity(subject: Subject, node: ast.Compare) -> list[Edit]:
     """`True` and `False` are the only numbers that code may compare by identity."""
+    if _is_eager_exit(subject, node):
+        return []
     sides = [node.left, node.comparators[0]]
     for value, flag in (sides, sides[::-1]):
         if isinstance(flag, ast.Constant) and isinstance(flag.value, bool) and subject.value(value).may_be(Kind.HOST):
@@ -168,6 +170,14 @@ def _identity(subject: Subject, node: ast.Compare) -> list[Edit]:
                 Edit(node, "", [Replace(node, same if type(node.ops[0]) is ast.Is else call("{rt}.negate", same))])
             ]
     return []
+
+
+def _is_eager_exit(subject: Subject, test: ast.Compare) -> bool:
+    """Whether this is the `if running is False: break` of `loop-exit`, which must not hold for a stand-in."""
+    match subject.parent(subject.parent(test)):
+        case ast.For(body=[*_, ast.If(last, [ast.Break()], [])]) if last is test:
+            return ast.unparse(test.left).startswith("running") and ast.unparse(test).endswith(" is False")
+    return False
 
 
 def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
