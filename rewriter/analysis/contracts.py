@@ -22,11 +22,12 @@ _OPAQUE = (
 )
 
 
-# With no live model to name the back end in use, text is read without these tools and kernels, which no tracer runs.
+# With no live model to name the back end in use, text is read without these tools, kernels and tables of losses.
 UNREAD_IN_TEXT = tuple(
     words(
         "safetensors. transformers.model_debugging_utils. transformers.integrations.hub_kernels. "
-        "transformers.integrations.npu_flash_attention. transformers.utils.auto_docstring. transformers.utils.doc."
+        "transformers.integrations.npu_flash_attention. transformers.utils.auto_docstring. transformers.utils.doc. "
+        "transformers.loss.loss_utils.LOSS_MAPPING."
     )
 )
 # What these modules do while a model is built sets nothing that a forward pass computes with.

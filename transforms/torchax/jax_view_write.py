@@ -45,7 +45,11 @@ def jax_view_write(subject: Subject) -> Outcomes:
 
     `rt.through` gives back the tensor, except under jax.
     """
-    changed = [*subject.effects(subject.node.body).mutated, *_changed_by_arms(subject)]
+    statements = subject.find(ast.Assign, ast.For, guarded=True)
+    held = [(statement, view) for statement in statements for view in _held_views(subject, statement)]
+    # Following every callee is slow, and only a view that has a name can be changed without standing in the call.
+    suspects = subject.node.body if held else _uses_of_views(subject)
+    changed = [*subject.effects(suspects).mutated, *_changed_by_arms(subject)]
     traced = [node for node in changed if subject.parent(node) is not None]
     mutated = [node for node in traced if "jax" not in subject.facts.excluded.get(subject.statement_of(node), ())]
     if not mutated:
@@ -55,15 +59,21 @@ def jax_view_write(subject: Subject) -> Outcomes:
         view = _view(subject, target)
         if view is not None and view.steps and not _is_carried_over(subject, view, target):
             lost.append((target, view))
-    for statement in subject.find(ast.Assign, ast.For, guarded=True):
-        for view in _held_views(subject, statement):
-            lost += [(target, view) for target in mutated if _shows_in_both(subject, statement, view, target)][:1]
+    for statement, view in held:
+        lost += [(target, view) for target in mutated if _shows_in_both(subject, statement, view, target)][:1]
     done: set[ast.expr] = set()
     for target, view in lost:
         if parts := [part for part in view.wrapped if part not in done]:
             done.update(parts)
             changes = [Replace(part, call("{rt}.through", part)) for part in parts]
             yield Edit(subject.statement_of(target), _REASON, changes)
+
+
+def _uses_of_views(subject: Subject) -> list[ast.AST]:
+    """Return the nodes around each view, which may change it in place."""
+    nodes = subject.find(ast.Subscript, ast.Call, ast.Attribute, guarded=True)
+    parents = [subject.parent(node) for node in nodes if (view := _view(subject, node)) is not None and view.steps]
+    return [subject.parent(node) if isinstance(node, (ast.Attribute, ast.keyword)) else node for node in parents]
 
 
 def _changed_by_arms(subject: Subject) -> list[ast.expr]:
