@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from rewriter.analysis.effects import callee_units
+from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program
 from rewriter.analysis.references import Instance
