@@ -21,6 +21,10 @@ def unhandled(subject: Subject) -> Outcomes:
             at = statement if getattr(statement, "test", None) is test else test
             yield Refusal(at, "Python asks for the truth of a tensor.", "Compute both outcomes, and mask one.")
     if subject.is_torch_only:
+        # An input may be a tensor, so the emulator's rules get their turn. A guess is not reported.
+        for test in sorted(facts.guesses, key=lambda node: (node.lineno, node.col_offset)):
+            if isinstance(parent := subject.parent(test), (ast.BoolOp, ast.UnaryOp)) and parent not in facts.tests:
+                yield Refusal(test, "Python asks for the truth of an input.", "Compute both outcomes, and mask one.")
         return  # These tracers take most reads of values, and `unbacked-use` reports the rest.
     for node in subject.find(ast.Call):
         if node in facts.calls and staging.reads_values(facts.calls[node]):

@@ -425,6 +425,7 @@ INDEXED_WRITES = {
 """The position of the index or the mask, after the tensor that is written."""
 UNBACKED_NOT_IN_ONNX = words("")
 GUARDING_IN_COND = words("cross_entropy nll_loss CrossEntropyLoss NLLLoss")
+LITERALS = words("tensor as_tensor new_tensor asarray from_numpy Tensor LongTensor FloatTensor IntTensor BoolTensor")
 TENSOR_SIZED = words("zeros ones empty full new_zeros new_ones new_empty new_full arange narrow repeat_interleave")
 """Those of `SIZE_ARGUMENTS` that take a tensor for a size."""
 UNBACKED_PYTHON = words(

@@ -89,6 +89,12 @@ def test_a_class_loss_over_a_selection_in_an_arm_exports(define):
         torch.testing.assert_close(program(*call), original(*call), equal_nan=True)
 
 
+def test_a_literal_in_an_arm_decomposes_for_onnx(define):
+    body = "if x.sum() > 0:\n    x = self.dense(x) + torch.tensor([1.0, 2, 3, 4])\nreturn x"
+    _, original, model = rewritten(Example(body, LAYER), define, target="onnx")
+    assert_same(original, model, CALLS, ("decomposed",))
+
+
 def test_the_size_of_a_selection_is_checked_as_a_sum(define):
     body = "mask = x > 100\nif x[mask].numel() != 0:\n    raise ValueError('too large')\nreturn x + 1"
     text, original, model = rewritten(Example(body), define, plain=True)

@@ -7,10 +7,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewriter.analysis.contracts import STEEP
+from rewriter.analysis.contracts import LITERALS, STEEP
 from rewriter.analysis.effects import Effects, is_log_call
+from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import Liveness, read_names
 from rewriter.analysis.program import Program
+from rewriter.analysis.readers import index_parts
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, storage_of
 from rewriter.engine.code import call, expression, statements, tuple_of
 from rewriter.engine.subject import Subject
@@ -86,6 +88,10 @@ def cond_guard(subject: Subject, node: ast.AST, effects: Effects) -> Any:
         raise NoPlainForm
     if any(isinstance(inner, ast.Name) and inner.id == "super" for inner in ast.walk(node)):
         raise NoPlainForm
+    arms = [part for part in ast.iter_child_nodes(node) if part is not getattr(node, "test", None)]
+    code = [*((subject.facts, arm) for arm in arms), *((u.facts, u.source.node) for u in effects.units if u.facts)]
+    if "onnx" in subject.options.tracers and any(_has_literal(facts, part) for facts, part in code):
+        raise NoPlainForm
     if subject.program.only_exports:
         return expression("torch.compiler.is_exporting()")
     if not subject.options.plain or effects.draws or _writes_attributes(subject.program):
@@ -93,7 +99,20 @@ def cond_guard(subject: Subject, node: ast.AST, effects: Effects) -> Any:
     return subject.tracing
 
 
-def _logs(subject: Subject, facts: Any) -> bool:
+def _has_literal(facts: Facts, code: ast.AST) -> bool:
+    """Return whether the code makes a tensor of Python data, which torch cannot decompose inside `torch.cond`."""
+    for node in (node for node in ast.walk(code) if node in facts.excluded):
+        match node:
+            case ast.Call() if node in facts.calls and facts.calls[node].operation in LITERALS:
+                return True
+            case ast.Assign(targets=[ast.Subscript()], value=value) if not facts.value(value).only(ARRAYS):
+                return True
+            case ast.Subscript() if any(facts.value(part).may_be(Kind.CONTAINER) for part in index_parts(node)):
+                return True
+    return False
+
+
+def _logs(subject: Subject, facts: Facts) -> bool:
     """The functions of an operator are compiled, also under export, and logging stops that."""
     is_guarded_by_rule = "compile" in subject.options.tracers
     return not is_guarded_by_rule and any(

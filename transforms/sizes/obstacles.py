@@ -243,6 +243,11 @@ def _arithmetic(subject: Subject, node: ast.BinOp | ast.AugAssign) -> Obstacle |
         asks = not isinstance(node.op, ast.Add) and any(side.may_be(Kind.HOST) for side in numbers)
     else:
         asks = isinstance(node.op, ast.Pow | ast.LShift | ast.RShift) and right.may_be(Kind.HOST)
+    is_float = isinstance(node.op, ast.Div) or "float" in map(subject.traits.category, operands)
+    if not asks and is_float and not is_sequence and any(side.only(Kind.HOST) for side in (left, right)):
+        return Obstacle(
+            node, f"ONNX would compute {quoted(node)} in float32, and Python uses float64.", blocks=("onnx",)
+        )
     return Obstacle(node, f"{quoted(node)} needs a tensor's value in Python.") if asks else None
 
 

@@ -6,7 +6,15 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.tracers import under_onnx
+
+@torch.compiler.assume_constant_result
+def _in_onnx_export() -> bool:
+    return torch.onnx.is_in_onnx_export()  # Dynamo, which traces the arms of `torch.cond`, would take it for `False`.
+
+
+def under_onnx() -> bool:
+    """Whether `torch.onnx.export` runs this call."""
+    return torch.compiler.is_exporting() and _in_onnx_export()
 
 
 def _product_by_groups(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:

@@ -25,16 +25,6 @@ def under_jax() -> bool:
     return jax_environment() is not None
 
 
-@torch.compiler.assume_constant_result
-def _in_onnx_export() -> bool:
-    return torch.onnx.is_in_onnx_export()  # Dynamo, which traces the arms of `torch.cond`, would take it for `False`.
-
-
-def under_onnx() -> bool:
-    """Whether `torch.onnx.export` runs this call."""
-    return torch.compiler.is_exporting() and _in_onnx_export()
-
-
 def is_tracing() -> bool:
     """Whether torch.compile, torch.export, ONNX export, torch.jit.trace, torch.fx or torchax runs this call."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_symbolic_tracing():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.tracers import under_onnx
+from rewriter.runtime.core.onnx_operations import under_onnx
 from rewriter.runtime.emulation.builtin_functions import finite_sequence, presence_pairs, rounded_to_int
 from rewriter.runtime.emulation.dispatch import DECLINED, holds_stand_in, require, stand_ins_in
 from rewriter.runtime.emulation.indexing import as_size

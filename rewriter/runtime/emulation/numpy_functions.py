@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.tracers import under_onnx
+from rewriter.runtime.core.onnx_operations import under_onnx
 from rewriter.runtime.emulation.arrays import array_arithmetic, array_values, as_floating, in_common_dtype, torch_dtype
 from rewriter.runtime.emulation.compaction import raveled
 from rewriter.runtime.emulation.dispatch import DECLINED, perform, perform_method

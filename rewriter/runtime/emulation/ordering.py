@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.tracers import under_onnx
+from rewriter.runtime.core.onnx_operations import under_onnx
 from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, require
 from rewriter.runtime.emulation.indexing import along_axis, as_size
 from rewriter.runtime.emulation.number import Number, scalar_tensor
