@@ -66,8 +66,9 @@ class _Branch:
         self.arms = (node.body, node.orelse)
         self.returns = bool(pairs) and not names
         # With no `else`, Python decides its own part of the test around the traced form.
-        self.settings, tested = split_settings(subject, node.test) if not node.orelse else ([], [node.test])
-        self.condition: Condition = condition_of(subject, tested)
+        settings, tested = split_settings(subject, node.test)
+        self.settings = [] if node.orelse else settings
+        self.condition: Condition = condition_of(subject, [node.test] if node.orelse else tested)
         self.changes = self._changes()
         kept = {change.holder for change in self.changes} - _rebound([*node.body, *node.orelse])
         self.names = [name for name in names if name not in kept]

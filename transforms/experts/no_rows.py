@@ -17,6 +17,9 @@ from rewriter.transforms.experts.known import EMPTY, FALSE, SPECIAL, STATISTIC, 
 class NoRows(Calls):
     """Runs statements on what is known of their values."""
 
+    variables: dict[str, Known]
+    assumed: list[tuple[ast.expr, Known]]
+
     def prove(self, body: Sequence[ast.stmt]) -> None:
         """Raises `MayMatter` unless running `body` is as good as skipping it."""
         for statement in body:
