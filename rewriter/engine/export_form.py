@@ -6,7 +6,7 @@ import ast
 import dataclasses
 from collections.abc import Sequence
 
-from rewriter.analysis.liveness import always_leaves
+from rewriter.analysis.liveness import always_leaves, local_names
 from rewriter.analysis.program import Program
 from rewriter.engine.draft import Draft
 from rewriter.engine.run import Outcome, diff_between, runtime_alias
@@ -38,7 +38,8 @@ def combined(program: Program, general: Outcome, exported: Outcome) -> Outcome:
     outer, inner = general.draft, exported.draft
     start, inner_start = (draft.start_of(_body(draft)[0])[0] for draft in (outer, inner))
     indent, step, origin = outer.indent_at(start), outer.indent_unit, outer.origin(start)
-    block = [(f"{indent}if torch.compiler.is_exporting():", origin)]
+    block = [(f"{indent}import torch", origin)] if "torch" in local_names(outer.node) else []
+    block.append((f"{indent}if torch.compiler.is_exporting():", origin))
     block += [(step + inner.lines[line - 1], inner.origin(line)) for line in range(inner_start, inner.last + 1)]
     if not always_leaves(inner.node.body, (ast.Return, ast.Raise)):
         block.append((f"{indent}{step}return None", origin))

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from rewriter.analysis.certainty import Certainty
 from rewriter.analysis.contracts import GUARDS, SCRIPTERS
 from rewriter.analysis.facts import Facts
+from rewriter.analysis.liveness import assigned_names, local_names
 from rewriter.analysis.optionals import deciding_places
 from rewriter.analysis.program import Program, Unit
 from rewriter.engine.draft import Draft, Splice
@@ -226,7 +227,8 @@ class Run:
         if self.program.emulates:
             return self._rendered(subject, edit)
         rendered = None if rule.attempt == "emulated" else self._rendered(subject, edit)
-        return None if rendered is None or rendered.tier == "emulated" else rendered
+        is_out_of_reach = rendered is None or rendered.tier == "emulated" or _lacks_torch(subject, rendered)
+        return None if is_out_of_reach else rendered
 
     def _rendered(self, subject: Subject, edit: Edit) -> _Rendered:
         from rewriter.engine.render import Crowded, Renderer  # libcst is slow to import, and many runs edit nothing.
@@ -273,6 +275,19 @@ def diff_between(unit: Unit, draft: Draft, setup: Sequence[str]) -> str:
     shifted = [re.sub(r"(?<= [-+])\d+", lambda m: str(int(m[0]) + shift), x) if x[:2] == "@@" else x for x in lines]
     added = ["@@ at the end of __init__ @@", *(f"+{line}" for text in setup for line in text.split("\n"))]
     return "\n".join([*(shifted or [f"--- {path}", f"+++ {path}"]), *(added if setup else [])]) + "\n"
+
+
+def _lacks_torch(subject: Subject, rendered: _Rendered) -> bool:
+    """Return whether the new code names `torch` where the function has yet to import it for itself."""
+    if "torch" not in local_names(subject.node):
+        return False
+    imports = [
+        node for node in subject.node.body if isinstance(node, ast.Import) and "torch" in assigned_names([node])
+    ]
+    return any(
+        "torch." in splice.text and not any(node.lineno < splice.start[0] for node in imports)
+        for splice in rendered.splices
+    )
 
 
 def _compatible(edits: list[_Rendered]) -> tuple[list[Splice], list[tuple[Edit, Tier]], list[str]]:

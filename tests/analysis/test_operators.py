@@ -31,11 +31,13 @@ def first(result):
 
 
 class Model(torch.nn.Module):
+    always = False
+
     def forward(self, flag, x, {parameters}):
         y = x.clone()
         early = {early}
         total = flag * 2
-        if flag.sum() > 0:
+        if self.always or flag.sum() > 0:
             y.mul_(0.5)
             late = {call}
             total = total + first(early).abs().sum() + first(late).abs().sum()
@@ -96,7 +98,9 @@ def verdict(model, tensors):
     if agree(got, wanted):
         return "exact"
     # torch.compile itself copies where some operations, such as a dropout of rate zero, return their input.
-    return "as stock compiles it" if agree(got, list(results(model, tensors, fullgraph=False))) else "WRONG"
+    model.always = True
+    unbranched = next(results(model, tensors, fullgraph=True))
+    return "as stock compiles it" if agree(got, [unbranched, wanted[1]]) else "WRONG"
 
 
 def agree(got, wanted):
@@ -119,7 +123,7 @@ def layer_models(define, entries):
         for sample in entry.module_inputs_func(entry, "cpu", torch.float32, False, True):
             built, call = sample.constructor_input, sample.forward_input
             if call is not None and call.args and tensors_in(call.args[:1]) and call.args[0].numel() > 1:
-                layer = entry.module_cls(*built.args, **built.kwargs)
+                layer = entry.module_cls(*built.args, **built.kwargs).requires_grad_(False)
                 yield entry.name, *written(define, "self.layer", call.args, call.kwargs, layer)
                 break
 

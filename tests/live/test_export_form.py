@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from support.modules import load_case
 from support.replay import assert_same
@@ -28,3 +29,10 @@ def test_a_function_with_no_return_ends_after_its_body_for_export(define):
     helper = "def add_peak(x, out):\n    out += x.max().item()"
     original = define(Example("out = x.clone()\nadd_peak(x, out)\nreturn out", outside=helper).source()).Model()
     assert_same(original, rewriter.rewrite(copy.deepcopy(original), strict=True), [(torch.arange(4.0),)])
+
+
+@pytest.mark.parametrize("target", [None, "compile"])
+def test_a_function_that_imports_torch_for_itself(define, target):
+    body = "print('called')\nimport torch\nreturn torch.sin(x) * x.max().item()"
+    original = define(Example(body).source()).Model()
+    assert_same(original, rewriter.rewrite(copy.deepcopy(original), target=target), [(torch.arange(4.0),)])

@@ -17,9 +17,9 @@ from rewriter.analysis.readers import (
     size_arguments,
 )
 from rewriter.analysis.staging import is_stand_in
-from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, storage_of
 from rewriter.engine.code import Replace, call
-from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.emulated.sharing import must_be_view
 from rewriter.transforms.emulated.sites import BLOCKED, PADDED_NOTE, candidates, excerpt, operated_on, wrap
@@ -43,6 +43,7 @@ _SPARSE_NOTE = (
         ),
         Example("longest = (x > 0).sum(-1).max().clamp(min=1)\nreturn x[:, :longest].softmax(-1).amax(-1)"),
     ],
+    refuses=[Example("y = x * 2\nparts = y.tensor_split((x[0] > -9).cumsum(0)[:2])\ny += 1\nreturn parts[0].sum()")],
     leaves=[
         Example("out = x.clone()\nout[x > 0] = 0.0\nreturn out"),
         Example("return x[x.argsort(0)[:, 0]][:, : x.shape[1] // 2]"),
@@ -60,6 +61,10 @@ def data_shape(subject: Subject) -> Outcomes:
         if isinstance(node, ast.Subscript):
             yield from _subscript(subject, node)
         elif makes_ragged(site := subject.facts.calls[node]) or any(map(is_from_values, size_arguments(site))):
+            if _base_changes_later(subject, node):
+                reason = f"Tensor values decide which part {excerpt(node)} is, and its base is then changed in place."
+                yield Refusal(node, reason, "Take the part after the change, or change a copy.")
+                continue
             is_source = not any(value.holds(Kind.HOST) for value in size_arguments(site))
             reason = f"Tensor values decide the shape of {excerpt(node)}." * is_source
             is_sparse = site.operation in ("where", "nonzero") and _dispatches(subject, node)
@@ -67,6 +72,20 @@ def data_shape(subject: Subject) -> Outcomes:
             for edit in wrap(node, operated_on(subject, node), reason, helper, note):
                 hints = as_bounds(subject, *node.args[:2]) if site.operation == "arange" and node.args[1:] else []
                 yield dataclasses.replace(edit, changes=[*edit.changes, *hints])
+
+
+def _base_changes_later(subject: Subject, node: ast.Call) -> bool:
+    """Return whether a view is still used after its base has changed. The emulator holds a copy, which would not."""
+    statement, shared = subject.statement_of(node), storage_of(subject.value(node))
+    if not shared or not isinstance(statement, ast.Assign):
+        return False
+    return any(
+        target.lineno > statement.lineno
+        and subject.value(target).only(Kind.TENSOR | Kind.INPUT)
+        and shared & subject.value(target).storage
+        and subject.live_after(subject.statement_of(target)).intersection(assigned_names([statement]))
+        for target in subject.effects(subject.scope_of(node).body).mutated
+    )
 
 
 def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:

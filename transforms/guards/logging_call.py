@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.effects import is_log_call
-from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.liveness import assigned_names, local_names
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
@@ -65,6 +65,7 @@ def _guarded(subject: Subject, node: ast.Expr) -> Replace:
     reads = [part for part in ast.walk(node) if isinstance(part, (ast.Name, ast.Attribute))]
     is_text = not any(subject.facts.value(part).may_be(Kind.TENSOR | Kind.INPUT) for part in reads)
     is_harmless = is_text and not subject.effects([node]).blockers
+    is_harmless = is_harmless and "torch" not in local_names(subject.node)
     tracing = expression("torch.compiler.is_compiling()") if is_harmless else subject.tracing
     if isinstance(parent, ast.If) and parent.body == [node] and not parent.orelse and not subject.decides(parent.test):
         return Replace(parent.test, expression("{test} and not {tracing}", test=parent.test, tracing=tracing))

@@ -121,4 +121,7 @@ def test_a_cast_that_torchax_does_in_place_counts_only_if_something_sees_it(tmp_
 
 def test_plain_calls_fixable_only_what_has_a_plain_form(tmp_path, found):
     write(tmp_path, {"a.py": model(BRANCH), "b.py": model("return [torch.arange(k) for k in x[x > 0].tolist()]")})
-    assert {(entry["path"], entry["fix"]) for entry in found("--plain")} == {("a.py", "fixable"), ("b.py", "manual")}
+    assert {(entry["path"], entry["fix"]) for entry in found("--plain", ".")} == {
+        ("a.py", "fixable"),
+        ("b.py", "manual"),
+    }
