@@ -43,7 +43,7 @@ _SPARSE_NOTE = (
         ),
         Example("longest = (x > 0).sum(-1).max().clamp(min=1)\nreturn x[:, :longest].softmax(-1).amax(-1)"),
     ],
-    refuses=[Example("y = x * 2\nparts = y.tensor_split((x[0] > -9).cumsum(0)[:2])\ny += 1\nreturn parts[0].sum()")],
+    refuses=[Example("y = x.abs()\nparts = y.tensor_split((x[0] > -9).cumsum(0)[:2])\ny += 1\nreturn parts[0].sum()")],
     leaves=[
         Example("out = x.clone()\nout[x > 0] = 0.0\nreturn out"),
         Example("return x[x.argsort(0)[:, 0]][:, : x.shape[1] // 2]"),
