@@ -36,14 +36,15 @@ lint: $(READY)
 # What CI runs. The older release runs beside the latest, so that no core idles.
 test: lint test-latest test-4.57.6
 
-test-all: test test-4.48.0 test-checkpoints test-trax test-deliveries test-operators test-training
+test-all: test test-4.48.0 test-checkpoints test-trax test-deliveries test-operators test-training test-serving
 
 test-latest: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download and not training"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download and not training and not serving"
 
-.PHONY: test-training
-test-training: $(READY)
-	$(BIN)/pytest -q -m training
+# The second downloads a pretrained model, and needs a C++ compiler.
+.PHONY: test-training test-serving
+test-training test-serving: test-%: $(READY)
+	$(BIN)/pytest -q -m $*
 
 $(RELEASES:%=test-%): test-%: .venv/releases/%/ready
 	PYTHONPATH=$(CURDIR)/.venv/releases/$* $(BIN)/pytest -q -p no:cacheprovider -m "releases and not download"

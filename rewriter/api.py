@@ -22,9 +22,10 @@ from rewriter.errors import MismatchError, RefusedError, RewriteWarning, UsageEr
 from rewriter.findings import Finding
 from rewriter.loading.readable import readable
 from rewriter.reporting import Report, warn_of
+from rewriter.runtime.core.fresh_state import forget_initial_state
 
 Model = TypeVar("Model")
-_OPTIONS = ("example_inputs", "target", "only", "skip", "unsafe", "strict", "verify", "cache", "plain")
+_OPTIONS = ("example_inputs", "target", "only", "skip", "unsafe", "strict", "verify", "cache", "plain", "state")
 
 
 def rewrite(
@@ -39,6 +40,7 @@ def rewrite(
     verify: bool | Literal["trace"] | None = None,
     cache: bool = True,
     plain: bool = False,
+    state: Literal["keep", "fresh"] = "keep",
 ) -> Model:
     """Rewrite `model` in place so that it can be traced, and return it. Other instances of its class are untouched.
 
@@ -55,11 +57,13 @@ def rewrite(
             `"trace"` also traces it for its target, or for compile and export. A failure there is a refusal.
         cache: Reuse the edits for a model that is like one seen before.
         plain: Refuse what needs the emulator. With no target, serve compile, export and ONNX.
+        state: With `"keep"`, a traced model carries what `forward` writes to its next call, as eager mode does. With
+            `"fresh"`, each traced call starts from the initial state and writes nothing.
     """
     module = _as_module(model)
     if (compiled := module._modules.get("_orig_mod")) is not None:  # torch.compile's wrapper cannot change its class.
         module = compiled
-    options = Options.checked(target, only, skip, unsafe, plain=plain)
+    options = Options.checked(target, only, skip, unsafe, plain=plain, state=state)
     if isinstance(verify, str) and verify != "trace":
         raise UsageError(f'verify takes True, False or "trace", not {verify!r}')
     traces = verify == "trace" or (strict and example_inputs is not None and verify is not False and only is None)
@@ -135,7 +139,9 @@ def _from_pretrained(name_or_path: str, kwargs: dict[str, Any]) -> Any:
     import transformers
 
     options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
-    Options.checked(options.get("target"), options.get("only"), options.get("skip"))
+    Options.checked(
+        options.get("target"), options.get("only"), options.get("skip"), state=options.get("state", "keep")
+    )
     hub = ("revision", "code_revision", "cache_dir", "token", "subfolder", "local_files_only", "force_download")
     access = {name: kwargs[name] for name in (*hub, "proxies", "gguf_file") if name in kwargs}
     config, trusted = kwargs.get("config"), kwargs.get("trust_remote_code", False)
@@ -177,6 +183,8 @@ def report(model: Any) -> Report:
 def restore(model: Model) -> Model:
     """Undo `rewrite`, and return the model. Its weights and its state stay as they are now."""
     ungraft(_as_module(model))
+    for module in _as_module(model).modules():
+        forget_initial_state(module)
     return model
 
 

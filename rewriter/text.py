@@ -22,6 +22,7 @@ def rewrite_source(
     unsafe: bool = False,
     line_length: int = 119,
     plain: bool = False,
+    state: str = "keep",
 ) -> Rewritten:
     """Rewrite the text of a module, without running it. Returns the new `text` and the `findings`.
 
@@ -30,7 +31,7 @@ def rewrite_source(
     """
     if not isinstance(text, str):
         raise UsageError(f"expected source text, not {type(text).__name__}")
-    options = Options.checked(target, only, skip, unsafe, line_length=line_length, plain=plain)
+    options = Options.checked(target, only, skip, unsafe, line_length=line_length, plain=plain, state=state)
     name = "" if path is None else package_root(os.fspath(path))[1]
     module = SourceModule(plain_newlines(text), "<source>" if path is None else os.fspath(path), name)
     result = rewrite_module(module, options)

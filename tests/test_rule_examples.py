@@ -45,7 +45,7 @@ def test_a_fix_converges_runs_equal_and_traces(rule, example, define):
         models.append(define(source).Model().eval())
     is_general = not rule.blocks or {"compile", "export"} & set(rule.blocks)
     served = [tracer for tracer in ("compile", "export") if tracer in options_for(rule, example).tracers]
-    assert_same(*models, calls(), ("eager", *served) if is_general else ("eager",))
+    assert_same(*models, calls(), ("eager", *served) if is_general else ("eager",), fresh=example.state == "fresh")
     assert_same_gradients(*models, calls())
 
 

@@ -62,6 +62,7 @@ ORDER = (
     "builtin-extreme",
     "math-function",
     # Stage.STATE
+    "fresh-state",
     "forward-state",
     "fx-state",
     "jax-layer-jit",

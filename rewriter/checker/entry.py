@@ -36,8 +36,8 @@ def check(
     Args:
         calls: dicts of keyword arguments or tuples of positional ones, run in order on one instance; or the path of
             a safetensors file. Without them, the checker works out its own from a torch model.
-        targets: the tracers to try, among compile, export, export.strict, onnx, fx, jax and jax.export.
-            `()` compares in eager mode alone.
+        targets: the tracers to try, among compile, export, export.strict, saved, aoti, onnx, fx, jax, jax.export
+            and generate. `()` compares in eager mode alone.
         backend: the backend of `torch.compile`.
         timeout: the seconds that one model may take under one tracer.
         explore: also try variations of the given calls, and bad input.

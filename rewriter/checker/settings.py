@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rewriter.checker.tracing.tracers import TRACERS
+from rewriter.checker.tracing.tracers import TARGETS
 from rewriter.errors import UsageError
 
 
@@ -29,8 +29,8 @@ class Settings:
 
 
 def validate(targets: Sequence[str], backend: str, timeout: float) -> None:
-    if unknown := [target for target in targets if target not in TRACERS]:
-        raise UsageError(f"unknown target {unknown[0]!r}; choose among {', '.join(TRACERS)}")
+    if unknown := [target for target in targets if target not in TARGETS]:
+        raise UsageError(f"unknown target {unknown[0]!r}; choose among {', '.join(TARGETS)}")
     if backend != "eager" and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise UsageError(f"torch.compile has no backend {backend!r}; try eager, aot_eager or inductor")
     if not timeout > 0:

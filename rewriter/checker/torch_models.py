@@ -22,7 +22,7 @@ from rewriter.checker.outcomes import random_state_kept
 from rewriter.checker.plan.scenarios import Plan
 from rewriter.checker.plan.search import search
 from rewriter.checker.plan.subject import SLOW, Subject, study
-from rewriter.checker.plan.traced_calls import traced_calls, traced_changes
+from rewriter.checker.plan.traced_calls import traced_calls
 from rewriter.checker.results import Cell, CheckReport, Comparison, Mismatch, TracerRow
 from rewriter.checker.settings import Settings
 from rewriter.checker.steps import Scenario
@@ -50,10 +50,7 @@ def check_models(
         else:
             with quiet():
                 calls = traced_calls(subject, plan.brief) if settings.targets else []
-            rows = [
-                trace_both(target, original, rewritten, calls, traced_changes(subject), settings)
-                for target in settings.targets
-            ]
+            rows = [trace_both(target, subject, rewritten, calls, settings) for target in settings.targets]
     tolerances = {"float32": FULL.limit, "float32 gradients": FULL.gradient_limit}
     tolerances |= {str(dtype).removeprefix("torch."): pair.tolerance(dtype).limit for dtype in HALF}
     if rows:

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--targets",
         type=_names,
         metavar="NAMES",
-        help="compile, export, export.strict, onnx, fx, jax, jax.export, all or none "
+        help="compile, export, export.strict, saved, aoti, onnx, fx, jax, jax.export, generate, all or none "
         "(default: that of --target, or compile,export)",
     )
     add("--backend", default="eager", help="the backend of torch.compile, such as inductor (default: eager)")
@@ -55,11 +55,11 @@ def run(args: argparse.Namespace) -> int:
     from rewriter.checker.call_files import load_calls
     from rewriter.checker.processed import processed_call
     from rewriter.checker.settings import validate
-    from rewriter.checker.tracing.tracers import TRACERS
+    from rewriter.checker.tracing.tracers import TARGETS
     from rewriter.loading.cloning import clone
 
     named = args.targets or ([args.target] if args.target else ["compile", "export"])
-    targets = {("all",): list(TRACERS), ("none",): []}.get(tuple(named), named)
+    targets = {("all",): list(TARGETS), ("none",): []}.get(tuple(named), named)
     validate(targets, args.backend, args.timeout)
     calls = load_calls(args.inputs) if args.inputs else []
     _progress(f"loading {spec.name}")

@@ -11,7 +11,7 @@ from rewriter.errors import UsageError
 from rewriter.loading import ModelSpec, add_model_arguments
 
 HELP = "write a rewritten model as a folder for the Hub or a package for pip, and check it"
-_TRACERS = ("compile", "export")
+_TRACERS = ("compile", "export", "saved", "aoti", "onnx")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=("hub", "pip"), default="hub", help="a model folder (default), or the code alone for pip")
     add("--no-weights", action="store_true", help="leave the weights out of the model folder")
     add = parser.add_argument_group("checking the package").add_argument
-    add("--targets", metavar="NAMES", help="the tracers to try: compile, export or none (default: compile,export)")
+    add("--targets", metavar="NAMES", help=f"among {', '.join(_TRACERS)}; or none (default: compile,export)")
     add("--inputs", metavar="FILE", help="a safetensors file of keyword arguments (default: made-up inputs)")
     add("--timeout", type=float, default=1800, metavar="SECONDS", help="for the whole check (default: 1800)")
     add_selection(parser)
@@ -57,8 +57,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _targets(args: argparse.Namespace) -> tuple[str, ...]:
     if args.targets is None:
-        return tuple(name for name in _TRACERS if args.target in (None, name))
+        return tuple(name for name in ("compile", "export") if args.target in (None, name))
     names = tuple(dict.fromkeys(name.strip() for name in args.targets.split(",")))
     if names != ("none",) and not set(names) <= set(_TRACERS):
-        raise UsageError(f"--targets takes compile, export, both or none, not {args.targets!r}")
+        raise UsageError(f"--targets takes none, or some of {', '.join(_TRACERS)}, not {args.targets!r}")
     return () if names == ("none",) else names

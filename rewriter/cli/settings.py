@@ -19,6 +19,7 @@ _TYPES = {
     "skip": list,
     "unsafe": bool,
     "plain": bool,
+    "state": str,
     "exclude": list,
     "line-length": int,
 }
@@ -44,6 +45,7 @@ def settings_for(args: argparse.Namespace) -> Settings:
         "skip": ",".join([*table.get("skip", ()), given["skip"] or ""]),
         "unsafe": given["unsafe"] or table.get("unsafe", False),
         "plain": given["plain"] or table.get("plain", False),
+        "state": args.state or table.get("state", "keep"),
     }
     globs = [_anchored(folder, pattern) for pattern in table.get("exclude", ())]
     globs += [_anchored(Path.cwd(), pattern) for pattern in args.exclude or ()]

@@ -17,10 +17,12 @@ def can_combine(general: Outcome, exported: Outcome) -> bool:
     runtime = runtime_alias(general.unit.source.module)
     if exported.setup or any(f"{runtime}." in statement for statement in general.setup):
         return False
-    original = general.unit.source.node
+    decorators = [list(map(ast.dump, outcome.draft.node.decorator_list)) for outcome in (general, exported)]
+    if decorators[0] != decorators[1]:
+        return False
     for draft in (general.draft, exported.draft):
         body = _body(draft)
-        if len(draft.node.decorator_list) != len(original.decorator_list) or body[0].lineno == draft.node.lineno:
+        if body[0].lineno == draft.node.lineno:
             return False
         # Indenting would change a string of several lines, and a declaration cannot follow a use.
         text = "\n".join(draft.lines[body[0].lineno - 1 : draft.last])

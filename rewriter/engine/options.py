@@ -33,6 +33,8 @@ class Options:
     """The functions for tracing that the repository under edit has, and that a patch should prefer."""
     edits_users: bool = False
     """Whether the classes of other files that use a decorator get what its edit adds to `__init__`."""
+    state: str = "keep"
+    """With `"fresh"`, each traced call starts from the initial state and writes nothing."""
 
     @classmethod
     def checked(
@@ -44,11 +46,16 @@ class Options:
         tidy: bool = True,
         line_length: int = 119,
         plain: bool = False,
+        state: str = "keep",
     ) -> Options:
         if target is not None and target not in EVERY_TRACER:
             raise UsageError(f"unknown target {target!r}: choose from {', '.join(EVERY_TRACER)}")
+        if state not in ("keep", "fresh"):
+            raise UsageError(f'state takes "keep" or "fresh", not {state!r}')
+        if state == "fresh" and target == "fx":
+            raise UsageError('state="fresh" does not serve the target fx')
         chosen = None if only is None else _names(only)
-        options = cls(target, chosen, _names(skip or ()), unsafe, tidy, line_length, plain)
+        options = cls(target, chosen, _names(skip or ()), unsafe, tidy, line_length, plain, state=state)
         # Whatever else is skipped may be a function, whose name cannot hold a hyphen.
         for name in (*(options.only or ()), *(name for name in options.skip if "-" in name)):
             if name not in all_rules():

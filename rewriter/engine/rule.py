@@ -69,6 +69,7 @@ class Example:
     """Module-level code. `torch`, `nn`, `F`, `math` and `np` are imported."""
     target: str | None = None
     """The tracer to rewrite for. For a rule of the plain attempt, `None` stands for export."""
+    state: str = "keep"
 
     def source(self) -> str:
         blocks = [inspect.cleandoc("\n" + code) if "\n" in code else code for code in (self.init, self.forward)]

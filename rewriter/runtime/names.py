@@ -8,6 +8,7 @@ _BY_MODULE = {
     "core.selection": "tensor_where",
     "core.buffers": "pin_buffers",
     "core.checks": "assert_false assert_true traced_check",
+    "core.fresh_state": "stateless",
     "core.lengths": "any_length at_least room_for",
     "core.onnx_operations": "grouped",
     "core.recurrent": "RecurrentWeights recurrent",

@@ -36,7 +36,9 @@ def traced(original, rewritten, targets, calls=CALLS, **options):
     return rewriter.check(original.eval(), rewritten.eval(), calls, targets=targets, explore=False, **options)
 
 
-@pytest.mark.parametrize("target", ["compile", "export", "fx", "onnx", "jax", "jax.export"])
+@pytest.mark.parametrize(
+    "target", ["compile", "export", "fx", "onnx", "jax", "jax.export", pytest.param("aoti", marks=pytest.mark.serving)]
+)
 def test_before_and_after(target):
     report = traced(Gate(), Where(), [target])
     (row,) = report.tracers
@@ -142,3 +144,42 @@ def test_a_fresh_interpreter_gets_classes_from_main_and_from_a_path(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     result = subprocess.run([sys.executable, tmp_path / "script.py", __file__], capture_output=True, text=True)
     assert result.stdout.startswith("Cell(status='ok'"), result.stdout + result.stderr
+
+
+class Counting(Where):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+@pytest.mark.parametrize("state", ["keep", "fresh"])
+def test_a_saved_program_is_judged_by_the_state_that_was_asked_for(state):
+    (row,) = traced(Counting(), rewriter.rewrite(Counting(), state=state), ["saved"]).tracers
+    assert (row.original.status, row.rewritten.status) == ("wrong", "ok")
+
+
+@torch.library.custom_op("rewriter_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+
+
+class NeedsThisProcess(Where):
+    def forward(self, x):
+        return doubled(super().forward(x))
+
+
+def test_a_program_that_loads_only_in_this_process_fails():
+    exported, saved = traced(NeedsThisProcess(), NeedsThisProcess(), ["export", "saved"], CALLS[:1]).tracers
+    assert exported.rewritten.status == "ok"
+    assert saved.rewritten.status == "fails" and "does not load without the rewriter" in saved.rewritten.detail
+
+
+def test_generate_is_not_run_on_what_is_no_language_model():
+    assert traced(Where(), Where(), ["generate"]).tracers[0].rewritten.status == "not run"

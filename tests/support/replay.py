@@ -104,13 +104,23 @@ def assert_same_gradients(original, rewritten, calls, compiled=False):
         torch.testing.assert_close(got, wanted, equal_nan=True, **({} if loose else {"rtol": 1e-4, "atol": 1e-4}))
 
 
-def assert_same(original, rewritten, calls, tracers=("eager", "compile", "export"), bad_calls=(), dynamic=False):
-    """Neither model is changed. In eager mode the outputs must be the same bit for bit."""
+def alone(model, calls):
+    return [replay(Flat(copy.deepcopy(model), call), [call])[0] for call in calls]
+
+
+def assert_same(
+    original, rewritten, calls, tracers=("eager", "compile", "export"), bad_calls=(), dynamic=False, fresh=False
+):
+    """Neither model is changed. In eager mode the outputs must be the same bit for bit.
+
+    With `fresh`, each traced call is compared with a copy of the original that has had no other call.
+    """
     with torch.no_grad():
         wanted = replay(Flat(copy.deepcopy(original), calls[0]), calls)
         for tracer in tracers:
             run = traced(tracer, copy.deepcopy(rewritten), calls[0], dynamic)
-            assert_close(replay(run, calls), wanted, exact=tracer == "eager")
+            expected = alone(original, calls) if fresh and tracer != "eager" else wanted
+            assert_close(replay(run, calls), expected, exact=tracer == "eager")
             for call in bad_calls:
                 with pytest.raises(Exception) as expected:
                     replay(Flat(copy.deepcopy(original), call), [call])

@@ -18,6 +18,7 @@ from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import NoPlainForm, condition_of
 from rewriter.transforms.branches.plain_operators import may_run_anyway
 from rewriter.transforms.state.arms import beside_span
+from rewriter.transforms.state.entries import NOT_SHARED
 
 _AVERAGE = 'self.register_buffer("average", torch.zeros(4))'
 _UPDATE = "self.average = 0.9 * self.average + 0.1 * x.detach().mean(0)\n"
@@ -58,14 +59,17 @@ def buffer_update(subject: Subject) -> Outcomes:
             continue
         branch = subject.parent(statement)
         with contextlib.suppress(NoPlainForm):
-            if not store.decided:
+            if not store.decided and subject.options.state == "keep":
                 node, traced = statement, _copies(subject, [statement], None)
             elif isinstance(branch, ast.If) and statement is branch.body[0] and subject.program.only_exports:
                 node, traced = branch, _conditional(subject, branch)
             else:
                 continue
             change = beside_span(subject, [node], traced, expression("torch.compiler.is_exporting()"))
-            yield Edit(node, f"The forward pass replaces the buffer `{store.name}`, which export drops.", [change])
+            note = NOT_SHARED if subject.options.state == "keep" else ""
+            yield Edit(
+                node, f"The forward pass replaces the buffer `{store.name}`, which export drops.", [change], note
+            )
 
 
 def _conditional(subject: Subject, branch: ast.If) -> list[Any]:

@@ -6,13 +6,14 @@ from typing import Any
 
 from rewriter.analysis.attribute_uses import stem, uses_of
 from rewriter.analysis.construction import can_set_up
-from rewriter.analysis.effects import Effects, effects_of
+from rewriter.analysis.effects import Effects
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import exported_state_of, state_of
 from rewriter.analysis.values import NUMBERS, Kind
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.state.entries import NOT_SHARED, holds_container, is_entry, methods_in
 
 BLOCKS = ("export", "onnx", "jax")
 
@@ -42,15 +43,13 @@ def forward_state(subject: Subject) -> Outcomes:
     in a buffer. ONNX and jax keep no state: each of their calls starts from the state at the time of tracing, and the
     module is left as it was.
     """
-    for scope in (subject.node, *subject.find(ast.FunctionDef)):
-        own = scope.args.args[0].arg if scope.args.args else ""
-        if not own or subject.receiver_name(scope) != own:
-            continue
-        modules = {r for r in subject.facts.before[scope.body[0]][own].references if isinstance(r, Instance)}
+    for scope, own, modules in methods_in(subject):
         state = state_of(subject.program, modules)
+        if state.carried and subject.options.state == "fresh":
+            continue
         if subject.is_torch_only and (state.carried or state.cached):  # These tracers leave no cache on the module.
             state = dataclasses.replace(exported_state_of(subject.program, modules), cached=())
-        if not (state.carried or state.cached) or not _is_entry(subject, scope, own):
+        if not (state.carried or state.cached) or not is_entry(subject, scope, own):
             continue
         effects = subject.effects(scope.body)
         writes = [
@@ -68,7 +67,7 @@ def forward_state(subject: Subject) -> Outcomes:
             for name in state.carried
             if "*" not in name
         ]
-        if any(value is not None and value.may_be(Kind.CONTAINER) for value in values):
+        if holds_container(subject, modules, state.carried):
             yield Refusal(
                 at, "A list or a tuple is kept for the next call, which export drops.", "Keep it in buffers."
             )
@@ -89,7 +88,7 @@ def forward_state(subject: Subject) -> Outcomes:
         options["tensors"] = tuple_of(resets) if resets else None
         decorator = Decorate(scope, call("{rt}.stateful", *names, **options))
         listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
-        note = f"ONNX and jax do not keep {listed} from call to call." if names else ""
+        note = f"ONNX and jax do not keep {listed} from call to call. {NOT_SHARED}" if names else ""
         yield Edit(
             at, f"The forward pass writes {listed}.", [decorator], note, setup, blocks=None if names else ("jax",)
         )
@@ -125,23 +124,3 @@ def _reset_to_numbers(subject: Subject, modules: set[Instance], tensors: tuple[s
     """Those of `tensors` that a call may also give a Python number."""
     stores = [use.store for use in uses_of(subject.program, subject.unit, subject.facts, modules) if use.store]
     return sorted({stem(store.name) for store in stores if store.name in tensors and store.value.only(NUMBERS)})
-
-
-def _is_entry(subject: Subject, scope: ast.FunctionDef, own: str) -> bool:
-    """Whether a call of the module may start here, and not in another method that gets the decorator."""
-    if any(
-        ast.unparse(getattr(decorator, "func", decorator)).endswith("stateful") for decorator in scope.decorator_list
-    ):
-        return False
-    if scope is not subject.node:
-        called = {getattr(node.func, "id", "") for node in subject.find(ast.Call, guarded=True)}
-        return scope.name not in called and own not in subject.facts.before[scope]
-    unit = subject.unit
-    for caller in (
-        caller for caller in unit.callers if caller.facts and set(caller.receivers()) & set(unit.receivers())
-    ):
-        if caller is not unit and subject.program.editable(caller.source) and scope.name != "forward":
-            assert caller.facts is not None
-            if unit in effects_of(subject.program, caller.facts, caller.source.node.body).units:
-                return False
-    return True

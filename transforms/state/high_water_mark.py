@@ -14,6 +14,7 @@ from rewriter.transforms.branches.conditions import NoPlainForm
 from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.state.arms import beside_span, plain_guard, set_for_this_call
+from rewriter.transforms.state.entries import NOT_SHARED
 from rewriter.transforms.state.marks import Mark, marked_tables
 
 _INIT = 'self.longest = 2\nself.register_buffer("rates", torch.arange(4.0), persistent=False)\nself.first = self.rates'
@@ -62,10 +63,14 @@ def high_water_mark(subject: Subject) -> Outcomes:
         if subject.decides(node.test) and not subject.draft.is_elif(node) and subject.effects([node]).stores:
             with contextlib.suppress(NoPlainForm):
                 mark = marked_tables(subject, node)
-                setup = _setup(subject, mark) if "export" in subject.options.tracers else []
+                setup = _setup(subject, mark) if _has_buffer(subject) else []
                 change = beside_span(subject, mark.span, _traced(subject, mark), guard)
                 reason = f"Tensor values decide when `{mark.name}` and the tables that follow from it change."
                 yield Edit(node, reason, [change], _note(subject, mark), setup)
+
+
+def _has_buffer(subject: Subject) -> bool:
+    return "export" in subject.options.tracers and subject.options.state == "keep"
 
 
 def _setup(subject: Subject, mark: Mark) -> list[Any]:
@@ -82,10 +87,12 @@ def _setup(subject: Subject, mark: Mark) -> list[Any]:
 
 
 def _note(subject: Subject, mark: Mark) -> str:
+    if subject.options.state == "fresh":
+        return ""
     notes = [f"ONNX does not keep `{mark.name}` from call to call."] if "onnx" in subject.options.tracers else []
     if "export" in subject.options.tracers and "*" in mark.writes[0].store.name:
         notes.append(f"To export with a prefix before `{mark.name}`, register a buffer with that prefix too.")
-    return " ".join(notes)
+    return " ".join([*notes, NOT_SHARED] if _has_buffer(subject) else notes)
 
 
 def _traced(subject: Subject, mark: Mark) -> list[Any]:
@@ -117,11 +124,14 @@ def _keeping(subject: Subject, mark: Mark, branch: str) -> tuple[list[Any], list
             else f'{key} + "_state"'
         )
         load.insert(0, statements("{state} = getattr({owner}, {name})", name=key, **parts))
-    if tracers != {"export"}:
+    keep = "setattr({owner}, {key}, {length})" if is_computed else "{attribute} = {length}"
+    if subject.options.state == "fresh":  # The decorator of `fresh-state` takes the write back.
+        load = [statements("{length}, {branch} = {own}, 0", **parts)]
+        save = [statements(keep, attribute=write.attribute, **parts)]
+    elif tracers != {"export"}:
         load, save = ([if_chain([(_KEEPS_STATE, code)])] if "export" in tracers else [] for code in (load, save))
         load.insert(0, statements("{length}, {branch} = {own}, 0", **parts))
-    if "compile" in tracers:
-        keep = "setattr({owner}, {key}, {length})" if is_computed else "{attribute} = {length}"
+    if "compile" in tracers and subject.options.state == "keep":
         save.append(
             statements(f"if not torch.compiler.is_exporting():\n    {keep}", attribute=write.attribute, **parts)
         )
@@ -146,7 +156,7 @@ def _updates(subject: Subject, mark: Mark, branch: str) -> list[Any]:
 def _checks(subject: Subject, mark: Mark) -> list[Any]:
     """What the text does not show, and tracing does."""
     tests = [expression("{new} != {old}", new=write.code, old=write.attribute) for write in mark.constants]
-    if not mark.is_integer and "export" in subject.options.tracers:
+    if not mark.is_integer and _has_buffer(subject):
         tests.insert(0, expression("{length}.is_floating_point()", length=mark.variable))
     failure = statements('raise NotImplementedError("A graph keeps only an integer length between calls.")')
     return [if_chain([(chained(" or ", tests), failure)])] if tests else []

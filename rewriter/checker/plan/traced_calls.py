@@ -23,7 +23,7 @@ def traced_calls(subject: Subject, brief: bool) -> list[Call]:
     calls = [base, seq.padded(subject, other, right=(0, 3)), seq.padded(subject, other, left=(3, 0)), larger]
     if brief:
         del calls[2]
-    limit = _rope_limit(subject)
+    limit = rope_limit(subject)
     if limit and seq.takes_positions(subject) and not (subject.inputs and subject.inputs.kind):
         crossing = [seq.ending_at(subject, end) for end in (limit + 30, limit + 10, min(12, limit - 1))]
         calls = [*map(seq.positioned, calls[:-1]), *crossing, seq.positioned(larger)]
@@ -40,7 +40,7 @@ def traced_changes(subject: Subject) -> list[Change]:
     return [functools.partial(shake_weights, subject.shared_weights)] if is_fresh else []
 
 
-def _rope_limit(subject: Subject) -> int | None:
+def rope_limit(subject: Subject) -> int | None:
     for config in subject.traits.configs("text"):
         rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
         if isinstance(rope, dict) and rope.get("rope_type", rope.get("type", "default")) != "default":

@@ -26,6 +26,13 @@ def blame(error: BaseException) -> str:
     return ""
 
 
+def summary(error: BaseException) -> str:
+    """Return the first line of the innermost error: the outer ones say only that tracing failed."""
+    cause = causes(error)[-1]
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", str(cause)).strip().splitlines()
+    return f"{type(cause).__name__}: {lines[0][:160]}" if lines else type(cause).__name__
+
+
 def causes(error: BaseException) -> list[BaseException]:
     chain = [error]
     while chain[-1].__cause__ is not None and chain[-1].__cause__ not in chain:

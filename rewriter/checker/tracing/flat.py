@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +27,12 @@ class Flat(torch.nn.Module):
         template = call.fresh().map(lambda _: _Slot(next(slots)))
         self.template = (template.args, template.kwargs)
 
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return _filled(self.template, tensors)
+
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        args, kwargs = _filled(self.template, tensors)
-        return tuple(_tensors_in(self.model(*args, **kwargs)))
+        args, kwargs = self.arguments(tensors)
+        return tuple(tensors_in(self.model(*args, **kwargs)))
 
 
 def _filled(value: Any, tensors: Any) -> Any:
@@ -42,14 +45,14 @@ def _filled(value: Any, tensors: Any) -> Any:
     return value
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, (torch.Tensor, torch.fx.Proxy)):
         return [value]
     if isinstance(value, Mapping):
         value = list(value.values())
     elif hasattr(value, "__dataclass_fields__"):
         value = [getattr(value, name) for name in value.__dataclass_fields__]
-    return [tensor for item in value for tensor in _tensors_in(item)] if isinstance(value, (list, tuple)) else []
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, (list, tuple)) else []
 
 
 def signature(call: Call) -> str:

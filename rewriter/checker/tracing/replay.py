@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import re
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from rewriter.checker.calls import Call
-from rewriter.checker.numbers import OTHER_RUNTIME, TRACED, Leaves, compare, leaves_of
+from rewriter.checker.numbers import HALF, OTHER_RUNTIME, TRACED, Leaves, compare, leaves_of
 from rewriter.checker.outcomes import seed_all
 from rewriter.checker.plan.variations import named_tensors
 from rewriter.checker.results import Cell
 from rewriter.checker.steps import Change
-from rewriter.checker.tracing.blame import blame, causes
+from rewriter.checker.tracing.blame import blame, summary
 from rewriter.checker.tracing.flat import Flat, signature
 from rewriter.checker.tracing.tracers import TRACERS, Program, Session, count_graphs
 from rewriter.loading.cloning import clone
@@ -33,6 +33,8 @@ class Job:
     changes: Sequence[Change] = ()
     """Applied to each copy of either model."""
     names_fixed_sizes: bool = False
+    as_it_is: bool = False
+    """Trace as users do by default: in the model's own precision, at fixed sizes, and with its own outputs."""
 
     def __call__(self) -> Cell:
         with torch.no_grad():
@@ -47,13 +49,14 @@ class _Replay:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.tracer = TRACERS[job.tracer]
-        self.session = Session(job.backend)
-        self.same_kernels = self.tracer.in_torch and (job.tracer != "compile" or "eager" in job.backend)
+        self.session = Session(job.backend, dynamic=not job.as_it_is, is_flat=not job.as_it_is)
+        self.same_kernels = self.tracer.same_kernels and (job.tracer != "compile" or "eager" in job.backend)
+        self.keeps_state = self.tracer.in_torch and not _is_stateless(job.model)
         self.difference = 0.0
         self.traces = 0
         self.pinned = ""
         self.calls = [
-            (number, call.cast(torch.float32) if self._is_half else call) for number, call in enumerate(job.calls)
+            (number, call.cast(torch.float32) if self._is_widened else call) for number, call in enumerate(job.calls)
         ]
         # Before any tracer is imported: torchax changes how torch behaves.
         self.alone = {number: self._eager(self._copy(job.reference), call) for number, call in self.calls}
@@ -75,8 +78,8 @@ class _Replay:
         except _Wrong as error:
             cell = Cell("wrong", str(error), difference=self.difference)
         except Exception as error:
-            cell = Cell("fails", _summary(error), blame(error))
-        return self._with_counts(cell) if self.job.tracer == "compile" else cell
+            cell = Cell("fails", summary(error), blame(error))
+        return self._with_counts(cell) if self.job.tracer == "compile" and not self.job.as_it_is else cell
 
     def _trace_and_replay(self, calls: list[tuple[int, Call]]) -> list[tuple[int, Call]]:
         """Trace on the first valid call and replay all. Return the calls whose sizes the program refused."""
@@ -94,10 +97,10 @@ class _Replay:
                     continue
                 if not (resized and self.tracer.fixes_shapes):
                     raise
-                self.pinned = self.pinned or f"traced again for call {number}: {_summary(error)}"
+                self.pinned = self.pinned or f"traced again for call {number}: {summary(error)}"
                 refused.append((number, call))
                 continue
-            self._judge(number, self._eager(reference, call) if self.tracer.in_torch else self.alone[number], got)
+            self._judge(number, self._eager(reference, call) if self.keeps_state else self.alone[number], got)
         return refused
 
     def _trace(self, call: Call) -> Program:
@@ -105,10 +108,10 @@ class _Replay:
         try:
             return self.tracer.trace(Flat(self._copy(self.job.model), call), call.fresh().tensors, self.session)
         except Exception as error:
-            if not (self.job.tracer.startswith(("export", "onnx")) and self.session.dynamic):
+            if not (self.tracer.frees_sizes and self.session.dynamic):
                 raise
             self.session.dynamic = False
-            self.pinned = f"fixed sizes only: {_summary(error)} {blame(error)}".strip()
+            self.pinned = f"fixed sizes only: {summary(error)} {blame(error)}".strip()
         return self._trace(call)
 
     def _judge(self, number: int, expected: Leaves | None, tensors: list[torch.Tensor]) -> None:
@@ -117,7 +120,8 @@ class _Replay:
         got = leaves_of(tensors)
         if not self.tracer.in_torch:  # jax has 32-bit integers, and the results are on the CPU
             got = {path: _like(value, expected.get(path)) for path, value in got.items()}
-        verdict = compare(expected, got, TRACED if self.same_kernels else OTHER_RUNTIME)
+        tolerance = TRACED if self.same_kernels else OTHER_RUNTIME
+        verdict = compare(expected, got, HALF.get(self._half, tolerance) if self.job.as_it_is else tolerance)
         self.difference = max(self.difference, verdict.difference)
         if verdict.fault:
             raise _Wrong(f"call {number}: {verdict.fault}")
@@ -137,7 +141,7 @@ class _Replay:
         try:
             graphs, breaks = count_graphs(Flat(self._copy(self.job.model), first), first.fresh().tensors)
         except Exception as error:
-            return cell if cell.failed else Cell("fails", f"without fullgraph: {_summary(error)}", blame(error))
+            return cell if cell.failed else Cell("fails", f"without fullgraph: {summary(error)}", blame(error))
         return dataclasses.replace(cell, graphs=graphs, breaks=breaks)
 
     def _is_random(self) -> bool:
@@ -153,11 +157,16 @@ class _Replay:
         return f"keeps no {' and no '.join(lost)}" if lost else ""
 
     @property
-    def _is_half(self) -> bool:
-        return any(p.dtype in (torch.float16, torch.bfloat16) for p in self.job.reference.parameters())
+    def _half(self) -> Any:
+        """The 16-bit dtype of the weights, or `None`."""
+        return next((p.dtype for p in self.job.reference.parameters() if p.dtype in HALF), None)
+
+    @property
+    def _is_widened(self) -> bool:
+        return self._half is not None and not (self.job.as_it_is and self.tracer.in_torch)
 
     def _copy(self, model: torch.nn.Module) -> torch.nn.Module:
-        copy = clone(model).float() if self._is_half else clone(model)
+        copy = clone(model).float() if self._is_widened else clone(model, share_weights=self.job.as_it_is)
         for change in self.job.changes:
             change(copy)
         return copy
@@ -169,6 +178,13 @@ class _Replay:
             return leaves_of([tensor.clone() for tensor in Flat(model, call)(*call.fresh().tensors)])
         except Exception:
             return None
+
+
+def _is_stateless(model: torch.nn.Module) -> bool:
+    """Return whether the model was rewritten with `state="fresh"`, and has state."""
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    methods = [member for cls in classes for member in vars(cls).values() if inspect.isfunction(member)]
+    return any(hasattr(inspect.unwrap(m, stop=lambda f: hasattr(f, "is_stateless")), "is_stateless") for m in methods)
 
 
 def _differ(first: Leaves | None, second: Leaves | None) -> bool:
@@ -184,10 +200,3 @@ def _like(value: torch.Tensor, expected: torch.Tensor | None) -> torch.Tensor:
         return value
     narrowed = {torch.int64: torch.int32, torch.float64: torch.float32}.get(expected.dtype)
     return value.to(expected.device, expected.dtype if value.dtype == narrowed else None)
-
-
-def _summary(error: BaseException) -> str:
-    """The first line of the innermost error: the outer ones say only that tracing failed."""
-    cause = causes(error)[-1]
-    lines = re.sub(r"\x1b\[[0-9;]*m", "", str(cause)).strip().splitlines()
-    return f"{type(cause).__name__}: {lines[0][:160]}" if lines else type(cause).__name__

@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from rewriter.checker.calls import Call
+from rewriter.checker.plan.subject import Subject
+from rewriter.checker.plan.traced_calls import rope_limit, traced_changes
 from rewriter.checker.results import Cell, TracerRow
 from rewriter.checker.settings import Settings
-from rewriter.checker.steps import Change
+from rewriter.checker.tracing.generation import GenerationJob
 from rewriter.checker.tracing.isolation import run_isolated
 from rewriter.checker.tracing.replay import Job
 from rewriter.checker.tracing.tracers import TRACERS
 
 
 def trace_both(
-    name: str,
-    original: torch.nn.Module,
-    rewritten: torch.nn.Module,
-    calls: Sequence[Call],
-    changes: Sequence[Change],
-    settings: Settings,
+    name: str, subject: Subject, rewritten: torch.nn.Module, calls: Sequence[Call], settings: Settings
 ) -> TracerRow:
-    tracer = TRACERS[name]
-    if missing := [package for package in tracer.packages if importlib.util.find_spec(package) is None]:
+    tracer = TRACERS.get(name)
+    if tracer and (missing := [package for package in tracer.packages if importlib.util.find_spec(package) is None]):
         cell = Cell("not run", f"{missing[0]} is not installed: pip install 'trace-rewriter[{tracer.extra}]'")
         return TracerRow(name, cell, cell)
-    cells = []
-    for role, model in (("original", original), ("rewritten", rewritten)):
+    cells, changes = [], traced_changes(subject)
+    for role, model in (("original", subject.original), ("rewritten", rewritten)):
         settings.progress(f"{name}, {role}")
-        cells.append(run_isolated(Job(name, settings.backend, original, model, calls, changes), settings.timeout))
+        job: Callable[[], Cell] = Job(name, settings.backend, subject.original, model, calls, changes)
+        if name == "generate":
+            job = GenerationJob(subject.original, model, changes, subject.traits.vocabulary, rope_limit(subject))
+        cells.append(run_isolated(job, settings.timeout))
     return TracerRow(name, *cells)

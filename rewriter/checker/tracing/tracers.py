@@ -11,6 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from rewriter.checker.tracing.flat import Flat
+from rewriter.checker.tracing.saved_program import SavedProgram
 from rewriter.jax_bridge import import_torchax
 
 Tensors = Sequence[torch.Tensor]
@@ -23,6 +24,10 @@ class Session:
 
     backend: str = "eager"
     dynamic: bool = True
+    is_flat: bool = True
+    """Otherwise `export` is given the model itself, whose inputs and outputs then have to be pytrees."""
+    pins_ones: bool = False
+    """Whether a size of 1 stays fixed. The ONNX exporter would leave it free."""
     compilations: int = 0
     fixed_sizes: list[list[int]] = dataclasses.field(default_factory=list)
     """For each input tensor, the dimensions that the last export pinned."""
@@ -35,8 +40,15 @@ class Tracer:
     """Other runtimes keep no state and no assertions, draw their own random numbers, and round in their own way."""
     fixes_shapes: bool = False
     """The program may refuse a size other than the one it was traced with."""
+    frees_sizes: bool = False
+    """It is first tried with every size free."""
+    own_kernels: bool = False
     packages: tuple[str, ...] = ()
     extra: str = ""
+
+    @property
+    def same_kernels(self) -> bool:
+        return self.in_torch and not self.own_kernels
 
 
 def _compile(flat: Flat, first: Tensors, session: Session) -> Program:
@@ -69,14 +81,31 @@ def count_graphs(flat: Flat, first: Tensors) -> tuple[int, int]:
 def _free_sizes(first: Tensors, session: Session) -> Any:
     if not (session.dynamic and first):
         return None
-    return (tuple(dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO) for tensor in first),)
+    free = [[dim for dim, size in enumerate(x.shape) if size != 1 or not session.pins_ones] for x in first]
+    return (tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in free),)
 
 
-def _export(flat: Flat, first: Tensors, session: Session, strict: bool = False) -> Program:
+def _exported(flat: Flat, first: Tensors, session: Session, strict: bool = False) -> torch.export.ExportedProgram:
     program = torch.export.export(flat, tuple(first), dynamic_shapes=_free_sizes(first, session), strict=strict)
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     session.fixed_sizes = [[dim for dim, size in enumerate(x.shape) if has_static_value(size)] for x in inputs]
-    return program.module()
+    return program
+
+
+def _export(flat: Flat, first: Tensors, session: Session, strict: bool = False) -> Program:
+    if session.is_flat:
+        return _exported(flat, first, session, strict).module()
+    flat.model = torch.export.export(flat.model, *flat.arguments(first), strict=strict).module()
+    return flat
+
+
+def _saved(flat: Flat, first: Tensors, session: Session) -> Program:
+    return SavedProgram(functools.partial(torch.export.save, _exported(flat, first, session).run_decompositions()))
+
+
+def _aoti(flat: Flat, first: Tensors, session: Session) -> Program:
+    program = _exported(flat, first, session)
+    return SavedProgram(lambda path: torch._inductor.aoti_compile_and_package(program, package_path=path), True)
 
 
 def _onnx(flat: Flat, first: Tensors, session: Session) -> Program:
@@ -122,12 +151,16 @@ def _jax_export(flat: Flat, first: Tensors, session: Session) -> Program:
     return run
 
 
+_exporter = functools.partial(Tracer, fixes_shapes=True, frees_sizes=True)
 TRACERS = {
     "compile": Tracer(_compile),
-    "export": Tracer(_export, fixes_shapes=True),
-    "export.strict": Tracer(functools.partial(_export, strict=True), fixes_shapes=True),
-    "onnx": Tracer(_onnx, in_torch=False, fixes_shapes=True, packages=("onnxscript", "onnxruntime"), extra="onnx"),
+    "export": _exporter(_export),
+    "export.strict": _exporter(functools.partial(_export, strict=True)),
+    "saved": _exporter(_saved),
+    "aoti": _exporter(_aoti, own_kernels=True),
+    "onnx": _exporter(_onnx, in_torch=False, packages=("onnxscript", "onnxruntime"), extra="onnx"),
     "fx": Tracer(_fx, fixes_shapes=True),
     "jax": Tracer(_jax, in_torch=False, packages=("jax", "torchax"), extra="jax"),
     "jax.export": Tracer(_jax_export, in_torch=False, packages=("jax", "torchax"), extra="jax"),
 }
+TARGETS = (*TRACERS, "generate")

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from rewriter.checker.calls import Call
-from rewriter.checker.numbers import FULL, HALF, TRACED, Tolerance, compare, leaves_of
+from rewriter.checker.numbers import FULL, HALF, Tolerance, compare, leaves_of
 from rewriter.checker.plan.subject import SLOW, Subject
 from rewriter.checker.plan.traced_calls import traced_calls
+from rewriter.checker.results import Cell
 from rewriter.delivery.package import probe
 from rewriter.delivery.package.code import ENTRY
 from rewriter.errors import MismatchError
@@ -48,10 +49,8 @@ def check_package(
 ) -> list[Result]:
     """Raises `MismatchError` unless the package loads and agrees in eager mode. A tracer's failure is a result."""
     model, calls = subject.original, traced_calls(subject, brief=subject.cost > SLOW)
-    sizes = [repr(call.map(lambda tensor: tuple(tensor.shape))) for call in calls]
-    exported = [call for call, size in zip(calls, sizes, strict=True) if size == sizes[0]]
     # Users export with the default arguments, and so get a cache among the outputs.
-    traced = {"compile": calls, "export": exported if subject.given else [c.without("use_cache") for c in exported]}
+    traced = {"export": calls if subject.given else [call.without("use_cache") for call in calls]}
     job: dict[str, Any] = {
         "folder": str(location.folder),
         "module": location.module,
@@ -61,7 +60,7 @@ def check_package(
         "calls": _plain(calls),
         "recorded": _plain([calls[0].given(output_hidden_states=True)]),
         "prompts": _plain(_prompts(subject)),
-        "traced": {name: _plain(traced[name]) for name in targets},
+        "traced": {name: _plain(traced.get(name, calls)) for name in targets},
     }
     found = _run_probe(job, scratch, timeout)
     if found["missing"]:
@@ -75,9 +74,11 @@ def check_package(
                 raise MismatchError(f"the original fails on the inputs of the check: {expected}")
         if fault := next((result for result in results if not result.passed), None):
             raise MismatchError(f"the package differs from the original in its {fault.name}: {fault.detail}")
-        for name in targets:
-            expected = probe.replay(clone(model, share_weights=True), job["traced"][name])
-            results.append(_judged(name, expected, found[name], HALF.get(subject.precision, TRACED)))
+    for name in targets:
+        cell = Cell(**found[name])
+        is_compared = cell.status in ("ok", "pinned")
+        detail = _agreement(len(calls), "call", cell.difference or 0.0) if is_compared else cell.detail
+        results.append(Result(name, not cell.failed, detail))
     return [dataclasses.replace(result, detail=result.detail.replace(str(scratch), "")) for result in results]
 
 
@@ -96,15 +97,19 @@ def _judged(name: str, expected: Any, got: Any, tolerance: Tolerance) -> Result:
     if isinstance(got, str):
         return Result(name, False, got)
     verdict = compare(leaves_of(expected, name), leaves_of(got, name), tolerance)
-    count = f"{len(expected)} {'tensor' if isinstance(expected, dict) else 'call'}{'s' * (len(expected) > 1)}"
-    agreement = f"largest relative difference {verdict.difference:.0e}" if verdict.difference else "identical"
-    return Result(name, not verdict.fault, verdict.fault or f"{count}, {agreement}")
+    agreement = _agreement(len(expected), "tensor" if isinstance(expected, dict) else "call", verdict.difference)
+    return Result(name, not verdict.fault, verdict.fault or agreement)
+
+
+def _agreement(count: int, noun: str, difference: float) -> str:
+    agreement = f"largest relative difference {difference:.0e}" if difference else "identical"
+    return f"{count} {noun}{'s' * (count > 1)}, {agreement}"
 
 
 def _run_probe(job: dict[str, Any], scratch: Path, timeout: float) -> dict[str, Any]:
     job_file, result_file = scratch / "job.pt", scratch / "result.pt"
     torch.save(job, job_file)
-    command = [sys.executable, "-P", probe.__file__, str(job_file), str(result_file)]
+    command = [sys.executable, "-P", "-m", probe.__name__, str(job_file), str(result_file)]
     environment = os.environ | {"HF_MODULES_CACHE": str(scratch / "modules"), "HF_HUB_OFFLINE": "1"}
     try:
         ended = subprocess.run(

@@ -1,38 +1,35 @@
-"""Loads a package as its users will, and records what it does. Runs as a script, where `rewriter` cannot be imported.
+"""Loads a package as its users will, and records what it does. Its code cannot import `rewriter` meanwhile.
 
 The rewriter calls `observe` on the original too, so that both go through the same steps.
 """
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import importlib
 import sys
 import traceback
 import types
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rewriter.checker.calls import Call
+from rewriter.checker.tracing.flat import Flat, tensors_in
+from rewriter.checker.tracing.replay import Job
+
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else ()
-    return [tensor for item in items for tensor in tensors_in(item)]
 
 
 def replay(function: Callable[..., Any], calls: list[Arguments]) -> list[list[torch.Tensor]]:
     results = []
     with torch.no_grad():
-        for args, kwargs in copy.deepcopy(calls):
+        for call in calls:
             torch.manual_seed(0)
-            results.append([tensor.clone() for tensor in tensors_in(function(*args, **kwargs))])
+            results.append([tensor.clone() for tensor in tensors_in(Call(*call).fresh().on(function))])
     return results
 
 
@@ -59,29 +56,6 @@ def _attempt(step: Callable[[], Any]) -> Any:
         if __name__ == "__main__":
             traceback.print_exc()
         return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:240]
-
-
-class _TensorsOut(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-        return tensors_in(self.model(*args, **kwargs))
-
-
-def _compiled(model: Any, calls: list[Arguments]) -> Any:
-    return replay(torch.compile(_TensorsOut(model), fullgraph=True, backend="eager"), calls)
-
-
-def _exported(model: Any, calls: list[Arguments]) -> Any:
-    """One program for each set of sizes would lose the state, so the rewriter passes calls of one size."""
-    with torch.no_grad():
-        program = torch.export.export(model, *copy.deepcopy(calls[0]))
-    return replay(program.module(), calls)
-
-
-TRACERS = {"compile": _compiled, "export": _exported}
 
 
 def _load(job: dict[str, Any], name: str) -> tuple[Any, dict[str, Any]]:
@@ -137,12 +111,16 @@ def _run(job: dict[str, Any]) -> dict[str, Any]:
     found = {"missing": sorted(map(str, [*info["missing_keys"], *info["mismatched_keys"]])), **observe(model, job)}
     del model
     for name, calls in job["traced"].items():
-        found[name] = _attempt(lambda: TRACERS[name](_load(job, job["loaders"][0])[0], calls))  # noqa: B023
+        model = _load(job, job["loaders"][0])[0]
+        cell = Job(name, "eager", model, model, [Call(*call) for call in calls], as_it_is=True)()
+        found[name] = dataclasses.asdict(cell)
     return found
 
 
 def main(job_path: str, result_path: str) -> None:
-    sys.modules["rewriter"] = None  # type: ignore[assignment]
+    # Dynamo imports the module of each function that it traces.
+    hidden = [name for name in sys.modules if name.partition(".")[0] == "rewriter" and name != Flat.__module__]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     job = torch.load(job_path)
     torch.save(_attempt(lambda: _run(job)), result_path)
 

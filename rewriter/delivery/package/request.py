@@ -42,6 +42,7 @@ class Request:
             "--target": options.target,
             "--only": ",".join(options.only or ()),
             "--skip": ",".join(options.skip),
+            "--state": "" if options.state == "keep" else options.state,
             "--inputs": self.inputs,
         }
         words += [word for option, value in values.items() if value for word in (option, value)]

@@ -128,7 +128,9 @@ class _Builder:
         # A class that got a branch, and not the `forward` that keeps its state, would export and be silently wrong.
         for (module, owner), sources in received.items():
             siblings = {f for f in families if f.owner is not None and f.owner in {s.owner for s in sources}}
-            is_stateful = any(re.search(r"\.(stateful|commit)\(", "".join(edits.functions[f])) for f in siblings)
+            is_stateful = any(
+                re.search(r"\.(stateful|stateless|commit)\(", "".join(edits.functions[f])) for f in siblings
+            )
             is_recipe = module.name.rpartition(".")[2].startswith("modular_")
             if is_stateful and siblings - sources and not is_recipe and (module, owner) not in self.completed:
                 self.completed.add((module, owner))

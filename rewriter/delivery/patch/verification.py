@@ -24,7 +24,7 @@ _PACKAGES = {"jax": "torchax", "onnx": "onnxruntime"}
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """A verdict starts with `ok`, `fails` or `WRONG`. Each compares with the unpatched model in eager mode."""
+    """A verdict starts with `ok`, `fails`, `WRONG` or `not run`."""
 
     model: str
     before: dict[str, str]
@@ -36,7 +36,7 @@ class Results:
 
     @property
     def failing(self) -> list[str]:
-        return [way for way, verdict in self.after.items() if not _passes(verdict)]
+        return [way for way, verdict in self.after.items() if verdict.startswith(("fails", "WRONG"))]
 
     @property
     def ok(self) -> bool:
@@ -53,41 +53,36 @@ class Results:
         return "\n".join([f"{self.model}, against the unpatched model in eager mode:", *lines])
 
 
-def _runs(options: Options) -> list[list[str]]:
-    """Lists the tracers of each process. Importing torchax breaks torch.compile, so JAX has a process to itself."""
+def _tracers(options: Options) -> list[str]:
     package = _PACKAGES.get(options.target or "")
     if package and not importlib.util.find_spec(package):
         raise UsageError(f"--check needs {package} for this target: pip install 'trace-rewriter[{options.target}]'")
     # The ONNX exporter has gaps of its own, so it runs only where it is the target.
-    in_torch = (options.target,) if options.target in ("onnx", "fx") else ("compile", "export")
-    runs = [["eager", *(tracer for tracer in in_torch if tracer in options.tracers)]]
-    return [*runs, ["jax"]] if "jax" in options.tracers and importlib.util.find_spec("torchax") else runs
+    usual = ["compile", "export", *["jax"] * bool(importlib.util.find_spec("torchax"))]
+    return [options.target] if options.target else [tracer for tracer in usual if tracer in options.tracers]
 
 
 def verify(repository: Repository, files: Contents, example: Reproduction, options: Options) -> Results:
-    runs = _runs(options)
+    tracers = _tracers(options)
     with tempfile.TemporaryDirectory(prefix="rewriter-diff-") as folder:
         scratch, expected = Path(folder, "tree"), os.path.join(folder, "expected.pt")
         roots = [_copied(root, repository.root, scratch, files) for root in example.roots]
-        before = _verdicts(example, runs, roots, expected)
+        before = _verdicts(example, tracers, roots, expected)
         if not _passes(before["eager"]):
             raise UsageError(f"{example.name} cannot be checked: unpatched and in eager mode, it {before['eager']}")
         if not files:
             return Results(example.name, before, before)
         _apply(files, scratch)
-        return Results(example.name, before, _verdicts(example, runs, roots, expected))
+        return Results(example.name, before, _verdicts(example, tracers, roots, expected))
 
 
 def _passes(verdict: str) -> bool:
     return verdict.startswith("ok")
 
 
-def _verdicts(example: Reproduction, runs: list[list[str]], roots: list[Path], expected: str) -> dict[str, str]:
-    verdicts: dict[str, str] = {}
-    for tracers in runs:
-        answer = run_module("probe", {"code": example.code, "expected": expected, "tracers": tracers}, roots)
-        verdicts |= dict.fromkeys(tracers, f"fails: {answer['error']}") if "error" in answer else answer
-    return verdicts
+def _verdicts(example: Reproduction, tracers: list[str], roots: list[Path], expected: str) -> dict[str, str]:
+    answer = run_module("probe", {"code": example.code, "expected": expected, "tracers": tracers}, roots)
+    return dict.fromkeys(["eager", *tracers], f"fails: {answer['error']}") if "error" in answer else answer
 
 
 def _copied(root: Path, top: Path, scratch: Path, files: Contents) -> Path:

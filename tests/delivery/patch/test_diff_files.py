@@ -172,7 +172,7 @@ def test_the_check_runs_onnx_and_fx(tmp_path):
     calls = "lambda: [((torch.ones(2) * n,), {'scale': 3}) for n in (1, -2)]"
     code = model("return {'y': x.relu() * scale}", signature="x, scale") + f"build, calls = Model, {calls}"
     verdicts = probe({"code": code, "expected": tmp_path / "expected.pt", "tracers": ["onnx", "fx"]})
-    assert verdicts == {"onnx": "ok: differs by 0", "fx": "ok: differs by 0"}
+    assert verdicts == dict.fromkeys(["eager", "onnx", "fx"], "ok: differs by 0")
 
 
 def test_the_size_of_the_helpers_is_told_and_plain_needs_none(tmp_path, patched):

@@ -1,0 +1,51 @@
+"""The methods at which a call of a module starts, and which therefore get the decorator for its state."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from rewriter.analysis.effects import effects_of
+from rewriter.analysis.references import Instance
+from rewriter.analysis.values import Kind
+from rewriter.engine.subject import Subject
+
+NOT_SHARED = 'Two exported programs do not share state: to serve requests, pass `state="fresh"`.'
+
+
+def methods_in(subject: Subject) -> Iterator[tuple[ast.FunctionDef, str, set[Instance]]]:
+    """Yield the function and each one nested in it that takes a module, with its name for it and what it may be."""
+    for scope in (subject.node, *subject.find(ast.FunctionDef)):
+        own = scope.args.args[0].arg if scope.args.args else ""
+        if own and subject.receiver_name(scope) == own:
+            references = subject.facts.before[scope.body[0]][own].references
+            yield scope, own, {target for target in references if isinstance(target, Instance)}
+
+
+def has_state_decorator(scope: ast.FunctionDef) -> bool:
+    names = [ast.unparse(getattr(decorator, "func", decorator)) for decorator in scope.decorator_list]
+    return any(name.endswith((".stateful", ".stateless")) for name in names)
+
+
+def is_entry(subject: Subject, scope: ast.FunctionDef, own: str) -> bool:
+    """Return whether a call of the module may start here, and not in another method that gets the decorator."""
+    if has_state_decorator(scope):
+        return False
+    if scope is not subject.node:
+        called = {getattr(node.func, "id", "") for node in subject.find(ast.Call, guarded=True)}
+        return scope.name not in called and own not in subject.facts.before[scope]
+    unit = subject.unit
+    for caller in (
+        caller for caller in unit.callers if caller.facts and set(caller.receivers()) & set(unit.receivers())
+    ):
+        if caller is not unit and subject.program.editable(caller.source) and scope.name != "forward":
+            assert caller.facts is not None
+            if unit in effects_of(subject.program, caller.facts, caller.source.node.body).units:
+                return False
+    return True
+
+
+def holds_container(subject: Subject, modules: set[Instance], names: tuple[str, ...]) -> bool:
+    """Return whether one of these attributes may be a list or a tuple."""
+    values = [subject.program.attribute(subject.unit, m, name) for m in modules for name in names if "*" not in name]
+    return any(value is not None and value.may_be(Kind.CONTAINER) for value in values)
