@@ -120,6 +120,16 @@ def callee_units(program: Program, facts: Facts, node: ast.AST) -> Iterator[tupl
                 yield callee.function, unit
 
 
+def passed_arguments(facts: Facts, node: ast.Call, function: Function, unit: Unit) -> dict[str, ast.expr]:
+    """Return the expression that the call passes for each parameter, the receiver included."""
+    signature = unit.source.node.args
+    passed = argument_nodes(signature, node, function.receiver is not None)
+    if function.receiver is not None and parameters_of(signature):
+        is_method = any(isinstance(r, Function) for r in facts.value(node.func).references)
+        passed[parameters_of(signature)[0].arg] = getattr(node.func, "value", node.func) if is_method else node.func
+    return passed
+
+
 def is_log_call(facts: Facts, node: ast.AST) -> bool:
     if not isinstance(node, ast.Call):
         return False
@@ -334,23 +344,12 @@ class _Collector:
             found.reads_weights |= inner.reads_weights
             found.obstacles += [f"calls `{unit.source.qualname}`, which {reason}" for reason in inner.obstacles[:1]]
             if isinstance(node, ast.Call) and unit.facts is not None:
-                self._translate(node, self._passed(node, function, unit), unit, unit.facts, inner)
+                self._translate(node, passed_arguments(self.facts, node, function, unit), unit, unit.facts, inner)
             elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and unit.facts is not None:
                 self._translate(node, {unit.source.node.args.args[0].arg: node.value}, unit, unit.facts, inner)
             elif any(store.accumulates or store.value.is_fed() for store in inner.stores):
                 found.obstacles.append(f"reads `{unit.source.qualname}`, a property that writes attributes")
         return bool(called)
-
-    def _passed(self, node: ast.Call, function: Function, unit: Unit) -> dict[str, ast.expr]:
-        """Return the expression that the call passes for each parameter, the receiver included."""
-        signature = unit.source.node.args
-        passed = argument_nodes(signature, node, function.receiver is not None)
-        if function.receiver is not None and parameters_of(signature):
-            is_method = any(isinstance(r, Function) for r in self.facts.value(node.func).references)
-            passed[parameters_of(signature)[0].arg] = (
-                getattr(node.func, "value", node.func) if is_method else node.func
-            )
-        return passed
 
     def _translate(self, node: Any, passed: dict[str, ast.expr], unit: Unit, facts: Facts, inner: Effects) -> None:
         """Spell what a callee writes in the caller's terms."""

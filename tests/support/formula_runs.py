@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from support import value_runs
 
+from rewriter import RefusedError
 from rewriter.runtime import Untraceable
 
 # Each pair of sizes has the product 12, and only the data says so.
@@ -108,7 +109,7 @@ def outcome(name):
     with tempfile.TemporaryDirectory() as folder:
         try:
             run(name, (EQUAL | REFUSED)[name], folder)
-        except Untraceable:
+        except (RefusedError, Untraceable):
             if name in EQUAL:
                 raise
             return "refused"

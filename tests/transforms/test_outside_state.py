@@ -1,6 +1,7 @@
 """State that is not kept in a module is dropped by export, so a rewrite must say so."""
 
 import pytest
+import torch
 
 import rewriter
 from rewriter.engine.rule import Example
@@ -17,8 +18,30 @@ class Smoother:
         y = x + self.last
         self.last = x.mean()
         return y
+
+TABLE = {"last": 0.0}
+
+def remember(x):
+    global LAST
+    LAST = x.mean()
+
+def recall():
+    return LAST
+
+def put(table, x):
+    table["last"] = x.mean()
+
+def get(table):
+    return table["last"]
+
+def history(x, items=[]):
+    items.append(x)
+    return sum(items)
 """
-INIT = "self.smooth, self.config = Smoother(), SimpleNamespace(steps=0, last=0.0, seen=[])"
+INIT = """
+self.smooth, self.config = Smoother(), SimpleNamespace(steps=0, last=0.0, seen=[])
+self.table, self.queue = {"last": 0.0, "scale": 2}, [1, 2, 3]
+"""
 
 
 @pytest.mark.parametrize(
@@ -31,6 +54,16 @@ INIT = "self.smooth, self.config = Smoother(), SimpleNamespace(steps=0, last=0.0
         ("y = x + self.config.last\nself.config.last = x.mean()\nreturn y", "self.config.last"),
         ("self.config.seen.append(x)\nreturn sum(self.config.seen)", "self.config.seen"),
         ("global LAST\ny = x + LAST\nLAST = x.mean()\nreturn y", "LAST"),
+        ("y = x + recall()\nremember(x)\nreturn y", "LAST"),
+        ("y = x + get(TABLE)\nput(TABLE, x)\nreturn y", "TABLE"),
+        ("y = x + get(self.table)\nput(table=self.table, x=x)\nreturn y", "self.table"),
+        ("y = x + self.table.get('last')\nself.table.update(last=x.mean())\nreturn y", "self.table"),
+        ("self.table['n'] = self.table.get('n', 0) + 1\nreturn x * self.table['n']", "self.table"),
+        ("seen = self.config.seen\nseen.append(x)\nreturn sum(seen)", "self.config.seen"),
+        ("seen = self.queue\nseen += [x]\nreturn sum(self.queue)", "self.queue"),
+        ("config = self.config\nconfig.steps += 1\nreturn x * config.steps", "self.config.steps"),
+        ("return x * self.queue.pop()", "self.queue"),
+        ("return history(x)", "items"),
     ],
 )
 def test_state_outside_the_modules_is_named(define, forward, name):
@@ -42,6 +75,11 @@ def test_state_outside_the_modules_is_named(define, forward, name):
     "forward",
     [
         "return Smoother()(x)",
+        "remember(x)\nreturn x + recall()",
+        "put(self.table, x)\nreturn x + get(self.table)",
+        "y = x * self.table['scale']\nput(self.table, x)\nreturn y",
+        "table = {'last': 0}\ny = x + get(table)\nput(table, x)\nreturn y",
+        "self.config.steps = self.config.steps + 1\nreturn x + 1",
         "old = self.config.last\nself.config.last = x.mean()\n"
         "try:\n    return x + self.config.last\nfinally:\n    self.config.last = old",
         "smooth = Smoother()\nreturn smooth(smooth(x))",
@@ -74,3 +112,11 @@ def test_a_helper_that_a_finally_block_resets_is_not_reported(define):
     forward = "SLOT.put(x.mean())\ntry:\n    return x + SLOT.get()\nfinally:\n    SLOT.clear()"
     model = rewriter.rewrite(define(Example(forward, outside=helper).source()).Model())
     assert "export drops" not in str(rewriter.report(model))
+
+
+def test_the_example_run_leaves_global_variables_and_classes_as_they_were(define):
+    forward = "y = x + recall() + get(TABLE)\nremember(x)\nput(TABLE, x)\nSmoother.last += 1\nreturn y"
+    module = define(Example(forward, INIT, OUTSIDE).source())
+    with pytest.warns(rewriter.RewriteWarning):
+        rewriter.rewrite(module.Model(), (torch.ones(2),))
+    assert (module.LAST, module.TABLE, module.Smoother.last) == (0.0, {"last": 0.0}, 0.0)

@@ -1,4 +1,4 @@
-"""The methods at which a call of a module starts, and which therefore get the decorator for its state."""
+"""Where state is written, and the methods at which a call starts, which get the decorator for it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from rewriter.analysis.effects import effects_of
+from rewriter.analysis.kept_objects import kept_objects
 from rewriter.analysis.references import Instance
 from rewriter.analysis.values import Kind
 from rewriter.engine.subject import Subject
@@ -49,3 +50,11 @@ def holds_container(subject: Subject, modules: set[Instance], names: tuple[str, 
     """Return whether one of these attributes may be a list or a tuple."""
     values = [subject.program.attribute(subject.unit, m, name) for m in modules for name in names if "*" not in name]
     return any(value is not None and value.may_be(Kind.CONTAINER) for value in values)
+
+
+def kept_here(subject: Subject, is_container: bool) -> Iterator[tuple[ast.AST, str]]:
+    """Yield each statement of the function that writes state outside the modules' attributes, and that state."""
+    kept = {found.place: found.text for found in kept_objects(subject.program) if found.is_container == is_container}
+    for node in subject.find(ast.Assign, ast.AugAssign, ast.Call, guarded=True) if kept else ():
+        if subject.place(node) in kept:
+            yield node, kept.pop(subject.place(node))

@@ -1,13 +1,8 @@
 from __future__ import annotations
 
-import ast
-
-from rewriter.analysis.state import is_lasting
-from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-
-_GROWS = ("append", "appendleft", "extend", "insert")
+from rewriter.transforms.state.entries import kept_here
 
 
 @rule(
@@ -32,40 +27,5 @@ def nested_state(subject: Subject) -> Outcomes:
 
     An exported program would silently start from the same contents each time.
     """
-    statements = subject.find(ast.AugAssign, ast.Assign, ast.Expr)
-    writes = [(node, held) for node in statements if (held := _built_up(node) or _replaced(subject, node))]
-    inside = {inner for node, _ in writes for inner in ast.walk(node)}
-    for node, held in writes:
-        value, path = subject.value(held), ast.unparse(held)
-        if not value.may_be(Kind.CONTAINER) or value.may_be(ARRAYS) or not is_lasting(subject.facts, held):
-            continue
-        uses = [use for use in subject.find(type(held)) if use not in inside and ast.unparse(use) == path]
-        if uses and not any(_starts_afresh(subject, use) for use in uses):
-            yield Refusal(node, f"`{path}` builds up from call to call, which export drops.", "Keep it in buffers.")
-
-
-def _built_up(statement: ast.stmt) -> ast.expr | None:
-    match statement:
-        case ast.AugAssign(target=ast.Subscript(value=held)):
-            return held
-        case ast.Assign(targets=[ast.Subscript(value=held) as item], value=value):
-            return held if ast.unparse(item) in map(ast.unparse, ast.walk(value)) else None
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=held, attr=method))):
-            return held if method in _GROWS else None
-    return None
-
-
-def _replaced(subject: Subject, statement: ast.stmt) -> ast.expr | None:
-    """Return the container in `container[key] = data`, if an item of it is read before that."""
-    match statement:
-        case ast.Assign(targets=[ast.Subscript(value=held)], value=value) if subject.value(value).is_fed():
-            uses = [use for use in subject.find(type(held)) if ast.unparse(use) == ast.unparse(held)]
-            if subject.value(value).holds(DATA | Kind.INPUT) and any(use.lineno < statement.lineno for use in uses):
-                return held
-    return None
-
-
-def _starts_afresh(subject: Subject, use: ast.expr) -> bool:
-    parent = subject.parent(use)
-    is_set = any(isinstance(getattr(node, "ctx", None), ast.Store) for node in (use, parent))
-    return is_set or getattr(parent, "attr", "") == "clear"
+    for node, path in kept_here(subject, is_container=True):
+        yield Refusal(node, f"`{path}` builds up from call to call, which export drops.", "Keep it in buffers.")

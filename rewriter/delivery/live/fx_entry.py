@@ -18,7 +18,8 @@ from typing import Any
 
 import torch
 
-from rewriter.analysis.example_run import as_call, trial
+from rewriter.analysis.example_run import as_call
+from rewriter.analysis.undoing import trial
 from rewriter.delivery.live.cloning import ORIGINAL
 from rewriter.delivery.live.plan import Plan, address_of
 from rewriter.errors import UsageError

@@ -1,0 +1,263 @@
+"""State that is no attribute of a module: in a list, a dictionary, a global variable or a helper object.
+
+Each read and write is followed back through variables and arguments to a path from a module or a global variable.
+A path holds state if a call writes data there, and reads it before it has set it anew.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from rewriter.analysis.definitions import definitions_of
+from rewriter.analysis.effects import callee_units, passed_arguments
+from rewriter.analysis.facts import Facts
+from rewriter.analysis.liveness import local_names
+from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.signatures import defaults_of, parameters_of
+from rewriter.analysis.state import modules_of
+from rewriter.analysis.values import ARRAYS, DATA, Kind, Place
+
+_ADDING = ("append", "appendleft", "extend", "insert", "add")
+_UPDATING = ("update", "setdefault")
+_TAKING = ("pop", "popleft", "popitem")
+_ANY_ITEM = "[]"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Path:
+    root: Any
+    """A module, the name of a global variable, or a parameter's `ast.arg`."""
+    steps: tuple[str, ...]
+    text: str = dataclasses.field(compare=False)
+
+    def then(self, step: str) -> _Path:
+        is_named = step.startswith(".") and not any(earlier.startswith("[") for earlier in self.steps)
+        return _Path(self.root, (*self.steps, step), self.text + step if is_named else self.text)
+
+    def overlaps(self, other: _Path) -> bool:
+        """An attribute that is set on a class is also read from its instances."""
+        if self.root != other.root:
+            is_inherited = isinstance(self.root, str) and getattr(other.root, "is_module", False)
+            return is_inherited and self.steps[:1] == other.steps[:1] != ()
+        pairs = zip(self.steps, other.steps, strict=False)
+        return all(a == b or (_ANY_ITEM in (a, b) and a[0] == b[0]) for a, b in pairs)
+
+    def holds(self, other: _Path) -> bool:
+        return self.root == other.root and other.steps[: len(self.steps)] == self.steps
+
+
+@dataclasses.dataclass(frozen=True)
+class _Event:
+    kind: Literal["read", "set", "keep", "add", "restore"]
+    """`set` writes a constant and `keep` data; `add` builds on what was there; `restore` writes in `finally`."""
+    path: _Path
+    place: Place | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    place: Place
+    """The write, or the call that passes the object to the function that writes."""
+    text: str
+    is_container: bool
+
+
+def kept_objects(program: Program) -> list[Kept]:
+    if "kept objects" not in program.memo:
+        roots = [unit for unit, _ in program.analysed() if unit.is_root or not unit.callers]
+        found = [kept for unit in roots for kept in _kept_by(program, unit)]
+        program.memo["kept objects"] = list(dict.fromkeys(found))
+    return program.memo["kept objects"]
+
+
+def _kept_by(program: Program, unit: Unit) -> Iterator[Kept]:
+    if not any(map(_is_lasting_write, _events(program, unit, with_reads=False))):
+        return
+    events = _events(program, unit, with_reads=True)
+    restored = [event.path for event in events if event.kind == "restore"]
+    for write in filter(_is_lasting_write, events):
+        written: list[_Path] = []
+        for event in events if not any(path.holds(write.path) for path in restored) else ():
+            if event.kind in ("set", "keep"):
+                written.append(event.path)
+            elif event.kind == "read" and write.path.overlaps(event.path):
+                if not any(path.holds(write.path) for path in written) and write.place is not None:
+                    yield Kept(write.place, write.path.text, any(step[0] == "[" for step in write.path.steps))
+                break
+
+
+def _is_lasting_write(event: _Event) -> bool:
+    root, steps = event.path.root, event.path.steps
+    return event.kind in ("keep", "add") and (
+        isinstance(root, str) or (not isinstance(root, ast.arg) and len(steps) > 1)
+    )
+
+
+def _events(program: Program, unit: Unit, with_reads: bool) -> list[_Event]:
+    """Return what a call of the function does, in order. Only the first of equal events is listed."""
+    key = ("kept objects", unit, with_reads)
+    if key not in program.memo:
+        program.memo[key] = []  # What a recursive call sees.
+        if unit.facts is not None:
+            program.memo[key] = list(dict.fromkeys(_Reader(program, unit, unit.facts, with_reads).events()))
+    return program.memo[key]
+
+
+class _Reader:
+    def __init__(self, program: Program, unit: Unit, facts: Facts, with_reads: bool) -> None:
+        self.program, self.unit, self.facts, self.with_reads = program, unit, facts, with_reads
+
+    @functools.cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.facts.function) for child in ast.iter_child_nodes(node)}
+
+    @functools.cached_property
+    def variables(self) -> set[str]:
+        scopes = [node for node in self.parents.values() if isinstance(node, ast.FunctionDef)]
+        names = {name for scope in set(scopes) for name in local_names(scope)}
+        return names - {name for node in self.parents if isinstance(node, ast.Global) for name in node.names}
+
+    def events(self) -> Iterator[_Event]:
+        kinds: Any = (ast.Assign, ast.AugAssign, ast.Call)
+        kinds += (ast.Name, ast.Attribute, ast.Subscript) if self.with_reads else ()
+        nodes = [
+            n for n, kept_away in self.facts.excluded.items() if isinstance(n, kinds) and "export" not in kept_away
+        ]
+        for node in sorted(nodes, key=lambda n: (n.end_lineno, n.end_col_offset, isinstance(n, ast.stmt))):
+            if isinstance(node, ast.Call):
+                yield from self._call(node)
+            elif isinstance(node, ast.stmt):
+                yield from self._assignment(node)
+            elif self._is_read(node):
+                yield from (_Event("read", path) for path in self._paths(node))
+
+    def _assignment(self, node: Any) -> Iterator[_Event]:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        for target in (part for whole in targets for part in getattr(whole, "elts", [whole])):
+            is_added = isinstance(node, ast.AugAssign)
+            if isinstance(target, ast.Name) and is_added and self.facts.value(target).only(Kind.CONTAINER):
+                yield from self._write("add", node, [path.then(_ANY_ITEM) for path in self._paths(target)])
+            elif isinstance(target, ast.Name):
+                if any(isinstance(statement, ast.Global) for statement in self.facts.function.body):
+                    paths = [] if target.id in self.variables else self._paths(target)
+                    yield from self._write(self._kind(node, target), node, paths)
+            elif isinstance(target, (ast.Attribute, ast.Subscript)):
+                holder = self.facts.value(target.value)
+                if not holder.may_be(ARRAYS) and (isinstance(target, ast.Attribute) or holder.may_be(Kind.CONTAINER)):
+                    yield from self._write(self._kind(node, target), node, self._paths(target))
+
+    def _kind(self, node: Any, target: ast.expr) -> Any:
+        if isinstance(node, ast.AugAssign):
+            return "add"
+        if isinstance(node.value, ast.BinOp) and any(self._mentions(part, target) for part in ast.walk(node.value)):
+            return "add"
+        return "keep" if self._is_data(node.value) else "set"
+
+    def _mentions(self, part: ast.AST, target: ast.expr) -> bool:
+        if (
+            isinstance(part, ast.Call)
+            and getattr(part.func, "attr", "") == "get"
+            and isinstance(target, ast.Subscript)
+        ):
+            return ast.unparse(part.func.value) == ast.unparse(target.value)  # type: ignore[attr-defined]
+        is_place = isinstance(part, (ast.Name, ast.Attribute, ast.Subscript))
+        return is_place and not set(self._paths(part)).isdisjoint(self._paths(target))
+
+    def _is_data(self, node: ast.AST) -> bool:
+        return self.facts.value(node).is_fed() and self.facts.value(node).holds(DATA | Kind.INPUT)
+
+    def _write(self, kind: Any, node: Any, paths: list[_Path]) -> Iterator[_Event]:
+        for path in paths:
+            yield _Event("restore" if self._is_in_finally(node) else kind, path, self._place(node))
+
+    def _is_in_finally(self, node: ast.AST) -> bool:
+        is_last = any(n in getattr(self.parents.get(n), "finalbody", ()) for n in (node, *self._around(node)))
+        return is_last or self.facts.function.name == "__exit__"
+
+    def _place(self, node: Any) -> Place:
+        return self.unit.source.module.path, node.lineno
+
+    def _call(self, node: ast.Call) -> Iterator[_Event]:
+        if method := self._container_method(node.func):
+            paths = self._paths(node.func.value)  # type: ignore[attr-defined]
+            items = [path.then(_ANY_ITEM) for path in paths]
+            is_data = any(map(self._is_data, [*node.args, *(keyword.value for keyword in node.keywords)]))
+            if method in (*_TAKING, "setdefault") and not isinstance(self.parents[node], ast.Expr):
+                yield from (_Event("read", path) for path in items)
+            if method == "clear":
+                yield from self._write("set", node, paths)
+            elif method not in _UPDATING or is_data:
+                yield from self._write("add", node, items)
+        for function, unit in callee_units(self.program, self.facts, node):
+            events = _events(self.program, unit, self.with_reads)
+            passed = passed_arguments(self.facts, node, function, unit) if events else {}
+            for event in events:
+                kind = "restore" if event.kind != "read" and self._is_in_finally(node) else event.kind
+                if not isinstance(root := event.path.root, ast.arg):
+                    yield dataclasses.replace(event, kind=kind)
+                elif root.arg in passed:
+                    for path in self._paths(passed[root.arg]):
+                        path = functools.reduce(_Path.then, event.path.steps, path)
+                        yield _Event(kind, path, event.place and self._place(node))
+
+    def _container_method(self, node: ast.AST) -> str:
+        if not isinstance(node, ast.Attribute) or node.attr not in (*_ADDING, *_UPDATING, *_TAKING, "clear"):
+            return ""
+        holder = self.facts.value(node.value)
+        is_container = holder.may_be(Kind.CONTAINER) or (node.attr == "append" and not holder.references)
+        return node.attr if is_container and not holder.may_be(ARRAYS) else ""
+
+    def _is_read(self, node: Any) -> bool:
+        """Return whether the value is used here, and not just named, written to, or passed to a known callee."""
+        parent = self.parents.get(node)
+        if not isinstance(node.ctx, ast.Load) or self._container_method(node):
+            return False
+        if isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is node:
+            call = self.parents.get(parent)
+            is_method = isinstance(call, ast.Call) and call.func is parent and isinstance(parent, ast.Attribute)
+            return is_method and not self._container_method(parent) and call not in self.facts.callees
+        if isinstance(parent, ast.Assign) and all(isinstance(target, ast.Name) for target in parent.targets):
+            return not self.facts.value(node).only(Kind.CONTAINER) and not self.facts.value(node).references
+        call = self.parents.get(parent) if isinstance(parent, ast.keyword) else parent
+        if call in self.facts.callees and (
+            self.facts.value(node).references or self.facts.value(node).may_be(Kind.CONTAINER)
+        ):
+            return False
+        statement = next(outer for outer in self._around(node) if isinstance(outer, ast.stmt))
+        targets = getattr(statement, "targets", [])  # A count that only feeds itself changes no result.
+        return not any(not isinstance(t, ast.Name) and self._mentions(node, t) for t in targets)
+
+    def _around(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def _paths(self, node: Any, depth: int = 0) -> list[_Path]:
+        if modules := modules_of(self.facts, node):
+            return [_Path(module, (), ast.unparse(node)) for module in modules]
+        match node:
+            case ast.Call(ast.Name("type"), [instance]) | ast.Attribute(instance, "__class__"):
+                return [_Path("type", (), ast.unparse(node))] if modules_of(self.facts, instance) else []
+            case ast.Attribute(holder, name):
+                return [path.then(f".{name}") for path in self._paths(holder, depth)]
+            case ast.Subscript(holder, key):
+                is_constant = isinstance(key, ast.Constant) and isinstance(key.value, str)
+                step = f"[{ast.unparse(key)}]" if is_constant else _ANY_ITEM
+                return [path.then(step) for path in self._paths(holder, depth)]
+            case ast.Name(name) if name not in self.variables:
+                return [_Path(name, (), name)]
+            case ast.Name(name) if depth < 3:
+                sources = definitions_of(name, node, self.parents)
+                paths = [path for source in sources if source is not None for path in self._paths(source, depth + 1)]
+                return paths + self._parameter(name) * (None in sources)
+        return []
+
+    def _parameter(self, name: str) -> list[_Path]:
+        """A list or a dictionary that is a default value lasts as a global variable does."""
+        arguments = self.facts.function.args
+        is_kept = isinstance(defaults_of(arguments).get(name), (ast.List, ast.Dict))
+        roots = [parameter for parameter in parameters_of(arguments) if parameter.arg == name]
+        return [_Path(root, (), name) for root in (*roots, *[f"{self.unit.source.qualname}.{name}"] * is_kept)]

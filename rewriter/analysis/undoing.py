@@ -1,0 +1,135 @@
+"""Undoes what a run does to a model, to the global variables that its code names, and to the random generators."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import random
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rewriter.analysis import contracts
+
+_Binding = tuple[Any, str, Any]
+"""A class, or a function that names a global variable; the name; and the value."""
+
+
+@contextlib.contextmanager
+def trial(model: torch.nn.Module) -> Iterator[None]:
+    """Undo whatever the block does to the model and to the random generators. The user's forward hooks do not run."""
+    holders: list[tuple[Any, Any]] = []
+    tensors: list[torch.Tensor] = []
+    seen: set[int] = set()
+    bindings = [found for cls in {type(module) for module in model.modules()} for found in _bindings(cls, seen)]
+    for thing in (model, *(value for _, _, value in bindings)):
+        _collect(thing, holders, tensors, seen, 0)
+    contents = [
+        (t, t.data, None if isinstance(t, torch.nn.Parameter) or t.is_meta else t.detach().clone()) for t in tensors
+    ]
+    guard = _WeightGuard({_address(t) for t, _, saved in contents if saved is None and not t.is_meta})
+    states = random.getstate(), np.random.get_state()
+    try:
+        for module in model.modules():
+            for key, hook in list(module._forward_hooks.items()):
+                if not str(getattr(hook, "__module__", "")).startswith("transformers."):  # Its hooks gather outputs.
+                    del module._forward_hooks[key]
+        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        with torch.random.fork_rng(devices=devices), torch.compiler.set_stance("force_eager"), guard:
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        for owner, name, value in bindings:
+            if not isinstance(owner, type):
+                owner.__globals__[name] = value
+            elif vars(owner).get(name) is not value:
+                setattr(owner, name, value)
+        for holder, items in holders:
+            _refill(holder, items)
+        for tensor, saved in guard.saved[::-1]:
+            tensor.data.copy_(saved)
+        for tensor, data, saved in contents:
+            tensor.data = data
+            if saved is not None and not torch.equal(data, saved):
+                data.copy_(saved)
+
+
+def _bindings(code: Any, seen: set[int]) -> Iterator[_Binding]:
+    """Yield the class attributes and the global variables that a class or a function of the model's own may change.
+
+    Libraries are left out: they note what they have registered elsewhere, which would not be undone.
+    """
+    home = str(getattr(code, "__module__", ""))
+    if id(code) in seen or contracts.is_opaque(home) or home.partition(".")[0] in ("transformers", "builtins"):
+        return
+    seen.add(id(code))
+    if isinstance(code, type):
+        inner: list[Any] = list(code.__bases__)
+        named = {
+            name: v.__func__ if isinstance(v, (staticmethod, classmethod)) else v for name, v in vars(code).items()
+        }
+    else:
+        inner = [inspect.unwrap(code)]
+        named = {name: code.__globals__[name] for name in code.__code__.co_names if name in code.__globals__}
+    for name, value in named.items():
+        if isinstance(value, (type, types.FunctionType)):
+            inner.append(value)
+        elif not (name.startswith("__") or isinstance(value, types.ModuleType) or hasattr(type(value), "__get__")):
+            yield code, name, value
+    for other in (other for other in inner if isinstance(other, (type, types.FunctionType))):
+        yield from _bindings(other, seen)
+
+
+def _refill(holder: Any, items: Any) -> None:
+    if isinstance(holder, np.ndarray):
+        np.copyto(holder, items)
+    else:
+        holder.clear()
+        (holder.extend if isinstance(holder, (list, deque)) else holder.update)(items)
+
+
+def _collect(thing: Any, holders: list[Any], tensors: list[torch.Tensor], seen: set[int], depth: int) -> None:
+    if id(thing) in seen or depth > 4 or isinstance(thing, (type, types.ModuleType, types.FunctionType, str, int)):
+        return
+    seen.add(id(thing))
+    if type(thing) in (torch.Tensor, torch.nn.Parameter):
+        tensors += [thing] if thing.layout == torch.strided else []
+    elif type(thing) is np.ndarray:
+        holders += [(thing, thing.copy())] if thing.flags.writeable else []
+    elif isinstance(thing, torch.nn.Module):
+        _collect(vars(thing), holders, tensors, seen, 0)
+    elif type(thing).__module__ in ("builtins", "collections") and isinstance(thing, (dict, list, set, deque, tuple)):
+        holders += [] if isinstance(thing, tuple) else [(thing, thing.copy())]
+        for item in list(thing.values() if isinstance(thing, dict) else thing):
+            _collect(item, holders, tensors, seen, depth + 1)
+    elif isinstance(thing, types.SimpleNamespace) or not type(thing).__module__.startswith(("torch", "logging")):
+        _collect(getattr(thing, "__dict__", None), holders, tensors, seen, depth + 1)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class _WeightGuard(TorchFunctionMode):
+    """Saves a weight just before an operation changes it in place, so that the others need no copy."""
+
+    def __init__(self, addresses: set[int]) -> None:
+        super().__init__()
+        self.addresses = addresses
+        self.saved: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        writes = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__setitem")))
+        targets = [*args[:1]] if writes else [args[1]] if kwargs.get("max_norm") else [kwargs.get("out")]
+        for target in targets:
+            if type(target) in (torch.Tensor, torch.nn.Parameter) and target.layout == torch.strided:
+                if _address(target) in self.addresses:
+                    self.saved.append((target.detach(), target.detach().clone()))
+        return func(*args, **kwargs)
