@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import Facts
-from rewriter.analysis.liveness import in_scope
+from rewriter.analysis.liveness import in_scope, read_names
 from rewriter.analysis.program import Program, Unit
-from rewriter.analysis.values import ARRAYS, UNSURE, Kind
+from rewriter.analysis.signatures import parameters_of
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind, storage_of
 
 _Callers = tuple[Unit, ...]
 
@@ -33,6 +34,54 @@ def lenders(
             continue
         if isinstance(node, (ast.For, ast.comprehension)) or _takes_out(program, facts, source, inside):
             yield source
+
+
+def changed_through_containers(
+    program: Program,
+    call: ast.AST,
+    passed: dict[str, ast.expr],
+    callee: Facts,
+    changed: list[ast.expr],
+    containers: list[ast.expr],
+) -> Iterator[ast.expr]:
+    """Yield the arguments that a callee changes, where they reach it in a container, `*args` or `**kwargs`.
+
+    It changes the tensors in `changed` in place, and some items of `containers`.
+    """
+    if not isinstance(call, ast.Call) or not (changed or containers):
+        return
+    taken = [target for target in changed if not callee.value(target).storage]
+    sources = [*containers, *taken, *lenders(program, callee, in_scope(callee.function.body), changed)]
+    names = {*read_names(sources), *(token for source in containers for token in storage_of(callee.value(source)))}
+    signature, given = callee.function.args, set(passed.values())
+    starred = [argument.value for argument in call.args if isinstance(argument, ast.Starred)]
+    starred += [keyword.value for keyword in call.keywords if keyword.arg is None]
+    arguments = [argument for name, argument in passed.items() if name in names and _holds_tensors(callee, name)]
+    if signature.vararg and signature.vararg.arg in names:
+        arguments += [argument for argument in call.args if argument not in given]
+    if signature.kwarg and signature.kwarg.arg in names:
+        arguments += [keyword.value for keyword in call.keywords if keyword.value not in given]
+    direct = {token for target in changed for token in callee.value(target).storage} | names
+    if any(parameter.arg in direct and parameter.arg not in passed for parameter in parameters_of(signature)):
+        arguments += starred
+    for argument in arguments:
+        yield from _items(argument)
+
+
+def _holds_tensors(facts: Facts, parameter: str) -> bool:
+    value = facts.before.get(facts.function.body[0], {}).get(parameter)
+    return value is not None and value.may_be(Kind.CONTAINER) and value.holds(ARRAYS | UNSURE)
+
+
+def _items(node: ast.expr) -> Iterator[ast.expr]:
+    """Yield the items of a container that is written out, or else the expression."""
+    match node:
+        case ast.List(items) | ast.Tuple(items) | ast.Dict(values=items):
+            yield from (inner for item in items for inner in _items(item))
+        case ast.Starred(inner):
+            yield from _items(inner)
+        case _:
+            yield node
 
 
 def is_kept_by_module(facts: Facts, source: ast.expr) -> bool:

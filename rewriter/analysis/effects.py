@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rewriter.analysis import contracts, operators, staging
-from rewriter.analysis.borrowing import is_kept_by_module, lenders
+from rewriter.analysis.borrowing import changed_through_containers, is_kept_by_module, lenders
 from rewriter.analysis.facts import CallSite, Facts, Store
 from rewriter.analysis.introspection import variable_questions
 from rewriter.analysis.layers import LayerCall, layer_call, writing_hook
@@ -44,6 +44,8 @@ class Effects:
     """Expressions whose tensors or containers are changed in place."""
     mutated_arguments: bool = False
     """Whether one of those may be an argument of the function."""
+    mutated_items: list[ast.expr] = dataclasses.field(default_factory=list)
+    """Lists, tuples and dictionaries, some of whose tensors a callee changes in place."""
     draws: Draws = Draws.NEVER
     risky: bool = False
     """It may fail for some values, or is costly, so it must not run needlessly."""
@@ -60,7 +62,7 @@ class Effects:
 
     @property
     def writes(self) -> bool:
-        return bool(self.stores or self.called_stores or self.mutated)
+        return bool(self.stores or self.called_stores or self.mutated or self.mutated_items)
 
     @property
     def may_run_needlessly(self) -> bool:
@@ -93,7 +95,9 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whol
     tokens = [token for node in collector.found.mutated for token in facts.value(node).storage]
     collector.found.mutated_arguments = any(isinstance(token, str) and "." not in token for token in tokens)
     sources = list(lenders(program, facts, seen, collector.found.mutated))
-    collector.found.risky |= bool(sources)
+    collector.found.risky |= bool(sources or collector.found.mutated_items)
+    held = [] if is_whole else sorted(map(ast.unparse, collector.found.mutated_items))
+    collector.found.obstacles += [f"changes `{name}` in place, inside a container that outlives it" for name in held]
     kept = sorted(ast.unparse(source) for source in sources if is_kept_by_module(facts, source))
     collector.found.obstacles += [f"changes tensors in place that it takes from `{source}`" for source in kept]
     collector.found.obstacles += [] if is_whole else variable_questions(facts.function, seen)
@@ -354,6 +358,12 @@ class _Collector:
     def _translate(self, node: Any, passed: dict[str, ast.expr], unit: Unit, facts: Facts, inner: Effects) -> None:
         """Spell what a callee writes in the caller's terms."""
         found, changed = self.found, set().union(*inner.called_changes.values())
+        for argument in changed_through_containers(
+            self.program, node, passed, facts, inner.mutated, inner.mutated_items
+        ):
+            value = self.facts.value(argument)
+            if value.holds(ARRAYS | UNSURE):
+                (found.mutated_items if value.may_be(Kind.CONTAINER) else found.mutated).append(argument)
         for target in inner.mutated:
             for token in facts.value(target).storage:
                 if token in passed:

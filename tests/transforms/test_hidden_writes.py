@@ -122,3 +122,41 @@ def test_a_helper_lends_only_what_it_did_not_make(result, is_guarded):
     forward = "if x.sum() > 0:\n    y, step = helper(x, self.table)\n    y += step\n    x = x + y\nreturn x"
     source = Example(forward, INIT, f"def helper(x, table):\n    y = {result}\n    return y, 1").source()
     assert ("rt.where" not in rewriter.rewrite_source(source).text) is is_guarded
+
+
+PASSING_ON = """
+def zero(tensor):
+    tensor.zero_()
+
+def zero_each(tensors):
+    for tensor in tensors:
+        tensor.zero_()
+
+def zero_all(*tensors):
+    zero_each(tensors)
+
+def zero_named(**tensors):
+    tensors["tensor"].zero_()
+
+def relay(*args, **kwargs):
+    return zero(*args, **kwargs)
+"""
+
+
+def passing_on(define, write):
+    forward = f"y = x * 2\nheld = (y,)\nif x.sum() > 0:\n    {write}\n    x = x + 1\nreturn x + y"
+    return define(Example(forward, outside=PASSING_ON).source()).Model
+
+
+@pytest.mark.parametrize(
+    "write", ["zero_all(y)", "zero_each([y])", "zero_named(tensor=y)", "relay(y)", "relay(tensor=y)"]
+)
+def test_a_write_that_a_callee_makes_in_a_container_happens_only_where_it_is_taken(define, write):
+    model = passing_on(define, write)
+    assert_same(model(), rewriter.rewrite(model(), strict=True), CALLS, ("eager", "export"))
+
+
+@pytest.mark.parametrize("write", ["zero(*held)", "zero_each(held)", "relay(*held)"])
+def test_a_write_to_the_items_of_an_outer_container_is_refused(define, write):
+    with pytest.raises(rewriter.RefusedError, match="changes `held` in place"):
+        rewriter.rewrite(passing_on(define, write)(), strict=True)

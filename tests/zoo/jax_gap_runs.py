@@ -40,6 +40,8 @@ OPERATIONS = {
     "torch.swapaxes(y, 0, 1).chunk(2)[1][0].zero_()\ny[x[:, 0].argmax()].ravel().add_(1)\nreturn y",
     "held views": "y = x * 2\nflat = y.view(-1)\nif x.abs().sum() > 0:\n    flat[0] = 5\n"
     "for row in y:\n    row.mul_(x[1])\nreturn y.flatten() + flat",
+    "stored views": "y = x * 2\nself.flat, views = 0, {'own': y.T}\nself.flat = y.view(-1)\nself.flat[1] = 5\n"
+    "views['own'][2] = 7\nrows = [y.T[i] for i in range(2)]\nrows[0].zero_()\nreturn y",
     "draws in a loop": "seen, turn = x[0] * 0, x.sum().long() * 0\nwhile turn < 4:\n"
     "    seen, turn = torch.cat([seen[1:], torch.rand(1, device=x.device)]), turn + 1\n"
     "return (seen[:, None] == seen).sum()",

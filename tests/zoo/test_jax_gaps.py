@@ -27,7 +27,7 @@ def assert_only_the_rewrite_runs(*names):
 def test_operations_and_constants():
     others = ["keywords", "indexed slice", "constants", "written constant", "parametrization"]
     others += ["copied slice", "written slice", "written view", "views of all kinds", "held views"]
-    others += ["draws in a loop", "doubles"]
+    others += ["stored views", "draws in a loop", "doubles"]
     assert_only_the_rewrite_runs(*OPERATIONS, *others)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 
 from rewriter.analysis import contracts
 from rewriter.analysis.aliases import storage_of
+from rewriter.analysis.borrowing import lenders
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call
@@ -48,8 +49,9 @@ def jax_view_write(subject: Subject) -> Outcomes:
     statements = subject.find(ast.Assign, ast.For, guarded=True)
     held = [(statement, view) for statement in statements for view in _held_views(subject, statement)]
     # Following every callee is slow, and only a view that has a name can be changed without standing in the call.
-    suspects = subject.node.body if held else _uses_of_views(subject)
-    changed = [*subject.effects(suspects).mutated, *_changed_by_arms(subject)]
+    stored = _stored_views(subject)
+    effects = subject.effects(subject.node.body if held or stored else _uses_of_views(subject))
+    changed = [*effects.mutated, *effects.mutated_items, *_changed_by_arms(subject)]
     traced = [node for node in changed if subject.parent(node) is not None]
     mutated = [node for node in traced if "jax" not in subject.facts.excluded.get(subject.statement_of(node), ())]
     if not mutated:
@@ -61,12 +63,53 @@ def jax_view_write(subject: Subject) -> Outcomes:
             lost.append((target, view))
     for statement, view in held:
         lost += [(target, view) for target in mutated if _shows_in_both(subject, statement, view, target)][:1]
+    taken_out = [target for target in mutated if _may_be_stored(subject, target)]
+    for view in stored:
+        lost += [(target, view) for target in taken_out if _may_follow(subject, view.node, target)][:1]
     done: set[ast.expr] = set()
     for target, view in lost:
         if parts := [part for part in view.wrapped if part not in done]:
             done.update(parts)
             changes = [Replace(part, call("{rt}.through", part)) for part in parts]
             yield Edit(subject.statement_of(target), _REASON, changes)
+
+
+def _stored_views(subject: Subject) -> list[_View]:
+    """Return the views that go into a container or an attribute, where no variable names them."""
+    nodes: list[ast.expr] = []
+    for node in subject.find(ast.Assign, ast.Call, guarded=True):
+        match node:
+            case ast.Call(ast.Attribute(attr="append" | "insert"), arguments):
+                nodes += arguments
+            case ast.Assign(targets, value) if any(isinstance(t, ast.Attribute) for t in targets):
+                nodes.append(value)
+            case ast.Assign([ast.Subscript(holder)], value) if not _is_tensor(subject, holder):
+                nodes.append(value)
+            case ast.Assign([ast.Name()], ast.Dict(values=items) | ast.List(items) | ast.Tuple(items)):
+                nodes += items
+            case ast.Assign(value=ast.ListComp(item) | ast.DictComp(value=item)):
+                nodes.append(item)
+    return [view for node in nodes if (view := _view(subject, node)) is not None and view.steps]
+
+
+def _may_be_stored(subject: Subject, target: ast.expr) -> bool:
+    """Return whether what is changed may have been taken out of a container or an attribute."""
+    if subject.value(target).may_be(Kind.CONTAINER):
+        return isinstance(subject.parent(target), (ast.Starred, ast.keyword, ast.Call))
+    lent = any(lenders(subject.program, subject.facts, subject.facts.excluded, [target]))
+    return lent or any(
+        isinstance(node, ast.Attribute)
+        and any(store.name == node.attr for store in subject.facts.stores.values())
+        or isinstance(node, ast.Subscript)
+        and subject.value(node.value).may_be(Kind.CONTAINER)
+        for node in ast.walk(target)
+    )
+
+
+def _may_follow(subject: Subject, first: ast.AST, second: ast.AST) -> bool:
+    loops = {outer for outer in subject.ancestors(first) if isinstance(outer, (ast.For, ast.While))}
+    is_later = subject.statement_of(second).lineno > subject.statement_of(first).lineno
+    return is_later or not loops.isdisjoint(subject.ancestors(second))
 
 
 def _uses_of_views(subject: Subject) -> list[ast.AST]:
@@ -150,10 +193,8 @@ def _held_views(subject: Subject, statement: ast.Assign | ast.For) -> list[_View
 def _shows_in_both(subject: Subject, statement: ast.stmt, view: _View, target: ast.expr) -> bool:
     """Whether `target` is changed through one of the view and its base, while the other is still in use."""
     change = subject.statement_of(target)
-    loops = {outer for outer in subject.ancestors(statement) if isinstance(outer, (ast.For, ast.While))}
-    may_follow = change.lineno > statement.lineno or not loops.isdisjoint(subject.ancestors(change))
     storage, base = subject.value(target).storage, ast.unparse(view.base)
-    if not may_follow or not storage & subject.value(view.base).storage:
+    if not _may_follow(subject, statement, target) or not storage & subject.value(view.base).storage:
         return False
     holders = {name for name, value in subject.facts.before.get(change, {}).items() if storage_of(value) & storage}
     is_seen = bool((holders - set(read_names([target]))) & subject.live_after(change))

@@ -55,7 +55,7 @@ def _serve(path: str, kind: str) -> None:
     except Exception as error:
         return _send(f"it does not load without the rewriter: {error}", answers)
     _send(None, answers)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         random_state, tensors = pickle.load(sys.stdin.buffer)
         torch.set_rng_state(random_state)
         try:
