@@ -11,6 +11,7 @@ from typing import Any
 from rewriter.analysis import contracts, operators, staging
 from rewriter.analysis.borrowing import changed_through_containers, is_kept_by_module, lenders
 from rewriter.analysis.facts import CallSite, Facts, Store
+from rewriter.analysis.indirect_writes import indirect_write
 from rewriter.analysis.introspection import variable_questions
 from rewriter.analysis.layers import LayerCall, layer_call, writing_hook
 from rewriter.analysis.libraries import is_given_inplace, is_in_place
@@ -174,6 +175,8 @@ class _Collector:
         facts, found = self.facts, self.found
         if node in facts.tests and node not in facts.guesses:
             found.blockers.append(node)
+        if isinstance(node, (ast.Call, ast.With, ast.AugAssign)):
+            found.obstacles += filter(None, [indirect_write(self.program.world, facts, node)])
         if isinstance(node, ast.Call) and node in facts.calls:
             self._call(facts.calls[node])
         elif isinstance(node, ast.Attribute):

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from rewriter.analysis import contracts
 from rewriter.analysis.program import Evidence
-from rewriter.analysis.undoing import trial
+from rewriter.analysis.undoing import Snapshot, same_random_state, trial
 from rewriter.analysis.values import (
     NO_MARK,
     NOTHING,
@@ -48,10 +48,16 @@ def as_call(example: Any) -> Call:
 
 def observe(model: torch.nn.Module, example: Any) -> Evidence:
     watcher, diverging = _Watcher(), frozenset[Place]()
+    kept = frozenset[str]()
     for with_gradients in (False, True):  # A forward pass may itself take gradients.
         try:
-            with trial(model), torch.set_grad_enabled(with_gradients), watcher.watching():
-                outputs = run_copy(model, example)
+            with trial(model), torch.set_grad_enabled(with_gradients):
+                before = Snapshot(model)
+                with watcher.watching():
+                    outputs = run_copy(model, example)
+                changes = before.changes()
+            with torch.set_grad_enabled(with_gradients):
+                kept = frozenset(changes if changes and _needs_earlier_writes(model, example) else ())
             diverging = _diverging(model, example, outputs, watcher)
             break
         except UsageError:
@@ -61,7 +67,29 @@ def observe(model: torch.nn.Module, example: Any) -> Evidence:
                 break  # With no values to read, the run ends at the first read. What it showed so far holds.
             if with_gradients:
                 raise UsageError(f"the model fails on example_inputs: {type(error).__name__}: {error}") from error
-    return Evidence(watcher.arguments, frozenset(watcher.tested), diverging)
+    return Evidence(watcher.arguments, frozenset(watcher.tested), diverging, kept)
+
+
+def _needs_earlier_writes(model: torch.nn.Module, example: Any) -> bool:
+    """Return whether a second call gives other outputs once the first one's writes are dropped, as export does."""
+    results = []
+    for drops in (False, True):
+        with trial(model):
+            before = Snapshot(model)
+            with same_random_state():
+                run_copy(model, example)
+            if drops:
+                before.restore()
+            try:
+                results.append(_tensors_in(run_copy(model, example), copies=True))
+            except Exception:  # A model that cannot take the example twice shows nothing here.
+                return False
+    return not all(map(_agree, *results))
+
+
+def _tensors_in(result: Any, copies: bool = False) -> list[torch.Tensor]:
+    leaves = torch.utils._pytree.tree_leaves(result)
+    return [leaf.detach().clone() if copies else leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def _diverging(model: torch.nn.Module, example: Any, outputs: Any, seen: _Watcher) -> frozenset[Place]:
@@ -100,7 +128,7 @@ def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
 def run_copy(model: torch.nn.Module, example: Any) -> Any:
     """Call the model on a copy of the example, which a call may change."""
     args, kwargs = as_call(example)
-    tensors = [leaf for leaf in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = _tensors_in((args, kwargs))
     args, kwargs = copy.deepcopy((args, kwargs), {id(tensor): tensor.detach().clone() for tensor in tensors})
     return model(*args, **kwargs)
 

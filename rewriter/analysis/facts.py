@@ -51,6 +51,8 @@ class CallSite:
     @property
     def operation(self) -> str:
         """The last name: `where` for `torch.where(...)` and for `x.where(...)`."""
+        if self.name.startswith("torch.ops.") and self.name.count(".") == 4:  # The last is that of an overload.
+            return self.name.split(".")[3]
         return self.name.rpartition(".")[2] or getattr(self.node.func, "attr", "")
 
     @property

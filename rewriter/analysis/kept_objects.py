@@ -1,4 +1,4 @@
-"""State that is no attribute of a module: in a list, a dictionary, a global variable or a helper object.
+"""State that no rule can keep: in a container, a global variable or a helper object, or written to a module unseen.
 
 Each read and write is followed back through variables and arguments to a path from a module or a global variable.
 A path holds state if a call writes data there, and reads it before it has set it anew.
@@ -12,10 +12,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from rewriter.analysis.construction import is_buffer
 from rewriter.analysis.definitions import definitions_of
 from rewriter.analysis.effects import callee_units, passed_arguments
 from rewriter.analysis.facts import Facts
-from rewriter.analysis.liveness import local_names
+from rewriter.analysis.liveness import assigned_names, local_names
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.signatures import defaults_of, parameters_of
 from rewriter.analysis.state import modules_of
@@ -24,6 +25,9 @@ from rewriter.analysis.values import ARRAYS, DATA, Kind, Place
 _ADDING = ("append", "appendleft", "extend", "insert", "add")
 _UPDATING = ("update", "setdefault")
 _TAKING = ("pop", "popleft", "popitem")
+_REORDERING = ("rotate", "reverse", "remove", "discard")
+_METHODS = (*_ADDING, *_UPDATING, *_TAKING, *_REORDERING, "clear")
+_ACCUMULATING = ("add_", "sub_", "mul_", "div_", "pow_", "neg_", "lerp_", "addcmul_", "addcdiv_")
 _ANY_ITEM = "[]"
 
 
@@ -53,9 +57,13 @@ class _Path:
 @dataclasses.dataclass(frozen=True)
 class _Event:
     kind: Literal["read", "set", "keep", "add", "restore"]
-    """`set` writes a constant and `keep` data; `add` builds on what was there; `restore` writes in `finally`."""
+    """`set` writes a constant, `keep` data or a flag. `add` builds on the old value. `restore` is in `finally`."""
     path: _Path
     place: Place | None = None
+    is_hidden: bool = False
+    """For a module's own attribute, whether `forward-state` cannot see the write, in any method."""
+    is_inside: bool = False
+    """Whether it happens during a call of one of that module's methods."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +99,10 @@ def _kept_by(program: Program, unit: Unit) -> Iterator[Kept]:
 
 
 def _is_lasting_write(event: _Event) -> bool:
-    root, steps = event.path.root, event.path.steps
-    return event.kind in ("keep", "add") and (
-        isinstance(root, str) or (not isinstance(root, ast.arg) and len(steps) > 1)
-    )
+    root = event.path.root
+    if event.kind not in ("keep", "add") or isinstance(root, ast.arg):
+        return False
+    return isinstance(root, str) or len(event.path.steps) > 1 or event.is_hidden or not event.is_inside
 
 
 def _events(program: Program, unit: Unit, with_reads: bool) -> list[_Event]:
@@ -103,7 +111,12 @@ def _events(program: Program, unit: Unit, with_reads: bool) -> list[_Event]:
     if key not in program.memo:
         program.memo[key] = []  # What a recursive call sees.
         if unit.facts is not None:
-            program.memo[key] = list(dict.fromkeys(_Reader(program, unit, unit.facts, with_reads).events()))
+            # A plain function that takes a module is no method. A decorator's wrapper is.
+            own = unit.receivers() if unit.source.owner or unit.source.is_nested or unit.decorates.kind else []
+            own += unit.decorates.references
+            events = _Reader(program, unit, unit.facts, with_reads).events()
+            marked = [dataclasses.replace(e, is_inside=True) if e.path.root in own else e for e in events]
+            program.memo[key] = list(dict.fromkeys(marked))
     return program.memo[key]
 
 
@@ -122,7 +135,7 @@ class _Reader:
         return names - {name for node in self.parents if isinstance(node, ast.Global) for name in node.names}
 
     def events(self) -> Iterator[_Event]:
-        kinds: Any = (ast.Assign, ast.AugAssign, ast.Call)
+        kinds: Any = (ast.Assign, ast.AugAssign, ast.Delete, ast.Call)
         kinds += (ast.Name, ast.Attribute, ast.Subscript) if self.with_reads else ()
         nodes = [
             n for n, kept_away in self.facts.excluded.items() if isinstance(n, kinds) and "export" not in kept_away
@@ -130,6 +143,11 @@ class _Reader:
         for node in sorted(nodes, key=lambda n: (n.end_lineno, n.end_col_offset, isinstance(n, ast.stmt))):
             if isinstance(node, ast.Call):
                 yield from self._call(node)
+            elif isinstance(node, ast.Delete):
+                paths = [
+                    path for target in node.targets if not isinstance(target, ast.Name) for path in self._paths(target)
+                ]
+                yield from self._write("keep", node, paths, is_hidden=True)
             elif isinstance(node, ast.stmt):
                 yield from self._assignment(node)
             elif self._is_read(node):
@@ -145,17 +163,61 @@ class _Reader:
                 if any(isinstance(statement, ast.Global) for statement in self.facts.function.body):
                     paths = [] if target.id in self.variables else self._paths(target)
                     yield from self._write(self._kind(node, target), node, paths)
+            elif isinstance(target, ast.Subscript) and (module := self._table_of(target.value)) is not None:
+                yield from self._hidden_write(node, module, self.facts.value(target.slice).names(), node.value)
             elif isinstance(target, (ast.Attribute, ast.Subscript)):
-                holder = self.facts.value(target.value)
-                if not holder.may_be(ARRAYS) and (isinstance(target, ast.Attribute) or holder.may_be(Kind.CONTAINER)):
-                    yield from self._write(self._kind(node, target), node, self._paths(target))
+                holder, kind = self.facts.value(target.value), self._kind(node, target)
+                is_array = is_added and holder.only(Kind.STATIC) and not holder.references
+                if not holder.may_be(ARRAYS) and (
+                    isinstance(target, ast.Attribute) or holder.may_be(Kind.CONTAINER) or is_array
+                ):
+                    is_flag = kind == "keep" and not self._is_data(node.value) and not self._is_kept_already(target)
+                    yield from self._write(kind, node, self._paths(target), is_hidden=is_flag)
+
+    def _table_of(self, node: ast.AST) -> ast.expr | None:
+        """Return the module in `module.__dict__`, `module._buffers` or `vars(module)`."""
+        match node:
+            case ast.Attribute(module, "__dict__" | "_buffers") | ast.Call(ast.Name("vars"), [module]):
+                return module if modules_of(self.facts, module) else None
+        return None
+
+    def _hidden_write(self, node: Any, module: ast.expr, names: list[str], value: ast.expr) -> Iterator[_Event]:
+        """A write that bypasses `setattr`. Under a guard it is made for a tracer, and meant for that call alone."""
+        for known in names if not self.facts.excluded[node] else ():
+            paths = [path.then(f".{known}") for path in self._paths(module)]
+            is_added = isinstance(node, ast.AugAssign) or any(self._is_among(part, paths) for part in ast.walk(value))
+            kind = "add" if is_added else "keep" if self._is_data(value) else "set"
+            yield from self._write(kind, node, paths, is_hidden=True)
+
+    def _is_among(self, node: ast.AST, paths: list[_Path]) -> bool:
+        return isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and not set(self._paths(node)).isdisjoint(
+            paths
+        )
+
+    def _is_kept_already(self, target: ast.expr) -> bool:
+        return any(
+            store.node is target and (store.accumulates or store.decided) for store in self.facts.stores.values()
+        )
 
     def _kind(self, node: Any, target: ast.expr) -> Any:
         if isinstance(node, ast.AugAssign):
             return "add"
         if isinstance(node.value, ast.BinOp) and any(self._mentions(part, target) for part in ast.walk(node.value)):
             return "add"
-        return "keep" if self._is_data(node.value) else "set"
+        return "keep" if self._is_data(node.value) or self._is_flag(node, target) else "set"
+
+    def _is_flag(self, node: Any, target: ast.expr) -> bool:
+        """Return whether the write flips a flag that has just decided a value."""
+        if not (isinstance(node.value, ast.Constant) and isinstance(node.value.value, bool)):
+            return False
+        tests = [n for n in self.facts.excluded if isinstance(n, (ast.If, ast.IfExp)) and n.lineno <= node.lineno]
+        for test in (test for test in tests if any(self._mentions(part, target) for part in ast.walk(test.test))):
+            if isinstance(test, ast.IfExp) or any(isinstance(inner, ast.Return) for inner in ast.walk(test)):
+                return True
+            later = [n for n in self.facts.excluded if isinstance(n, ast.Name) and n.lineno > (test.end_lineno or 0)]
+            if not set(assigned_names([test])).isdisjoint(name.id for name in later):
+                return True
+        return False
 
     def _mentions(self, part: ast.AST, target: ast.expr) -> bool:
         if (
@@ -164,15 +226,14 @@ class _Reader:
             and isinstance(target, ast.Subscript)
         ):
             return ast.unparse(part.func.value) == ast.unparse(target.value)  # type: ignore[attr-defined]
-        is_place = isinstance(part, (ast.Name, ast.Attribute, ast.Subscript))
-        return is_place and not set(self._paths(part)).isdisjoint(self._paths(target))
+        return self._is_among(part, self._paths(target))
 
     def _is_data(self, node: ast.AST) -> bool:
         return self.facts.value(node).is_fed() and self.facts.value(node).holds(DATA | Kind.INPUT)
 
-    def _write(self, kind: Any, node: Any, paths: list[_Path]) -> Iterator[_Event]:
+    def _write(self, kind: Any, node: Any, paths: list[_Path], is_hidden: bool = False) -> Iterator[_Event]:
         for path in paths:
-            yield _Event("restore" if self._is_in_finally(node) else kind, path, self._place(node))
+            yield _Event("restore" if self._is_in_finally(node) else kind, path, self._place(node), is_hidden)
 
     def _is_in_finally(self, node: ast.AST) -> bool:
         is_last = any(n in getattr(self.parents.get(n), "finalbody", ()) for n in (node, *self._around(node)))
@@ -182,6 +243,19 @@ class _Reader:
         return self.unit.source.module.path, node.lineno
 
     def _call(self, node: ast.Call) -> Iterator[_Event]:
+        match node:
+            case ast.Call(ast.Attribute(ast.Name("object"), "__setattr__"), [module, key, value]):
+                yield from self._hidden_write(node, module, self.facts.value(key).names(), value)
+            case ast.Call(ast.Attribute(table, "update"), [], entries) if module := self._table_of(table):
+                for entry in entries:
+                    yield from self._hidden_write(node, module, [entry.arg or "*"], entry.value)
+            case ast.Call(ast.Name("getattr" | "hasattr"), [owner, ast.Constant(str(name)), *_]) if self.with_reads:
+                yield from (_Event("read", path.then(f".{name}")) for path in self._paths(owner))
+            case ast.Call(ast.Name("next"), [iterator, *_]):
+                items = [path.then(_ANY_ITEM) for path in self._paths(iterator)]
+                yield from self._write("add", node, items)
+            case ast.Call(ast.Attribute(tensor, name)) if name in _ACCUMULATING and self._is_constant(tensor, node):
+                yield from self._write("add", node, self._paths(tensor), is_hidden=True)
         if method := self._container_method(node.func):
             paths = self._paths(node.func.value)  # type: ignore[attr-defined]
             items = [path.then(_ANY_ITEM) for path in paths]
@@ -204,11 +278,18 @@ class _Reader:
                         path = functools.reduce(_Path.then, event.path.steps, path)
                         yield _Event(kind, path, event.place and self._place(node))
 
+    def _is_constant(self, tensor: ast.expr, change: ast.Call) -> bool:
+        """Return whether it is no buffer, and no input goes into the change. Export then makes that once, for good."""
+        if not isinstance(tensor, ast.Attribute) or any(self.facts.value(value).is_fed() for value in change.args):
+            return False
+        modules = modules_of(self.facts, tensor.value)
+        return any(is_buffer(self.program.world, module, tensor.attr) is False for module in modules)
+
     def _container_method(self, node: ast.AST) -> str:
-        if not isinstance(node, ast.Attribute) or node.attr not in (*_ADDING, *_UPDATING, *_TAKING, "clear"):
+        if not isinstance(node, ast.Attribute) or node.attr not in _METHODS:
             return ""
         holder = self.facts.value(node.value)
-        is_container = holder.may_be(Kind.CONTAINER) or (node.attr == "append" and not holder.references)
+        is_container = holder.may_be(Kind.CONTAINER) or (holder.only(Kind.STATIC) and not holder.references)
         return node.attr if is_container and not holder.may_be(ARRAYS) else ""
 
     def _is_read(self, node: Any) -> bool:
@@ -219,7 +300,12 @@ class _Reader:
         if isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is node:
             call = self.parents.get(parent)
             is_method = isinstance(call, ast.Call) and call.func is parent and isinstance(parent, ast.Attribute)
-            return is_method and not self._container_method(parent) and call not in self.facts.callees
+            return (
+                is_method
+                and parent.attr not in _ACCUMULATING
+                and not self._container_method(parent)
+                and call not in self.facts.callees
+            )
         if isinstance(parent, ast.Assign) and all(isinstance(target, ast.Name) for target in parent.targets):
             return not self.facts.value(node).only(Kind.CONTAINER) and not self.facts.value(node).references
         call = self.parents.get(parent) if isinstance(parent, ast.keyword) else parent

@@ -130,6 +130,8 @@ class LiveWorld:
             return self._function(thing.__func__, owner) if isinstance(owner, Instance) else UNKNOWN
         if isinstance(thing, types.FunctionType):
             return self._function(thing)
+        if isinstance(thing, functools.partial) and thing.keywords.get("inplace"):
+            return reference(External("torch.nn.Module", built=True, in_place=True))
         if isinstance(thing, (types.BuiltinFunctionType, type)) and _is_opaque(thing):
             return reference(External(_public_name(thing)))
         if isinstance(thing, type) or _is_config(thing):

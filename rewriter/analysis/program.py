@@ -48,6 +48,8 @@ class Evidence:
     """The lines that asked for a tensor's truth."""
     diverging: frozenset[Place] = frozenset()
     """Those of `tested` that a compiled model skips, if skipping them changes the outputs."""
+    kept: frozenset[str] = frozenset()
+    """The names that the run bound anew on the model, if a second call depends on that."""
 
     def joined(self, other: Evidence) -> Evidence:
         """Return what both runs showed together."""
@@ -55,7 +57,9 @@ class Evidence:
         for place, seen in other.arguments.items():
             known = arguments.get(place, {})
             arguments[place] = known | {name: join(known.get(name, NOTHING), value) for name, value in seen.items()}
-        return Evidence(arguments, self.tested | other.tested, self.diverging | other.diverging)
+        return Evidence(
+            arguments, self.tested | other.tested, self.diverging | other.diverging, self.kept | other.kept
+        )
 
     def about(self, path: str) -> Evidence:
         """Return what the run showed of one file, which it may have known by another spelling of `path`."""

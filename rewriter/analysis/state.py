@@ -139,6 +139,7 @@ def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | N
     for facts, store in stores:
         value = store.value
         counts = store.accumulates and value.only(NUMBERS | Kind.HOST) and not value.names()
+        counts = counts or (store.accumulates and value.only(ARRAYS) and _is_arithmetic(facts, store))
         remembers = (store.decided or value.is_fed() or counts) and not changes_nothing(facts, store)
         if remembers and _among(store.name, exposed):
             carried.add(store.name)
@@ -146,6 +147,12 @@ def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | N
         elif value.holds(ARRAYS | UNSURE) and _among(store.name, loads):
             cached.add(store.name)
     return State(*(tuple(sorted(names)) for names in (carried, tensors, cached - carried)))
+
+
+def _is_arithmetic(facts: Facts, store: Store) -> bool:
+    """Return whether the write computes a new value, where others only convert or cut the old one."""
+    statements = [n for n in facts.before if store.node in getattr(n, "targets", [getattr(n, "target", None)])]
+    return any(isinstance(n, ast.AugAssign) or isinstance(getattr(n, "value", None), ast.BinOp) for n in statements)
 
 
 def is_setting(facts: Facts, name: str, value: Value) -> bool:

@@ -20,38 +20,74 @@ _Binding = tuple[Any, str, Any]
 """A class, or a function that names a global variable; the name; and the value."""
 
 
+class Snapshot:
+    """What the model's attributes, containers and helper objects, and the global variables of its code, refer to."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.holders: list[tuple[Any, Any]] = []
+        self.tensors: list[torch.Tensor] = []
+        seen: set[int] = set()
+        self.bindings = [found for cls in set(map(type, model.modules())) for found in _bindings(cls, seen)]
+        for thing in (model, *(value for _, _, value in self.bindings)):
+            _collect(thing, self.holders, self.tensors, seen, 0)
+
+    def changes(self) -> set[str]:
+        """Return the names that have been bound anew, and for a container without names its type."""
+        found = {name for owner, name, value in self.bindings if _variables_of(owner).get(name) is not value}
+        for holder, old in self.holders:
+            if isinstance(holder, dict):
+                found |= {str(key) for key in (*holder, *old) if holder.get(key, self) is not old.get(key, self)}
+            elif holder.tobytes() != old.tobytes() if isinstance(holder, np.ndarray) else _differ(holder, old):
+                found.add(type(holder).__name__)
+        return found
+
+    def restore(self) -> None:
+        """Bind everything as it was. The contents of tensors stay as they are now."""
+        for owner, name, value in self.bindings:
+            if _variables_of(owner).get(name) is not value:
+                setattr(owner, name, value) if isinstance(owner, type) else owner.__globals__.update({name: value})
+        for holder, items in self.holders:
+            _refill(holder, items)
+
+
+def _variables_of(owner: Any) -> Any:
+    return vars(owner) if isinstance(owner, type) else owner.__globals__
+
+
+def _differ(items: Any, old: Any) -> bool:
+    return items != old if isinstance(items, set) else list(map(id, items)) != list(map(id, old))
+
+
+@contextlib.contextmanager
+def same_random_state() -> Iterator[None]:
+    """Put the generators of torch, NumPy and Python back after the block."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
 @contextlib.contextmanager
 def trial(model: torch.nn.Module) -> Iterator[None]:
     """Undo whatever the block does to the model and to the random generators. The user's forward hooks do not run."""
-    holders: list[tuple[Any, Any]] = []
-    tensors: list[torch.Tensor] = []
-    seen: set[int] = set()
-    bindings = [found for cls in {type(module) for module in model.modules()} for found in _bindings(cls, seen)]
-    for thing in (model, *(value for _, _, value in bindings)):
-        _collect(thing, holders, tensors, seen, 0)
+    snapshot = Snapshot(model)
     contents = [
-        (t, t.data, None if isinstance(t, torch.nn.Parameter) or t.is_meta else t.detach().clone()) for t in tensors
+        (t, t.data, None if isinstance(t, torch.nn.Parameter) or t.is_meta else t.detach().clone())
+        for t in snapshot.tensors
     ]
     guard = _WeightGuard({_address(t) for t, _, saved in contents if saved is None and not t.is_meta})
-    states = random.getstate(), np.random.get_state()
     try:
         for module in model.modules():
             for key, hook in list(module._forward_hooks.items()):
                 if not str(getattr(hook, "__module__", "")).startswith("transformers."):  # Its hooks gather outputs.
                     del module._forward_hooks[key]
-        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        with torch.random.fork_rng(devices=devices), torch.compiler.set_stance("force_eager"), guard:
+        with same_random_state(), torch.compiler.set_stance("force_eager"), guard:
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        for owner, name, value in bindings:
-            if not isinstance(owner, type):
-                owner.__globals__[name] = value
-            elif vars(owner).get(name) is not value:
-                setattr(owner, name, value)
-        for holder, items in holders:
-            _refill(holder, items)
+        snapshot.restore()
         for tensor, saved in guard.saved[::-1]:
             tensor.data.copy_(saved)
         for tensor, data, saved in contents:

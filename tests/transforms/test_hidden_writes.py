@@ -160,3 +160,63 @@ def test_a_write_that_a_callee_makes_in_a_container_happens_only_where_it_is_tak
 def test_a_write_to_the_items_of_an_outer_container_is_refused(define, write):
     with pytest.raises(rewriter.RefusedError, match="changes `held` in place"):
         rewriter.rewrite(passing_on(define, write)(), strict=True)
+
+
+INDIRECT = """
+import dataclasses
+import functools
+
+def apply(function, tensor):
+    return function(tensor)
+
+@dataclasses.dataclass
+class Box:
+    tensor: torch.Tensor
+
+    def __iadd__(self, amount):
+        self.tensor.add_(amount)
+        return self
+
+    def __enter__(self):
+        self.tensor.add_(1)
+
+    def __exit__(self, *error):
+        pass
+
+class Triple(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        ctx.mark_dirty(tensor)
+        return tensor.mul_(3)
+"""
+
+
+def indirectly(define, before, write):
+    forward = f"y = x * 2\n{before}\nif x.sum() > 0:\n    {write}\n    x = x + 1\nreturn x + y"
+    return define(Example(forward, "self.clip = functools.partial(F.hardtanh, inplace=True)", INDIRECT).source()).Model
+
+
+@pytest.mark.parametrize(
+    ("before", "write"),
+    [
+        ("", "z = apply(lambda t: t.zero_(), y)"),
+        ("", "z = functools.reduce(torch.Tensor.add_, [y, x])"),
+        ("", "z = getattr(y, 'zero_')()"),
+        ("", "z = Triple.apply(y)"),
+        ("clear = y.zero_", "z = clear()"),
+        ("clip = functools.partial(F.hardtanh, inplace=True)", "z = clip(y)"),
+        ("options = dict(out=y)", "z = torch.add(x, 5, **options)"),
+        ("box = Box(y)", "box += 1"),
+        ("box = Box(y)", "box.tensor += 1"),
+        ("box = Box(y)", "with box: pass"),
+    ],
+)
+def test_a_write_that_cannot_be_followed_is_refused(define, before, write):
+    with pytest.raises(rewriter.RefusedError, match="in place"):
+        rewriter.rewrite(indirectly(define, before, write)(), strict=True)
+
+
+@pytest.mark.parametrize("write", ["z = torch.ops.aten.zero_.default(y)", "z = self.clip(y)"])
+def test_an_overload_and_a_partial_function_write_only_where_they_are_taken(define, write):
+    model = indirectly(define, "", write)
+    assert_same(model(), rewriter.rewrite(model(), strict=True), CALLS, ("eager", "export"))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.replay import assert_same
 
 import rewriter
 from rewriter.engine.rule import Example
@@ -120,3 +121,54 @@ def test_the_example_run_leaves_global_variables_and_classes_as_they_were(define
     with pytest.warns(rewriter.RewriteWarning):
         rewriter.rewrite(module.Model(), (torch.ones(2),))
     assert (module.LAST, module.TABLE, module.Smoother.last) == (0.0, {"last": 0.0}, 0.0)
+
+
+WRITERS = """
+import collections, itertools
+
+class Child(nn.Module):
+    n = 0
+
+def bump(module):
+    module.n += 1
+
+def bump_all(*modules):
+    for module in modules:
+        module.n += 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("forward", "init"),
+    [
+        ("self.__dict__['n'] = self.n + 1\nreturn x * self.n", "self.n = 0"),
+        ("vars(self).update(n=self.n + 1)\nreturn x * self.n", "self.n = 0"),
+        ("object.__setattr__(self, 'n', self.n + 1)\nreturn x * self.n", "self.n = 0"),
+        ("bump(self.child)\nreturn x * self.child.n", "self.child = Child()"),
+        ("return x * next(self.steps)", "self.steps = itertools.count(1)"),
+        ("self.queue.rotate()\nreturn x * self.queue[0]", "self.queue = collections.deque([1, 2])"),
+        ("self.array += 1\nreturn x * float(self.array[0])", "self.array = np.zeros(1)"),
+        ("self.array[0] += 1\nreturn x * float(self.array[0])", "self.array = np.zeros(1)"),
+        ("y = x * (2 if self.first else 3)\nself.first = False\nreturn y", "self.first = True"),
+        ("self.scale.add_(1)\nreturn x * self.scale", "self.scale = torch.zeros(())"),
+        ("y = x * getattr(self, 'k', 5)\nif hasattr(self, 'k'):\n    del self.k\nreturn y", "self.k = 2"),
+    ],
+)
+def test_a_write_that_no_rule_can_keep_is_refused(define, forward, init):
+    with pytest.raises(rewriter.RefusedError, match="export drops"):
+        rewriter.rewrite(define(Example(forward, init, WRITERS).source()).Model(), strict=True)
+
+
+def test_a_tensor_that_decays_without_any_input_is_kept(define):
+    model = define(Example("self.t = self.t * 0.5\nreturn x * self.t", "self.t = torch.ones(())").source()).Model
+    assert_same(model(), rewriter.rewrite(model(), strict=True), [(torch.ones(2),)] * 3, ("export",))
+
+
+def test_the_example_run_finds_state_that_the_text_hides(define):
+    source = Example("bump_all(self.child)\nreturn x * self.child.n", "self.child = Child()", WRITERS).source()
+    model = define(source).Model()
+    with pytest.warns(rewriter.RewriteWarning, match="The example run changed `n`"):
+        rewriter.rewrite(model, (torch.ones(2),))
+    assert model.child.n == 0
+    unread = define(source.replace("x * self.child.n", "x * 2")).Model()
+    assert not rewriter.report(rewriter.rewrite(unread, (torch.ones(2),))).refusals

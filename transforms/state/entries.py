@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from rewriter.analysis.effects import effects_of
 from rewriter.analysis.kept_objects import kept_objects
@@ -47,7 +48,11 @@ def is_entry(subject: Subject, scope: ast.FunctionDef, own: str) -> bool:
 
 
 def holds_container(subject: Subject, modules: set[Instance], names: tuple[str, ...]) -> bool:
-    """Return whether one of these attributes may be a list or a tuple."""
+    """Return whether one of these attributes may be a list, a tuple or a NumPy array."""
+    world: Any = subject.program.world
+    instances = [instance for module in modules if world.is_live for instance in world.instances(module)]
+    if any(type(getattr(instance, name, None)).__name__ == "ndarray" for instance in instances for name in names):
+        return True
     values = [subject.program.attribute(subject.unit, m, name) for m in modules for name in names if "*" not in name]
     return any(value is not None and value.may_be(Kind.CONTAINER) for value in values)
 
@@ -55,6 +60,6 @@ def holds_container(subject: Subject, modules: set[Instance], names: tuple[str, 
 def kept_here(subject: Subject, is_container: bool) -> Iterator[tuple[ast.AST, str]]:
     """Yield each statement of the function that writes state outside the modules' attributes, and that state."""
     kept = {found.place: found.text for found in kept_objects(subject.program) if found.is_container == is_container}
-    for node in subject.find(ast.Assign, ast.AugAssign, ast.Call, guarded=True) if kept else ():
+    for node in subject.find(ast.Assign, ast.AugAssign, ast.Delete, ast.Call, guarded=True) if kept else ():
         if subject.place(node) in kept:
             yield node, kept.pop(subject.place(node))

@@ -69,7 +69,7 @@ def forward_state(subject: Subject) -> Outcomes:
         ]
         if holds_container(subject, modules, state.carried):
             yield Refusal(
-                at, "A list or a tuple is kept for the next call, which export drops.", "Keep it in buffers."
+                at, "A list, a tuple or an array is kept for the next call, which export drops.", "Keep it in buffers."
             )
             continue
         starts_unset = any(value is None or value.may_be(Kind.NONE | Kind.UNBOUND) for value in values)

@@ -56,7 +56,7 @@ def fresh_state(subject: Subject) -> Outcomes:
         at = min(writes.values(), key=lambda node: node.lineno)  # type: ignore[attr-defined]
         names = tuple(sorted({*state.carried, *changed}))
         if holds_container(subject, modules, names):
-            yield Refusal(at, "A list or a tuple is kept for the next call.", "Keep it in buffers.")
+            yield Refusal(at, "A list, a tuple or an array is kept for the next call.", "Keep it in buffers.")
         elif hidden := [name for name in changed if "." in name or _shares_memory(subject, modules, name)]:
             yield Refusal(
                 changed[hidden[0]], f"`{own}.{hidden[0]}` is changed in place, and cannot be put back.", _ADVICE

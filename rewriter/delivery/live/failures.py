@@ -1,4 +1,4 @@
-"""Turns a tracer's failure on a rewritten model into a refusal at the user's own file and line."""
+"""Turns what a run shows, such as a tracer's failure, into a refusal at the user's own file and line."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from rewriter.delivery.live.plan import Plan, digest
 from rewriter.findings import Finding
 
 RULE = "trace"
+_STATE_RULES = ("forward-state", "fresh-state", "high-water-mark", "buffer-update")
 
 
 def refusal_for(model: torch.nn.Module, plan: Plan, tracer: str, failure: str, place: str) -> Finding:
@@ -22,6 +23,21 @@ def refusal_for(model: torch.nn.Module, plan: Plan, tracer: str, failure: str, p
     return Finding(
         RULE, path, line, 0, function, "refused", f"Under {tracer} the model {failure}.", advice, blocks=(tracer,)
     )
+
+
+def dropped_state(
+    model: torch.nn.Module, names: frozenset[str], findings: list[Finding], tracers: frozenset[str]
+) -> list[Finding]:
+    """Return a refusal for state that the example run showed, unless a rule has found state, or stops at this model."""
+    blocks = tuple(tracer for tracer in ("export", "onnx", "jax") if tracer in tracers)
+    if not blocks or any(f.rule in _STATE_RULES or (f.remains and blocks[0] in f.blocks) for f in findings):
+        return []
+    listed = ", ".join(f"`{name}`" for name in sorted(names)[:5])
+    reason = f"The example run changed {listed}, and the next call depends on that, which export drops."
+    path, line, function = _forward_of(model)
+    return [
+        Finding("outside-state", path, line, 0, function, "refused", reason, "Keep it in a buffer.", blocks=blocks)
+    ]
 
 
 def _located(plan: Plan, place: str) -> tuple[str, int, str] | None:

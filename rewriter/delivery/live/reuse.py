@@ -75,6 +75,7 @@ def _key(model: torch.nn.Module, evidence: Evidence | None, options: Options) ->
         sorted((place, name, _kinds(v)) for place, values in evidence.arguments.items() for name, v in values.items()),
         sorted(evidence.tested),
         sorted(evidence.diverging),
+        sorted(evidence.kept),
     )
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("torch", "transformers")]
     return digest(repr((cache.tool_version(), versions, options, classes, sorted(attributes), seen)))

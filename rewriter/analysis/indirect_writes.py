@@ -1,0 +1,123 @@
+"""Changes in place that no call shows directly: through a function that is passed around, or a helper object."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from rewriter.analysis import contracts
+from rewriter.analysis.facts import CallSite, Facts
+from rewriter.analysis.libraries import is_in_place
+from rewriter.analysis.references import External, Function, Instance, Nested
+from rewriter.analysis.values import ARRAYS, Kind
+
+_TENSORS = ARRAYS | Kind.INPUT
+_SWITCHES = ("inplace", "out")
+_FOLLOWED = (f"{contracts.RUNTIME}.", *contracts.TENSOR_BRANCHES, "torch.while_loop", contracts.CHECKPOINT)
+
+
+def indirect_write(world: Any, facts: Facts, node: ast.AST) -> str:
+    """Complete "The branch ...", if the node may change a tensor in a way that the analysis does not follow."""
+    match node:
+        case ast.Call() if node in facts.calls and _may_write(world, facts, facts.calls[node]):
+            return f"calls `{ast.unparse(node.func)}`, which may change a tensor in place"
+        case ast.With(items):
+            entered = [item.context_expr for item in items if _is_helper(facts, item.context_expr)]
+            writing = [
+                manager for manager in entered if any(map(_writes, _methods(world, facts, manager, "__enter__")))
+            ]
+            return f"enters `{ast.unparse(writing[0])}`, which may change a tensor in place" if writing else ""
+        case ast.AugAssign(target) if _is_helper(facts, target) or _is_field(facts, target):
+            return f"changes `{ast.unparse(target)}` in place, inside an object that outlives it"
+    return ""
+
+
+def _is_helper(facts: Facts, node: ast.AST) -> bool:
+    return any(isinstance(target, Instance) and not target.is_module for target in facts.value(node).references)
+
+
+def _is_field(facts: Facts, node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and _is_helper(facts, node.value) and facts.value(node).may_be(_TENSORS)
+
+
+def _methods(world: Any, facts: Facts, owner: ast.AST, name: str) -> Iterator[ast.AST]:
+    for target in facts.value(owner).references:
+        if not isinstance(target, (External, Function, Nested)) and (method := world.attribute(target, name)):
+            yield from _definitions(method.references)
+
+
+def _definitions(references: frozenset[Any]) -> Iterator[ast.AST]:
+    for target in references:
+        if isinstance(target, Nested):
+            yield target.node
+        elif isinstance(target, Function):
+            yield from (layer.source.node for layer in target.layers[-1:])
+
+
+def _may_write(world: Any, facts: Facts, site: CallSite) -> bool:
+    node, callee = site.node, site.node.func
+    if site.name.startswith(_FOLLOWED):
+        return False
+    is_followed = node in facts.callees
+    if isinstance(callee, ast.Attribute) and not is_followed:
+        if callee.attr == "__call__" or (
+            callee.attr == "apply" and any(map(_marks_dirty, _methods(world, facts, callee.value, "forward")))
+        ):
+            return True
+    given = [*node.args, *(keyword.value for keyword in node.keywords)]
+    if any(_is_writer(facts, argument, is_followed) for argument in given):
+        return True
+    hidden = [keyword.value for keyword in node.keywords if keyword.arg is None and site.name.startswith("torch.")]
+    hidden += [callee] if isinstance(callee, (ast.Name, ast.Call)) and not facts.value(callee).references else []
+    return any(_stands_for_write(facts, part) for start in hidden for part in _made_of(facts, start))
+
+
+def _is_writer(facts: Facts, node: ast.expr, is_followed: bool = False) -> bool:
+    """Return whether `node` is a function that works in place. A callee that is read follows all but nested ones."""
+    references = facts.value(node).references
+    if isinstance(node, ast.Attribute) and is_in_place(node.attr):
+        if facts.external(node).startswith("torch.") or facts.value(node.value).may_be(_TENSORS):
+            return True
+    unseen = frozenset(target for target in references if isinstance(target, Nested) or not is_followed)
+    return any(map(_writes, _definitions(unseen)))
+
+
+def _made_of(facts: Facts, start: ast.expr) -> Iterator[ast.AST]:
+    """Yield the parts of an expression, and those of the assignments to it if it is a variable."""
+    yield from ast.walk(start)
+    for node in ast.walk(facts.function) if isinstance(start, ast.Name) else ():
+        holders = [getattr(target, "value", target) for target in getattr(node, "targets", ())]
+        if ast.unparse(start) in map(ast.unparse, holders):
+            yield from ast.walk(node)
+
+
+def _stands_for_write(facts: Facts, node: ast.AST) -> bool:
+    match node:
+        case ast.keyword(name) | ast.Constant(str(name)) if name in _SWITCHES:
+            return True
+        case ast.Call(ast.Name("getattr"), [owner, name_node, *_]) if facts.value(owner).may_be(_TENSORS):
+            return any(map(is_in_place, facts.value(name_node).names() or ["unknown_"]))
+    return isinstance(node, ast.expr) and _is_writer(facts, node)
+
+
+def _writes(function: Any) -> bool:
+    """Return whether the text of a function may change one of its arguments in place."""
+    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    for node in ast.walk(function):
+        match node:
+            case ast.Call(ast.Attribute(target, name)) if is_in_place(name):
+                pass
+            case ast.Subscript(target, _, ast.Store()) | ast.AugAssign(target):
+                pass
+            case ast.keyword("inplace" | "out"):
+                return True
+            case _:
+                continue
+        if any(getattr(part, "id", "") in (*parameters, "torch") for part in ast.walk(target)):
+            return True
+    return False
+
+
+def _marks_dirty(function: ast.AST) -> bool:
+    return any(getattr(node, "attr", "") == "mark_dirty" for node in ast.walk(function))
