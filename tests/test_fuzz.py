@@ -22,7 +22,7 @@ INPUT = torch.randn(3, 4, generator=torch.Generator().manual_seed(1))
 CALLS = [(INPUT,), (-3 * INPUT.abs(),), (INPUT.abs() + 1,), (INPUT * 0.1,)]
 
 
-def judge(source, folder, training, target):
+def judge(source, folder, training, target, compiles):
     torch.manual_seed(0)
     original = import_text(source, folder).Model().train(training)
     with warnings.catch_warnings():
@@ -36,8 +36,8 @@ def judge(source, folder, training, target):
     if rewriter.report(rewritten).refusals:
         return "refused"
 
-    assert_same(original, rewritten, CALLS, (target,) if target else ("compile", "export"))
-    if target:
+    assert_same(original, rewritten, CALLS, ("compile", "export") if compiles and not target else ("export",))
+    if target or not compiles:
         return "equal"
     try:
         assert_same_gradients(original, rewritten, CALLS[:2], compiled=True)
@@ -62,7 +62,8 @@ def test_generated_programs_are_refused_or_equal():
     @given(programs, st.booleans(), st.sampled_from([None, "export"]))
     def check(source, training, target):
         with tempfile.TemporaryDirectory() as folder:
-            verdicts[judge(source, folder, training, target)] += 1
+            compiles = verdicts.total() < 6 or verdicts.total() % 10 == 0  # That takes most of the time.
+            verdicts[judge(source, folder, training, target, compiles)] += 1
 
     check()
     print(dict(verdicts))

@@ -99,6 +99,7 @@ ORDER = (
     "constant-cache",
     "device-move",
     # Stage.REPORT
+    "caught-error",
     "jax-host-transfer",
     "jax-leaked-tracer",
     "jax-python-value",

@@ -6,7 +6,7 @@ from rewriter.analysis import contracts, operators
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.readers import is_of_tensor
 from rewriter.analysis.staging import is_torch_layer, torch_layers
-from rewriter.analysis.values import ARRAYS, UNSURE, Value
+from rewriter.analysis.values import ARRAYS, UNSURE, Mark, Value
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
@@ -20,6 +20,7 @@ _ALL = contracts.DEFAULT_TRACERS
         Example("memory = self.memory\nreturn memory(x)[0]", "self.memory = nn.LSTM(4, 4)"),
         Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
         Example("self.dense = nn.Linear(x.shape[1], 4)\nreturn self.dense(x)"),
+        Example("return x * len(str(int(x.sum())))"),
         Example("return F.one_hot(x.argmax(1)).float()"),
         Example("return torch.linspace(0, 1, (x > 0).sum()).sum()"),
         Example("return self.dense.float()(x)", "self.dense = nn.Linear(4, 4)"),
@@ -39,6 +40,10 @@ def unsupported(subject: Subject) -> Outcomes:
         elif isinstance(node.ctx, ast.Store) and _gets_new_module(subject, node):
             advice = "Build it before, or run the model once in eager mode on input like that which you trace."
             yield Refusal(node, "The forward pass builds a module, and keeps it.", advice, ("compile",))
+    for use in subject.find(ast.Compare, ast.Call):
+        is_read = isinstance(use, ast.Compare) or subject.facts.external(use.func) == "builtins.len"
+        if is_read and any(Mark.TEXT in subject.value(part).marks for part in ast.iter_child_nodes(use)):
+            yield Refusal(use, "This string holds a tensor's value, which a tracer does not know.", "Use the number.")
     for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
         is_respelled = subject.helper(site.node.func) == "recurrent"
         if torch_layers(subject.value(site.node.func)) & contracts.RECURRENT_LAYERS and not is_respelled:

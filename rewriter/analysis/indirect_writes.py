@@ -10,7 +10,7 @@ from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.libraries import is_in_place
 from rewriter.analysis.references import External, Function, Instance, Nested
-from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 
 _TENSORS = ARRAYS | Kind.INPUT
 _SWITCHES = ("inplace", "out")
@@ -38,7 +38,8 @@ def _is_helper(facts: Facts, node: ast.AST) -> bool:
 
 
 def _is_field(facts: Facts, node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and _is_helper(facts, node.value) and facts.value(node).may_be(_TENSORS)
+    is_field = isinstance(node, ast.Attribute) and _is_helper(facts, node.value)
+    return is_field and facts.value(node).may_be(ARRAYS | UNSURE)
 
 
 def _methods(world: Any, facts: Facts, owner: ast.AST, name: str) -> Iterator[ast.AST]:

@@ -20,7 +20,7 @@ from rewriter.analysis.liveness import assigned_names, local_names
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.signatures import defaults_of, parameters_of
 from rewriter.analysis.state import modules_of
-from rewriter.analysis.values import ARRAYS, DATA, Kind, Place
+from rewriter.analysis.values import ARRAYS, DATA, UNKNOWN, Kind, Place
 
 _ADDING = ("append", "appendleft", "extend", "insert", "add")
 _UPDATING = ("update", "setdefault")
@@ -43,7 +43,9 @@ class _Path:
         return _Path(self.root, (*self.steps, step), self.text + step if is_named else self.text)
 
     def overlaps(self, other: _Path) -> bool:
-        """An attribute that is set on a class is also read from its instances."""
+        """An attribute that is set on a class is also read from its instances. To name a module reads nothing."""
+        if not other.steps and not isinstance(other.root, str):
+            return False
         if self.root != other.root:
             is_inherited = isinstance(self.root, str) and getattr(other.root, "is_module", False)
             return is_inherited and self.steps[:1] == other.steps[:1] != ()
@@ -147,7 +149,7 @@ class _Reader:
                 paths = [
                     path for target in node.targets if not isinstance(target, ast.Name) for path in self._paths(target)
                 ]
-                yield from self._write("keep", node, paths, is_hidden=True)
+                yield from self._write("add", node, paths, is_hidden=True)
             elif isinstance(node, ast.stmt):
                 yield from self._assignment(node)
             elif self._is_read(node):
@@ -322,7 +324,11 @@ class _Reader:
             yield (node := self.parents[node])
 
     def _paths(self, node: Any, depth: int = 0) -> list[_Path]:
-        if modules := modules_of(self.facts, node):
+        modules = modules_of(self.facts, node)
+        if isinstance(node, ast.Name) and node not in self.facts.values:  # The target of `del` is not evaluated.
+            variables = next((self.facts.before[n] for n in self._around(node) if n in self.facts.before), {})  # type: ignore[index]
+            modules = {r for r in variables.get(node.id, UNKNOWN).references if getattr(r, "is_module", False)}
+        if modules:
             return [_Path(module, (), ast.unparse(node)) for module in modules]
         match node:
             case ast.Call(ast.Name("type"), [instance]) | ast.Attribute(instance, "__class__"):

@@ -48,6 +48,7 @@ CLIP = "def clip(h):\n    if h.max() > 1:\n        return h / 2\n    return h"
 CHECK = "def check(x):\n    if x.sum() < 0:\n        raise ValueError('negative')"
 
 EXACT = {
+    "flag by identity": Example("s = False\nif x.sum() > 0:\n    s = True\nreturn x * (3 if s is True else 5)"),
     "ravel": Example("y = x * 2\nview = y.ravel()" + WRITE),
     "einsum of one tensor": Example("y = x * 2\nview = torch.einsum('ij->ji', y)" + WRITE),
     "view of a later argument": Example("y = x * 2\nview = torch.broadcast_tensors(x, y)[1]" + WRITE),
@@ -84,6 +85,14 @@ REFUSED = {
     "`self.memory.last` is kept": Example(
         "y = x + self.memory.read()\nself.memory.write(x)\nreturn y", "self.memory = Memory()", HELPER
     ),
+    "the answer to `weight": Example(
+        "s = 1.0\nif x.sum() > 0:\n    s = x.mean()\nreturn x * weight(s)",
+        outside="def weight(value):\n    return 2 if isinstance(value, torch.Tensor) else 3",
+    ),
+    "the answer to `y.stride`": Example("y = x.t()\nif x.sum() > 0:\n    y = y.contiguous()\nreturn x * y.stride(0)"),
+    "keeps a function": Example("if x.sum() > 0:\n    self.f = torch.cos\nreturn self.f(x)", "self.f = torch.sin"),
+    "advances `rows`": Example("rows = (r for r in x)\nif x.sum() > 0:\n    x = sum(rows)\nreturn sum(rows, x)"),
+    "where `any` stops": Example("y = x * 2\nz = any(y.add_(1).sum() > t for t in (0, 1))\nreturn y"),
     "`gaussian_nll_loss` reads": Example("return F.gaussian_nll_loss(x, x * 2, x * x)"),
 }
 DRAWS = [

@@ -12,13 +12,16 @@ from rewriter.analysis.effects import Draws, Effects
 from rewriter.analysis.facts import Store, Variables
 from rewriter.analysis.handlers import OPERATOR_ERRORS, is_caught
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, local_names, read_names
+from rewriter.analysis.references import External, Function
 from rewriter.analysis.signatures import parameters_of
-from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.analysis.state import modules_of, state_of
+from rewriter.analysis.values import ARRAYS, Kind, Value
 from rewriter.engine.code import Change, InsertBefore, Moved, expression, literal, statements, tuple_of
 from rewriter.engine.rule import Refusal
 from rewriter.engine.subject import Subject
 
 MOVE_OUT = "Make this decision in the caller, outside the traced model."
+_LAZY = frozenset(f"builtins.{name}" for name in ("map", "zip", "filter", "enumerate", "reversed"))
 
 
 class Unlowerable(Exception):
@@ -51,12 +54,31 @@ def require_traceable(subject: Subject, at: ast.AST, nodes: Sequence[ast.AST], e
     raises = any(isinstance(node, (ast.Raise, ast.Assert)) for node in in_scope(nodes))
     if (effects.risky or raises) and is_in_try(subject, at):
         raise Unlowerable("may raise inside a `try`; a graph cannot catch errors", "Test for the error's cause.")
+    for store in (store for store in effects.stores if store.value.names() or _is_function(store.value)):
+        if store.name in state_of(subject.program, modules_of(subject.facts, store.owner)).carried:
+            raise Unlowerable(f"keeps a function or a string in `{store.name}`", "Keep an index in a buffer.")
+    if used := [name for name in read_names(nodes) if _is_shared_iterator(subject, name, nodes)]:
+        raise Unlowerable(f"advances `{used[0]}`, which other code reads too", "Make it a list.")
     assigned = set(assigned_names(nodes))
     if stale := assigned & subject.liveness(at).captured(set(read_names(nodes)) - assigned):
         raise Unlowerable(f"sets `{min(stale)}`, which a closure reads", "Pass it to that function as an argument.")
     scope = subject.scope_of(at)
     if shared := [name for name in assigned if name not in local_names(scope) and not _in_lambda(subject, at)]:
         raise Unlowerable(f"writes the outer variable `{shared[0]}`", "Keep it in a buffer of the module.")
+
+
+def _is_function(value: Value) -> bool:
+    return any(isinstance(target, (External, Function)) for target in value.references)
+
+
+def _is_shared_iterator(subject: Subject, name: str, nodes: Sequence[ast.AST]) -> bool:
+    """Return whether the variable holds a generator, `map`, `zip` or `filter` that is also read outside `nodes`."""
+    inside = {inner for node in nodes for inner in ast.walk(node)}
+    outside = [node for node in subject.find(ast.Name) if node.id == name and node not in inside]
+    sources = [getattr(subject.parent(node), "value", None) for node in outside if isinstance(node.ctx, ast.Store)]
+    calls = [subject.facts.external(source.func) for source in sources if isinstance(source, ast.Call)]
+    is_lazy = any(isinstance(source, ast.GeneratorExp) for source in sources) or not _LAZY.isdisjoint(calls)
+    return is_lazy and len(outside) > len(sources)
 
 
 def _deletes_or_catches(node: ast.AST) -> bool:

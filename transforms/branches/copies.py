@@ -5,16 +5,20 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.aliases import Aliased, check_results_may_be_copies
-from rewriter.analysis.effects import callee_units, unit_effects
+from rewriter.analysis.effects import callee_units, passed_arguments, unit_effects
+from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope
 from rewriter.analysis.program import Program, Unit
-from rewriter.analysis.values import ARRAYS, Kind, storage_of
+from rewriter.analysis.values import ARRAYS, NUMBERS, Kind, storage_of
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import Unlowerable
 
+_LAYOUT = ("stride", "storage_offset", "data_ptr")
+_TYPE_TESTS = ("builtins.isinstance", "builtins.type", "builtins.hasattr", "torch.is_tensor")
+
 
 def require_copies_do(subject: Subject, node: ast.If | ast.IfExp, results: list[str]) -> None:
-    """Raise if later code changes a shared result in place, or asks for its identity."""
+    """Raise if later code changes a shared result in place, or asks for its identity, its layout or its type."""
     statement = subject.statement_of(node)
     loops = [outer for outer in subject.ancestors(node) if isinstance(outer, (ast.For, ast.While))]
     start, inside = (loops[-1] if loops else node).lineno, set(in_scope([node]))
@@ -35,6 +39,37 @@ def require_copies_do(subject: Subject, node: ast.If | ast.IfExp, results: list[
             left, right = subject.value(test.left), subject.value(test.comparators[0])
             if left.storage & right.storage & handed_on and left.may_be(ARRAYS | Kind.INPUT):
                 raise Unlowerable(f"decides the answer to `{ast.unparse(test)}`", "Keep a flag, and test that.")
+    for use in subject.find(ast.Name):
+        if use.id in results and use.lineno > start and use not in inside and (question := _question(subject, use)):
+            raise Unlowerable(f"decides the answer to `{ast.unparse(question)}`", "Keep a flag, and test that.")
+
+
+def _question(subject: Subject, use: ast.Name) -> ast.AST | None:
+    """Return the code that can tell the result of a branch from a contiguous copy, or a number from a 0-d tensor."""
+    parent, value = subject.parent(use), subject.value(use)
+    if isinstance(parent, ast.Attribute):
+        return parent if parent.attr in _LAYOUT else None
+    call = subject.parent(parent) if isinstance(parent, ast.keyword) else parent
+    if not isinstance(call, ast.Call):
+        return None
+    name, is_either = subject.facts.external(call.func), value.may_be(NUMBERS) and value.may_be(ARRAYS | Kind.INPUT)
+    if name == "builtins.id" or (is_either and name == "builtins.hasattr"):
+        return call
+    return call if is_either and _tests_type(subject.program, subject.facts, call, use, set()) else None
+
+
+def _tests_type(program: Program, facts: Facts, call: ast.Call, argument: ast.expr, seen: set[Unit]) -> bool:
+    """Return whether a function that the call reaches asks for the type of the argument."""
+    for function, unit in callee_units(program, facts, call):
+        if unit.facts is None or unit in seen:
+            continue
+        seen.add(unit)
+        names = [name for name, node in passed_arguments(facts, call, function, unit).items() if node is argument]
+        for site in unit.facts.calls.values():
+            for given in (node for node in site.node.args if getattr(node, "id", "") in names):
+                if site.name in _TYPE_TESTS or _tests_type(program, unit.facts, site.node, given, seen):
+                    return True
+    return False
 
 
 def _handed_on(subject: Subject, node: ast.If | ast.IfExp, results: list[str]) -> frozenset[object]:

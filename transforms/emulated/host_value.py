@@ -55,8 +55,19 @@ def host_value(subject: Subject) -> Outcomes:
                 yield dataclasses.replace(edit, blocks=None if reads_any else ("jax",))
         elif _reads_tensor(site):
             yield from wrap(node, operated_on(subject, node), f"{excerpt(node)} reads tensor values into Python.")
+        elif _compares_values(subject, site) and _stops_early(subject, site):
+            reason = f"Tensor values decide where {excerpt(node.func)} stops, and each step has an effect."
+            yield Refusal(node, reason, "Write it as a loop.")
         elif _compares_values(subject, site):
             yield from wrap(node, node.func, f"{excerpt(node.func)} asks Python to compare tensor values.")
+
+
+def _stops_early(subject: Subject, site: CallSite) -> bool:
+    """Return whether `any` or `all` may leave out steps of a generator that write or draw."""
+    if site.operation not in ("any", "all") or not isinstance(site.node.args[0], ast.GeneratorExp):
+        return False
+    effects = subject.effects(site.node.args)
+    return effects.writes or bool(effects.draws)
 
 
 def _reads_tensor(site: CallSite) -> bool:

@@ -252,6 +252,12 @@ def _arithmetic(subject: Subject, node: ast.BinOp | ast.AugAssign) -> Obstacle |
 
 
 def _comparison(subject: Subject, node: ast.Compare) -> Obstacle | None:
+    sides = [node.left, *node.comparators]
+    if isinstance(node.ops[0], (ast.Is, ast.IsNot)) and any(subject.value(side).may_be(Kind.HOST) for side in sides):
+        if any(isinstance(getattr(side, "value", None), bool) for side in sides):
+            return Obstacle(
+                node, f"{quoted(node)} never holds for a flag that is read from a tensor.", "Test its truth."
+            )
     operands = [subject.value(operand) for operand in (node.left, *node.comparators)]
     if node in subject.facts.tests or isinstance(node.ops[0], ast.Is | ast.IsNot):
         return None

@@ -28,7 +28,7 @@ def refusal_for(model: torch.nn.Module, plan: Plan, tracer: str, failure: str, p
 def dropped_state(
     model: torch.nn.Module, names: frozenset[str], findings: list[Finding], tracers: frozenset[str]
 ) -> list[Finding]:
-    """Return a refusal for state that the example run showed, unless a rule has found state, or stops at this model."""
+    """Return a refusal for state that the example run showed, unless a rule has found state or a blocker."""
     blocks = tuple(tracer for tracer in ("export", "onnx", "jax") if tracer in tracers)
     if not blocks or any(f.rule in _STATE_RULES or (f.remains and blocks[0] in f.blocks) for f in findings):
         return []
