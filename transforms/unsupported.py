@@ -42,7 +42,8 @@ def unsupported(subject: Subject) -> Outcomes:
             yield Refusal(node, "The forward pass builds a module, and keeps it.", advice, ("compile",))
     for use in subject.find(ast.Compare, ast.Call):
         is_read = isinstance(use, ast.Compare) or subject.facts.external(use.func) == "builtins.len"
-        if is_read and any(Mark.TEXT in subject.value(part).marks for part in ast.iter_child_nodes(use)):
+        written = [part for part in ast.iter_child_nodes(use) if isinstance(part, (ast.JoinedStr, ast.Call))]
+        if is_read and any(Mark.TEXT in subject.value(part).marks for part in written):
             yield Refusal(use, "This string holds a tensor's value, which a tracer does not know.", "Use the number.")
     for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
         is_respelled = subject.helper(site.node.func) == "recurrent"

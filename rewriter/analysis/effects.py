@@ -89,9 +89,9 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whol
         collector.visit(node)
         pending += ast.iter_child_nodes(node)
         if isinstance(node, ast.Name):
-            pending += [
-                r.node for r in facts.value(node).references if isinstance(r, Nested) and r.node in facts.excluded
-            ]
+            nested = [r.node for r in facts.value(node).references if isinstance(r, Nested)]
+            pending += [function for function in nested if function in facts.excluded]
+            collector.found.reads_weights |= bool(nested) and not is_whole  # Its variables are no operands.
     collector.found.stores = [store for (node, _), store in facts.stores.items() if node in seen]
     tokens = [token for node in collector.found.mutated for token in facts.value(node).storage]
     collector.found.mutated_arguments = any(isinstance(token, str) and "." not in token for token in tokens)
@@ -180,9 +180,9 @@ class _Collector:
         if isinstance(node, ast.Call) and node in facts.calls:
             self._call(facts.calls[node])
         elif isinstance(node, ast.Attribute):
-            is_tensor = facts.value(node).may_be(ARRAYS) or (
-                facts.value(node).may_be(UNSURE) and facts.value(node).fed
-            )
+            is_field = any(isinstance(r, Instance) and not r.is_module for r in facts.value(node.value).references)
+            value = facts.value(node)
+            is_tensor = value.may_be(ARRAYS) or (value.may_be(UNSURE) and (value.fed or is_field))
             found.reads_weights |= is_tensor and not facts.value(node.value).may_be(ARRAYS | Kind.INPUT)
             found.mutated += [node.value] if isinstance(node.ctx, ast.Store) and is_tensor_data(facts, node) else []
             self._follow(node)

@@ -62,7 +62,8 @@ def class_reads(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, ast.AST]]
     receiver = function.args.args[0].arg if is_of_class and function.args.args else ""
     for parent in ast.walk(function):
         # A subclass inherits its attributes, but a write to one stays with the subclass.
-        if not (isinstance(parent, ast.Attribute) and isinstance(parent.ctx, ast.Load)):
+        is_read = isinstance(parent, ast.Attribute) and isinstance(parent.ctx, ast.Load)
+        if not is_read or getattr(parent, "attr", "") in ("__mro__", "__base__", "__bases__", "__dict__"):
             yield from ((node, parent) for node in ast.iter_child_nodes(parent) if _is_class(node, receiver))  # type: ignore[misc]
 
 

@@ -84,6 +84,19 @@ def kept_objects(program: Program) -> list[Kept]:
     return program.memo["kept objects"]
 
 
+def read_from_outside(program: Program) -> set[tuple[Any, str]]:
+    """Return the modules and attributes whose first use in a call is a read by another module."""
+    if "read from outside" not in program.memo:
+        first: dict[tuple[Unit, Any, str], _Event] = {}
+        for unit in (unit for unit, _ in program.analysed() if unit.is_root or not unit.callers):
+            for event in _events(program, unit, with_reads=True):
+                if event.path.steps and getattr(event.path.root, "is_module", False):
+                    first.setdefault((unit, event.path.root, event.path.steps[0][1:]), event)
+        early = [key for key, event in first.items() if event.kind == "read" and not event.is_inside]
+        program.memo["read from outside"] = {(module, name) for _, module, name in early}
+    return program.memo["read from outside"]
+
+
 def _kept_by(program: Program, unit: Unit) -> Iterator[Kept]:
     if not any(map(_is_lasting_write, _events(program, unit, with_reads=False))):
         return
@@ -113,13 +126,19 @@ def _events(program: Program, unit: Unit, with_reads: bool) -> list[_Event]:
     if key not in program.memo:
         program.memo[key] = []  # What a recursive call sees.
         if unit.facts is not None:
-            # A plain function that takes a module is no method. A decorator's wrapper is.
-            own = unit.receivers() if unit.source.owner or unit.source.is_nested or unit.decorates.kind else []
-            own += unit.decorates.references
+            own = _receivers(unit, unit.facts)
             events = _Reader(program, unit, unit.facts, with_reads).events()
             marked = [dataclasses.replace(e, is_inside=True) if e.path.root in own else e for e in events]
             program.memo[key] = list(dict.fromkeys(marked))
     return program.memo[key]
+
+
+def _receivers(unit: Unit, facts: Facts) -> set[Any]:
+    """Return the modules of which it is a method, or a decorator's wrapper. A plain function is neither."""
+    nested = [node for node in facts.before if isinstance(node, ast.FunctionDef) and node.args.args]
+    firsts = [facts.before.get(node.body[0], {}).get(node.args.args[0].arg, UNKNOWN) for node in nested]
+    own = unit.receivers() if unit.source.owner or unit.source.is_nested else ()
+    return {*own, *(target for value in (unit.decorates, *firsts) for target in value.references)}
 
 
 class _Reader:

@@ -139,3 +139,12 @@ def test_an_arm_that_draws_refuses_compiled_gradients(draw, define):
     torch._dynamo.reset()
     with pytest.raises(Exception, match="random"):
         torch.compile(model, fullgraph=True, backend="eager")(X.clone().requires_grad_())
+
+
+@pytest.mark.parametrize(
+    ("before", "root"), [("f = lambda: x.sqrt()", "f()"), ("pair = Pair(x, 1)", "pair.total.sqrt()")]
+)
+def test_a_tensor_that_no_variable_of_the_branch_names_sends_no_nan_back(define, before, root):
+    example = Example(f"y = x * 2\n{before}\nif x.sum() > 0:\n    y = {root}\nreturn y", outside=RECORD)
+    original = built(example, define)
+    assert_same_gradients(original, rewriter.rewrite(copy.deepcopy(original)), CALLS[:2], compiled=True)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from rewriter.analysis.effects import effects_of
-from rewriter.analysis.kept_objects import kept_objects
+from rewriter.analysis.kept_objects import kept_objects, read_from_outside
 from rewriter.analysis.references import Instance
 from rewriter.analysis.values import Kind
+from rewriter.engine.rule import Refusal
 from rewriter.engine.subject import Subject
 
 NOT_SHARED = 'Two exported programs do not share state: to serve requests, pass `state="fresh"`.'
@@ -55,6 +56,23 @@ def holds_container(subject: Subject, modules: set[Instance], names: tuple[str, 
         return True
     values = [subject.program.attribute(subject.unit, m, name) for m in modules for name in names if "*" not in name]
     return any(value is not None and value.may_be(Kind.CONTAINER) for value in values)
+
+
+def reads_of(subject: Subject, scope: ast.FunctionDef, own: str, names: tuple[str, ...]) -> list[ast.AST]:
+    """Return the reads of state in a method that another module calls. A `forward` may be inside a decorator."""
+    receivers = set(subject.unit.receivers())
+    if scope.name == "forward" or all(receivers & set(caller.receivers()) for caller in subject.unit.callers):
+        return []
+    return [node for (node, name), owner in subject.facts.loads.items() if name in names and ast.unparse(owner) == own]
+
+
+def read_too_early(subject: Subject, at: ast.AST, modules: set[Instance], names: tuple[str, ...]) -> Refusal | None:
+    """The decorator sets the attributes on entry, which is too late for a caller that reads them first."""
+    for module, name in read_from_outside(subject.program) if names else ():
+        if module in modules and name in names:
+            reason = f"`{name}` is kept for the next call, and another module reads it before this runs."
+            return Refusal(at, reason, "Read it in a method of its own module.")
+    return None
 
 
 def kept_here(subject: Subject, is_container: bool) -> Iterator[tuple[ast.AST, str]]:

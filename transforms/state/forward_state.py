@@ -2,18 +2,28 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 from typing import Any
 
 from rewriter.analysis.attribute_uses import stem, uses_of
 from rewriter.analysis.construction import can_set_up
 from rewriter.analysis.effects import Effects
 from rewriter.analysis.references import Instance
-from rewriter.analysis.state import exported_state_of, state_of
+from rewriter.analysis.state import State, exported_state_of, state_of
 from rewriter.analysis.values import NUMBERS, Kind
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.state.entries import NOT_SHARED, holds_container, is_entry, methods_in
+from rewriter.transforms.state.callers import USED_AGAIN, second_use
+from rewriter.transforms.state.entries import (
+    NOT_SHARED,
+    has_state_decorator,
+    holds_container,
+    is_entry,
+    methods_in,
+    read_too_early,
+    reads_of,
+)
 
 BLOCKS = ("export", "onnx", "jax")
 
@@ -41,14 +51,11 @@ def forward_state(subject: Subject) -> Outcomes:
 
     torch.export silently drops such writes. The method gets a decorator that, during export only, keeps each attribute
     in a buffer. ONNX and jax keep no state: each of their calls starts from the state at the time of tracing, and the
-    module is left as it was.
+    module is left as it was. A caller that reads such an attribute, or may run the method twice, is decorated too.
     """
+    is_decorated = has_state_decorator(subject.node)
     for scope, own, modules in methods_in(subject):
-        state = state_of(subject.program, modules)
-        if state.carried and subject.options.state == "fresh":
-            continue
-        if subject.is_torch_only and (state.carried or state.cached):  # These tracers leave no cache on the module.
-            state = dataclasses.replace(exported_state_of(subject.program, modules), cached=())
+        state = _left_to_decorator(subject, modules)
         if not (state.carried or state.cached) or not is_entry(subject, scope, own):
             continue
         effects = subject.effects(scope.body)
@@ -58,7 +65,7 @@ def forward_state(subject: Subject) -> Outcomes:
             if ast.unparse(store.owner) == own and store.name in (*state.carried, *state.cached)
         ]
         writes += [node for node, names in effects.called_stores.items() if any(o == own for o, _ in names)]
-        if not writes:
+        if not (writes := writes or reads_of(subject, scope, own, state.carried)):
             continue
         at = min(writes, key=lambda node: node.lineno)  # type: ignore[attr-defined]
         values = [
@@ -71,6 +78,9 @@ def forward_state(subject: Subject) -> Outcomes:
             yield Refusal(
                 at, "A list, a tuple or an array is kept for the next call, which export drops.", "Keep it in buffers."
             )
+            continue
+        if refusal := read_too_early(subject, at, modules, state.carried):
+            yield refusal
             continue
         starts_unset = any(value is None or value.may_be(Kind.NONE | Kind.UNBOUND) for value in values)
         is_lazy = starts_unset or subject.program.memo.get(("lazy", frozenset(modules)), False)
@@ -92,6 +102,22 @@ def forward_state(subject: Subject) -> Outcomes:
         yield Edit(
             at, f"The forward pass writes {listed}.", [decorator], note, setup, blocks=None if names else ("jax",)
         )
+        is_decorated = is_decorated or scope is subject.node
+    state_for = functools.cache(lambda module: _left_to_decorator(subject, {module}))
+    if not is_decorated and subject.options.target != "fx" and (use := second_use(subject, state_for)) is not None:
+        if subject.receiver_name(subject.node) is None:
+            yield Refusal(use, USED_AGAIN, "Make this function a method of a module.")
+        else:
+            yield Edit(use, USED_AGAIN, [Decorate(subject.node, call("{rt}.stateful"))])
+
+
+def _left_to_decorator(subject: Subject, modules: set[Instance]) -> State:
+    state = state_of(subject.program, modules)
+    if state.carried and subject.options.state == "fresh":
+        return State()
+    if subject.is_torch_only and (state.carried or state.cached):  # These tracers leave no cache on the module.
+        return dataclasses.replace(exported_state_of(subject.program, modules), cached=())
+    return state
 
 
 def _twins(subject: Subject, modules: set[Instance], names: tuple[str, ...], effects: Effects) -> list[str]:

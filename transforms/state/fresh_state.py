@@ -1,21 +1,30 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
+import functools
 from collections.abc import Iterator
 
 from rewriter.analysis.contracts import RUNNING_STATISTICS
-from rewriter.analysis.effects import Effects, callee_units, unit_effects
+from rewriter.analysis.effects import Effects, unit_effects
 from rewriter.analysis.facts import Facts
-from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.program import Program
 from rewriter.analysis.references import Instance
-from rewriter.analysis.state import modules_of, state_of
+from rewriter.analysis.state import State, state_of
 from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.state.entries import has_state_decorator, holds_container, is_entry, methods_in
+from rewriter.transforms.state.callers import USED_AGAIN, second_use
+from rewriter.transforms.state.entries import (
+    has_state_decorator,
+    holds_container,
+    is_entry,
+    methods_in,
+    read_too_early,
+    reads_of,
+)
 
-_REPEATING = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _NOTE = "Each traced call starts from the initial state, and writes nothing."
 _ADVICE = "Keep it in a buffer of its own, and change it in that module's `forward`."
 
@@ -51,12 +60,15 @@ def fresh_state(subject: Subject) -> Outcomes:
         written = {store.name: store.node for store in effects.stores if ast.unparse(store.owner) == own}
         written |= {name: at for at, names in effects.called_stores.items() for owner, name in names if owner == own}
         writes = changed | {name: at for name, at in written.items() if name in state.carried}
-        if not writes or not is_entry(subject, scope, own):
+        uses = [*writes.values()] or reads_of(subject, scope, own, state.carried)
+        if not uses or not is_entry(subject, scope, own):
             continue
-        at = min(writes.values(), key=lambda node: node.lineno)  # type: ignore[attr-defined]
+        at = min(uses, key=lambda node: node.lineno)  # type: ignore[attr-defined]
         names = tuple(sorted({*state.carried, *changed}))
         if holds_container(subject, modules, names):
             yield Refusal(at, "A list, a tuple or an array is kept for the next call.", "Keep it in buffers.")
+        elif refusal := read_too_early(subject, at, modules, names):
+            yield refusal
         elif hidden := [name for name in changed if "." in name or _shares_memory(subject, modules, name)]:
             yield Refusal(
                 changed[hidden[0]], f"`{own}.{hidden[0]}` is changed in place, and cannot be put back.", _ADVICE
@@ -67,9 +79,9 @@ def fresh_state(subject: Subject) -> Outcomes:
             listed = ", ".join(f"`{name}`" for name in names)
             yield Edit(at, f"The forward pass writes {listed}.", [Decorate(scope, decorator)], _NOTE)
         return
-    if not has_state_decorator(subject.node) and (use := _second_use(subject)) is not None:
-        reason = "State that a submodule writes is used again in the same call."
-        yield Edit(use, reason, [Decorate(subject.node, call("{rt}.stateless"))], _NOTE)
+    state_for = functools.cache(functools.partial(_with_changes, subject.program))
+    if not has_state_decorator(subject.node) and (use := second_use(subject, state_for)) is not None:
+        yield Edit(use, USED_AGAIN, [Decorate(subject.node, call("{rt}.stateless"))], _NOTE)
 
 
 def _changed_in_place(facts: Facts, effects: Effects, own: str) -> Iterator[tuple[str, ast.AST]]:
@@ -92,32 +104,11 @@ def _shares_memory(subject: Subject, modules: set[Instance], name: str) -> bool:
     return False
 
 
-def _second_use(subject: Subject) -> ast.AST | None:
-    """Return where the function may run a method that writes state for a second time, or reads what that wrote."""
-    program, facts, seen = subject.program, subject.facts, set[Unit]()
-    for node in subject.find(ast.Call, guarded=True):
-        called = {unit for _, unit in callee_units(program, facts, node)}
-        # A container of torch's has no source to read, and may hold one module several times.
-        reached = (
-            called.union(*(unit_effects(program, unit).units for unit in called)) or subject.effects([node]).units
-        )
-        writers = {unit for unit in reached if _written_by(program, unit)}
-        is_repeated = not called or any(isinstance(outer, _REPEATING) for outer in subject.ancestors(node))
-        if writers and (writers & seen or is_repeated):
-            return node
-        seen |= writers
-    for (read, name), owner in facts.loads.items():
-        for unit in (unit for unit in seen if not modules_of(facts, owner).isdisjoint(unit.receivers())):
-            if name in _written_by(program, unit) or name in state_of(program, modules_of(facts, owner)).cached:
-                return read
-    return None
-
-
-def _written_by(program: Program, unit: Unit) -> set[str]:
-    """Return the names of the state that a function writes on a module."""
-    facts, effects, parameters = unit.facts, unit_effects(program, unit), unit.source.node.args.args
-    if facts is None:
-        return set()
-    names = {s.name for s in effects.stores if s.name in state_of(program, modules_of(facts, s.owner)).carried}
-    is_method = parameters and any(receiver.is_module for receiver in unit.receivers())
-    return names.union(dict(_changed_in_place(facts, effects, parameters[0].arg)) if is_method else ())
+def _with_changes(program: Program, module: Instance) -> State:
+    """Return the module's state, with the tensors that its methods change in place."""
+    state, changed = state_of(program, {module}), set[str]()
+    for unit, facts in program.analysed():
+        if module in unit.receivers():
+            own = unit.source.node.args.args[0].arg
+            changed.update(dict(_changed_in_place(facts, unit_effects(program, unit), own)))
+    return dataclasses.replace(state, carried=(*state.carried, *changed))

@@ -3,8 +3,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from rewriter.analysis.effects import unit_effects
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import has_unseen_forward, is_lasting, is_unseen, modules_of, state_of
+from rewriter.analysis.values import DATA, UNKNOWN
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.state.entries import kept_here
@@ -41,7 +43,12 @@ def outside_state(subject: Subject) -> Outcomes:
 
     An exported program would silently start from the same state each time.
     """
-    for at, path in (*kept_here(subject, is_container=False), *_kept_by_others(subject), *_kept_by_unseen(subject)):
+    for at, path in (
+        *kept_here(subject, is_container=False),
+        *_kept_by_others(subject),
+        *_kept_by_unseen(subject),
+        *_first_calls(subject),
+    ):
         yield Refusal(at, f"`{path}` is kept for the next call, which export drops.", "Keep it in a buffer.")
 
 
@@ -54,6 +61,26 @@ def _kept_by_others(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
         if ast.unparse(store.owner) not in parameters and is_lasting(facts, store.owner):
             if store.name in state_of(program, owners).carried:
                 yield store.node, f"{ast.unparse(store.owner)}.{store.name}"
+
+
+def _first_calls(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
+    """Yield each branch that learns from the inputs once, and notes that in a flag which no rule keeps."""
+    program, facts = subject.program, subject.facts
+    for branch in (node for node in subject.find(ast.If) if not subject.decides(node.test)):
+        tested = [(name, owner) for (node, name), owner in facts.loads.items() if node in ast.walk(branch.test)]
+        tested = [
+            (name, owner) for name, owner in tested if any(name in program.stored[m] for m in modules_of(facts, owner))
+        ]
+        effects = [subject.effects(branch.body)] if tested else []
+        effects += [unit_effects(program, unit) for own in effects[:1] for unit in own.units]
+        stores = [store for found in effects for store in found.stores]
+        learns = any(store.value.is_fed() and store.value.holds(DATA) for store in stores)
+        for name, owner in tested if learns or (effects and effects[0].called_changes) else ():
+            values = {value for store in stores if store.name == name for value in store.value.constants or ()}
+            modules = modules_of(facts, owner)
+            starts = {c for m in modules for c in (program.world.attribute(m, name) or UNKNOWN).constants or [None]}
+            if values - {None} and starts != values and name not in state_of(program, modules).carried:
+                yield branch, f"{ast.unparse(owner)}.{name}"
 
 
 def _kept_by_unseen(subject: Subject) -> Iterator[tuple[ast.AST, str]]:

@@ -8,6 +8,7 @@ from call to call; there the module is only put back as it was, so that no trace
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import fnmatch
 import functools
@@ -34,6 +35,8 @@ from rewriter.runtime.fx.recording import fx_is_running
 _CELL, _WRITTEN, _SESSION = "_cell_", "_written_", "_traced_state"
 # A cell holds float64 as its bits, so that the module can still move to a device without that dtype, such as MPS.
 _CELL_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float64: torch.int64}
+_endings: list[contextlib.ExitStack] = []
+"""While a decorated method is traced, what remains to be done when the outermost one returns."""
 
 
 @dataclasses.dataclass
@@ -85,6 +88,7 @@ def stateful(
 ) -> Callable[..., Any]:
     """Decorate a method that writes attributes. Those that match `patterns` matter to the next call.
 
+    While tracing, the attributes stay on the module until the outermost method with this decorator returns.
     `lazy` says that one of them may be unset at first. After an eager call, those in `apart` go through `set_apart`,
     and numbers in `tensors` become tensors again, so that a compiled call finds them as it left them.
     """
@@ -93,12 +97,15 @@ def stateful(
         @functools.wraps(method)
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
-                if not (patterns and torch.compiler.is_exporting()):
+                if not (patterns and torch.compiler.is_exporting()) or hasattr(self, _SESSION):
                     return method(self, *args, **kwargs)
                 if lazy or [n for n in patterns if "*" not in n and not _has_buffer_cell(self, n)]:
                     raise Untraceable("strict export would drop this module's state; export with strict=False")
                 names = [name for name in patterns if _is_persistent(self, name)]
-                return _run_with_cells(self, _Session({}, {}), names, lambda: method(self, *args, **kwargs))
+                save = _load_cells(self, _Session({}, {}), names)
+                result = method(self, *args, **kwargs)
+                save()
+                return result
             if not is_tracing():
                 _read_numbers(vars(self))
                 result = method(self, *args, **kwargs)
@@ -160,23 +167,39 @@ def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable
         reset()
         vars(module)[_SESSION] = _Session({}, {})
         with disable_proxy_modes_tracing(), current_shape_env().ignore_fresh_unbacked_symbols():
-            call()
+            _endings.append(contextlib.ExitStack())
+            try:
+                call()
+            finally:
+                _endings.pop()  # `resume` undoes the run.
         examples = {n: getattr(module, n) for n in _carried_names(module, patterns) if n not in names}
         session.buffers = list(module._buffers)
         resume()
         return examples
 
-    try:
-        vars(module)[_SESSION] = session
-        if not torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export():
-            return call()
-        session.trial = trial if lazy else None
-        return _run_with_cells(module, session, names, call)
-    finally:
-        reset()
+    with contextlib.ExitStack() as own:
+        if not _endings:
+            _endings.append(own)
+            own.callback(_endings.pop)
+        session.trial = trial if lazy and _keeps_cells() else None
+        _begin(module, session, names, reset)
+        return call()
 
 
-def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: Callable[[], Any]) -> Any:
+def _keeps_cells() -> bool:
+    return torch.compiler.is_exporting() and not torch.onnx.is_in_onnx_export()
+
+
+def _begin(module: Any, session: _Session, names: Sequence[str], reset: Callable[[], None]) -> None:
+    _endings[-1].callback(reset)
+    vars(module)[_SESSION] = session
+    if _keeps_cells():
+        save = _load_cells(module, session, names)
+        _endings[-1].push(lambda error, *_: save() if error is None else None)
+
+
+def _load_cells(module: Any, session: _Session, names: Sequence[str]) -> Callable[[], None]:
+    """Give the attributes the values in their cells. Return the function that saves them there again."""
     registered = [name[len(_CELL) :] for name in module._buffers if name.startswith(_CELL)]
     before = {name: getattr(module, name) for name in (*registered, *names)}
     for name, start in before.items():
@@ -189,12 +212,14 @@ def _run_with_cells(module: Any, session: _Session, names: Sequence[str], call: 
             kept, value.dtype, written, wide, Number(wide) if is_number else wide.to(start.dtype)
         )
         setattr(module, name, session.cells[name].loaded)
-    result = call()
-    for name, cell in session.cells.items():
-        _save(name, cell, getattr(module, name, None))
-    for name, start in before.items():
-        put_attribute(module, name, start)
-    return result
+
+    def save() -> None:
+        for name, cell in session.cells.items():
+            _save(name, cell, getattr(module, name, None))
+        for name, start in before.items():
+            put_attribute(module, name, start)
+
+    return save
 
 
 def put_attribute(owner: Any, name: str, value: Any) -> None:
@@ -223,9 +248,10 @@ def _save(name: str, cell: _Cell, value: Any) -> None:
 
 
 def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
+    inherited = {name: getattr(type(module), name, None) for name in patterns}
     return [
         name
-        for name, value in {**vars(module), **module._buffers}.items()
+        for name, value in {**inherited, **vars(module), **module._buffers}.items()
         if isinstance(value, (torch.Tensor, Number, int, float))
         and not name.startswith((_CELL, _WRITTEN))
         and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
@@ -302,6 +328,10 @@ def may_be_unset(owner: Any, name: str) -> bool:
 
 def snapshot(owner: Any, *names: str, taken: Any = None) -> dict[str, Any]:
     """The attributes that a branch is about to write, for `commit`. `taken` is the branch's result of `truth`."""
+    if not torch.compiler.is_dynamo_compiling() and _endings and _SESSION not in vars(owner):
+        if any(name.startswith(_CELL) or name in names for name in getattr(owner, "_buffers", ())):
+            kept = [name for name in names if _is_persistent(owner, name)]
+            _begin(owner, _Session({}, {}), kept, _restorer(owner, False))  # A submodule that the branch calls.
     for name in () if taken is True else names:
         is_unset(owner, name)  # In an exported program, this gives a cell to an attribute that no call has set yet.
     return {name: _held(owner, name) for name in names}
