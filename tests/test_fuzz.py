@@ -59,8 +59,9 @@ def test_generated_programs_are_refused_or_equal():
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],
     )
-    @given(programs, st.booleans(), st.sampled_from([None, "export"]))
-    def check(source, training, target):
+    @given(programs, st.booleans())
+    def check(source, training):
+        target = "export" if verdicts.total() % 2 else None
         with tempfile.TemporaryDirectory() as folder:
             compiles = verdicts.total() < 6 or verdicts.total() % 10 == 0  # That takes most of the time.
             verdicts[judge(source, folder, training, target, compiles)] += 1

@@ -1,71 +1,18 @@
 """State that no rule can keep: in a container, a global variable or a helper object, or written to a module unseen.
 
-Each read and write is followed back through variables and arguments to a path from a module or a global variable.
-A path holds state if a call writes data there, and reads it before it has set it anew.
+A place holds state if a call writes data there, and reads it before it has set it anew.
 """
 
 from __future__ import annotations
 
 import ast
 import dataclasses
-import functools
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
-from rewriter.analysis.construction import is_buffer
-from rewriter.analysis.definitions import definitions_of
-from rewriter.analysis.effects import callee_units, passed_arguments
-from rewriter.analysis.facts import Facts
-from rewriter.analysis.liveness import assigned_names, local_names
+from rewriter.analysis.object_events import Event, Path, events_of
 from rewriter.analysis.program import Program, Unit
-from rewriter.analysis.signatures import defaults_of, parameters_of
-from rewriter.analysis.state import modules_of
-from rewriter.analysis.values import ARRAYS, DATA, UNKNOWN, Kind, Place
-
-_ADDING = ("append", "appendleft", "extend", "insert", "add")
-_UPDATING = ("update", "setdefault")
-_TAKING = ("pop", "popleft", "popitem")
-_REORDERING = ("rotate", "reverse", "remove", "discard")
-_METHODS = (*_ADDING, *_UPDATING, *_TAKING, *_REORDERING, "clear")
-_ACCUMULATING = ("add_", "sub_", "mul_", "div_", "pow_", "neg_", "lerp_", "addcmul_", "addcdiv_")
-_ANY_ITEM = "[]"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Path:
-    root: Any
-    """A module, the name of a global variable, or a parameter's `ast.arg`."""
-    steps: tuple[str, ...]
-    text: str = dataclasses.field(compare=False)
-
-    def then(self, step: str) -> _Path:
-        is_named = step.startswith(".") and not any(earlier.startswith("[") for earlier in self.steps)
-        return _Path(self.root, (*self.steps, step), self.text + step if is_named else self.text)
-
-    def overlaps(self, other: _Path) -> bool:
-        """An attribute that is set on a class is also read from its instances. To name a module reads nothing."""
-        if not other.steps and not isinstance(other.root, str):
-            return False
-        if self.root != other.root:
-            is_inherited = isinstance(self.root, str) and getattr(other.root, "is_module", False)
-            return is_inherited and self.steps[:1] == other.steps[:1] != ()
-        pairs = zip(self.steps, other.steps, strict=False)
-        return all(a == b or (_ANY_ITEM in (a, b) and a[0] == b[0]) for a, b in pairs)
-
-    def holds(self, other: _Path) -> bool:
-        return self.root == other.root and other.steps[: len(self.steps)] == self.steps
-
-
-@dataclasses.dataclass(frozen=True)
-class _Event:
-    kind: Literal["read", "set", "keep", "add", "restore"]
-    """`set` writes a constant, `keep` data or a flag. `add` builds on the old value. `restore` is in `finally`."""
-    path: _Path
-    place: Place | None = None
-    is_hidden: bool = False
-    """For a module's own attribute, whether `forward-state` cannot see the write, in any method."""
-    is_inside: bool = False
-    """Whether it happens during a call of one of that module's methods."""
+from rewriter.analysis.values import Place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +34,9 @@ def kept_objects(program: Program) -> list[Kept]:
 def read_from_outside(program: Program) -> set[tuple[Any, str]]:
     """Return the modules and attributes whose first use in a call is a read by another module."""
     if "read from outside" not in program.memo:
-        first: dict[tuple[Unit, Any, str], _Event] = {}
+        first: dict[tuple[Unit, Any, str], Event] = {}
         for unit in (unit for unit, _ in program.analysed() if unit.is_root or not unit.callers):
-            for event in _events(program, unit, with_reads=True):
+            for event in events_of(program, unit, with_reads=True):
                 if event.path.steps and getattr(event.path.root, "is_module", False):
                     first.setdefault((unit, event.path.root, event.path.steps[0][1:]), event)
         early = [key for key, event in first.items() if event.kind == "read" and not event.is_inside]
@@ -98,12 +45,12 @@ def read_from_outside(program: Program) -> set[tuple[Any, str]]:
 
 
 def _kept_by(program: Program, unit: Unit) -> Iterator[Kept]:
-    if not any(map(_is_lasting_write, _events(program, unit, with_reads=False))):
+    if not any(map(_is_lasting_write, events_of(program, unit, with_reads=False))):
         return
-    events = _events(program, unit, with_reads=True)
+    events = events_of(program, unit, with_reads=True)
     restored = [event.path for event in events if event.kind == "restore"]
     for write in filter(_is_lasting_write, events):
-        written: list[_Path] = []
+        written: list[Path] = []
         for event in events if not any(path.holds(write.path) for path in restored) else ():
             if event.kind in ("set", "keep"):
                 written.append(event.path)
@@ -113,262 +60,8 @@ def _kept_by(program: Program, unit: Unit) -> Iterator[Kept]:
                 break
 
 
-def _is_lasting_write(event: _Event) -> bool:
+def _is_lasting_write(event: Event) -> bool:
     root = event.path.root
     if event.kind not in ("keep", "add") or isinstance(root, ast.arg):
         return False
     return isinstance(root, str) or len(event.path.steps) > 1 or event.is_hidden or not event.is_inside
-
-
-def _events(program: Program, unit: Unit, with_reads: bool) -> list[_Event]:
-    """Return what a call of the function does, in order. Only the first of equal events is listed."""
-    key = ("kept objects", unit, with_reads)
-    if key not in program.memo:
-        program.memo[key] = []  # What a recursive call sees.
-        if unit.facts is not None:
-            own = _receivers(unit, unit.facts)
-            events = _Reader(program, unit, unit.facts, with_reads).events()
-            marked = [dataclasses.replace(e, is_inside=True) if e.path.root in own else e for e in events]
-            program.memo[key] = list(dict.fromkeys(marked))
-    return program.memo[key]
-
-
-def _receivers(unit: Unit, facts: Facts) -> set[Any]:
-    """Return the modules of which it is a method, or a decorator's wrapper. A plain function is neither."""
-    nested = [node for node in facts.before if isinstance(node, ast.FunctionDef) and node.args.args]
-    firsts = [facts.before.get(node.body[0], {}).get(node.args.args[0].arg, UNKNOWN) for node in nested]
-    own = unit.receivers() if unit.source.owner or unit.source.is_nested else ()
-    return {*own, *(target for value in (unit.decorates, *firsts) for target in value.references)}
-
-
-class _Reader:
-    def __init__(self, program: Program, unit: Unit, facts: Facts, with_reads: bool) -> None:
-        self.program, self.unit, self.facts, self.with_reads = program, unit, facts, with_reads
-
-    @functools.cached_property
-    def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: node for node in ast.walk(self.facts.function) for child in ast.iter_child_nodes(node)}
-
-    @functools.cached_property
-    def variables(self) -> set[str]:
-        scopes = [node for node in self.parents.values() if isinstance(node, ast.FunctionDef)]
-        names = {name for scope in set(scopes) for name in local_names(scope)}
-        return names - {name for node in self.parents if isinstance(node, ast.Global) for name in node.names}
-
-    def events(self) -> Iterator[_Event]:
-        kinds: Any = (ast.Assign, ast.AugAssign, ast.Delete, ast.Call)
-        kinds += (ast.Name, ast.Attribute, ast.Subscript) if self.with_reads else ()
-        nodes = [
-            n for n, kept_away in self.facts.excluded.items() if isinstance(n, kinds) and "export" not in kept_away
-        ]
-        for node in sorted(nodes, key=lambda n: (n.end_lineno, n.end_col_offset, isinstance(n, ast.stmt))):
-            if isinstance(node, ast.Call):
-                yield from self._call(node)
-            elif isinstance(node, ast.Delete):
-                paths = [
-                    path for target in node.targets if not isinstance(target, ast.Name) for path in self._paths(target)
-                ]
-                yield from self._write("add", node, paths, is_hidden=True)
-            elif isinstance(node, ast.stmt):
-                yield from self._assignment(node)
-            elif self._is_read(node):
-                yield from (_Event("read", path) for path in self._paths(node))
-
-    def _assignment(self, node: Any) -> Iterator[_Event]:
-        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        for target in (part for whole in targets for part in getattr(whole, "elts", [whole])):
-            is_added = isinstance(node, ast.AugAssign)
-            if isinstance(target, ast.Name) and is_added and self.facts.value(target).only(Kind.CONTAINER):
-                yield from self._write("add", node, [path.then(_ANY_ITEM) for path in self._paths(target)])
-            elif isinstance(target, ast.Name):
-                if any(isinstance(statement, ast.Global) for statement in self.facts.function.body):
-                    paths = [] if target.id in self.variables else self._paths(target)
-                    yield from self._write(self._kind(node, target), node, paths)
-            elif isinstance(target, ast.Subscript) and (module := self._table_of(target.value)) is not None:
-                yield from self._hidden_write(node, module, self.facts.value(target.slice).names(), node.value)
-            elif isinstance(target, (ast.Attribute, ast.Subscript)):
-                holder, kind = self.facts.value(target.value), self._kind(node, target)
-                is_array = is_added and holder.only(Kind.STATIC) and not holder.references
-                if not holder.may_be(ARRAYS) and (
-                    isinstance(target, ast.Attribute) or holder.may_be(Kind.CONTAINER) or is_array
-                ):
-                    is_flag = kind == "keep" and not self._is_data(node.value) and not self._is_kept_already(target)
-                    yield from self._write(kind, node, self._paths(target), is_hidden=is_flag)
-
-    def _table_of(self, node: ast.AST) -> ast.expr | None:
-        """Return the module in `module.__dict__`, `module._buffers` or `vars(module)`."""
-        match node:
-            case ast.Attribute(module, "__dict__" | "_buffers") | ast.Call(ast.Name("vars"), [module]):
-                return module if modules_of(self.facts, module) else None
-        return None
-
-    def _hidden_write(self, node: Any, module: ast.expr, names: list[str], value: ast.expr) -> Iterator[_Event]:
-        """A write that bypasses `setattr`. Under a guard it is made for a tracer, and meant for that call alone."""
-        for known in names if not self.facts.excluded[node] else ():
-            paths = [path.then(f".{known}") for path in self._paths(module)]
-            is_added = isinstance(node, ast.AugAssign) or any(self._is_among(part, paths) for part in ast.walk(value))
-            kind = "add" if is_added else "keep" if self._is_data(value) else "set"
-            yield from self._write(kind, node, paths, is_hidden=True)
-
-    def _is_among(self, node: ast.AST, paths: list[_Path]) -> bool:
-        return isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and not set(self._paths(node)).isdisjoint(
-            paths
-        )
-
-    def _is_kept_already(self, target: ast.expr) -> bool:
-        return any(
-            store.node is target and (store.accumulates or store.decided) for store in self.facts.stores.values()
-        )
-
-    def _kind(self, node: Any, target: ast.expr) -> Any:
-        if isinstance(node, ast.AugAssign):
-            return "add"
-        if isinstance(node.value, ast.BinOp) and any(self._mentions(part, target) for part in ast.walk(node.value)):
-            return "add"
-        return "keep" if self._is_data(node.value) or self._is_flag(node, target) else "set"
-
-    def _is_flag(self, node: Any, target: ast.expr) -> bool:
-        """Return whether the write flips a flag that has just decided a value."""
-        if not (isinstance(node.value, ast.Constant) and isinstance(node.value.value, bool)):
-            return False
-        tests = [n for n in self.facts.excluded if isinstance(n, (ast.If, ast.IfExp)) and n.lineno <= node.lineno]
-        for test in (test for test in tests if any(self._mentions(part, target) for part in ast.walk(test.test))):
-            if isinstance(test, ast.IfExp) or any(isinstance(inner, ast.Return) for inner in ast.walk(test)):
-                return True
-            later = [n for n in self.facts.excluded if isinstance(n, ast.Name) and n.lineno > (test.end_lineno or 0)]
-            if not set(assigned_names([test])).isdisjoint(name.id for name in later):
-                return True
-        return False
-
-    def _mentions(self, part: ast.AST, target: ast.expr) -> bool:
-        if (
-            isinstance(part, ast.Call)
-            and getattr(part.func, "attr", "") == "get"
-            and isinstance(target, ast.Subscript)
-        ):
-            return ast.unparse(part.func.value) == ast.unparse(target.value)  # type: ignore[attr-defined]
-        return self._is_among(part, self._paths(target))
-
-    def _is_data(self, node: ast.AST) -> bool:
-        return self.facts.value(node).is_fed() and self.facts.value(node).holds(DATA | Kind.INPUT)
-
-    def _write(self, kind: Any, node: Any, paths: list[_Path], is_hidden: bool = False) -> Iterator[_Event]:
-        for path in paths:
-            yield _Event("restore" if self._is_in_finally(node) else kind, path, self._place(node), is_hidden)
-
-    def _is_in_finally(self, node: ast.AST) -> bool:
-        is_last = any(n in getattr(self.parents.get(n), "finalbody", ()) for n in (node, *self._around(node)))
-        return is_last or self.facts.function.name == "__exit__"
-
-    def _place(self, node: Any) -> Place:
-        return self.unit.source.module.path, node.lineno
-
-    def _call(self, node: ast.Call) -> Iterator[_Event]:
-        match node:
-            case ast.Call(ast.Attribute(ast.Name("object"), "__setattr__"), [module, key, value]):
-                yield from self._hidden_write(node, module, self.facts.value(key).names(), value)
-            case ast.Call(ast.Attribute(table, "update"), [], entries) if module := self._table_of(table):
-                for entry in entries:
-                    yield from self._hidden_write(node, module, [entry.arg or "*"], entry.value)
-            case ast.Call(ast.Name("getattr" | "hasattr"), [owner, ast.Constant(str(name)), *_]) if self.with_reads:
-                yield from (_Event("read", path.then(f".{name}")) for path in self._paths(owner))
-            case ast.Call(ast.Name("next"), [iterator, *_]):
-                items = [path.then(_ANY_ITEM) for path in self._paths(iterator)]
-                yield from self._write("add", node, items)
-            case ast.Call(ast.Attribute(tensor, name)) if name in _ACCUMULATING and self._is_constant(tensor, node):
-                yield from self._write("add", node, self._paths(tensor), is_hidden=True)
-        if method := self._container_method(node.func):
-            paths = self._paths(node.func.value)  # type: ignore[attr-defined]
-            items = [path.then(_ANY_ITEM) for path in paths]
-            is_data = any(map(self._is_data, [*node.args, *(keyword.value for keyword in node.keywords)]))
-            if method in (*_TAKING, "setdefault") and not isinstance(self.parents[node], ast.Expr):
-                yield from (_Event("read", path) for path in items)
-            if method == "clear":
-                yield from self._write("set", node, paths)
-            elif method not in _UPDATING or is_data:
-                yield from self._write("add", node, items)
-        for function, unit in callee_units(self.program, self.facts, node):
-            events = _events(self.program, unit, self.with_reads)
-            passed = passed_arguments(self.facts, node, function, unit) if events else {}
-            for event in events:
-                kind = "restore" if event.kind != "read" and self._is_in_finally(node) else event.kind
-                if not isinstance(root := event.path.root, ast.arg):
-                    yield dataclasses.replace(event, kind=kind)
-                elif root.arg in passed:
-                    for path in self._paths(passed[root.arg]):
-                        path = functools.reduce(_Path.then, event.path.steps, path)
-                        yield _Event(kind, path, event.place and self._place(node))
-
-    def _is_constant(self, tensor: ast.expr, change: ast.Call) -> bool:
-        """Return whether it is no buffer, and no input goes into the change. Export then makes that once, for good."""
-        if not isinstance(tensor, ast.Attribute) or any(self.facts.value(value).is_fed() for value in change.args):
-            return False
-        modules = modules_of(self.facts, tensor.value)
-        return any(is_buffer(self.program.world, module, tensor.attr) is False for module in modules)
-
-    def _container_method(self, node: ast.AST) -> str:
-        if not isinstance(node, ast.Attribute) or node.attr not in _METHODS:
-            return ""
-        holder = self.facts.value(node.value)
-        is_container = holder.may_be(Kind.CONTAINER) or (holder.only(Kind.STATIC) and not holder.references)
-        return node.attr if is_container and not holder.may_be(ARRAYS) else ""
-
-    def _is_read(self, node: Any) -> bool:
-        """Return whether the value is used here, and not just named, written to, or passed to a known callee."""
-        parent = self.parents.get(node)
-        if not isinstance(node.ctx, ast.Load) or self._container_method(node):
-            return False
-        if isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is node:
-            call = self.parents.get(parent)
-            is_method = isinstance(call, ast.Call) and call.func is parent and isinstance(parent, ast.Attribute)
-            return (
-                is_method
-                and parent.attr not in _ACCUMULATING
-                and not self._container_method(parent)
-                and call not in self.facts.callees
-            )
-        if isinstance(parent, ast.Assign) and all(isinstance(target, ast.Name) for target in parent.targets):
-            return not self.facts.value(node).only(Kind.CONTAINER) and not self.facts.value(node).references
-        call = self.parents.get(parent) if isinstance(parent, ast.keyword) else parent
-        if call in self.facts.callees and (
-            self.facts.value(node).references or self.facts.value(node).may_be(Kind.CONTAINER)
-        ):
-            return False
-        statement = next(outer for outer in self._around(node) if isinstance(outer, ast.stmt))
-        targets = getattr(statement, "targets", [])  # A count that only feeds itself changes no result.
-        return not any(not isinstance(t, ast.Name) and self._mentions(node, t) for t in targets)
-
-    def _around(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self.parents:
-            yield (node := self.parents[node])
-
-    def _paths(self, node: Any, depth: int = 0) -> list[_Path]:
-        modules = modules_of(self.facts, node)
-        if isinstance(node, ast.Name) and node not in self.facts.values:  # The target of `del` is not evaluated.
-            variables = next((self.facts.before[n] for n in self._around(node) if n in self.facts.before), {})  # type: ignore[index]
-            modules = {r for r in variables.get(node.id, UNKNOWN).references if getattr(r, "is_module", False)}
-        if modules:
-            return [_Path(module, (), ast.unparse(node)) for module in modules]
-        match node:
-            case ast.Call(ast.Name("type"), [instance]) | ast.Attribute(instance, "__class__"):
-                return [_Path("type", (), ast.unparse(node))] if modules_of(self.facts, instance) else []
-            case ast.Attribute(holder, name):
-                return [path.then(f".{name}") for path in self._paths(holder, depth)]
-            case ast.Subscript(holder, key):
-                is_constant = isinstance(key, ast.Constant) and isinstance(key.value, str)
-                step = f"[{ast.unparse(key)}]" if is_constant else _ANY_ITEM
-                return [path.then(step) for path in self._paths(holder, depth)]
-            case ast.Name(name) if name not in self.variables:
-                return [_Path(name, (), name)]
-            case ast.Name(name) if depth < 3:
-                sources = definitions_of(name, node, self.parents)
-                paths = [path for source in sources if source is not None for path in self._paths(source, depth + 1)]
-                return paths + self._parameter(name) * (None in sources)
-        return []
-
-    def _parameter(self, name: str) -> list[_Path]:
-        """A list or a dictionary that is a default value lasts as a global variable does."""
-        arguments = self.facts.function.args
-        is_kept = isinstance(defaults_of(arguments).get(name), (ast.List, ast.Dict))
-        roots = [parameter for parameter in parameters_of(arguments) if parameter.arg == name]
-        return [_Path(root, (), name) for root in (*roots, *[f"{self.unit.source.qualname}.{name}"] * is_kept)]

@@ -10,6 +10,7 @@ from support.models import SIZES, dynamic_llama, token_ids
 from support.replay import assert_close, assert_same
 
 import rewriter
+from rewriter.engine.rule import Example
 
 HEADER = """
 import torch
@@ -171,3 +172,12 @@ def test_a_rewritten_layer_is_really_checkpointed():
     model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: runs.append(1))
     model(token_ids(6), labels=token_ids(6), use_cache=False).loss.backward()
     assert len(runs) == 2
+
+
+def test_a_hook_that_asks_for_the_exact_class_is_reported(define):
+    hook = "def doubled(module, inputs, output):\n    return output * 2 if type(module) is Model else output"
+    module = define(Example("return x + 1 if x.sum() > 0 else x", outside=hook).source())
+    model = rewriter.restore(rewriter.rewrite(module.Model(), strict=True))
+    model.register_forward_hook(module.doubled)
+    with pytest.raises(rewriter.RefusedError, match="exact class"):
+        rewriter.rewrite(model, strict=True)

@@ -7,12 +7,17 @@ import builtins
 import types
 from collections.abc import Iterable, Iterator
 
+import torch
+
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.introspection import class_reads
 from rewriter.analysis.live_world import wrapped_chain
 from rewriter.analysis.references import Instance
 from rewriter.analysis.values import UNSURE
+from rewriter.delivery.live.fx_hooks import forward_hooks
+from rewriter.engine.rule import EVERY_TRACER
+from rewriter.findings import Finding
 from rewriter.sources.live import source_of
 from rewriter.sources.module import SourceFunction
 
@@ -53,3 +58,12 @@ def methods_that_ask(classes: Iterable[type]) -> Iterator[tuple[types.FunctionTy
                 may_ask = isinstance(member, classmethod) or {"type", "__class__"} & set(layer.__code__.co_names)
                 if may_ask and (source := source_of(layer)) is not None and asks_for_class(source.node):
                     yield layer, source
+
+
+def hooks_that_ask(model: torch.nn.Module) -> Iterator[Finding]:
+    """Yield a refusal for each such hook. Hooks are not rewritten, so it would see the subclass."""
+    for hook in forward_hooks(model):
+        if (source := source_of(hook)) is not None and asks_for_class(source.node):
+            place = (source.module.path, source.node.lineno, source.node.col_offset, source.qualname)
+            reason = "This hook may ask for the exact class of a module, which a rewrite makes a subclass."
+            yield Finding("unsupported", *place, "refused", reason, "Use `isinstance`.", blocks=EVERY_TRACER)

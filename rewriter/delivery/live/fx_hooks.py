@@ -1,4 +1,4 @@
-"""Forward hooks run on proxies too, so for torch.fx they are analysed and replaced like any other function."""
+"""Finds forward hooks. They run on proxies too, so for torch.fx they are replaced like any other function."""
 
 from __future__ import annotations
 
@@ -16,6 +16,13 @@ def _slots(module: torch.nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
             is_local = isinstance(hook, types.FunctionType) and "<locals>" in hook.__qualname__
             if is_local or isinstance(hook, types.MethodType):
                 yield table, key
+
+
+def forward_hooks(model: torch.nn.Module) -> list[types.FunctionType]:
+    """Return the functions behind the forward hooks of all the model's modules."""
+    tables = [table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
+    hooks = [getattr(hook, "__func__", hook) for table in tables for hook in table.values()]
+    return [hook for hook in dict.fromkeys(hooks) if isinstance(hook, types.FunctionType)]
 
 
 def hooks_in(model: torch.nn.Module) -> list[Any]:

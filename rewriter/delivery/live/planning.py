@@ -16,7 +16,7 @@ from rewriter.analysis.live_world import analyse_model, wrapped_chain
 from rewriter.analysis.program import Evidence
 from rewriter.analysis.references import Function
 from rewriter.delivery.live.assumptions import Assumptions
-from rewriter.delivery.live.exact_classes import asks_for_class, methods_that_ask
+from rewriter.delivery.live.exact_classes import asks_for_class, hooks_that_ask, methods_that_ask
 from rewriter.delivery.live.failures import dropped_state
 from rewriter.delivery.live.fx_hooks import hooks_in
 from rewriter.delivery.live.kernel_scopes import is_kernel_scope
@@ -75,6 +75,7 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
             setups[address_of(receiver.cls)] |= dict.fromkeys((text, runtime) for text in outcome.setup)
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     findings += [_no_source(function) for function in world.unreadable if _is_forward_code(function, world.modules)]
+    findings += hooks_that_ask(model) if cloned else []
     if evidence and evidence.kept and options.only is None and not options.skip:
         findings += dropped_state(model, evidence.kept, findings, options.tracers)
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.rule))

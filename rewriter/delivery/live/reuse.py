@@ -13,6 +13,7 @@ import torch
 from rewriter import cache
 from rewriter.analysis.program import Evidence
 from rewriter.analysis.values import Value
+from rewriter.delivery.live.fx_hooks import forward_hooks
 from rewriter.delivery.live.plan import Plan, address_of, digest, plan_from_json
 from rewriter.engine.options import Options
 
@@ -23,7 +24,7 @@ _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", 
 
 
 def plan_for(model: torch.nn.Module, evidence: Evidence | None, options: Options, use_cache: bool) -> Plan:
-    # A plan for torch.fx also covers the model's hooks, which the key does not describe.
+    # A plan for torch.fx also covers the model's hooks, which the key describes only in part.
     if not use_cache or cache.folder() is None or options.target == "fx":
         return _planned(model, evidence, options)[0]
     key = _key(model, evidence, options)
@@ -77,8 +78,9 @@ def _key(model: torch.nn.Module, evidence: Evidence | None, options: Options) ->
         sorted(evidence.diverging),
         sorted(evidence.kept),
     )
+    hooks = sorted({_code_of(hook) for hook in forward_hooks(model) if "transformers." not in str(hook.__module__)})
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("torch", "transformers")]
-    return digest(repr((cache.tool_version(), versions, options, classes, sorted(attributes), seen)))
+    return digest(repr((cache.tool_version(), versions, options, classes, sorted(attributes), hooks, seen)))
 
 
 def _kinds(value: Value) -> str:
