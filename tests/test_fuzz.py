@@ -36,7 +36,12 @@ def judge(source, folder, training, target, compiles):
     if rewriter.report(rewritten).refusals:
         return "refused"
 
-    assert_same(original, rewritten, CALLS, ("compile", "export") if compiles and not target else ("export",))
+    try:
+        assert_same(original, rewritten, CALLS, ("compile", "export") if compiles and not target else ("export",))
+    except torch._dynamo.exc.TorchRuntimeError as error:
+        if "output stride is not a simple accumulative multiplication" not in str(error):
+            raise
+        return "stopped by a fault of nested torch.cond"  # See docs/limits.md.
     if target or not compiles:
         return "equal"
     try:
