@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from rewriter.analysis.construction import is_buffer
+from rewriter.analysis.contracts import EAGER
 from rewriter.analysis.definitions import definitions_of
 from rewriter.analysis.effects import callee_units, passed_arguments
 from rewriter.analysis.facts import Facts
@@ -151,11 +152,21 @@ class _Reader:
 
     def _hidden_write(self, node: Any, module: ast.expr, names: list[str], value: ast.expr) -> Iterator[Event]:
         """A write that bypasses `setattr`. Under a guard it is made for a tracer, and meant for that call alone."""
-        for known in names if not self.facts.excluded[node] else ():
+        for known in names if not self._is_traced_only(node) else ():
             paths = [path.then(f".{known}") for path in self._paths(module)]
             is_added = isinstance(node, ast.AugAssign) or any(self._is_among(part, paths) for part in ast.walk(value))
             kind = "add" if is_added else "keep" if self._is_data(value) else "set"
             yield from self._write(kind, node, paths, is_hidden=True)
+
+    def _is_traced_only(self, node: ast.AST) -> bool:
+        """Return whether a guard keeps eager mode away from `node`."""
+        while (parent := self.parents.get(node)) is not None:
+            if isinstance(parent, ast.If):
+                test = self.facts.value(parent.test)
+                if EAGER <= (test.false_under if node in parent.body else test.true_under):
+                    return True
+            node = parent
+        return False
 
     def _is_among(self, node: ast.AST, paths: list[Path]) -> bool:
         return isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and not set(self._paths(node)).isdisjoint(

@@ -27,7 +27,7 @@ def test_the_report_says_what_was_tried_and_what_an_export_pins(written):
 
 
 def test_a_failure_is_a_refusal_at_the_line_of_the_original(written):
-    module = written("if x.sum() > 0:", "    x = x * 2", "x = x + 1", "return x * (x.data_ptr() % 2 + 1)")
+    module = written("if x.sum() > 0:", "    x = x * 2", "x = x + 1", "return x * ((x + 1).data_ptr() % 2 + 1)")
     model = module.Model()
     with pytest.raises(rewriter.RefusedError, match=rf"{module.__file__}:8: refused \[trace\] .* export"):
         rewriter.rewrite(model, EXAMPLE, target="export", strict=True)

@@ -142,6 +142,10 @@ def bump_all(*modules):
     ("forward", "init"),
     [
         ("self.__dict__['n'] = self.n + 1\nreturn x * self.n", "self.n = 0"),
+        (
+            "if not isinstance(x, torch.fx.Proxy):\n    self.__dict__['n'] = self.n + 1\nreturn x * self.n",
+            "self.n = 0",
+        ),
         ("vars(self).update(n=self.n + 1)\nreturn x * self.n", "self.n = 0"),
         ("object.__setattr__(self, 'n', self.n + 1)\nreturn x * self.n", "self.n = 0"),
         ("bump(self.child)\nreturn x * self.child.n", "self.child = Child()"),

@@ -78,18 +78,33 @@ def _stored_views(subject: Subject) -> list[_View]:
     """Return the views that go into a container or an attribute, where no variable names them."""
     nodes: list[ast.expr] = []
     for node in subject.find(ast.Assign, ast.Call, guarded=True):
-        match node:
-            case ast.Call(ast.Attribute(attr="append" | "insert"), arguments):
-                nodes += arguments
-            case ast.Assign(targets, value) if any(isinstance(t, ast.Attribute) for t in targets):
-                nodes.append(value)
-            case ast.Assign([ast.Subscript(holder)], value) if not _is_tensor(subject, holder):
-                nodes.append(value)
-            case ast.Assign([ast.Name()], ast.Dict(values=items) | ast.List(items) | ast.Tuple(items)):
-                nodes += items
-            case ast.Assign(value=ast.ListComp(item) | ast.DictComp(value=item)):
-                nodes.append(item)
+        if isinstance(node, ast.Assign):
+            nodes += [part for target in node.targets for part in _stored_by(subject, target, node.value)]
+        elif getattr(node.func, "attr", "") in ("append", "insert", "extend"):
+            nodes += [part for argument in node.args for part in _items(argument)]
     return [view for node in nodes if (view := _view(subject, node)) is not None and view.steps]
+
+
+def _stored_by(subject: Subject, target: ast.expr, value: ast.expr) -> list[ast.expr]:
+    match target, value:
+        case (ast.Tuple(targets) | ast.List(targets), ast.Tuple(values) | ast.List(values)):
+            if len(targets) == len(values):
+                return [part for pair in zip(targets, values, strict=True) for part in _stored_by(subject, *pair)]
+        case (ast.Attribute(), _):
+            return _items(value)
+        case (ast.Subscript(holder), _):
+            return [] if _is_tensor(subject, holder) else _items(value)
+    return [item for item in _items(value) if item is not value]
+
+
+def _items(node: ast.expr) -> list[ast.expr]:
+    """Return what a container that is written out holds, at any depth, and any other expression itself."""
+    match node:
+        case ast.Dict(values=items) | ast.List(items) | ast.Tuple(items):
+            return [part for item in items for part in _items(item)]
+        case ast.ListComp(item) | ast.DictComp(value=item):
+            return _items(item)
+    return [node]
 
 
 def _may_be_stored(subject: Subject, target: ast.expr) -> bool:
