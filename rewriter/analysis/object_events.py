@@ -17,7 +17,7 @@ from rewriter.analysis.definitions import definitions_of
 from rewriter.analysis.effects import callee_units, passed_arguments
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import assigned_names, local_names
-from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.program import Program, Unit, names_overlap
 from rewriter.analysis.signatures import defaults_of, parameters_of
 from rewriter.analysis.state import modules_of
 from rewriter.analysis.values import ARRAYS, DATA, UNKNOWN, Kind, Place
@@ -50,10 +50,16 @@ class Path:
             is_inherited = isinstance(self.root, str) and getattr(other.root, "is_module", False)
             return is_inherited and self.steps[:1] == other.steps[:1] != ()
         pairs = zip(self.steps, other.steps, strict=False)
-        return all(a == b or (_ANY_ITEM in (a, b) and a[0] == b[0]) for a, b in pairs)
+        return all(_may_be_same(a, b) for a, b in pairs)
 
     def holds(self, other: Path) -> bool:
         return self.root == other.root and other.steps[: len(self.steps)] == self.steps
+
+
+def _may_be_same(a: str, b: str) -> bool:
+    if a[0] == b[0] == ".":
+        return names_overlap(a[1:], b[1:])
+    return a == b or (_ANY_ITEM in (a, b) and a[0] == b[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +158,7 @@ class _Reader:
 
     def _hidden_write(self, node: Any, module: ast.expr, names: list[str], value: ast.expr) -> Iterator[Event]:
         """A write that bypasses `setattr`. Under a guard it is made for a tracer, and meant for that call alone."""
-        for known in names if not self._is_traced_only(node) else ():
+        for known in () if self._is_traced_only(node) else names or ["*"]:
             paths = [path.then(f".{known}") for path in self._paths(module)]
             is_added = isinstance(node, ast.AugAssign) or any(self._is_among(part, paths) for part in ast.walk(value))
             kind = "add" if is_added else "keep" if self._is_data(value) else "set"
@@ -256,6 +262,11 @@ class _Reader:
                     for path in self._paths(passed[root.arg]):
                         path = functools.reduce(Path.then, event.path.steps, path)
                         yield Event(kind, path, event.place and self._place(node))
+                elif root is unit.source.node.args.vararg and event.path.steps[:1] == (_ANY_ITEM,):
+                    extra = [argument for argument in node.args if argument not in passed.values()]
+                    for path in (path for argument in extra for path in self._paths(argument)):
+                        path = functools.reduce(Path.then, event.path.steps[1:], path)
+                        yield Event(kind, path, event.place and self._place(node), is_hidden=True)
 
     def _is_constant(self, tensor: ast.expr, change: ast.Call) -> bool:
         """Return whether it is no buffer, and no input goes into the change. Export then makes that once, for good."""
@@ -312,6 +323,8 @@ class _Reader:
                 return [Path("type", (), ast.unparse(node))] if modules_of(self.facts, instance) else []
             case ast.Attribute(holder, name):
                 return [path.then(f".{name}") for path in self._paths(holder, depth)]
+            case ast.Starred(holder):
+                return [path.then(_ANY_ITEM) for path in self._paths(holder, depth)]
             case ast.Subscript(holder, key):
                 is_constant = isinstance(key, ast.Constant) and isinstance(key.value, str)
                 step = f"[{ast.unparse(key)}]" if is_constant else _ANY_ITEM
@@ -321,12 +334,16 @@ class _Reader:
             case ast.Name(name) if depth < 3:
                 sources = definitions_of(name, node, self.parents)
                 paths = [path for source in sources if source is not None for path in self._paths(source, depth + 1)]
-                return paths + self._parameter(name) * (None in sources)
+                if None in sources:
+                    loops = [n for n in self._around(node) if isinstance(n, ast.For) and ast.unparse(n.target) == name]
+                    items = [path.then(_ANY_ITEM) for loop in loops for path in self._paths(loop.iter, depth + 1)]
+                    paths += [*self._parameter(name), *(path for path in items if isinstance(path.root, ast.arg))]
+                return paths
         return []
 
     def _parameter(self, name: str) -> list[Path]:
         """A list or a dictionary that is a default value lasts as a global variable does."""
         arguments = self.facts.function.args
         is_kept = isinstance(defaults_of(arguments).get(name), (ast.List, ast.Dict))
-        roots = [parameter for parameter in parameters_of(arguments) if parameter.arg == name]
+        roots = [root for root in (*parameters_of(arguments), arguments.vararg) if root and root.arg == name]
         return [Path(root, (), name) for root in (*roots, *[f"{self.unit.source.qualname}.{name}"] * is_kept)]

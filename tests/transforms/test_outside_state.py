@@ -148,6 +148,10 @@ def bump_all(*modules):
         ),
         ("vars(self).update(n=self.n + 1)\nreturn x * self.n", "self.n = 0"),
         ("object.__setattr__(self, 'n', self.n + 1)\nreturn x * self.n", "self.n = 0"),
+        ("self.__dict__[chr(110)] = self.n + x.sum()\nreturn x * self.n", "self.n = 0"),
+        ("bump_all(self.child)\nreturn x * self.child.n", "self.child = Child()"),
+        ("bump_all(self)\nreturn x * self.n", "self.n = 0"),
+        ("bump_all(*self.parts)\nreturn x * self.parts[0].n", "self.parts = nn.ModuleList([Child()])"),
         ("bump(self.child)\nreturn x * self.child.n", "self.child = Child()"),
         ("return x * next(self.steps)", "self.steps = itertools.count(1)"),
         ("self.queue.rotate()\nreturn x * self.queue[0]", "self.queue = collections.deque([1, 2])"),
@@ -169,7 +173,9 @@ def test_a_tensor_that_decays_without_any_input_is_kept(define):
 
 
 def test_the_example_run_finds_state_that_the_text_hides(define):
-    source = Example("bump_all(self.child)\nreturn x * self.child.n", "self.child = Child()", WRITERS).source()
+    source = Example(
+        "list(map(bump, [self.child]))\nreturn x * self.child.n", "self.child = Child()", WRITERS
+    ).source()
     model = define(source).Model()
     with pytest.warns(rewriter.RewriteWarning, match="The example run changed `n`"):
         rewriter.rewrite(model, (torch.ones(2),))

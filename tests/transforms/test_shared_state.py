@@ -81,6 +81,20 @@ def test_a_caller_sees_what_the_submodule_wrote(define, child, forward, target):
     assert_same(original, rewriter.rewrite(copy.deepcopy(original), target=target, strict=True), CALLS, ("export",))
 
 
+@pytest.mark.parametrize("own", ["", "self.last = x\nx = x + self.last\n"])
+def test_strict_export_stops_where_a_caller_would_read_old_state(define, own):
+    rewritten = rewriter.rewrite(built(define, "Average", f"{own}return self.child(x) + self.child.mean"))
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="strict=False"):
+        torch.export.export(rewritten, CALLS[0], strict=True)
+
+
+def test_strict_export_runs_a_submodule_twice(define):
+    original = built(define, "Average", "return self.child(self.child(x))")
+    program = torch.export.export(rewriter.rewrite(copy.deepcopy(original)), CALLS[0], strict=True).module()
+    for call in CALLS:
+        torch.testing.assert_close(program(*call), original(*call))
+
+
 def test_onnx_keeps_state_within_one_call(define):
     original = built(define, "Average", "return self.child(self.child(x)) + self.child.loss").eval()
     program = torch.onnx.export(rewriter.rewrite(copy.deepcopy(original)), CALLS[0], verbose=False)

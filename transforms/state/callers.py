@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.facts import Facts
@@ -17,8 +17,8 @@ _Attributes = set[tuple[Instance, str]]
 USED_AGAIN = "State that a submodule writes is used again in the same call."
 
 
-def second_use(subject: Subject, state: Callable[[Instance], State]) -> ast.AST | None:
-    """Return where the function may reach a submodule's state for a second time, or reads what that has written."""
+def second_uses(subject: Subject, state: Callable[[Instance], State]) -> Iterator[tuple[ast.AST, bool]]:
+    """Yield where the function may reach a submodule's state again, and whether it only reads that state there."""
     facts, own = subject.facts, set(subject.unit.receivers())
     carried: _Attributes = set()
     written: _Attributes = set()
@@ -31,12 +31,11 @@ def second_use(subject: Subject, state: Callable[[Instance], State]) -> ast.AST 
         lasting = {(module, name) for module, name in reads | writes if name in state(module).carried}
         is_repeated = is_container or any(isinstance(outer, _REPEATING) for outer in subject.ancestors(node))
         if lasting & carried or (lasting and is_repeated) or (reads - writes) & written:
-            return node
+            yield node, bool((reads - writes) & written & carried)
         carried, written = carried | lasting, written | writes
     for (read, name), owner in facts.loads.items():
         if any((module, name) in written for module in modules_of(facts, owner)):
-            return read
-    return None
+            yield read, any((module, name) in carried for module in modules_of(facts, owner))
 
 
 def _reached(subject: Subject, called: set[Unit]) -> set[Unit]:

@@ -14,7 +14,7 @@ from rewriter.analysis.values import NUMBERS, Kind
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.state.callers import USED_AGAIN, second_use
+from rewriter.transforms.state.callers import USED_AGAIN, second_uses
 from rewriter.transforms.state.entries import (
     NOT_SHARED,
     has_state_decorator,
@@ -54,6 +54,9 @@ def forward_state(subject: Subject) -> Outcomes:
     module is left as it was. A caller that reads such an attribute, or may run the method twice, is decorated too.
     """
     is_decorated = has_state_decorator(subject.node)
+    state_for = functools.cache(lambda module: _left_to_decorator(subject, {module}))
+    uses = {} if is_decorated or subject.options.target == "fx" else dict(second_uses(subject, state_for))
+    reads_submodule = "True" if any(uses.values()) else None
     for scope, own, modules in methods_in(subject):
         state = _left_to_decorator(subject, modules)
         if not (state.carried or state.cached) or not is_entry(subject, scope, own):
@@ -96,6 +99,7 @@ def forward_state(subject: Subject) -> Outcomes:
         options = {"lazy": "True" if is_lazy else None, "apart": tuple_of(apart) if apart else None}
         resets = [literal(name) for name in _reset_to_numbers(subject, modules, state.tensors)] if sets_up else []
         options["tensors"] = tuple_of(resets) if resets else None
+        options["reads_submodule"] = reads_submodule if scope is subject.node else None
         decorator = Decorate(scope, call("{rt}.stateful", *names, **options))
         listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
         note = f"ONNX and jax do not keep {listed} from call to call. {NOT_SHARED}" if names else ""
@@ -103,12 +107,14 @@ def forward_state(subject: Subject) -> Outcomes:
             at, f"The forward pass writes {listed}.", [decorator], note, setup, blocks=None if names else ("jax",)
         )
         is_decorated = is_decorated or scope is subject.node
-    state_for = functools.cache(lambda module: _left_to_decorator(subject, {module}))
-    if not is_decorated and subject.options.target != "fx" and (use := second_use(subject, state_for)) is not None:
+    if uses and not is_decorated:
+        use = next(iter(uses))
         if subject.receiver_name(subject.node) is None:
             yield Refusal(use, USED_AGAIN, "Make this function a method of a module.")
         else:
-            yield Edit(use, USED_AGAIN, [Decorate(subject.node, call("{rt}.stateful"))])
+            yield Edit(
+                use, USED_AGAIN, [Decorate(subject.node, call("{rt}.stateful", reads_submodule=reads_submodule))]
+            )
 
 
 def _left_to_decorator(subject: Subject, modules: set[Instance]) -> State:

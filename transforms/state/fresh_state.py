@@ -15,7 +15,7 @@ from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.state.callers import USED_AGAIN, second_use
+from rewriter.transforms.state.callers import USED_AGAIN, second_uses
 from rewriter.transforms.state.entries import (
     has_state_decorator,
     holds_container,
@@ -80,8 +80,8 @@ def fresh_state(subject: Subject) -> Outcomes:
             yield Edit(at, f"The forward pass writes {listed}.", [Decorate(scope, decorator)], _NOTE)
         return
     state_for = functools.cache(functools.partial(_with_changes, subject.program))
-    if not has_state_decorator(subject.node) and (use := second_use(subject, state_for)) is not None:
-        yield Edit(use, USED_AGAIN, [Decorate(subject.node, call("{rt}.stateless"))], _NOTE)
+    if not has_state_decorator(subject.node) and (found := next(second_uses(subject, state_for), None)):
+        yield Edit(found[0], USED_AGAIN, [Decorate(subject.node, call("{rt}.stateless"))], _NOTE)
 
 
 def _changed_in_place(facts: Facts, effects: Effects, own: str) -> Iterator[tuple[str, ast.AST]]:

@@ -19,6 +19,7 @@ from rewriter.delivery.live.assumptions import Assumptions
 from rewriter.delivery.live.exact_classes import asks_for_class, hooks_that_ask, methods_that_ask
 from rewriter.delivery.live.failures import dropped_state
 from rewriter.delivery.live.fx_hooks import hooks_in
+from rewriter.delivery.live.hook_state import hooks_with_state
 from rewriter.delivery.live.kernel_scopes import is_kernel_scope
 from rewriter.delivery.live.plan import FunctionPlan, Plan, address_of, function_key
 from rewriter.engine.draft import Draft
@@ -76,6 +77,7 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     findings += [_no_source(function) for function in world.unreadable if _is_forward_code(function, world.modules)]
     findings += hooks_that_ask(model) if cloned else []
+    findings += hooks_with_state(model, options.tracers) if options.only is None else []
     if evidence and evidence.kept and options.only is None and not options.skip:
         findings += dropped_state(model, evidence.kept, findings, options.tracers)
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.rule))

@@ -13,7 +13,7 @@ import torch
 from rewriter import cache
 from rewriter.analysis.program import Evidence
 from rewriter.analysis.values import Value
-from rewriter.delivery.live.fx_hooks import forward_hooks
+from rewriter.delivery.live.hook_state import hook_functions
 from rewriter.delivery.live.plan import Plan, address_of, digest, plan_from_json
 from rewriter.engine.options import Options
 
@@ -78,7 +78,7 @@ def _key(model: torch.nn.Module, evidence: Evidence | None, options: Options) ->
         sorted(evidence.diverging),
         sorted(evidence.kept),
     )
-    hooks = sorted({_code_of(hook) for hook in forward_hooks(model) if "transformers." not in str(hook.__module__)})
+    hooks = sorted({_code_of(hook) for hook, _ in hook_functions(model)})
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("torch", "transformers")]
     return digest(repr((cache.tool_version(), versions, options, classes, sorted(attributes), hooks, seen)))
 

@@ -84,19 +84,26 @@ def _make_tensors(module: torch.nn.Module, names: Sequence[str]) -> None:
 
 
 def stateful(
-    *patterns: str, lazy: bool = False, apart: Sequence[str] = (), tensors: Sequence[str] = ()
+    *patterns: str,
+    lazy: bool = False,
+    apart: Sequence[str] = (),
+    tensors: Sequence[str] = (),
+    reads_submodule: bool = False,
 ) -> Callable[..., Any]:
     """Decorate a method that writes attributes. Those that match `patterns` matter to the next call.
 
     While tracing, the attributes stay on the module until the outermost method with this decorator returns.
     `lazy` says that one of them may be unset at first. After an eager call, those in `apart` go through `set_apart`,
     and numbers in `tensors` become tensors again, so that a compiled call finds them as it left them.
+    `reads_submodule` says that the method reads what a submodule has just written, which strict export cannot keep.
     """
 
     def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
+                if reads_submodule and torch.compiler.is_exporting():
+                    raise Untraceable("strict export would read a submodule's old state; export with strict=False")
                 if not (patterns and torch.compiler.is_exporting()) or hasattr(self, _SESSION):
                     return method(self, *args, **kwargs)
                 if lazy or [n for n in patterns if "*" not in n and not _has_buffer_cell(self, n)]:
