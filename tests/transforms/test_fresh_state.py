@@ -98,6 +98,10 @@ def test_dynamic_rope_starts_each_call_anew_after_a_long_eager_call(options):
     original = transformers.LlamaModel(config).eval()
     ids, positions = torch.arange(6)[None], torch.arange(6)[None]
     calls = [{"input_ids": ids, "position_ids": positions + start, "use_cache": False} for start in (40, 10, 20, 0)]
+    if options.get("plain") and transformers.__version__.startswith("4.48"):  # See docs/limits.md.
+        with pytest.raises(rewriter.RefusedError, match="_compute_dynamic_ntk_parameters.*No rule has a plain form"):
+            rewriter.rewrite(original, state="fresh", plain=True, strict=True)
+        return
     model = rewriter.rewrite(copy.deepcopy(original), state="fresh", **options)
     with torch.no_grad():
         in_order = replay(Flat(copy.deepcopy(original), calls[0]), calls)
