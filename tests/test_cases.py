@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,17 @@ def test_fixable_case_traces_with_the_same_numbers(name):
     rewritten = rewriter.rewrite(copy.deepcopy(original), strict=True)
     bad_calls, dynamic = getattr(case, "bad_calls", list)(), getattr(case, "DYNAMIC_SHAPES", False)
     assert_same(original, rewritten, calls, bad_calls=bad_calls, dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    "name", ["second_check_raising_helper", "second_trap_last_position", "second_warn_once_and_clip"]
+)
+def test_a_file_that_is_rewritten_for_export_alone_exports(name, define):
+    case = load_case("fixable", name)
+    text = rewriter.rewrite_source(Path(case.__file__).read_text(), target="export").text
+    original, rewritten = case.build(), define(text).build()
+    rewritten.load_state_dict(original.state_dict())
+    assert_same(original, rewritten, case.calls(), ("eager", "export"), bad_calls=getattr(case, "bad_calls", list)())
 
 
 @pytest.mark.parametrize(

@@ -240,8 +240,10 @@ class Run:
             return _Rendered(None, crowded.splices, [], "plain")
         setup = [renderer.block_text(code, "") for code in edit.setup]
         old = self._helpers_in(draft.text_between(splice.start, splice.end) for splice in splices)
-        added = self._helpers_in([*setup, *(splice.text for splice in splices)]) - old
-        tier: Tier = "emulated" if any(map(is_emulated, added)) else "helper" if added else "plain"
+        new = self._helpers_in([*setup, *(splice.text for splice in splices)])
+        # Code that an earlier pass has emulated may rest on the helper that an edit takes out.
+        changed = (new - old) + (old - new)
+        tier: Tier = "emulated" if any(map(is_emulated, changed)) else "helper" if new - old else "plain"
         origin = subject.place(edit.at)[1]
         return _Rendered(edit, [dataclasses.replace(splice, origin=origin) for splice in splices], setup, tier)
 

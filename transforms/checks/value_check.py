@@ -4,7 +4,7 @@ import ast
 from typing import Any
 
 from rewriter.analysis.effects import callee_units
-from rewriter.analysis.liveness import always_leaves
+from rewriter.analysis.liveness import always_leaves, read_names
 from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -65,7 +65,9 @@ def _errors(subject: Subject, arm: list[ast.stmt]) -> list[Any]:
         return []
     called = [unit for _, unit in callee_units(subject.program, subject.facts, arm[-1].value)]
     # An abstract method raises too. Only a live model shows that no subclass has replaced it.
-    is_known = subject.program.world.is_live or isinstance(getattr(arm[-1].value, "func", None), ast.Name)
+    is_abstract = any("NotImplementedError" in read_names(unit.source.node.body) for unit in called)
+    is_function = isinstance(getattr(arm[-1].value, "func", None), ast.Name)
+    is_known = subject.program.world.is_live or is_function or not is_abstract
     return [arm[-1].value] if is_known and called and all(only_raises(u.source.node.body) for u in called) else []
 
 

@@ -44,13 +44,19 @@ def logging_call(subject: Subject) -> Outcomes:
                     )
         elif is_log_call(subject.facts, node.value):
             effects = subject.effects([node])
-            blocks = None if effects.blockers else ("compile",)
+            blocks = None if effects.blockers or _may_be_in_cond(subject, node) else ("compile",)
             if effects.writes or effects.draws or assigned_names([node]):
                 yield Refusal(
                     node, "The message is computed with side effects.", "Compute it first, then log it.", blocks
                 )
             elif (blocks is None and not _awaits_lowering(subject, node)) or "compile" in subject.options.tracers:
                 yield Edit(node, "Logging breaks the graph.", [_guarded(subject, node)], NOTE, blocks=blocks)
+
+
+def _may_be_in_cond(subject: Subject, node: ast.Expr) -> bool:
+    """Return whether the emulator may put it inside `torch.cond`, whose functions export compiles too."""
+    branches = [outer for outer in subject.ancestors(node) if isinstance(outer, (ast.If, ast.While))]
+    return not subject.is_plain and any(subject.decides(branch.test) for branch in branches)
 
 
 def _awaits_lowering(subject: Subject, node: ast.Expr) -> bool:
