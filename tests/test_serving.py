@@ -54,7 +54,7 @@ def test_the_mixture_of_experts_runs_as_an_aotinductor_package(define, tmp_path)
     wanted = [model(ids).logits.detach() for ids in requests]
     guide.compile_ahead(model, str(tmp_path / "model.pt2"), torch.randint(3, 127, (2, 9)))
     code = "run = torch._inductor.aoti_load_package('model.pt2')\n"
-    code += "results = [run(ids, use_cache=False, return_dict=False)[0] for ids in requests]"
+    code += "results = [run(ids) for ids in requests]"
     torch.testing.assert_close(run_without_rewriter(code, requests, tmp_path), wanted, rtol=1e-4, atol=1e-4)
 
 

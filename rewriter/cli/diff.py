@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a Python file, or a folder of them")
     add("-o", "--output", metavar="FILE", help="where the patch goes (default: standard output)")
-    add("--all", action="store_true", help="also make the edits that only tidy")
+    add("--all", action="store_true", help="also make the edits that only tidy, or take a parameter for a tensor")
     add("--wide", action="store_true", help="also fix code that many other models share, in all of them")
     add("--exclude", action="append", metavar="GLOB", help="leave out these files or folders")
     add("--line-length", type=int, metavar="N", help="(default: that of the repository's ruff or black, else 119)")
@@ -105,6 +105,8 @@ def _summarise(patch: Patch, options: Options) -> bool:
         elif not options.is_torch_only:
             size += " With --plain or --target export, fewer edits need one."
         lines.append(size)
+    if not patch.texts and not patch.findings and not options.tidy:
+        lines.append("A parameter counts as a tensor only if the code shows that, or with --model or --all.")
     where = f"Apply it in {patch.repository.root}" + ("." if patch.repository.is_git else ", which is not a git root.")
     lines.append(f"{Report(tuple(patch.findings)).summary}. " + (where if patch.texts else "The patch is empty."))
     print("\n".join(lines), file=sys.stderr)
