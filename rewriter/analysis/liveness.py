@@ -65,6 +65,13 @@ def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -
     ]
 
 
+def root_name(node: ast.AST) -> str:
+    """Return the variable at the start of a chain of attributes and subscripts, or an empty string."""
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+    return getattr(node, "id", "")
+
+
 def read_names(nodes: Iterable[ast.AST]) -> list[str]:
     """The names of this scope or beyond that the code may read, nested functions included."""
     return list(dict.fromkeys(name for node in nodes for name in _read_by(node)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -166,12 +167,11 @@ class _Reader:
 
     def _is_traced_only(self, node: ast.AST) -> bool:
         """Return whether a guard keeps eager mode away from `node`."""
-        while (parent := self.parents.get(node)) is not None:
-            if isinstance(parent, ast.If):
-                test = self.facts.value(parent.test)
-                if EAGER <= (test.false_under if node in parent.body else test.true_under):
+        for inner, outer in itertools.pairwise([node, *self._around(node)]):
+            if isinstance(outer, ast.If):
+                test = self.facts.value(outer.test)
+                if EAGER <= (test.false_under if inner in outer.body else test.true_under):
                     return True
-            node = parent
         return False
 
     def _is_among(self, node: ast.AST, paths: list[Path]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from rewriter.analysis import contracts as common
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.jax import contracts
-from rewriter.analysis.liveness import in_scope
+from rewriter.analysis.liveness import in_scope, root_name
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind, Mark, Value
 
 _COMPARING = ("builtins.bool", "builtins.max", "builtins.min", "builtins.sorted", "builtins.any", "builtins.all")
@@ -56,10 +56,7 @@ class Write:
     @property
     def root(self) -> str:
         """The variable through which the target is reached."""
-        node = self.target
-        while isinstance(node, (ast.Attribute, ast.Subscript)):
-            node = node.value
-        return getattr(node, "id", "")
+        return root_name(self.target)
 
     @property
     def is_to_variable(self) -> bool:

@@ -62,7 +62,8 @@ def methods_that_ask(classes: Iterable[type]) -> Iterator[tuple[types.FunctionTy
 
 def hooks_that_ask(model: torch.nn.Module) -> Iterator[Finding]:
     """Yield a refusal for each such hook. Hooks are not rewritten, so it would see the subclass."""
-    for hook in forward_hooks(model):
+    functions = [getattr(hook, "__func__", hook) for hook in forward_hooks(model)]
+    for hook in dict.fromkeys(function for function in functions if isinstance(function, types.FunctionType)):
         if (source := source_of(hook)) is not None and asks_for_class(source.node):
             place = (source.module.path, source.node.lineno, source.node.col_offset, source.qualname)
             reason = "This hook may ask for the exact class of a module, which a rewrite makes a subclass."

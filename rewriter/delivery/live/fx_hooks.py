@@ -18,11 +18,10 @@ def _slots(module: torch.nn.Module) -> Iterator[tuple[dict[int, Any], int]]:
                 yield table, key
 
 
-def forward_hooks(model: torch.nn.Module) -> list[types.FunctionType]:
-    """Return the functions behind the forward hooks of all the model's modules."""
+def forward_hooks(model: torch.nn.Module) -> list[Any]:
+    """Return the forward hooks of all the model's modules."""
     tables = [table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
-    hooks = [getattr(hook, "__func__", hook) for table in tables for hook in table.values()]
-    return [hook for hook in dict.fromkeys(hooks) if isinstance(hook, types.FunctionType)]
+    return [hook for table in tables for hook in table.values()]
 
 
 def hooks_in(model: torch.nn.Module) -> list[Any]:

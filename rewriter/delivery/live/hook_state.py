@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from rewriter.analysis import contracts
-from rewriter.analysis.liveness import in_scope, local_names
+from rewriter.analysis.liveness import in_scope, local_names, root_name
+from rewriter.delivery.live.fx_hooks import forward_hooks
 from rewriter.findings import Finding
 from rewriter.sources.live import source_of
 
@@ -28,15 +29,14 @@ def hooks_with_state(model: torch.nn.Module, tracers: frozenset[str]) -> Iterato
 def hook_functions(model: torch.nn.Module) -> list[tuple[Any, int]]:
     """Return the function behind each of the user's hooks, and how many arguments come before the module."""
     found = {}
-    for table in (table for part in model.modules() for table in (part._forward_pre_hooks, part._forward_hooks)):
-        for hook in table.values():
-            function, bound = (hook.func, len(hook.args)) if isinstance(hook, functools.partial) else (hook, 0)
-            if not hasattr(function, "__code__"):
-                function, bound = type(function).__call__, bound + 1
-            if hasattr(function, "__func__"):
-                function, bound = function.__func__, bound + 1
-            if hasattr(function, "__code__") and not str(function.__module__).startswith(("torch.", "transformers.")):
-                found[function] = bound
+    for hook in forward_hooks(model):
+        function, bound = (hook.func, len(hook.args)) if isinstance(hook, functools.partial) else (hook, 0)
+        if not hasattr(function, "__code__"):
+            function, bound = type(function).__call__, bound + 1
+        if hasattr(function, "__func__"):
+            function, bound = function.__func__, bound + 1
+        if hasattr(function, "__code__") and not str(function.__module__).startswith(("torch.", "transformers.")):
+            found[function] = bound
     return list(found.items())
 
 
@@ -46,18 +46,18 @@ def _lasting_write(hook: ast.FunctionDef, bound: int) -> ast.expr | None:
     module, tensors = parameters[bound : bound + 1], parameters[bound + 1 :]
     nodes = list(in_scope(hook.body))
     outer = {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
-    own = set(local_names(hook)) - outer - set(parameters)
+    own = set(local_names(hook)) - set(parameters)
     changed = [target for node in nodes if (target := _changed(node)) is not None]
     has_result = any(isinstance(node, ast.Return) and node.value for node in nodes) or any(
-        _root(target) in tensors for target in changed
+        root_name(target) in tensors for target in changed
     )
     for target in changed:
         is_rebound = isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store) and target.id not in outer
-        if is_rebound or _root(target) in (*own, *tensors):
+        if is_rebound or root_name(target) in (*own, *tensors):
             continue
         is_counted = any(isinstance(node, ast.AugAssign) and node.target is target for node in nodes)
         is_read = is_counted or _is_read(target, nodes, changed)
-        if is_read and (has_result or _root(target) in module):
+        if is_read and (has_result or root_name(target) in module):
             return target
     return None
 
@@ -67,14 +67,8 @@ def _changed(node: ast.AST) -> ast.expr | None:
         case ast.Name() | ast.Attribute() | ast.Subscript() if isinstance(node.ctx, ast.Store):
             return node
         case ast.Call(ast.Attribute(holder, method)) if method in contracts.CONTAINER_WRITES or method.endswith("_"):
-            return holder if _root(holder) not in ("", "torch") else None
+            return holder if root_name(holder) not in ("", "torch") else None
     return None
-
-
-def _root(node: ast.expr) -> str:
-    while isinstance(node, (ast.Attribute, ast.Subscript)):
-        node = node.value
-    return getattr(node, "id", "")
 
 
 def _is_read(target: ast.expr, nodes: list[ast.AST], changed: list[ast.expr]) -> bool:
