@@ -48,7 +48,8 @@ class Report:
         for (path, function), group in itertools.groupby(self.findings, key=lambda f: (f.path, f.function)):
             findings, lines = list(group), [f"{function} ({path})"]
             for finding in findings:
-                lines.append(f"  {finding.place}: {finding.status} [{finding.rule}] {finding.explanation}")
+                status = "left" if finding.status == "refused" and not finding.blocks else finding.status
+                lines.append(f"  {finding.place}: {status} [{finding.rule}] {finding.explanation}")
                 lines += [f"      {text}" for text in (finding.advice, finding.note) if text]
             diff = next((finding.diff for finding in findings if finding.diff), "")
             sections.append("\n".join(lines) + textwrap.indent(f"\n\n{diff}".rstrip(), "  "))

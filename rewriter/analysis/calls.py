@@ -67,6 +67,10 @@ class CallEvaluator(Evaluator):
             return NOTHING
         if (special := self._special(site)) is not None:
             return special
+        return self._invoke(callee, site)
+
+    def _invoke(self, callee: Value, site: CallSite) -> Value:
+        owner, args = site.receiver, site.args
         found = [self._call_reference(target, site) for target in callee.references]
         results = [result for result in found if result is not None]
         if not results or (callee.may_be(UNSURE) and owner is not None and owner.may_be(ARRAYS)):
@@ -82,6 +86,20 @@ class CallEvaluator(Evaluator):
         keywords = [keyword for keyword in node.keywords if keyword.arg not in contracts.CHECKPOINT_OPTIONS]
         inner = ast.copy_location(ast.Call(node.args[0], node.args[1:], keywords), node)
         return self.call(self.facts.forwarded.setdefault(node, inner))
+
+    def _mapped(self, site: CallSite) -> Value | None:
+        """Follow `map(function, items)` and `filter(function, items)` as the call `function(items[0])`."""
+        (function, *iterables), callee = site.node.args, site.args[0]
+        if site.open_ended or not any(isinstance(r, (Function, Nested, Instance)) for r in callee.references):
+            return None
+        firsts: list[ast.expr] = [ast.Subscript(items, ast.Constant(0), ast.Load()) for items in iterables]
+        inner = ast.fix_missing_locations(ast.copy_location(ast.Call(function, firsts, []), site.node))
+        inner, items = self.facts.forwarded.setdefault(site.node, inner), tuple(map(self.element, site.args[1:]))
+        self.facts.values.update(zip(inner.args, items, strict=True))
+        owner = self.facts.values.get(function.value) if isinstance(function, ast.Attribute) else None
+        self.facts.calls[inner] = CallSite(inner, "", owner, items, {}, False)
+        result = self.facts.values[inner] = self._invoke(callee, self.facts.calls[inner])
+        return container_of(result) if site.operation == "map" else None
 
     def _constructed(self, target: object, site: CallSite) -> Value | None:
         """Call a class. The fields of a record hold what its arguments do."""
@@ -112,6 +130,7 @@ class CallEvaluator(Evaluator):
         if isinstance(target, Function):
             func = site.node.func
             by_name = isinstance(func, ast.Name) and func.id not in self.path.variables and target.receiver is None
+            by_name = by_name and site.node not in self.facts.forwarded.values()
             return self._follow(site.node, target, site, "name" if by_name else "indirect")
         if isinstance(target, Instance):
             method = self.program.attribute(self.unit, target, "forward" if target.is_module else "__call__")
@@ -156,6 +175,8 @@ class CallEvaluator(Evaluator):
         own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute)]
         own = [n for n in own if self.attribute_name(n) == name]
         accumulates = isinstance(self.statement, ast.AugAssign) or any(isinstance(n.ctx, ast.Load) for n in own)
+        reflections = [n for n in ast.walk(self.statement) if self.facts.external(getattr(n, "func", n)) == "builtins.getattr"]
+        accumulates = accumulates or any(getattr(arg, "value", 0) == name for n in reflections for arg in getattr(n, "args", ()))
         accumulates = accumulates and (self.program.is_constructing or not is_capacity(self.facts, node, name))
         accumulates = accumulates or (value.constants in ({True}, {False}) and self._marks_first_call(name))
         store = Store(node, owner_node, name, value, self.path.decided, accumulates)
@@ -192,6 +213,8 @@ class CallEvaluator(Evaluator):
             return _as_new_tensors(self.call_value(site.args[1], site, site.args[2].parts()))
         if site.name == contracts.CHECKPOINT and site.args and not isinstance(site.node.args[0], ast.Starred):
             return self._checkpoint(site)
+        if site.name in contracts.MAPS and len(site.args) > 1:
+            return self._mapped(site)
         if package == "builtins":
             return self._builtin(operation, site) if site.args else None
         if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.runs") and site.args:

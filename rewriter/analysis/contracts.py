@@ -144,6 +144,8 @@ IDLE_PREFIXES = tuple(
     | words("torch.cuda.empty_cache torch.cuda.nvtx.")
 )
 CHECKPOINT = "torch.utils.checkpoint.checkpoint"
+MAPS = words("builtins.map builtins.filter")
+"""These call their first argument with the items of the others."""
 CHECKPOINT_OPTIONS = words("use_reentrant preserve_rng_state context_fn determinism_check debug early_stop")
 SCRIPTERS = words("torch.jit.script torch.jit.script_method torch.jit.script_if_tracing")
 IN_PLACE_UNDER_JAX = words("type_as")

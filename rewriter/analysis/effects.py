@@ -238,6 +238,7 @@ class _Collector:
         references = facts.value(site.node.func).references
         if site.node in facts.forwarded:
             self._call(facts.calls[facts.forwarded[site.node]])
+            found.risky |= name in contracts.MAPS
             return
         if staging.reads_values(site):
             found.blockers.append(site.node)

@@ -45,10 +45,11 @@ def _is_field(facts: Facts, node: ast.AST) -> bool:
 def _methods(world: Any, facts: Facts, owner: ast.AST, name: str) -> Iterator[ast.AST]:
     for target in facts.value(owner).references:
         if not isinstance(target, (External, Function, Nested)) and (method := world.attribute(target, name)):
-            yield from _definitions(method.references)
+            yield from definitions_in(method.references)
 
 
-def _definitions(references: frozenset[Any]) -> Iterator[ast.AST]:
+def definitions_in(references: frozenset[Any]) -> Iterator[ast.AST]:
+    """Yield the `def` or the lambda of each function among the references."""
     for target in references:
         if isinstance(target, Nested):
             yield target.node
@@ -81,7 +82,7 @@ def _is_writer(facts: Facts, node: ast.expr, is_followed: bool = False) -> bool:
         if facts.external(node).startswith("torch.") or facts.value(node.value).may_be(_TENSORS):
             return True
     unseen = frozenset(target for target in references if isinstance(target, Nested) or not is_followed)
-    return any(map(_writes, _definitions(unseen)))
+    return any(map(_writes, definitions_in(unseen)))
 
 
 def _made_of(facts: Facts, start: ast.expr) -> Iterator[ast.AST]:

@@ -61,6 +61,11 @@ def class_reads(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, ast.AST]]
     is_of_class = any(ast.unparse(decorator) == "classmethod" for decorator in function.decorator_list)
     receiver = function.args.args[0].arg if is_of_class and function.args.args else ""
     for parent in ast.walk(function):
+        match parent:
+            case ast.Call(ast.Name("map"), [ast.Name("type") as asking, _]) | ast.keyword(
+                "key", ast.Name("type") as asking
+            ):
+                yield asking, parent
         # A subclass inherits its attributes, but a write to one stays with the subclass.
         is_read = isinstance(parent, ast.Attribute) and isinstance(parent.ctx, ast.Load)
         if not is_read or getattr(parent, "attr", "") in ("__mro__", "__base__", "__bases__", "__dict__"):

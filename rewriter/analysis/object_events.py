@@ -205,6 +205,9 @@ class _Reader:
         return False
 
     def _mentions(self, part: ast.AST, target: ast.expr) -> bool:
+        match part:
+            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(name), *_]):
+                return f"{ast.unparse(owner)}.{name}" == ast.unparse(target)
         if (
             isinstance(part, ast.Call)
             and getattr(part.func, "attr", "") == "get"
@@ -251,9 +254,10 @@ class _Reader:
                 yield from self._write("set", node, paths)
             elif method not in _UPDATING or is_data:
                 yield from self._write("add", node, items)
-        for function, unit in callee_units(self.program, self.facts, node):
+        called = self.facts.forwarded.get(node, node)
+        for function, unit in callee_units(self.program, self.facts, called):
             events = events_of(self.program, unit, self.with_reads)
-            passed = passed_arguments(self.facts, node, function, unit) if events else {}
+            passed = passed_arguments(self.facts, called, function, unit) if events else {}
             for event in events:
                 kind = "restore" if event.kind != "read" and self._is_in_finally(node) else event.kind
                 if not isinstance(root := event.path.root, ast.arg):
@@ -263,7 +267,7 @@ class _Reader:
                         path = functools.reduce(Path.then, event.path.steps, path)
                         yield Event(kind, path, event.place and self._place(node))
                 elif root is unit.source.node.args.vararg and event.path.steps[:1] == (_ANY_ITEM,):
-                    extra = [argument for argument in node.args if argument not in passed.values()]
+                    extra = [argument for argument in called.args if argument not in passed.values()]
                     for path in (path for argument in extra for path in self._paths(argument)):
                         path = functools.reduce(Path.then, event.path.steps[1:], path)
                         yield Event(kind, path, event.place and self._place(node), is_hidden=True)

@@ -69,3 +69,21 @@ def test_a_hook_that_keeps_state_is_refused_for_export(define, make, kept):
 
 def test_a_hook_that_changes_only_its_own_values_is_accepted(define):
     assert not refusals(define(HOOKS).scales)
+
+
+def test_an_attribute_that_a_hook_leaves_for_forward_is_refused(define):
+    module = define(
+        HOOKS
+        + """
+class Delay(torch.nn.Module):
+    last = 0.0
+
+    def forward(self, x):
+        return x + self.last
+"""
+    )
+    model = module.Delay()
+    model.register_forward_hook(module.collects)
+    with pytest.raises(rewriter.RefusedError, match="A hook keeps `module.last`"):
+        rewriter.rewrite(model, strict=True)
+    rewriter.rewrite(model, strict=True, skip="outside-state")

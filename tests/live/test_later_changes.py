@@ -181,3 +181,44 @@ def test_a_hook_that_asks_for_the_exact_class_is_reported(define):
     model.register_forward_hook(module.doubled)
     with pytest.raises(rewriter.RefusedError, match="exact class"):
         rewriter.rewrite(model, strict=True)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return gated(x, self.act)",
+        "return through(x, self)",
+        "h = x * 1\ny = self.act(h)\nif x.sum() > 0:\n    y += 1\nreturn h + y",
+    ],
+)
+def test_a_setting_is_checked_where_a_function_or_an_alias_rests_on_it(define, forward):
+    outside = """
+    def gated(x, act):
+        h = y = x - 0.5
+        if x.sum() > 0:
+            y = act(h) * 2
+        return y + h
+
+    def through(x, model):
+        return gated(x, model.act)
+    """
+    module = define(Example(forward, "self.act = nn.ReLU()", outside).source())
+    model = rewriter.rewrite(module.Model(), strict=True)
+    assert_same(module.Model(), model, CALLS, ["export"])
+    model.act.inplace = True
+    with pytest.raises(RuntimeError, match="inplace.* rewrite again"):
+        torch.export.export(model, CALLS[0])
+
+
+def test_a_forward_that_goes_through_added_buffers_is_refused(define):
+    counting = "self.total = self.total + x.sum()\nreturn x * self.total + "
+    init = 'self.total = 0.0\nself.register_buffer("scale", torch.ones(1))'
+    rewriter.rewrite(define(Example(counting + "next(self.buffers())", init).source()).Model(), strict=True)
+    with pytest.raises(rewriter.RefusedError, match="buffers that the rewrite adds"):
+        rewriter.rewrite(define(Example(counting + "len(list(self.buffers()))", init).source()).Model(), strict=True)
+
+
+def test_a_guard_that_no_example_has_tried_is_named(define):
+    module = define(Example("return x.exp() if torch.compiler.is_compiling() else torch.exp(x)").source())
+    assert "were not compared" in str(rewriter.report(rewriter.rewrite(module.Model(), strict=True)))
+    assert not rewriter.report(rewriter.rewrite(module.Model(), CALLS[0])).findings

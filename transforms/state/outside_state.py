@@ -3,7 +3,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from rewriter.analysis.contracts import GRAPH_CONTROL, RUNTIME
 from rewriter.analysis.effects import unit_effects
+from rewriter.analysis.indirect_writes import definitions_in
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import has_unseen_forward, is_lasting, is_unseen, modules_of, state_of
 from rewriter.analysis.values import DATA, UNKNOWN
@@ -47,6 +49,7 @@ def outside_state(subject: Subject) -> Outcomes:
         *kept_here(subject, is_container=False),
         *_kept_by_others(subject),
         *_kept_by_unseen(subject),
+        *_kept_by_passed(subject),
         *_first_calls(subject),
     ):
         yield Refusal(at, f"`{path}` is kept for the next call, which export drops.", "Keep it in a buffer.")
@@ -61,6 +64,34 @@ def _kept_by_others(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
         if ast.unparse(store.owner) not in parameters and is_lasting(facts, store.owner):
             if store.name in state_of(program, owners).carried:
                 yield store.node, f"{ast.unparse(store.owner)}.{store.name}"
+
+
+def _kept_by_passed(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
+    """Yield each function that writes state, and is passed to code that calls it unseen, such as `Module.apply`."""
+    facts = subject.facts
+    for node in subject.find(ast.Call):
+        name = facts.external(node.func)
+        if node in facts.callees or node in facts.forwarded or name.startswith((RUNTIME, "builtins.", *GRAPH_CONTROL)):
+            continue
+        for argument in node.args:
+            for function in definitions_in(facts.value(argument).references):
+                yield from ((node, text) for text in _state_written(subject, function))
+
+
+def _state_written(subject: Subject, function: ast.AST) -> Iterator[str]:
+    """Yield the attributes that the function sets and that the model reads, and the global variables that it sets."""
+    read = {name for _, facts in subject.program.analysed() for _, name in facts.loads}
+    for node in ast.walk(function):
+        match node:
+            case ast.Attribute(_, name, ast.Store()) if name in read and not _is_constant(function, node):
+                yield ast.unparse(node)
+            case ast.Global([name, *_]):
+                yield name
+
+
+def _is_constant(function: ast.AST, target: ast.expr) -> bool:
+    assignments = [node for node in ast.walk(function) if isinstance(node, ast.Assign) and target in node.targets]
+    return any(isinstance(node.value, ast.Constant) for node in assignments)
 
 
 def _first_calls(subject: Subject) -> Iterator[tuple[ast.AST, str]]:

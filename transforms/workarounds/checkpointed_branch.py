@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.contracts import CHECKPOINT
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import always_leaves
 from rewriter.engine.code import call, expression
@@ -28,6 +29,8 @@ def checkpointed_branch(subject: Subject) -> Outcomes:
     """
     for node in subject.find(ast.Call):
         if (inner := subject.facts.forwarded.get(node)) is None or not all(word.arg for word in inner.keywords):
+            continue
+        if subject.facts.external(node.func) != CHECKPOINT:
             continue
         effects = subject.effects([node])
         if effects.blockers or any(_branches(unit.facts) for unit in effects.units if unit.facts):

@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rewriter.analysis.facts import Facts
+from rewriter.analysis.libraries import is_in_place
+from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.program import Unit
-from rewriter.delivery.live.plan import address_of
+from rewriter.analysis.references import Function
+from rewriter.delivery.live.plan import EVERY_SUBMODULE, address_of
 from rewriter.engine.registry import all_rules
 from rewriter.engine.rule import Stage
 from rewriter.engine.run import Outcome
@@ -48,6 +51,8 @@ class Assumptions:
             return
         self._add(self.frozen, unit, _deciding(unit.facts, statements))
         self._add(self.called, unit, (path.partition(".")[0] for _, path in _own_attributes(unit.facts, statements)))
+        self._add(self.called, unit, _sources(unit.facts, statements))
+        self._add_callers(unit, set())
         nodes = [node for statement in statements for node in ast.walk(statement)]
         sources = {layer.source for n in nodes for c in unit.facts.callees.get(n, ()) for layer in c.function.layers}
         pending, reached = [callee for callee in self._callees[unit] if callee.source in sources], set()
@@ -61,6 +66,19 @@ class Assumptions:
                     self._add(self.frozen, unit, found)
                     own = _own_attributes(callee.facts, callee.facts.function.body)
                     self._add(self.called, unit, (path.partition(".")[0] for _, path in own))
+
+    def _add_callers(self, unit: Unit, seen: set[Unit]) -> None:
+        """A function that is no method gets its layers and settings from the methods that call it."""
+        if unit in seen or any(r.is_module for r in unit.receivers()):
+            return
+        seen.add(unit)
+        for caller, facts in ((caller, caller.facts) for caller in unit.callers if caller.facts is not None):
+            calls = [node for node, found in facts.callees.items() if any(_is_of(c.function, unit) for c in found)]
+            self._add(self.frozen, caller, (flag for flag in _constants(facts, calls) if {*flag[1]} <= {True, False}))
+            self._add(self.called, caller, (path.partition(".")[0] for _, path in _own_attributes(facts, calls)))
+            if any(_is_receiver(facts, given) for call in calls for given in getattr(call, "args", ())[1:]):
+                self._add(self.called, caller, [EVERY_SUBMODULE])
+            self._add_callers(caller, seen)
 
     def tables(self) -> dict[str, Any]:
         tables = {"frozen": self.frozen, "flags": self.flags, "called": self.called}
@@ -81,6 +99,29 @@ def _lowered_statements(outcome: Outcome) -> list[ast.stmt]:
             elif any(isinstance(n, (ast.If, ast.For, ast.While, ast.IfExp, ast.BoolOp)) for n in ast.walk(statement)):
                 found.append(statement)
     return found
+
+
+def _is_of(function: Function, unit: Unit) -> bool:
+    return any(layer.source is unit.source for layer in function.layers)
+
+
+def _is_receiver(facts: Facts, node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) and [node.id] == [parameter.arg for parameter in facts.function.args.args[:1]]
+
+
+def _sources(facts: Facts, statements: list[ast.stmt]) -> Iterator[str]:
+    """Find the submodules whose results may share memory with what the statements change in place."""
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    if any(
+        isinstance(node, ast.AugAssign)
+        or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+        or is_in_place(getattr(node, "attr", ""))
+        for node in nodes
+    ):
+        names = set(read_names(statements))
+        assignments = [node for node in ast.walk(facts.function) if isinstance(node, ast.Assign)]
+        sources = [node.value for node in assignments if not names.isdisjoint(assigned_names([node]))]
+        yield from (path.partition(".")[0] for _, path in _own_attributes(facts, sources))
 
 
 def _own_attributes(facts: Facts, nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.Attribute, str]]:

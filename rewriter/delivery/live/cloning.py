@@ -133,6 +133,8 @@ def _inherited(redirect: Callable[[Any], Any], home: type, instance: Any, name: 
 
 
 def _stock_class_of(cls: Any) -> Any:
+    if cls is type:  # As in `map(type, layers)`.
+        return lambda instance: _stock_class_of(type(instance))
     stock = getattr(cls, STOCK, None)
     return stock if stock is not None and cls.__mro__[1] is stock else cls
 
@@ -181,10 +183,9 @@ def _compiled(plan: FunctionPlan, like: types.CodeType, free: tuple[str, ...]) -
     linecache.cache[path] = (len(plan.text), None, [line + "\n" for line in plan.text.split("\n")], path)
     tree = ast.parse(plan.text)
     node = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)] if plan.redirects else ():
-        callee = call.func
-        if (callee.lineno, callee.col_offset, callee.end_lineno, callee.end_col_offset) in plan.redirects:
-            call.func = _redirected(callee, node)
+    callees = plan.redirected(node)
+    for call in [call for call in ast.walk(node) if isinstance(call, ast.Call)] if callees else ():
+        call.func, *call.args = (_redirected(e, node) if e in callees else e for e in (call.func, *call.args))
     _add_helpers(plan, node, free)
     added = [d for d in node.decorator_list if ast.unparse(d).startswith(f"{plan.runtime}.")]
     decorators = [eval(compile(ast.Expression(d), path, "eval"), {plan.runtime: runtime}) for d in added]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,8 @@ def hooks_with_state(model: torch.nn.Module, tracers: frozenset[str]) -> Iterato
     """Yield a refusal for each hook whose writes may change a later result. One that only collects gets none."""
     blocks = tuple(tracer for tracer in ("export", "onnx", "jax") if tracer in tracers)
     for function, bound in hook_functions(model) if blocks else ():
-        if (source := source_of(function)) is not None and (write := _lasting_write(source.node, bound)):
+        source, read = source_of(function), _read_by_next_call(model, function)
+        if source is not None and (write := _lasting_write(source.node, bound, read)):
             place = (source.module.path, write.lineno, write.col_offset, source.qualname)
             reason = f"A hook keeps `{ast.unparse(write)}` for the next call, which export drops."
             yield Finding("outside-state", *place, "refused", reason, "Move that into the module.", blocks=blocks)
@@ -29,18 +31,30 @@ def hooks_with_state(model: torch.nn.Module, tracers: frozenset[str]) -> Iterato
 def hook_functions(model: torch.nn.Module) -> list[tuple[Any, int]]:
     """Return the function behind each of the user's hooks, and how many arguments come before the module."""
     found = {}
-    for hook in forward_hooks(model):
-        function, bound = (hook.func, len(hook.args)) if isinstance(hook, functools.partial) else (hook, 0)
-        if not hasattr(function, "__code__"):
-            function, bound = type(function).__call__, bound + 1
-        if hasattr(function, "__func__"):
-            function, bound = function.__func__, bound + 1
+    for function, bound in map(_function_of, forward_hooks(model)):
         if hasattr(function, "__code__") and not str(function.__module__).startswith(("torch.", "transformers.")):
             found[function] = bound
     return list(found.items())
 
 
-def _lasting_write(hook: ast.FunctionDef, bound: int) -> ast.expr | None:
+def _function_of(hook: Any) -> tuple[Any, int]:
+    function, bound = (hook.func, len(hook.args)) if isinstance(hook, functools.partial) else (hook, 0)
+    if not hasattr(function, "__code__"):
+        function, bound = type(function).__call__, bound + 1
+    return (function.__func__, bound + 1) if hasattr(function, "__func__") else (function, bound)
+
+
+def _read_by_next_call(model: torch.nn.Module, function: Any) -> set[str]:
+    """Return the attributes that `forward` may read, in the modules after which the hook runs."""
+    names: set[str] = set()
+    for module in model.modules():
+        if any(_function_of(hook)[0] is function for hook in module._forward_hooks.values()):
+            code = getattr(inspect.unwrap(module.forward), "__code__", None)
+            names.update(module._parameters, module._buffers, code.co_names if code else ())
+    return names
+
+
+def _lasting_write(hook: ast.FunctionDef, bound: int, read: set[str]) -> ast.expr | None:
     """Return what the hook writes, if the module's `forward` or the hook's own result may depend on it."""
     parameters = [parameter.arg for parameter in hook.args.args]
     module, tensors = parameters[bound : bound + 1], parameters[bound + 1 :]
@@ -58,6 +72,8 @@ def _lasting_write(hook: ast.FunctionDef, bound: int) -> ast.expr | None:
         is_counted = any(isinstance(node, ast.AugAssign) and node.target is target for node in nodes)
         is_read = is_counted or _is_read(target, nodes, changed)
         if is_read and (has_result or root_name(target) in module):
+            return target
+        if root_name(target) in module and any(getattr(part, "attr", "") in read for part in ast.walk(target)):
             return target
     return None
 

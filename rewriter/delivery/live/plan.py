@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
 import hashlib
@@ -17,6 +18,7 @@ from rewriter.sources.live import source_text
 
 FORMAT = 2
 """Format 1 differs only in that it lacks the fields that have defaults, and its findings have no tier."""
+EVERY_SUBMODULE = "*"
 _UNNAMED: dict[str, Any] = {}
 
 
@@ -37,6 +39,11 @@ class FunctionPlan:
     """Whether it may use the exact class of a module, which then has to be the stock class."""
     checks_settings: bool = False
 
+    def redirected(self, tree: ast.AST) -> list[ast.expr]:
+        """Find the expressions of `redirects` in the parsed text."""
+        nodes = [node for node in ast.walk(tree) if isinstance(node, ast.expr)] if self.redirects else []
+        return [n for n in nodes if (n.lineno, n.col_offset, n.end_lineno, n.end_col_offset) in self.redirects]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
@@ -50,7 +57,7 @@ class Plan:
     frozen: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     """For the address of a class, each setting that the edits in its methods rest on, and the values it may have."""
     called: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
-    """For the address of a class, the attributes that its lowered branches and loops use."""
+    """For the address of a class, the attributes that its lowered branches and loops use, or `EVERY_SUBMODULE`."""
     flags: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     """Like `frozen`, for the settings that matter only in a submodule that such a branch or loop calls."""
     provisional: str = ""

@@ -22,6 +22,7 @@ from rewriter.delivery.live.fx_hooks import hooks_in
 from rewriter.delivery.live.hook_state import hooks_with_state
 from rewriter.delivery.live.kernel_scopes import is_kernel_scope
 from rewriter.delivery.live.plan import FunctionPlan, Plan, address_of, function_key
+from rewriter.delivery.live.unseen import buffers_seen, untried_guards
 from rewriter.engine.draft import Draft
 from rewriter.engine.driver import rewrite_program
 from rewriter.engine.options import Options
@@ -77,7 +78,10 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     findings += [_no_source(function) for function in world.unreadable if _is_forward_code(function, world.modules)]
     findings += hooks_that_ask(model) if cloned else []
-    findings += hooks_with_state(model, options.tracers) if options.only is None else []
+    if options.only is None and "outside-state" not in options.skip:
+        findings += hooks_with_state(model, options.tracers)
+    findings += buffers_seen(outcomes, options.tracers)
+    findings += untried_guards(outcomes) if evidence is None and options.only is None else []
     if evidence and evidence.kept and options.only is None and not options.skip:
         findings += dropped_state(model, evidence.kept, findings, options.tracers)
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.rule))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rewriter import runtime
-from rewriter.delivery.live.plan import Plan, address_of
+from rewriter.delivery.live.plan import EVERY_SUBMODULE, Plan, address_of
 
 SETTINGS = "_rewriter_settings"
 Setting = tuple[tuple[str, ...], tuple[Any, ...]]
@@ -18,7 +18,8 @@ Setting = tuple[tuple[str, ...], tuple[Any, ...]]
 def settings_of(module: torch.nn.Module, plan: Plan) -> tuple[Setting, ...]:
     """Collect what the edits in the methods of `module` assume of it, and of the submodules that they call."""
     found = dict(_flags(module, plan.frozen))
-    for name in plan.called.get(address_of(type(module)), ()):
+    called = plan.called.get(address_of(type(module)), ())
+    for name in module._modules if EVERY_SUBMODULE in called else called:
         child = module._modules.get(name)
         for path, part in child.named_modules(prefix=name) if child is not None else ():
             for names, allowed in (*_flags(part, plan.flags), *_effects(part)):

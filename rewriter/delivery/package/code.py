@@ -47,7 +47,7 @@ def write_code(model: Any, call: Call, autos: dict[str, type], request: Request)
     """`call` is an ordinary one. `autos` has the classes to load, by the name of an Auto class."""
     options, entries = request.options, list(dict.fromkeys(autos.values()))
     plan, _ = make_plan(model, None, options)
-    contents = Contents(model, entries, plan, hook_setups(model, call))
+    contents = Contents(model, entries, plan, hook_setups(model, call), options.is_torch_only)
     excerpts = [found for _, found in sorted(contents.excerpts.items()) if found.functions or found.classes]
     files = _own_files([type(model.config), *entries])
     stems = _stems(excerpts, {ENTRY, RUNTIME, SUPPORT, CACHES, "__init__", *(Path(name).stem for name in files)})

@@ -6,6 +6,7 @@ import ast
 import dataclasses
 import functools
 import linecache
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ import torch
 from rewriter.analysis import contracts
 from rewriter.analysis.live_world import closure_of, wrapped_chain
 from rewriter.delivery.live.cloning import Cloner
-from rewriter.delivery.live.plan import FunctionPlan, Plan, at_address
+from rewriter.delivery.live.plan import FunctionPlan, Plan, address_of, at_address
+from rewriter.delivery.live.settings import settings_of
 from rewriter.engine.rule import EVERY_TRACER
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
@@ -25,6 +27,8 @@ from rewriter.sources.live import source_of
 from rewriter.sources.module import SourceModule
 
 _DECORATOR_DEPTH = 3
+Settings = dict[str, tuple[Any, ...]]
+"""For the dotted path of an attribute, the values that it may have."""
 
 
 @dataclasses.dataclass
@@ -61,8 +65,11 @@ class Excerpt:
 
 
 class Contents:
-    def __init__(self, model: torch.nn.Module, entries: list[type], plan: Plan, extra: dict[type, str]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, entries: list[type], plan: Plan, extra: dict[type, str], is_torch_only: bool
+    ) -> None:
         """Each of `entries` gets a class in the package, edited or not. `extra` adds to the plan's setups."""
+        self.model, self.plan, self.is_torch_only = model, plan, is_torch_only
         self.excerpts: dict[str, Excerpt] = {}
         self.homes: dict[Any, tuple[Excerpt, str]] = {}
         """For each module-level function that is carried, where it is and its name."""
@@ -90,6 +97,14 @@ class Contents:
         """The classes in the method resolution order of `cls` that the package overrides."""
         homes = ((base, self.excerpts.get(base.__module__)) for base in cls.__mro__)
         return [base for base, home in homes if home is not None and base in home.classes]
+
+    def settings_of(self, cls: type) -> Settings:
+        """Return the settings that edits rest on in all modules of a class, but for those that `finish_init` reads."""
+        modules = [module for module in self.model.modules() if isinstance(module, cls)]
+        found = [{".".join(names): values for names, values in settings_of(m, self.plan)} for m in modules]
+        setups = " ".join(text for m in modules for text, _ in self.plan.setups.get(address_of(type(m)), ()))
+        shared = [entry for entry in found[0].items() if all(entry in own.items() for own in found)] if found else []
+        return {path: values for path, values in shared if not re.search(rf"\.{re.escape(path)}\b", setups)}
 
     def _add_planned(self, plan: Plan) -> None:
         by_path = {vars(module).get("__file__"): name for name, module in list(sys.modules.items()) if module}

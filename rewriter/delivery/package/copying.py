@@ -12,7 +12,7 @@ from typing import Any
 
 from rewriter.analysis.introspection import class_reads
 from rewriter.delivery.live.plan import FunctionPlan
-from rewriter.delivery.package.contents import Contents, Excerpt
+from rewriter.delivery.package.contents import Contents, Excerpt, Settings
 from rewriter.delivery.package.scopes import global_names
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.formatting import formatted
@@ -63,8 +63,10 @@ class Copier:
                 if first <= source.first_line <= (node.end_lineno or 0):
                     end = source.node.end_lineno or 0
                     edited.append((source.first_line, end))
+        cls = vars(self.excerpt.module).get(owner.name) if owner else None
+        settings = self.contents.settings_of(cls) if isinstance(cls, type) else {}
         for start, last in edited[::-1]:
-            lines[start - first : last - first + 1] = self._redirected(self.excerpt.plans[start])
+            lines[start - first : last - first + 1] = self._redirected(self.excerpt.plans[start], settings)
         return self.relinked(lines, owner, self.source.lines[first - 1 : node.end_lineno])
 
     def relinked(self, lines: list[str], owner: ast.ClassDef | None = None, tidy: Sequence[str] = ()) -> list[str]:
@@ -74,16 +76,29 @@ class Copier:
         draft = draft.spliced([*self._names(draft, owner), *self._statements(draft, owner)])
         return formatted(draft, _parsed(list(tidy or lines)), WIDTH).own_lines
 
-    def _redirected(self, plan: FunctionPlan) -> list[str]:
+    def _redirected(self, plan: FunctionPlan, settings: Settings) -> list[str]:
         draft, splices = _parsed(plan.text.split("\n")[1:-1]), []
-        for callee in (node.func for node in ast.walk(draft.node) if isinstance(node, ast.Call)):
-            if (callee.lineno, callee.col_offset, callee.end_lineno, callee.end_col_offset) in plan.redirects:
-                start, end = draft.start_of(callee), draft.end_of(callee)
-                splices += [Splice(start, start, f"{self.support('rewritten')}("), Splice(end, end, ")")]
+        for callee in plan.redirected(draft.node):
+            start, end = draft.start_of(callee), draft.end_of(callee)
+            splices += [Splice(start, start, f"{self.support('rewritten')}("), Splice(end, end, ")")]
         draft = draft.spliced(splices)
+        draft = self._checking(draft, settings) if plan.checks_settings and settings else draft
         reads = [read for read, _ in class_reads(draft.node)] if plan.asks_for_class else []
         opening = [Splice(at, at, f"{self.support('stock_class_of')}(") for at in map(draft.start_of, reads)]
         return draft.spliced([*opening, *(Splice(at, at, ")") for at in map(draft.end_of, reads))]).own_lines
+
+    def _checking(self, draft: Draft, settings: Settings) -> Draft:
+        """Begin the method with a check of the settings, for tracers. Eager mode follows a change by itself."""
+        node = draft.node
+        first = node.body[-1] if len(node.body) == 1 else node.body[ast.get_docstring(node) is not None]
+        if first.lineno == node.lineno:
+            return draft
+        start = min([first.lineno, *(line.lineno for line in getattr(first, "decorator_list", ()))])
+        indent, receiver = draft.indent_at(start), [*node.args.posonlyargs, *node.args.args][0].arg
+        guard = "torch.compiler.is_compiling()" if self.contents.is_torch_only else f"{self.runtime}.is_tracing()"
+        check = f"{self.support('check_settings')}({receiver}, {settings!r})".replace("'", '"')
+        text = f"{indent}if {guard}:\n{indent}{draft.indent_unit}{check}\n"
+        return draft.spliced([Splice((start, 0), (start, 0), text)])
 
     def _without_documenters(self, draft: Draft) -> Iterator[Splice]:
         for decorator in draft.node.decorator_list:

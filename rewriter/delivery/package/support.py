@@ -38,7 +38,22 @@ def replaces(cls: Any) -> Any:
 
 def stock_class_of(cls: Any) -> Any:
     """Give the class that the stock code expects from `type(module)`."""
+    if cls is type:  # As in `map(type, layers)`.
+        return lambda instance: stock_class_of(type(instance))
     return getattr(cls, "stock_class", cls)
+
+
+def check_settings(module: Any, settings: dict[str, tuple[Any, ...]]) -> None:
+    """Raise if an attribute that the edits rest on has none of the values for which they were made."""
+    for path, allowed in settings.items():
+        value = module
+        for name in path.split("."):
+            value = getattr(value, name, allowed[0])
+        if value not in allowed:
+            raise RuntimeError(
+                f"`{path}` of {type(module).__name__} has changed, and an edit of this package rests on it: "
+                "rewrite again, with rewriter.rewrite on the stock model"
+            )
 
 
 def redirect(original: Any, replacement: Any) -> None:

@@ -96,3 +96,12 @@ def test_another_release_gets_a_notice_with_the_command(package, toy, tmp_path, 
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "9.0.0")
     with pytest.warns(UserWarning, match=r"this is 9\.0\.0.*rewriter package .*toy --trust-remote-code -o DIR"):
         load(tmp_path / "notice")
+
+
+def test_a_package_checks_the_settings_that_its_edits_rest_on(package, toy, tmp_path, unchecked):
+    package(toy, "--trust-remote-code", "-o", tmp_path / "settings", "--targets", "none")
+    model, stock, ids = load(tmp_path / "settings"), load(toy), torch.tensor([[0, 1]])
+    model.block.act.inplace = stock.block.act.inplace = True
+    assert torch.equal(model(ids), stock(ids))
+    with pytest.raises(RuntimeError, match="act.inplace.* rewrite again"):
+        torch.export.export(model, (ids,))

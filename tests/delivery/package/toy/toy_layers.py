@@ -16,7 +16,7 @@ class Block(Base):
     def __init__(self, config):
         super().__init__()
         self.config, self.limiter, self.bound = config, Limiter(), self.nudge
-        self.linear = nn.Linear(config.hidden_size, config.hidden_size)
+        self.linear, self.act = nn.Linear(config.hidden_size, config.hidden_size), nn.LeakyReLU()
 
     def nudge(self, x, scale=SCALE):
         if self.training:
@@ -24,12 +24,12 @@ class Block(Base):
 
             return fused(x)
         if x.std() > 1:
-            x = x / scale
+            x = self.act(x) / scale
         return x
 
     @doubled
     def plain(self, x):
-        return shift(x)
+        return next(iter(map(shift, [x])))
 
     @by_another_name
     def mixed(self, x):
