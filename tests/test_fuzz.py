@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from support.modules import import_text
-from support.programs import programs
+from support.programs import HEADER, programs
 from support.replay import Flat, assert_close, assert_same, assert_same_gradients, replay
 
 import rewriter
@@ -54,7 +54,7 @@ def judge(source, folder, training, target, compiles):
 
 
 def test_generated_programs_are_refused_or_equal():
-    verdicts = collections.Counter()
+    verdicts, failures = collections.Counter(), []
 
     @seed(SEED)
     @settings(
@@ -69,8 +69,13 @@ def test_generated_programs_are_refused_or_equal():
         target = "export" if verdicts.total() % 2 else None
         with tempfile.TemporaryDirectory() as folder:
             compiles = verdicts.total() < 6 or verdicts.total() % 10 == 0  # That takes most of the time.
-            verdicts[judge(source, folder, training, target, compiles)] += 1
+            try:
+                verdicts[judge(source, folder, training, target, compiles)] += 1
+            except Exception as error:  # A long run goes on, and shows all its failures.
+                verdicts["failed"] += 1
+                failures.append(f"{training=}, {target=}: {error!r:.400}\n{source.removeprefix(HEADER)}")
 
     check()
     print(dict(verdicts))
+    assert not failures, "\n".join(failures)
     assert verdicts["equal"] > verdicts["refused"]

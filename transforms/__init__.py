@@ -100,6 +100,7 @@ ORDER = (
     "device-move",
     # Stage.REPORT
     "caught-error",
+    "dropped-call",
     "jax-host-transfer",
     "jax-leaked-tracer",
     "jax-python-value",

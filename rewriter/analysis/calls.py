@@ -19,6 +19,7 @@ from rewriter.analysis.values import (
     NO_MARK,
     NONE,
     NOTHING,
+    NUMBERS,
     SHAPE,
     STATIC,
     UNKNOWN,
@@ -175,10 +176,15 @@ class CallEvaluator(Evaluator):
         own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute)]
         own = [n for n in own if self.attribute_name(n) == name]
         accumulates = isinstance(self.statement, ast.AugAssign) or any(isinstance(n.ctx, ast.Load) for n in own)
-        reflections = [n for n in ast.walk(self.statement) if self.facts.external(getattr(n, "func", n)) == "builtins.getattr"]
-        accumulates = accumulates or any(getattr(arg, "value", 0) == name for n in reflections for arg in getattr(n, "args", ()))
+        reflections = [
+            n for n in ast.walk(self.statement) if self.facts.external(getattr(n, "func", n)) == "builtins.getattr"
+        ]
+        accumulates = accumulates or any(
+            getattr(arg, "value", 0) == name for n in reflections for arg in getattr(n, "args", ())
+        )
         accumulates = accumulates and (self.program.is_constructing or not is_capacity(self.facts, node, name))
         accumulates = accumulates or (value.constants in ({True}, {False}) and self._marks_first_call(name))
+        accumulates = accumulates or (value.only(NUMBERS | Kind.HOST) and self._replaces_operand(name))
         store = Store(node, owner_node, name, value, self.path.decided, accumulates)
         earlier = self.facts.stores.get((node, name))
         self.facts.stores[node, name] = (
@@ -187,6 +193,16 @@ class CallEvaluator(Evaluator):
         for target in self.facts.value(owner_node).references:
             if isinstance(target, Instance):
                 self.program.store(self.unit, target, store)
+
+    def _replaces_operand(self, name: str) -> bool:
+        """Whether every call overwrites the attribute here, after it has computed with the old value."""
+        if self.program.is_constructing or self.branches:
+            return False
+        loads = [node for node, loaded in self.facts.loads if loaded == name and node.lineno < self.statement.lineno]  # type: ignore[attr-defined]
+        if not loads or any(n == name and s.lineno <= loads[0].lineno for s, n in self.facts.stores):  # type: ignore[attr-defined]
+            return False
+        tests = [node.test for node in ast.walk(self.facts.function) if isinstance(node, (ast.If, ast.IfExp))]
+        return not {part for test in tests for part in ast.walk(test)}.issuperset(loads)
 
     def _marks_first_call(self, name: str) -> bool:
         """Whether the attribute is the flag of a branch, around this statement, that learns from the inputs."""
@@ -215,6 +231,8 @@ class CallEvaluator(Evaluator):
             return self._checkpoint(site)
         if site.name in contracts.MAPS and len(site.args) > 1:
             return self._mapped(site)
+        if site.name in contracts.DICTIONARIES and site.keywords and "**" not in site.keywords:
+            return None
         if package == "builtins":
             return self._builtin(operation, site) if site.args else None
         if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.runs") and site.args:
@@ -292,6 +310,8 @@ class CallEvaluator(Evaluator):
             return container_of(tuple_of(self.element(arg) for arg in site.args))
         if operation == "range":
             return container_of(HOST if any(arg.may_be(DATA) for arg in site.args) else STATIC)
+        if operation == "sum" and len(site.args) == 2 and site.args[1].only(Kind.CONTAINER):
+            return container_of(join_all([*self.element(first).parts(), *site.args[1].parts()]))
         if operation == "next":
             return join_all([self.element(first), *site.args[1:]])
         if operation in ("max", "min", "sum", "any", "all") and len(site.args) == 1:

@@ -178,6 +178,8 @@ INPLACE_POSITIONS = {
 ACTIVATIONS = words("ReLU ReLU6 SELU Hardsigmoid Hardswish SiLU Mish ELU CELU LeakyReLU Hardtanh Threshold RReLU")
 """The layers whose only bool argument is `inplace`."""
 MODULE_WRITES = words("train eval apply load_state_dict requires_grad_ zero_grad add_module register_parameter")
+MODULE_ADDITIONS = words("append extend insert register_forward_hook register_forward_pre_hook")
+SEEDING = words("manual_seed manual_seed_all set_rng_state set_state fork_rng")
 MODULE_TENSORS = words("parameters buffers named_parameters named_buffers get_parameter get_buffer state_dict")
 # Worth nothing to a traced model, whether they run or not.
 IDLE_METHODS = words("flatten_parameters")
@@ -349,6 +351,9 @@ GROUPING = "itertools.groupby"
 SPLITTERS = words("split split_with_sizes")
 NUMBER_BUILTINS = words("int float bool round max min any all sorted set divmod pow")
 SEQUENCE_BUILTINS = words("len sum list tuple reversed enumerate zip next")
+DICTIONARIES = words("builtins.dict collections.OrderedDict")
+HOLDING = ("collections.", "dataclasses.", "functools.", "itertools.", "operator.getitem", "types.")
+"""What these return may be, or hold, the very tensors that they are given."""
 PLAIN_PYTHON = ("builtins.", "itertools.", "operator.", "functools.", "typing.", "copy.")
 """Library code that treats a stand-in as it treats what that stands for."""
 

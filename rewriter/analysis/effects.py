@@ -131,6 +131,9 @@ def passed_arguments(facts: Facts, node: ast.Call, function: Function, unit: Uni
     passed = argument_nodes(signature, node, function.receiver is not None)
     if function.receiver is not None and parameters_of(signature):
         is_method = any(isinstance(r, Function) for r in facts.value(node.func).references)
+        holders = facts.value(getattr(node.func, "value", node.func)).references
+        if any(isinstance(holder, Instance) for holder in holders) and function.receiver not in holders:
+            is_method = False  # An attribute holds a method of another object.
         passed[parameters_of(signature)[0].arg] = getattr(node.func, "value", node.func) if is_method else node.func
     return passed
 

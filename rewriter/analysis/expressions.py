@@ -254,6 +254,8 @@ class Evaluator:
         if container.constants is not None and container.names() and not positions:
             return STATIC if isinstance(node.slice, ast.Slice) else NOTHING  # A string takes no other key.
         result = self.element(container, index)
+        if result.only(Kind.INPUT) and isinstance(node.slice, ast.Tuple) and not any(p.names() for p in index.parts()):
+            result = result.but(kind=Kind.TENSOR)  # No other input takes several indices.
         return result.but(fed=True) if index.is_fed() and result.kind else result
 
     def element(self, container: Value, key: Value | None = None) -> Value:

@@ -106,12 +106,17 @@ def external_result(call: CallSite) -> Value:
     if name == "typing.cast" and call.args:
         return call.args[-1]
     if name in ("copy.copy", "copy.deepcopy") and call.args:
-        return call.args[0].but(storage=frozenset())
+        is_shared = name == "copy.copy" and not call.args[0].may_be(Kind.CONTAINER)
+        return call.args[0] if is_shared else call.args[0].but(storage=frozenset())
+    if name in contracts.DICTIONARIES and call.keywords and "**" not in call.keywords:
+        return container_of(join_all([*call.keywords.values(), *(p for given in call.args for p in given.parts())]))
+    shared = frozenset().union(*map(storage_of, call.inputs)) if name.startswith(contracts.HOLDING) else frozenset()
     if name.startswith(("math.", "numpy.", "operator.", "builtins.", "os.", *contracts.HOST_RANDOM)):
         if name.startswith("builtins.") and operation in _STATIC_BUILTINS:
             return STATIC
-        return combined(STATIC, *(part for value in call.inputs for part in value.parts() or (value,)))
-    return UNKNOWN.but(fed=any(value.is_fed() for value in call.inputs))
+        result = combined(STATIC, *(part for value in call.inputs for part in value.parts() or (value,)))
+        return result.but(storage=shared)
+    return UNKNOWN.but(fed=any(value.is_fed() for value in call.inputs), storage=shared)
 
 
 def _is_built_in_place(call: CallSite) -> bool:
@@ -146,7 +151,7 @@ def attribute_result(owner: Value, name: str) -> Value:
         return Value(owner.kind & ARRAYS, fed=owner.fed, storage=owner.storage)
     if name in contracts.TENSOR_ATTRIBUTES - {"values", "indices"} and owner.may_be(Kind.INPUT):
         return Value(Kind.INPUT, fed=True, storage=owner.storage)
-    return UNKNOWN.but(fed=owner.is_fed())
+    return UNKNOWN.but(fed=owner.is_fed(), storage=owner.storage if owner.only(Kind.UNKNOWN) else frozenset())
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,6 +20,7 @@ from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import assigned_names, local_names
 from rewriter.analysis.program import Program, Unit, names_overlap
 from rewriter.analysis.signatures import defaults_of, parameters_of
+from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.state import modules_of
 from rewriter.analysis.values import ARRAYS, DATA, UNKNOWN, Kind, Place
 
@@ -108,7 +109,9 @@ class _Reader:
     def variables(self) -> set[str]:
         scopes = [node for node in self.parents.values() if isinstance(node, ast.FunctionDef)]
         names = {name for scope in set(scopes) for name in local_names(scope)}
-        return names - {name for node in self.parents if isinstance(node, ast.Global) for name in node.names}
+        outer = [node for node in self.parents if isinstance(node, ast.Global)]
+        closed = [node for node in self.facts.function.body if isinstance(node, ast.Nonlocal)]
+        return names - {name for node in (*outer, *closed) for name in node.names}
 
     def events(self) -> Iterator[Event]:
         kinds: Any = (ast.Assign, ast.AugAssign, ast.Delete, ast.Call)
@@ -136,7 +139,7 @@ class _Reader:
             if isinstance(target, ast.Name) and is_added and self.facts.value(target).only(Kind.CONTAINER):
                 yield from self._write("add", node, [path.then(_ANY_ITEM) for path in self._paths(target)])
             elif isinstance(target, ast.Name):
-                if any(isinstance(statement, ast.Global) for statement in self.facts.function.body):
+                if any(isinstance(statement, (ast.Global, ast.Nonlocal)) for statement in self.facts.function.body):
                     paths = [] if target.id in self.variables else self._paths(target)
                     yield from self._write(self._kind(node, target), node, paths)
             elif isinstance(target, ast.Subscript) and (module := self._table_of(target.value)) is not None:
@@ -147,6 +150,8 @@ class _Reader:
                 if not holder.may_be(ARRAYS) and (
                     isinstance(target, ast.Attribute) or holder.may_be(Kind.CONTAINER) or is_array
                 ):
+                    if kind == "add" and torch_layers(holder) and self.with_reads:  # Its `forward` is not read.
+                        yield from (Event("read", path) for path in self._paths(target))
                     is_flag = kind == "keep" and not self._is_data(node.value) and not self._is_kept_already(target)
                     yield from self._write(kind, node, self._paths(target), is_hidden=is_flag)
 
@@ -187,13 +192,14 @@ class _Reader:
     def _kind(self, node: Any, target: ast.expr) -> Any:
         if isinstance(node, ast.AugAssign):
             return "add"
-        if isinstance(node.value, ast.BinOp) and any(self._mentions(part, target) for part in ast.walk(node.value)):
+        terms = [term for term in (node.value, *getattr(node.value, "args", ())) if isinstance(term, ast.BinOp)]
+        if any(self._mentions(part, target) for term in terms for part in ast.walk(term)):
             return "add"
         return "keep" if self._is_data(node.value) or self._is_flag(node, target) else "set"
 
     def _is_flag(self, node: Any, target: ast.expr) -> bool:
         """Return whether the write flips a flag that has just decided a value."""
-        if not (isinstance(node.value, ast.Constant) and isinstance(node.value.value, bool)):
+        if not (isinstance(node.value, ast.Constant) and isinstance(node.value.value, (bool, int, str))):
             return False
         tests = [n for n in self.facts.excluded if isinstance(n, (ast.If, ast.IfExp)) and n.lineno <= node.lineno]
         for test in (test for test in tests if any(self._mentions(part, target) for part in ast.walk(test.test))):

@@ -188,6 +188,13 @@ def _stores_back(facts: Facts, store: Store) -> bool:
     return any((node.value, store.name) in facts.loads for node in bindings)  # type: ignore[attr-defined]
 
 
+def early_reads(program: Program, modules: set[Instance]) -> list[tuple[Facts, ast.AST, str]]:
+    """Return each read of an attribute that the call may not have written yet."""
+    exposure = _Exposure(program, modules)
+    exposure.of_program()
+    return exposure.reads
+
+
 def _among(name: str, names: Iterable[str]) -> bool:
     return any(names_overlap(name, other) for other in names)
 
@@ -198,6 +205,8 @@ class _Exposure:
     def __init__(self, program: Program, modules: set[Instance]) -> None:
         self.program, self.modules = program, modules
         self.exposed: set[str] = set()
+        self.reads: list[tuple[Facts, ast.AST, str]] = []
+        """Where each is read."""
         self.visited: set[ast.AST] = set()
         self.running: list[ast.AST] = []
 
@@ -247,6 +256,7 @@ class _Exposure:
         for (node, name), owner in facts.loads.items():
             if node in nodes and name not in written and _is_among(facts, owner, self.modules):
                 self.exposed.add(name)
+                self.reads.append((facts, node, name))
         for call in (node for node in nodes if isinstance(node, ast.Call)):
             ends = [
                 self._function(unit.facts, unit.source.node, written)

@@ -1,5 +1,7 @@
 """A function that is passed to other code is followed, or reported where it keeps state."""
 
+import warnings
+
 import pytest
 import torch
 from support.replay import assert_same
@@ -65,3 +67,28 @@ def test_state_that_a_passed_function_writes_is_refused(define, write):
     module = define(Example(f"{write}\nreturn x * self.layers[0].calls", INIT, OUTSIDE).source())
     with pytest.raises(rewriter.RefusedError, match="calls` is kept for the next call"):
         rewriter.rewrite(module.Model(), strict=True)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        "dict(y=y)['y']",
+        "collections.OrderedDict(y=y)['y']",
+        "list(itertools.chain([y]))[0]",
+        "functools.reduce(lambda first, _: first, [y, x])",
+        "sum([[y]], [])[0]",
+    ],
+)
+@pytest.mark.parametrize("changed", ["y", "held"])
+def test_a_tensor_that_passes_through_a_container_keeps_its_memory(define, held, changed):
+    forward = f"y = x.clone()\nheld = {held}\nif x.sum() > 0:\n    {changed}.mul_(2)\nreturn y + held"
+    module = define(Example(forward, outside="import collections, functools, itertools").source())
+    with warnings.catch_warnings(action="ignore"):
+        model = rewriter.rewrite(module.Model())
+    assert_same(module.Model(), model, CALLS, ["eager"] if rewriter.report(model).refusals else ["eager", "compile"])
+
+
+def test_a_branch_that_runs_a_lazy_map_with_effects_is_refused(define):
+    forward = "y = x.clone()\nlater = map(lambda t: t.mul_(3), [y])\nif x.sum() > 0:\n    y = y + sum(later)\nreturn y"
+    with pytest.raises(rewriter.RefusedError, match="advances `later`"):
+        rewriter.rewrite(define(Example(forward).source()).Model(), strict=True)

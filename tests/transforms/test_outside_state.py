@@ -174,7 +174,7 @@ def test_a_tensor_that_decays_without_any_input_is_kept(define):
 
 def test_the_example_run_finds_state_that_the_text_hides(define):
     source = Example(
-        "list(map(bump, [self.child]))\nreturn x * self.child.n", "self.child = Child()", WRITERS
+        "globals()['bump'](self.child)\nreturn x * self.child.n", "self.child = Child()", WRITERS
     ).source()
     model = define(source).Model()
     with pytest.warns(rewriter.RewriteWarning, match="The example run changed `n`"):

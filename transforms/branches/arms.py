@@ -58,7 +58,7 @@ def require_traceable(subject: Subject, at: ast.AST, nodes: Sequence[ast.AST], e
         if store.name in state_of(subject.program, modules_of(subject.facts, store.owner)).carried:
             raise Unlowerable(f"keeps a function or a string in `{store.name}`", "Keep an index in a buffer.")
     if used := [name for name in read_names(nodes) if _is_shared_iterator(subject, name, nodes)]:
-        raise Unlowerable(f"advances `{used[0]}`, which other code reads too", "Make it a list.")
+        raise Unlowerable(f"advances `{used[0]}`, which has effects outside it", "Make it a list.")
     assigned = set(assigned_names(nodes))
     if stale := assigned & subject.liveness(at).captured(set(read_names(nodes)) - assigned):
         raise Unlowerable(f"sets `{min(stale)}`, which a closure reads", "Pass it to that function as an argument.")
@@ -72,13 +72,17 @@ def _is_function(value: Value) -> bool:
 
 
 def _is_shared_iterator(subject: Subject, name: str, nodes: Sequence[ast.AST]) -> bool:
-    """Return whether the variable holds a generator, `map`, `zip` or `filter` that is also read outside `nodes`."""
+    """Return whether the variable holds a generator, `map`, `zip` or `filter` that matters outside `nodes`.
+
+    It does so if other code reads it too, or if its items are made with side effects.
+    """
     inside = {inner for node in nodes for inner in ast.walk(node)}
     outside = [node for node in subject.find(ast.Name) if node.id == name and node not in inside]
     sources = [getattr(subject.parent(node), "value", None) for node in outside if isinstance(node.ctx, ast.Store)]
     calls = [subject.facts.external(source.func) for source in sources if isinstance(source, ast.Call)]
     is_lazy = any(isinstance(source, ast.GeneratorExp) for source in sources) or not _LAZY.isdisjoint(calls)
-    return is_lazy and len(outside) > len(sources)
+    effects = subject.effects(source for source in sources if is_lazy and source is not None)
+    return is_lazy and (len(outside) > len(sources) or effects.writes or bool(effects.draws))
 
 
 def _deletes_or_catches(node: ast.AST) -> bool:

@@ -3,8 +3,9 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.state import absence_test, modules_of, state_of
+from rewriter.analysis.unset_state import other_absence_test
 from rewriter.analysis.values import DATA, Kind
-from rewriter.engine.code import Replace, call, expression, literal
+from rewriter.engine.code import Replace, Template, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
@@ -29,6 +30,13 @@ def lazy_state(subject: Subject) -> Outcomes:
     Without that, an exported model takes each call for its first. A cache that no input's values fill needs nothing.
     """
     for node in subject.find(ast.Compare, ast.Call):
+        if (spelled := _spelled_out(subject, node)) is not None:
+            yield Edit(
+                node,
+                "An exported program would not see that an earlier call set this.",
+                [Replace(node, spelled)],
+                prepares=[node],
+            )
         owner, name, when_unset = absence_test(node) or (node, "", False)
         modules = modules_of(subject.facts, owner) if name else set()
         if not modules or name not in state_of(subject.program, modules).carried:
@@ -47,6 +55,23 @@ def lazy_state(subject: Subject) -> Outcomes:
                 whole = subject.parent(whole)
                 code = expression("{other} or {test}", other=other, test=code)
             yield Edit(node, reason, [Replace(whole, code)], prepares=[node])
+
+
+def _spelled_out(subject: Subject, node: ast.AST) -> Template | None:
+    """Respell another way to ask for state that starts unset with `is None` or `hasattr`."""
+    found = other_absence_test(subject.program, subject.facts, node)
+    if found is None:
+        return None
+    owner, name = found
+    if name not in state_of(subject.program, modules_of(subject.facts, owner)).carried:
+        return None
+    held = expression("{owner}.{name}", owner=owner, name=name)
+    match node:
+        case ast.Call(ast.Name("getattr"), [_, key, default]):
+            return expression(
+                "{held} if hasattr({owner}, {key}) else {default}", held=held, owner=owner, key=key, default=default
+            )
+    return expression("{held} is not None", held=held)
 
 
 def _plain_alternative(subject: Subject, test: ast.expr) -> ast.expr | None:

@@ -7,6 +7,7 @@ from rewriter.analysis.contracts import GRAPH_CONTROL, RUNTIME
 from rewriter.analysis.effects import unit_effects
 from rewriter.analysis.indirect_writes import definitions_in
 from rewriter.analysis.references import Instance
+from rewriter.analysis.staging import is_torch_layer
 from rewriter.analysis.state import has_unseen_forward, is_lasting, is_unseen, modules_of, state_of
 from rewriter.analysis.values import DATA, UNKNOWN
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
@@ -50,6 +51,7 @@ def outside_state(subject: Subject) -> Outcomes:
         *_kept_by_others(subject),
         *_kept_by_unseen(subject),
         *_kept_by_passed(subject),
+        *_swapped_layers(subject),
         *_first_calls(subject),
     ):
         yield Refusal(at, f"`{path}` is kept for the next call, which export drops.", "Keep it in a buffer.")
@@ -92,6 +94,17 @@ def _state_written(subject: Subject, function: ast.AST) -> Iterator[str]:
 def _is_constant(function: ast.AST, target: ast.expr) -> bool:
     assignments = [node for node in ast.walk(function) if isinstance(node, ast.Assign) and target in node.targets]
     return any(isinstance(node.value, ast.Constant) for node in assignments)
+
+
+def _swapped_layers(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
+    """Yield each write that gives a module's attribute another of its layers."""
+    for store in subject.facts.stores.values():
+        is_layer = any(
+            getattr(target, "is_module", False) or is_torch_layer(target) for target in store.value.references
+        )
+        given = getattr(subject.statement_of(store.node), "value", None)
+        if is_layer and store.accumulates and isinstance(given, ast.Tuple) and modules_of(subject.facts, store.owner):
+            yield store.node, f"{ast.unparse(store.owner)}.{store.name}"
 
 
 def _first_calls(subject: Subject) -> Iterator[tuple[ast.AST, str]]:

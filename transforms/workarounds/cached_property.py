@@ -2,10 +2,13 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.contracts import DEFAULT_TRACERS
 from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.program import Unit
+from rewriter.analysis.state import modules_of
+from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.code import Replace, call, literal
-from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
 _SETTINGS = """
@@ -41,7 +44,13 @@ def cached_property(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Attribute):
         getters = [unit for _, unit in callee_units(subject.program, subject.facts, node) if _is_cached(unit)]
         effects = [unit_effects(subject.program, unit) for unit in getters]
-        if getters and isinstance(node.ctx, ast.Load) and not any(e.draws or e.stores or e.obstacles for e in effects):
+        is_from_inputs = any(unit.result.is_fed() and unit.result.holds(DATA | Kind.INPUT) for unit in getters)
+        if is_from_inputs and modules_of(subject.facts, node.value):
+            reason = f"`{node.attr}` keeps what the first call's inputs gave, which a tracer does not."
+            yield Refusal(node, reason, "Keep it in a buffer.", DEFAULT_TRACERS)
+        elif (
+            getters and isinstance(node.ctx, ast.Load) and not any(e.draws or e.stores or e.obstacles for e in effects)
+        ):
             code = call("{rt}.cached", node.value, literal(node.attr))
             yield Edit(node, f"The first read of `{node.attr}` takes a lock.", [Replace(node, code)])
 
