@@ -21,6 +21,8 @@ _ALL = contracts.DEFAULT_TRACERS
         Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
         Example("self.dense = nn.Linear(x.shape[1], 4)\nreturn self.dense(x)"),
         Example("return x * len(str(int(x.sum())))"),
+        Example("return x.to_sparse().to_dense()"),
+        Example("return self.loss(x, x, x.abs())", "self.loss = nn.GaussianNLLLoss()"),
         Example("return F.one_hot(x.argmax(1)).float()"),
         Example("return torch.linspace(0, 1, (x > 0).sum()).sum()"),
         Example("return self.dense.float()(x)", "self.dense = nn.Linear(4, 4)"),
@@ -58,6 +60,11 @@ def unsupported(subject: Subject) -> Outcomes:
         elif is_of_tensor(site) and operators.needs_values(site):
             advice = "Pass sizes as Python numbers, or compute the result without this function."
             yield Refusal(site.node, f"`{site.operation}` reads tensor values in Python.", advice, _ALL)
+        elif layers := torch_layers(subject.value(site.node.func)) & contracts.READING_LAYERS:
+            advice = "Compute this loss outside the traced model."
+            yield Refusal(site.node, f"`{min(layers)}` reads tensor values in Python.", advice, _ALL)
+        elif site.name.startswith("torch.sparse.") or site.operation in contracts.SPARSE:
+            yield Refusal(site.node, "No tracer takes sparse tensors.", "Use a dense tensor, or `index_add`.", _ALL)
         elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
             advice = "Pass the size as Python numbers, or sample with `grid_sample`."
             yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)

@@ -58,6 +58,8 @@ class CallEvaluator(Evaluator):
     def call(self, node: ast.Call) -> Value:
         callee = self.evaluate(node.func)
         args = [self.evaluate(arg) for arg in node.args]
+        if getattr(node.func, "attr", "") in contracts.SIZE_ARGUMENTS:  # Each size of a list counts by itself.
+            args = [self._itemized(arg) or value for arg, value in zip(node.args, args, strict=True)]
         keywords = {keyword.arg or "**": self.evaluate(keyword.value) for keyword in node.keywords}
         starred = [index for index, arg in enumerate(node.args) if isinstance(arg, ast.Starred)]
         owner = self.facts.values.get(node.func.value) if isinstance(node.func, ast.Attribute) else None
@@ -69,6 +71,11 @@ class CallEvaluator(Evaluator):
         if (special := self._special(site)) is not None:
             return special
         return self._invoke(callee, site)
+
+    def _itemized(self, node: ast.expr) -> Value | None:
+        if isinstance(node, ast.List) and not any(isinstance(item, ast.Starred) for item in node.elts):
+            return tuple_of(map(self.facts.value, node.elts))
+        return None
 
     def _invoke(self, callee: Value, site: CallSite) -> Value:
         owner, args = site.receiver, site.args
@@ -423,6 +430,9 @@ class CallEvaluator(Evaluator):
         if operation in ("size_and", "size_or", "room_for") and len(args) > 1:
             self.call_value(args[1], site, ())
             return SHAPE
+        if operation == "build_for_longest" and len(args) > 2:
+            self.call_value(args[2], site, (SHAPE,))
+            return NONE
         if operation == "by_size" and len(args) > 2:
             return join_all(self.call_value(arm, site, args[3].parts() if len(args) > 3 else ()) for arm in args[1:3])
         return None

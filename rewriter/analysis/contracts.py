@@ -86,6 +86,10 @@ VIEWS = words(
     "expand_as broadcast_to narrow select unbind chunk split diagonal unfold detach contiguous to type type_as float "
     "double half bfloat16 long int bool cpu cuda as_tensor"
 )
+MAY_RETURN_SELF = words(
+    "contiguous to type type_as float double half bfloat16 long int bool cpu cuda as_tensor flatten"
+)
+RESHAPING_IN_PLACE = words("unsqueeze_ squeeze_ transpose_ t_ swapaxes_ swapdims_")
 # These read only the shape, dtype and device of their first argument.
 LIKES = words(
     "zeros_like ones_like full_like empty_like rand_like randn_like randint_like new_zeros new_ones new_full "
@@ -128,7 +132,9 @@ DRAWING = words("sample rsample sample_n cauchy geometric log_normal")
 ALWAYS_DRAWING_LAYERS = words("FractionalMaxPool2d FractionalMaxPool3d")
 # The position and the keyword of an argument.
 DRAWING_IF = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
-READING = words("ctc_loss")
+READING = words("ctc_loss cov lstsq")
+READING_LAYERS = words("CTCLoss GaussianNLLLoss")
+SPARSE = words("to_sparse to_sparse_csr to_sparse_csc to_sparse_coo sparse_coo_tensor sparse_csr_tensor")
 READING_UNLESS = {"one_hot": (1, "num_classes")}
 _STATISTICS = ((1, "running_mean"), (2, "running_var"))
 HIDDEN_WRITES: dict[str, tuple[tuple[int, str] | None, tuple[tuple[int, str], ...]]] = {
@@ -147,9 +153,14 @@ CHECKPOINT = "torch.utils.checkpoint.checkpoint"
 MAPS = words("builtins.map builtins.filter")
 """These call their first argument with the items of the others."""
 CHECKPOINT_OPTIONS = words("use_reentrant preserve_rng_state context_fn determinism_check debug early_stop")
+MEMOIZERS = words("functools.lru_cache functools.cache")
+MEMOIZED_FUNCTION, MEMOIZED_METHOD = MEMOIZED = ("functools.memoized_function", "functools.memoized_method")
+"""In a built model, what those give for a function that calls torch and draws nothing. Its source is not read."""
 SCRIPTERS = words("torch.jit.script torch.jit.script_method torch.jit.script_if_tracing")
 IN_PLACE_UNDER_JAX = words("type_as")
 RECURRENT_LAYERS = words("LSTM GRU RNN")
+PACK_PADDED, PAD_PACKED = "torch.nn.utils.rnn.pack_padded_sequence", "torch.nn.utils.rnn.pad_packed_sequence"
+PACKERS = (PACK_PADDED, "torch.nn.utils.rnn.pack_sequence")
 CONVERSIONS = words("to float half bfloat16 double")
 RESAMPLERS = words("torch.nn.functional.interpolate")
 RUNNING_STATISTICS = words("running_mean running_var num_batches_tracked")
@@ -359,6 +370,8 @@ PLAIN_PYTHON = ("builtins.", "itertools.", "operator.", "functools.", "typing.",
 
 # Operations that give a tensor another length.
 RESIZERS = words("pad interpolate adaptive_avg_pool1d adaptive_avg_pool2d")
+FIXED_COUNTS = words("linspace logspace")
+"""Export takes their number of steps for a constant."""
 JOINERS = words("cat concat concatenate")
 FILLERS = words("zeros ones empty full new_zeros new_ones new_empty new_full expand repeat")
 # These can build a table whose rows do not depend on how many there are.

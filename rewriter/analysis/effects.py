@@ -17,6 +17,7 @@ from rewriter.analysis.layers import LayerCall, layer_call, writing_hook
 from rewriter.analysis.libraries import is_given_inplace, is_in_place
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Config, External, Function, Instance, Nested
+from rewriter.analysis.reshaping import reshapes_in_place, reshapes_own_tensor
 from rewriter.analysis.signatures import argument_nodes, parameters_of
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark
 
@@ -293,6 +294,8 @@ class _Collector:
             in_place = is_in_place(operation) or is_given_inplace(site)
             found.mutated += site.node.args[:1] if in_place else []
         elif receiver is not None and owner is not None:
+            if reshapes_in_place(self.facts, site.node) and not reshapes_own_tensor(self.facts, site.node):
+                found.obstacles.append(f"changes a shape in place, with `{operation}`")
             is_container = not receiver.only(ARRAYS | Kind.NONE | Kind.UNBOUND)
             if is_in_place(operation) or (is_container and operation in contracts.CONTAINER_WRITES):
                 found.mutated += [] if receiver.only(ARRAYS) and self._makes_new(owner) else [owner]

@@ -57,6 +57,15 @@ def wrapped_chain(function: Any) -> Iterator[types.FunctionType]:
         function = wrapped_function(function)
 
 
+def _is_memoized_table(thing: Any) -> bool:
+    if not isinstance(thing, functools._lru_cache_wrapper) or not hasattr(thing.__wrapped__, "__code__"):
+        return False
+    names = {name.rstrip("_") for name in thing.__wrapped__.__code__.co_names}
+    return not names.isdisjoint(contracts.FACTORIES | contracts.CONTIGUOUS_RESULTS) and names.isdisjoint(
+        contracts.SAMPLERS
+    )
+
+
 def wrapped_function(function: types.FunctionType) -> Any:
     """What a decorator's wrapper calls. `__wrapped__` counts only if the wrapper holds it in its closure."""
     inner = vars(function).get("__wrapped__")
@@ -130,6 +139,8 @@ class LiveWorld:
             return self._function(thing.__func__, owner) if isinstance(owner, Instance) else UNKNOWN
         if isinstance(thing, types.FunctionType):
             return self._function(thing)
+        if _is_memoized_table(thing):
+            return reference(External(contracts.MEMOIZED_FUNCTION))
         if isinstance(thing, functools.partial) and thing.keywords.get("inplace"):
             return reference(External("torch.nn.Module", built=True, in_place=True))
         if isinstance(thing, (types.BuiltinFunctionType, type)) and _is_opaque(thing):
@@ -220,6 +231,8 @@ class LiveWorld:
         member = inspect.getattr_static(target.cls, name, _MISSING)
         if isinstance(member, (types.FunctionType, property, functools.cached_property, staticmethod, classmethod)):
             return self._member(member, target)
+        if _is_memoized_table(member):
+            return reference(External(contracts.MEMOIZED_METHOD))
         found = []
         for instance in self.instances(target):
             own = vars(instance) if hasattr(instance, "__dict__") else {}

@@ -109,9 +109,8 @@ class _Reader:
     def variables(self) -> set[str]:
         scopes = [node for node in self.parents.values() if isinstance(node, ast.FunctionDef)]
         names = {name for scope in set(scopes) for name in local_names(scope)}
-        outer = [node for node in self.parents if isinstance(node, ast.Global)]
-        closed = [node for node in self.facts.function.body if isinstance(node, ast.Nonlocal)]
-        return names - {name for node in (*outer, *closed) for name in node.names}
+        names -= {name for node in self.facts.function.body if isinstance(node, ast.Nonlocal) for name in node.names}
+        return names - {name for node in self.parents if isinstance(node, ast.Global) for name in node.names}
 
     def events(self) -> Iterator[Event]:
         kinds: Any = (ast.Assign, ast.AugAssign, ast.Delete, ast.Call)
@@ -212,7 +211,7 @@ class _Reader:
 
     def _mentions(self, part: ast.AST, target: ast.expr) -> bool:
         match part:
-            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(name), *_]):
+            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]):
                 return f"{ast.unparse(owner)}.{name}" == ast.unparse(target)
         if (
             isinstance(part, ast.Call)

@@ -123,7 +123,10 @@ def layer_models(define, entries):
         for sample in entry.module_inputs_func(entry, "cpu", torch.float32, False, True):
             built, call = sample.constructor_input, sample.forward_input
             if call is not None and call.args and tensors_in(call.args[:1]) and call.args[0].numel() > 1:
-                layer = entry.module_cls(*built.args, **built.kwargs).requires_grad_(False)
+                layer = entry.module_cls(*built.args, **built.kwargs)
+                if entry.is_lazy:
+                    layer(*call.args, **call.kwargs)
+                layer.requires_grad_(False)
                 yield entry.name, *written(define, "self.layer", call.args, call.kwargs, layer)
                 break
 

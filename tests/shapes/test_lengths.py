@@ -22,11 +22,10 @@ def rows(*lengths):
 @pytest.mark.parametrize(
     ("build", "read"),
     [
-        ("torch.arange(n) * (10000 * n / 4) ** -0.5", "self.table[:n]"),
+        ("torch.arange(n) + self.table.sum()", "self.table[:n]"),
         ("torch.linspace(0, 3, n)", "self.table[:n]"),
-        ("torch.arange(n).float().flip(0)", "self.table[:n]"),
-        ("torch.arange(n - 1, -1, -1).float()", "self.table[:n]"),
-        ("torch.arange(n).float().softmax(0)", "self.table[:n]"),
+        ("torch.arange(n) / n", "self.table[-n:]"),
+        ("torch.arange(n) / n", "self.table[:n] + torch.full((1,), self.rows)"),
         ("torch.arange(n).float()", "self.table[-n:]"),
         ("torch.arange(n).float()", "self.table[:n] / self.rows"),
         ("torch.arange(n).float()", "self.table.mean()"),
@@ -35,6 +34,30 @@ def rows(*lengths):
 def test_a_table_that_remembers_earlier_lengths_is_refused(build, read):
     findings = rewriter.rewrite_source(Example(GROWS.format(build=build, read=read), TABLE).source()).findings
     assert [finding.status for finding in findings if finding.rule == "growing-table"] == ["refused"]
+
+
+@pytest.mark.parametrize("target", [None, "export"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        "torch.arange(n) * (10000 * n / 4) ** -0.5",
+        "torch.arange(n - 1, -1, -1).float()",
+        "torch.arange(n).float().softmax(0)",
+        "torch.arange(n) * (n / 7 if n >= 7 else 1.0)",
+    ],
+)
+def test_a_table_that_follows_from_the_longest_length_is_built_for_that(define, build, target):
+    model = define(Example(GROWS.format(build=build, read="self.table[:n]"), TABLE).source()).Model()
+    rewritten = rewriter.rewrite(copy.deepcopy(model), target=target, strict=True)
+    assert_same(model, rewritten, rows(3, 6, 5, 7, 11, 2), ("eager", "export"), dynamic=True)
+    traced("export", rewritten, rows(3)[0], dynamic=True)
+    assert rewritten.rows == 4 and torch.equal(rewritten.table, model.table)
+
+
+def test_with_fresh_state_that_table_is_built_for_each_call_alone(define):
+    model = define(Example(GROWS.format(build="torch.arange(n) / n", read="self.table[:n]"), TABLE).source()).Model()
+    rewritten = rewriter.rewrite(copy.deepcopy(model), state="fresh", strict=True)
+    assert_same(model, rewritten, rows(9, 6, 3), ("export",), dynamic=True, fresh=True)
 
 
 def test_an_export_uses_the_old_table_where_the_original_does(define):

@@ -25,6 +25,7 @@ from rewriter.transforms.emulated.sharing import must_be_view
 from rewriter.transforms.emulated.sites import BLOCKED, PADDED_NOTE, candidates, excerpt, operated_on, wrap
 from rewriter.transforms.emulated.windows import as_bounds
 
+_SPLIT = "y = x.abs()\nparts = y.tensor_split((x[0] > -9).cumsum(0)[:2])\n{}\nreturn parts[0].sum()"
 _SPARSE_NOTE = (
     "Under fullgraph and export it keeps its real size. Under plain torch.compile and JAX it is padded to the "
     "largest size that it can have, which does more work."
@@ -43,7 +44,7 @@ _SPARSE_NOTE = (
         ),
         Example("longest = (x > 0).sum(-1).max().clamp(min=1)\nreturn x[:, :longest].softmax(-1).amax(-1)"),
     ],
-    refuses=[Example("y = x.abs()\nparts = y.tensor_split((x[0] > -9).cumsum(0)[:2])\ny += 1\nreturn parts[0].sum()")],
+    refuses=[Example(_SPLIT.format("y += 1")), Example(_SPLIT.format("if x.sum() > 0:\n    y += 1"))],
     leaves=[
         Example("out = x.clone()\nout[x > 0] = 0.0\nreturn out"),
         Example("return x[x.argsort(0)[:, 0]][:, : x.shape[1] // 2]"),
@@ -79,13 +80,21 @@ def _base_changes_later(subject: Subject, node: ast.Call) -> bool:
     statement, shared = subject.statement_of(node), storage_of(subject.value(node))
     if not shared or not isinstance(statement, ast.Assign):
         return False
+    scope = subject.scope_of(node)
     return any(
-        target.lineno > statement.lineno
+        scope in subject.ancestors(target)
+        and target.lineno > statement.lineno
         and subject.value(target).only(Kind.TENSOR | Kind.INPUT)
         and shared & subject.value(target).storage
-        and subject.live_after(subject.statement_of(target)).intersection(assigned_names([statement]))
-        for target in subject.effects(subject.scope_of(node).body).mutated
+        and subject.live_after(_statement_in(subject, scope, target)).intersection(assigned_names([statement]))
+        for target in subject.effects(scope.body).mutated
     )
+
+
+def _statement_in(subject: Subject, scope: ast.FunctionDef, node: ast.AST) -> ast.stmt:
+    """Return the statement of `scope` itself that holds `node`, which a lowered branch has moved into a function."""
+    statements = [outer for outer in subject.ancestors(node) if isinstance(outer, ast.stmt)]
+    return next(outer for outer in statements if subject.scope_of(outer) is scope)
 
 
 def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:

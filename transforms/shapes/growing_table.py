@@ -8,6 +8,7 @@ from rewriter.engine.code import Moved, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
+from rewriter.transforms.shapes.longest_length import from_longest
 from rewriter.transforms.shapes.plain_tables import plain_tables
 from rewriter.transforms.shapes.sizes import BLOCKS, Sizes
 from rewriter.transforms.shapes.tables import grows_table, why_state
@@ -25,17 +26,18 @@ GROWS = "n = x.shape[1]\nif n > self.ramp.shape[0]:\n    self.ramp = {}\nreturn 
     fixes=[
         Example(GROWS.format("torch.arange(n, device=x.device).float()"), TABLE, target="export"),
         Example(GROWS.format("torch.arange(2 * n, device=x.device).float()"), TABLE),
+        Example(GROWS.format("torch.arange(n, device=x.device) / n"), TABLE),
     ],
     leaves=[Example("if x.shape[1] > 8:\n    raise ValueError('too long')\nreturn x + self.ramp[0]", TABLE)],
-    refuses=[Example(GROWS.format("torch.arange(n, device=x.device) / n"), TABLE)],
+    refuses=[Example(GROWS.format("torch.arange(n, device=x.device) / self.ramp.max()"), TABLE)],
 )
 def growing_table(subject: Subject) -> Outcomes:
     """A table that is rebuilt when the input outgrows it exports for every length.
 
     A torch.export or ONNX export in which the length is dynamic builds the table in each call: in plain PyTorch where
     it gets one row for each position, else through `rt.by_size`. That is exact for a cache, whose rows do not depend
-    on how many there are. Any other table, such as dynamic NTK frequencies that come from a shape, remembers earlier
-    calls and is refused.
+    on how many there are. A table whose values follow from the longest length so far, as with dynamic NTK scaling, is
+    built for that length, which an integer buffer keeps. Any other table is refused.
     """
     own = subject.receiver_name(subject.node)
     for branch in filter(grows_table, branches_in(subject.program, Sizes(subject.facts))) if own else ():
@@ -44,6 +46,9 @@ def growing_table(subject: Subject) -> Outcomes:
         if owners != {own} or any("*" in name for name in branch.names):
             continue
         if reason := why_state(subject.program, branch):
+            if (edit := from_longest(subject, branch)) is not None:
+                yield edit
+                continue
             yield Refusal(branch.node, f"The table {reason}, so an export holds for one length only.", ADVICE)
             continue
         capacities = dict(_capacities(branch))

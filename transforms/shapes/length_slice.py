@@ -12,6 +12,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import branches_in
 from rewriter.transforms.shapes.length_branch import is_length_branch
+from rewriter.transforms.shapes.longest_length import limits_of
 from rewriter.transforms.shapes.sizes import BLOCKS, NEEDS_HELPERS, Sizes, bounds_of, reached
 from rewriter.transforms.shapes.tables import grows_table, why_state
 
@@ -97,14 +98,14 @@ def _adapts_length(program: Program, facts: Facts, depth: int = 2) -> bool:
 
 def _does_so_itself(program: Program, sizes: Sizes) -> bool:
     for node, site in sizes.facts.calls.items():
-        if site.name == f"{contracts.RUNTIME}.by_size":
+        if site.name in (f"{contracts.RUNTIME}.by_size", f"{contracts.RUNTIME}.build_for_longest"):
             return True
         if sizes.resizes(node) and any(map(sizes.rounds, (*node.args, *(k.value for k in node.keywords)))):
             return True
         if sizes.is_clipped(node) and _bounds_something(sizes, node):
             return True
     return any(
-        is_length_branch(branch) or (grows_table(branch) and not why_state(program, branch))
+        is_length_branch(branch) or (grows_table(branch) and (not why_state(program, branch) or limits_of(branch)))
         for branch in branches_in(program, sizes)
     )
 

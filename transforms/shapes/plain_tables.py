@@ -15,9 +15,8 @@ from rewriter.engine.code import Change, Moved, Replace, expression, literal, st
 from rewriter.engine.subject import Subject
 from rewriter.transforms.guards.traced import beside
 from rewriter.transforms.shapes.both_sides import Branch
-from rewriter.transforms.shapes.sizes import sliced_axis, wants_plain_form
+from rewriter.transforms.shapes.sizes import DYNAMIC_LENGTH, sliced_axis, wants_plain_form
 
-_GUARD = "torch.compiler.is_exporting() and isinstance({length}, torch.SymInt)"
 _BEFORE = """\
 {grows} = torch.scalar_tensor({length}, dtype=torch.long) > {capacity}
 {rows} = torch.arange({length}, device={first}.device).clamp(max={first}.shape[{axis}] - 1)"""
@@ -50,7 +49,9 @@ def plain_tables(subject: Subject, branch: Branch) -> Change | None:
         named = {"old": subject.fresh(f"old_{name.lstrip('_')}"), "table": f"{own}.{name}", "key": literal(name)}
         before.append(statements("{old} = {table}.index_select({axis}, {rows})", **parts, **named))
         after.append(statements("{own}._buffers[{key}] = torch.where({grows}, {table}, {old})", **parts, **named))
-    return Replace(node, beside(subject, node, [*before, Moved(body, {}), *after], expression(_GUARD, length=length)))
+    return Replace(
+        node, beside(subject, node, [*before, Moved(body, {}), *after], expression(DYNAMIC_LENGTH, length=length))
+    )
 
 
 def _fits_exactly(branch: Branch) -> bool:

@@ -16,6 +16,7 @@ from rewriter.engine.subject import Subject
 
 BLOCKS = ("export", "onnx")
 EXPORTS = expression("torch.compiler.is_exporting()")
+DYNAMIC_LENGTH = "torch.compiler.is_exporting() and isinstance({length}, torch.SymInt)"
 NEEDS_HELPERS = "Export for one length, or leave out `--plain` to use the helpers for a dynamic length."
 
 

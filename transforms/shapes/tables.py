@@ -42,6 +42,11 @@ def why_state(program: Program, branch: Branch) -> str:
         for node in nodes:
             if _depends_on_length(sizes, branch, node):
                 return f"may depend on the length that it was built for, through `{ast.unparse(node)[:60]}`"
+    return why_capacity_shows(program, branch)
+
+
+def why_capacity_shows(program: Program, branch: Branch) -> str:
+    """How code outside the branch sees the number of rows in a table. Empty if it does not."""
     built = {node for _, nodes in branch.code() for node in nodes if not isinstance(node, ast.Subscript)}
     modules = {module for facts, store in branch.stores for module in modules_of(facts, store.owner)}
     for _, facts in program.analysed():

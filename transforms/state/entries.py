@@ -9,6 +9,7 @@ from typing import Any
 from rewriter.analysis.effects import effects_of
 from rewriter.analysis.kept_objects import kept_objects, read_from_outside
 from rewriter.analysis.references import Instance
+from rewriter.analysis.state import HAS_EXPORTED_FORM
 from rewriter.analysis.values import Kind
 from rewriter.engine.rule import Refusal
 from rewriter.engine.subject import Subject
@@ -79,5 +80,5 @@ def kept_here(subject: Subject, is_container: bool) -> Iterator[tuple[ast.AST, s
     """Yield each statement of the function that writes state outside the modules' attributes, and that state."""
     kept = {found.place: found.text for found in kept_objects(subject.program) if found.is_container == is_container}
     for node in subject.find(ast.Assign, ast.AugAssign, ast.Delete, ast.Call, guarded=True) if kept else ():
-        if subject.place(node) in kept:
+        if subject.place(node) in kept and subject.place(node) not in subject.program.memo.get(HAS_EXPORTED_FORM, ()):
             yield node, kept.pop(subject.place(node))

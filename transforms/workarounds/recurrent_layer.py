@@ -25,7 +25,7 @@ from rewriter.engine.subject import Subject
 def recurrent_layer(subject: Subject) -> Outcomes:
     """Under `torch.compile`, call the operation behind an `nn.LSTM`, `nn.GRU` or `nn.RNN`: dynamo refuses the module.
 
-    A layer with hooks or parametrizations, and a packed sequence, still go through the module.
+    A layer with hooks or parametrizations still goes through the module.
     """
     for node in subject.find(ast.Call):
         match node.func:

@@ -22,7 +22,8 @@ def settings_of(module: torch.nn.Module, plan: Plan) -> tuple[Setting, ...]:
     for name in module._modules if EVERY_SUBMODULE in called else called:
         child = module._modules.get(name)
         for path, part in child.named_modules(prefix=name) if child is not None else ():
-            for names, allowed in (*_flags(part, plan.flags), *_effects(part)):
+            is_readable = not isinstance(part, torch.nn.RNNBase)  # Dynamo refuses to look at these.
+            for names, allowed in (*_flags(part, plan.flags), *_effects(part)) if is_readable else ():
                 found[(*path.split("."), *names)] = allowed
     return tuple(setting for setting in found.items() if _holds(module, *setting))
 

@@ -17,7 +17,7 @@ class RecurrentWeights:
 
 
 @torch.compiler.assume_constant_result
-def _recurrent_settings(owner: Any, name: str, training: bool) -> tuple[Any, ...]:
+def recurrent_settings(owner: Any, name: str, training: bool) -> tuple[Any, ...]:
     """Empty unless the layer is plain. `training` is there to make dynamo ask again when the mode changes."""
     layer, weights = getattr(owner, name), getattr(owner, f"{name}_weights", None)
     if type(layer).forward not in _RECURRENT_FORWARDS or "forward" in vars(layer) or weights is None:
@@ -32,7 +32,7 @@ def _recurrent_settings(owner: Any, name: str, training: bool) -> tuple[Any, ...
 
 def recurrent(owner: Any, name: str) -> Any:
     """The layer `owner.name`, or under torch.compile a function that computes the same."""
-    settings = _recurrent_settings(owner, name, owner.training) if torch.compiler.is_dynamo_compiling() else ()
+    settings = recurrent_settings(owner, name, owner.training) if torch.compiler.is_dynamo_compiling() else ()
     if not settings:
         return getattr(owner, name)
     mode, names, options, widths = settings

@@ -111,13 +111,13 @@ def by_size(
             for arm, runs in ((if_true, taken), (if_false, 1 - taken)):
                 with AnyLength(runs, views):
                     outcomes.append((arm(*operands), {name: getattr(module, name, None) for name in names}))
-                _set_tables(module, before)
+                set_tables(module, before)
             result, tables = _by_size(taken, *outcomes)
-            _set_tables(module, tables)
+            set_tables(module, tables)
             return result
         except (RuntimeError, ValueError, AssertionError, IndexError, ArithmeticError):
             # One side cannot run at the example's size. The `if` below makes export guard on the test.
-            _set_tables(module, before)
+            set_tables(module, before)
             _forget_failed_operation()
     return if_true(*operands) if test else if_false(*operands)
 
@@ -139,7 +139,8 @@ def _forget_failed_operation() -> None:
                 mode.tracer.graph.erase_node(node)
 
 
-def _set_tables(module: Any, tables: dict[str, Any]) -> None:
+def set_tables(module: Any, tables: dict[str, Any]) -> None:
+    """Set attributes for the call that is being exported."""
     for name, table in tables.items():
         # Export would take `setattr` on a buffer for a change that the program has to keep.
         (module._buffers if name in module._buffers else vars(module))[name] = table

@@ -139,6 +139,8 @@ def listed(source: Any) -> Any:
 
 
 def _matches(items: Any, value: Any) -> torch.Tensor:
+    if isinstance(items, torch.Tensor):
+        return widened(items) == scalar_tensor(as_size(value), items.device)
     if isinstance(items, RaggedList) and items.source is not None and items.source.dim() == 1:
         return (items.source == value).data
     device = device_in([items, value])
@@ -158,20 +160,22 @@ def index_in(items: Any, value: Any, start: Any = 0, stop: Any = None) -> Number
         items = RaggedList(source=items.packed())
     found = _matches(items, value)
     places = torch.arange(found.shape[0], device=found.device)
-    size = scalar_tensor(items.length() if isinstance(items, RaggedList) else len(items), found.device)
+    size = scalar_tensor(items.length() if isinstance(items, RaggedList) else found.shape[0], found.device)
     first, last = [
         scalar_tensor(as_size(edge), found.device) for edge in (start, found.shape[0] if stop is None else stop)
     ]
     found = found & (places >= torch.where(first < 0, first + size, first))
     found = found & (places < torch.where(last < 0, last + size, last))
     require(found.any(), "the value is not in the list")
+    if isinstance(items, torch.Tensor):  # Its length has no bound.
+        return Number((found.cumsum(0) == 0).sum())
     return Number(true_places(found).data[0].clone(), found.shape[0])
 
 
 def count_in(items: Any, value: Any) -> Number:
     """`items.count(value)`."""
     found = _matches(items, value)
-    return Number(found.sum(), found.shape[0])
+    return Number(found.sum(), None if isinstance(items, torch.Tensor) else found.shape[0])
 
 
 def _item(operation: Operation) -> Any:

@@ -54,7 +54,7 @@ from rewriter.runtime.emulation.pointwise import POINTWISE_HANDLERS
 from rewriter.runtime.emulation.reductions import REDUCTION_HANDLERS
 from rewriter.runtime.emulation.scatters import SCATTER_HANDLERS
 from rewriter.runtime.emulation.sizes import shape_of
-from rewriter.runtime.emulation.streams import STREAM_HANDLERS, Stream
+from rewriter.runtime.emulation.streams import STREAM_HANDLERS, Rows, Stream
 from rewriter.runtime.emulation.unsized import Boundless
 
 for _table in (
@@ -291,6 +291,8 @@ def _torch_function(name: str, function: Any, args: tuple[Any, ...], kwargs: dic
         return Array(args[0].operand().detach() if isinstance(args[0], Operand) else args[0].detach())
     if name == "is_tensor":
         return BUILTIN_FUNCTIONS["isinstance"](args[0], torch.Tensor)
+    if name == "pad" and len(args) > 1:  # Dynamo cannot follow the sizes that torch itself reads from tensors.
+        args = (args[0], [as_size(amount) for amount in args[1]], *args[2:])
     if name not in FROM_DATA:
         return perform(name, function, args, kwargs)
     operation = Operation(name, function, args, kwargs)
@@ -321,6 +323,8 @@ def _torch_function(name: str, function: Any, args: tuple[Any, ...], kwargs: dic
 def _object_method(value: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(value, (Number, bool, int, float)) and name in ("item", "tolist"):
         return value  # A branch on tensor values may have put a number where the other side has a tensor.
+    if isinstance(value, Rows) and value.as_numbers and name in ("index", "count") and value.values.dim() == 1:
+        return index_in(value.values, *args) if name == "index" else count_in(value.values, *args)
     if (
         isinstance(value, (list, tuple, RaggedList))
         and name in ("index", "count")

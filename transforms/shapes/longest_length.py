@@ -1,0 +1,132 @@
+"""The exported form of a branch that rebuilds tables whose values follow from the length that they are built for."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from rewriter.analysis.construction import can_set_up
+from rewriter.analysis.contracts import FIXED_COUNTS
+from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.state import modules_of
+from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.engine.code import Moved, Replace, call, expression, literal, statements, tuple_of
+from rewriter.engine.rule import Edit
+from rewriter.engine.subject import Subject
+from rewriter.transforms.guards.traced import beside
+from rewriter.transforms.shapes.both_sides import Branch
+from rewriter.transforms.shapes.sizes import DYNAMIC_LENGTH, Sizes
+from rewriter.transforms.shapes.tables import why_capacity_shows
+from rewriter.transforms.state.entries import NOT_SHARED
+
+REASON = "A table is rebuilt with other values when the length outgrows it, which pins an export to one length."
+NOTE = "An export with a dynamic length builds the table in each call."
+_SETUP = """\
+{state} = torch.zeros((), dtype=torch.long, device="cpu")
+{rt}.pin_buffers(self, {name})"""
+
+
+def from_longest(subject: Subject, branch: Branch) -> Edit | None:
+    """Return the edit, unless the tables rest on more than the longest length."""
+    node, own = branch.node, subject.receiver_name(branch.node)
+    if (found := limits_of(branch)) is None or not isinstance(node, ast.If) or own != "self":
+        return None
+    length, capacity, limits = found
+    if set(assigned_names(node.body)) & subject.live_after(node):
+        return None
+    name, setup, state = f"{getattr(capacity, 'attr', branch.names[0])}_state", [], None
+    if subject.options.state == "keep" and "export" in subject.options.tracers:
+        if not can_set_up(subject.program, subject.unit):
+            return None
+        state = f"self.{name}"
+        setup = [statements(_SETUP, state=state, name=literal(name))]
+    text = ast.unparse(length)
+    parameter, build = text if isinstance(length, ast.Name) else subject.fresh("length"), subject.fresh("build")
+    reads = [part for part in next(branch.code())[1] if isinstance(part, ast.expr) and ast.unparse(part) == text]
+    body = Moved(node.body, {} if isinstance(length, ast.Name) else dict.fromkeys(reads, parameter))
+    sets = tuple_of([own, *map(literal, branch.names)])
+    options = {"sets": sets, "limits": tuple_of(limits) if limits else None, "state": state}
+    run = call("{rt}.build_for_longest", length, expression("lambda: {size}", size=capacity), build, **options)
+    traced = statements("def {build}({length}):\n    {body}\n{run}", build=build, length=parameter, body=body, run=run)
+    change = Replace(node, beside(subject, node, traced, expression(DYNAMIC_LENGTH, length=length)))
+    return Edit(node, REASON, [change], f"{NOTE} {NOT_SHARED}" if state else NOTE, setup)
+
+
+def limits_of(branch: Branch) -> tuple[ast.expr, ast.expr, list[Any]] | None:
+    """Return the length, the capacity, and the lengths at which a test inside the branch changes its answer.
+
+    `None` unless the branch is `if length > capacity:`, and computes its tables from that length and from settings.
+    """
+    node = branch.node
+    if not isinstance(node, ast.If) or node.orelse or branch.effects.draws or branch.effects.obstacles:
+        return None
+    parts = node.test.values if isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.Or) else [node.test]
+    tests = [part for part in parts if branch.sizes.sources(part)]
+    if len(tests) != 1 or (ends := _length_and_limit(branch.sizes, tests[0])) is None or ends[2]:
+        return None
+    length, capacity, limits = ends[0], ends[1], []
+    if branch.sizes.sources(*node.body, *next(branch.code())[1]) - branch.sizes.sources(length) or _builds_on_itself(
+        branch
+    ):
+        return None
+    if why_capacity_shows(branch.program, branch) or _numbers_are_read(branch):
+        return None
+    for sizes, nodes in branch.code():
+        if any(sizes.operation(part) in FIXED_COUNTS and sizes.is_sized_by_input(part) for part in nodes):
+            return None
+        for test in (part.test for part in nodes if isinstance(part, (ast.If, ast.IfExp, ast.While))):
+            for inner in (part for part in ast.walk(test) if isinstance(part, ast.Compare) and sizes.sources(part)):
+                ends = _length_and_limit(sizes, inner)
+                if ends is None or not _is_setting(sizes, ends[1], branch):
+                    return None
+                limits.append(f"{ast.unparse(ends[1])} - 1" if ends[2] else ast.unparse(ends[1]))
+    return length, capacity, [expression(limit) for limit in dict.fromkeys(limits)]
+
+
+def _length_and_limit(sizes: Sizes, test: ast.expr) -> tuple[ast.expr, ast.expr, bool] | None:
+    """Return the two sides of a comparison, and whether its answer changes on reaching the limit, and not after it."""
+    match test:
+        case ast.Compare(left, [ast.Gt() | ast.GtE() | ast.Lt() | ast.LtE() as op], [right]):
+            is_left = not any(isinstance(part, ast.Name) and part.id == "self" for part in ast.walk(left))
+            is_left = is_left and not isinstance(left, ast.Constant)
+            length, limit = (left, right) if is_left else (right, left)
+            is_inclusive = isinstance(op, (ast.GtE, ast.Lt) if is_left else (ast.LtE, ast.Gt))
+            is_whole = not isinstance(length, ast.BinOp) and bool(sizes.sources(length))
+            return (length, limit, is_inclusive) if is_whole else None
+    return None
+
+
+def _is_setting(sizes: Sizes, limit: ast.expr, branch: Branch) -> bool:
+    """Whether the limit means the same in the branch's own function, and the branch leaves it as it is."""
+    names = {node.id for node in ast.walk(limit) if isinstance(node, ast.Name)}
+    is_kept = not any(getattr(node, "attr", "") in branch.names for node in ast.walk(limit))
+    return names <= {"self"} and is_kept and not sizes.facts.value(limit).may_be(ARRAYS | Kind.SHAPE)
+
+
+def _numbers_are_read(branch: Branch) -> bool:
+    """Whether other code reads a number that the branch sets. The exported form leaves only tensors behind."""
+    numbers = {store.name for _, store in branch.stores if not store.value.may_be(ARRAYS)}
+    modules = {module for facts, store in branch.stores for module in modules_of(facts, store.owner)}
+    own = {*ast.walk(branch.node.test), *(node for _, nodes in branch.code() for node in nodes)}
+    present = branch.sizes.facts
+    others = [facts for _, facts in branch.program.analysed() if facts.function.name != present.function.name]
+    return any(
+        name in numbers and node not in own and modules_of(facts, owner) & modules
+        for facts in (present, *others)
+        for (node, name), owner in facts.loads.items()
+    )
+
+
+def _builds_on_itself(branch: Branch) -> bool:
+    """Whether it reads an attribute before it sets that, other than for its device or dtype."""
+    lines = {store.name: (facts, store.node.end_lineno) for facts, store in branch.stores[::-1]}  # type: ignore[attr-defined]
+    for sizes, nodes in branch.code():
+        harmless = [
+            node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in ("device", "dtype")
+        ]
+        for node, name in sizes.facts.loads:
+            if name in lines and node in nodes and node not in harmless:
+                facts, line = lines[name]
+                if facts is not sizes.facts or node.lineno <= line:  # type: ignore[attr-defined]
+                    return True
+    return bool(branch.effects.mutated) and branch.changes_views()
