@@ -6,6 +6,7 @@ ORDER = (
     "checkpointed-branch",
     "diverging-guard",
     "diverging-value",
+    "stacked-experts",
     "expert-loop",
     "empty-guard",
     "empty-loss",

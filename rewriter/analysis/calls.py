@@ -33,6 +33,7 @@ from rewriter.analysis.values import (
     join,
     join_all,
     map_parts,
+    reference,
     tuple_of,
 )
 
@@ -360,6 +361,12 @@ class CallEvaluator(Evaluator):
             return staged
         if proxied := proxies.helper_result(site, lambda f, given: self.call_value(f, site, given)):
             return proxied
+        if operation == "can_stack":
+            return STATIC.but(false_under=(contracts.TRACERS | contracts.EAGER) - {"compile"})
+        if operation in ("every_index", "where_rows"):
+            return container_of(FLAG) if operation == "every_index" else FLAG
+        if operation == "stacked":
+            return reference(External("torch.nn.Linear", built=True))
         if operation in ("truth", "opposite"):
             return FLAG
         if operation in ("negate", "contains", "identical", "is_none", "is_some", "is_unset"):

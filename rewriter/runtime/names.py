@@ -8,6 +8,7 @@ _BY_MODULE = {
     "core.selection": "tensor_where",
     "core.buffers": "pin_buffers",
     "core.checks": "assert_false assert_true traced_check",
+    "core.experts": "can_stack every_index stacked where_rows",
     "core.fresh_state": "stateless",
     "core.lengths": "any_length at_least room_for",
     "core.longest": "build_for_longest",

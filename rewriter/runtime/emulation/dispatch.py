@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from rewriter.runtime.core.internals import dynamo_shape_env
+from rewriter.runtime.core.capturing import dynamo_captures_sizes
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.structure import StandIn
@@ -65,16 +65,10 @@ def _run_under_jax(operation: Operation) -> Any:
     return operation.function(*args, **kwargs)
 
 
-@torch.compiler.assume_constant_result
-def _dynamo_captures_sizes() -> bool:
-    symbols = dynamo_shape_env()
-    return bool(symbols.allow_scalar_outputs and symbols.allow_dynamic_output_shape_ops)
-
-
 def captures_real_sizes() -> bool:
     """Whether `.item()` and `nonzero` stay in the graph: under fullgraph and export, but not plain compile or JAX."""
     if torch.compiler.is_dynamo_compiling():
-        return _dynamo_captures_sizes()
+        return dynamo_captures_sizes()
     return not under_jax()
 
 

@@ -1,0 +1,14 @@
+"""What the running torch.compile captures. Importing this imports dynamo."""
+
+from __future__ import annotations
+
+import torch
+
+from rewriter.runtime.core.internals import dynamo_shape_env
+
+
+@torch.compiler.assume_constant_result
+def dynamo_captures_sizes() -> bool:
+    """Whether `.item()` and `nonzero` stay in the graph that dynamo is tracing, as they do with `fullgraph=True`."""
+    symbols = dynamo_shape_env()
+    return bool(symbols.allow_scalar_outputs and symbols.allow_dynamic_output_shape_ops)

@@ -1,0 +1,130 @@
+"""Runs each row through its own expert, in a graph whose size does not grow with the number of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from rewriter.runtime.core.capturing import dynamo_captures_sizes
+from rewriter.runtime.core.stacks import StackedExpert, stack_experts
+
+_CHEAP = 1 << 22
+"""Below this many multiplications, a loop costs more than reading the weights once for each row."""
+
+
+def can_stack(experts: Any, count: Any) -> bool:
+    """Whether torch.compile runs this call, without gradients, and the `count` experts are alike."""
+    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or torch.is_grad_enabled():
+        return False
+    if not guard_or_false(count == len(experts)) or not stack_experts(experts):
+        return False
+    stacks = experts._stacks
+    # These reads make the compiled code notice an expert, or a layer of one, that is replaced later.
+    for expert, modules in zip(experts, stacks.modules):  # noqa: B905
+        if expert is not modules[0] or any([child not in modules for child in expert._modules.values()]):  # noqa: C419
+            return False
+    return not torch.is_autocast_enabled(next(iter(stacks.layers.values()))[0].device.type)
+
+
+def every_index(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return the indices of all elements, as `nonzero(as_tuple=True)` would."""
+    ranges = [torch.arange(size, device=tensor.device) for size in tensor.shape]
+    return tuple([grid.flatten() for grid in torch.meshgrid(ranges, indexing="ij")])
+
+
+def where_rows(condition: torch.Tensor, rows: torch.Tensor, other: Any) -> torch.Tensor:
+    """`torch.where`, with one condition for each row."""
+    return torch.where(condition.view(-1, *[1] * (rows.dim() - 1)), rows, other)
+
+
+def stacked(experts: Any, ids: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return the function that gives `experts[ids[i]](rows[i])` for each row. `can_stack` has to hold."""
+    layers, ids = experts._stacks.layers, ids.flatten().long()
+
+    def expert(rows: torch.Tensor, linear: Any) -> torch.Tensor:
+        return StackedExpert(experts[0], "", layers, linear)(rows)
+
+    def run(rows: torch.Tensor) -> torch.Tensor:
+        torch._check(rows.dim() == 2 and rows.shape[0] == ids.shape[0])
+        weights = [weight for weight, _ in layers.values()]
+        _require_shared(experts[0], *next(iter(layers.items())))
+        if len(ids) <= len(experts) or len(ids) * sum([weight[0].numel() for weight in weights]) <= _CHEAP:
+            return expert(rows, lambda x, weight, bias: _row_by_row(x, weight, bias, ids))
+        ordered, order = ids.sort()
+        ends = (ids[:, None] <= torch.arange(len(experts), device=ids.device)).sum(0)
+        if all([_takes_grouped_product(weight) for weight in weights]):  # noqa: C419
+            result = expert(rows[order], lambda x, weight, bias: _grouped(x, weight, bias, ordered, ends))
+            return torch.empty_like(result).index_copy(0, order, result)
+        like = expert(rows[:1], lambda x, weight, _: F.linear(x, weight[0]))
+        result = like.new_zeros(len(ids) + 1, like.shape[1])  # The last row takes the padding.
+        loop = _expert_by_expert if dynamo_captures_sizes() else _in_rounds
+        return loop(expert, rows, result, ordered, order, ends)[:-1]
+
+    return run
+
+
+def _require_shared(first: Any, path: str, stacks: tuple[torch.Tensor, Any]) -> None:
+    """No guard sees an assignment to `.data` while the old tensor lives on. One row of one weight shows it."""
+    weight = first.get_submodule(path[1:]).weight[0]
+    is_same = (weight == stacks[0][0, 0]) | weight.isnan()
+    torch._assert_async(is_same.all(), "the weights of the experts were replaced: call torch.compiler.reset()")
+
+
+def _row_by_row(x: torch.Tensor, weight: torch.Tensor, bias: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Inductor fuses the indexing into the sum, and copies no weight."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    result = (weight[ids].to(wide) * x[:, None].to(wide)).sum(-1)
+    return (result if bias is None else result + bias[ids]).to(x.dtype)
+
+
+def _takes_grouped_product(weight: torch.Tensor) -> bool:
+    is_aligned = weight.shape[1] % 8 == 0 and weight.shape[2] % 8 == 0
+    has_kernel = weight.is_cpu or (weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] >= 8)
+    return hasattr(F, "grouped_mm") and weight.dtype == torch.bfloat16 and is_aligned and has_kernel
+
+
+def _grouped(x: torch.Tensor, weight: torch.Tensor, bias: Any, ids: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    result = F.grouped_mm(x.contiguous(), weight.mT, offs=ends.int())
+    return result if bias is None else result + bias[ids]
+
+
+def _expert_by_expert(
+    expert: Any, rows: torch.Tensor, result: torch.Tensor, ids: torch.Tensor, order: torch.Tensor, ends: torch.Tensor
+) -> torch.Tensor:
+    """One iteration for each expert that has rows, on views of its weights."""
+
+    def step(start: torch.Tensor, result: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        chosen = ids.index_select(0, start[None])
+        end = ends[chosen][0]
+        index, count = chosen.item(), (end - start).item()
+        torch._check(index >= 0)
+        torch._check(index < ends.shape[0])
+        torch._check(count >= 1)
+        places = order[torch.arange(count, device=order.device) + start]
+        done = expert(rows[places], lambda x, w, bias: F.linear(x, w[index], None if bias is None else bias[index]))
+        return end.clone(), result.index_copy(0, places, done)
+
+    return torch.while_loop(lambda start, _: start < ends[-1], step, (ids.new_zeros(()), result))[1]
+
+
+def _in_rounds(
+    expert: Any, rows: torch.Tensor, result: torch.Tensor, ids: torch.Tensor, order: torch.Tensor, ends: torch.Tensor
+) -> torch.Tensor:
+    """With static shapes: in each iteration every expert takes its next few rows, in one batched product."""
+    count, capacity = ends.shape[0], max(4, 3 * ids.shape[0] // (2 * ends.shape[0]))
+
+    def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        product = x.reshape(count, -1, x.shape[1]) @ weight.mT
+        return (product if bias is None else product + bias[:, None]).flatten(0, 1)
+
+    def step(starts: torch.Tensor, result: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        places = starts[:, None] + torch.arange(capacity, device=order.device)
+        sources = order[places.clamp(max=order.shape[0] - 1)]
+        targets = torch.where(places < ends[:, None], sources, order.shape[0])
+        return starts + capacity, result.index_copy(0, targets.flatten(), expert(rows[sources.flatten()], linear))
+
+    return torch.while_loop(lambda starts, _: (starts < ends).any(), step, (F.pad(ends[:-1], (1, 0)), result))[1]
