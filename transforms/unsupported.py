@@ -6,7 +6,7 @@ from rewriter.analysis import contracts, operators
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.readers import is_of_tensor
 from rewriter.analysis.staging import is_torch_layer, torch_layers
-from rewriter.analysis.values import ARRAYS, UNSURE, Mark, Value
+from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark, Value
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
@@ -21,6 +21,7 @@ _ALL = contracts.DEFAULT_TRACERS
         Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
         Example("self.dense = nn.Linear(x.shape[1], 4)\nreturn self.dense(x)"),
         Example("return x * len(str(int(x.sum())))"),
+        Example("return x.view(torch.cat([torch.tensor([-1]), x[0, :1].sign().abs().long()]).tolist())"),
         Example("return x.to_sparse().to_dense()"),
         Example("return self.loss(x, x, x.abs())", "self.loss = nn.GaussianNLLLoss()"),
         Example("return F.one_hot(x.argmax(1)).float()"),
@@ -65,6 +66,9 @@ def unsupported(subject: Subject) -> Outcomes:
             yield Refusal(site.node, f"`{min(layers)}` reads tensor values in Python.", advice, _ALL)
         elif site.name.startswith("torch.sparse.") or site.operation in contracts.SPARSE:
             yield Refusal(site.node, "No tracer takes sparse tensors.", "Use a dense tensor, or `index_add`.", _ALL)
+        elif _has_shape_from_tensor(subject, site):
+            advice = "Build the shape from Python numbers."
+            yield Refusal(site.node, "The whole shape is read from a tensor, so that no size is known.", advice, _ALL)
         elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
             advice = "Pass the size as Python numbers, or sample with `grid_sample`."
             yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)
@@ -79,6 +83,16 @@ def _gets_new_module(subject: Subject, target: ast.Attribute) -> bool:
         and any(getattr(made, "is_module", False) or is_torch_layer(made) for made in subject.value(source).references)
         for source in (value, *sources)
     )
+
+
+def _has_shape_from_tensor(subject: Subject, site: CallSite) -> bool:
+    if (
+        site.operation not in ("view", "reshape")
+        or not is_of_tensor(site)
+        or len(site.node.args) != 1 + bool(site.name)
+    ):
+        return False
+    return Mark.LIST in subject.value(site.node.args[-1]).marks and subject.value(site.node.args[-1]).only(Kind.HOST)
 
 
 def _size_of(site: CallSite) -> Value:

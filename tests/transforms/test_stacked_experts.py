@@ -158,7 +158,9 @@ def test_experts_that_differ_keep_the_loop(built, change):
     assert not is_stacked(model)
 
 
-@pytest.mark.parametrize("result", ["self.down(gate) - up.sum()", "self.down(gate) * len(x)", "self.down(gate.flip(0))"])
+@pytest.mark.parametrize(
+    "result", ["self.down(gate) - up.sum()", "self.down(gate) * len(x)", "self.down(gate.flip(0))"]
+)
 def test_an_expert_that_mixes_rows_keeps_the_loop(built, result):
     original, model = built(result=result)
     assert_close(compiled(model, fullgraph=False)[0](X), original(X))

@@ -9,7 +9,7 @@ from rewriter.analysis.indirect_writes import definitions_in
 from rewriter.analysis.references import Instance
 from rewriter.analysis.staging import is_torch_layer
 from rewriter.analysis.state import has_unseen_forward, is_lasting, is_unseen, modules_of, state_of
-from rewriter.analysis.values import DATA, UNKNOWN
+from rewriter.analysis.values import DATA, UNKNOWN, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.state.entries import kept_here
@@ -34,6 +34,7 @@ class Meter:
             "self.layers = nn.ModuleList([Block()])",
             "class Block(nn.Module):\n    last = 0",
         ),
+        Example("y = x + self.kept.sum()\nself.kept = x[x > 0]\nreturn y", "self.kept = torch.zeros(1)"),
         Example("global CALLS\nCALLS += 1\nreturn x * CALLS", outside="CALLS = 0"),
     ],
     leaves=[
@@ -55,6 +56,11 @@ def outside_state(subject: Subject) -> Outcomes:
         *_first_calls(subject),
     ):
         yield Refusal(at, f"`{path}` is kept for the next call, which export drops.", "Keep it in a buffer.")
+    for store in subject.facts.stores.values():
+        if store.value.may_be(Kind.RAGGED):
+            if store.name in state_of(subject.program, modules_of(subject.facts, store.owner)).carried:
+                reason = f"`{store.name}` is kept for the next call, and tensor values decide its shape."
+                yield Refusal(store.node, reason, "Keep it at the largest size that it can have.")
 
 
 def _kept_by_others(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
