@@ -148,3 +148,28 @@ def test_a_tensor_that_no_variable_of_the_branch_names_sends_no_nan_back(define,
     example = Example(f"y = x * 2\n{before}\nif x.sum() > 0:\n    y = {root}\nreturn y", outside=RECORD)
     original = built(example, define)
     assert_same_gradients(original, rewriter.rewrite(copy.deepcopy(original)), CALLS[:2], compiled=True)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        # A `:=` inside a statement that runs under a guard of its own.
+        "if x.sum() > 0:\n    with torch.no_grad():\n        if (peak := x.max()) > 1:\n            x = x / peak\n"
+        "    x = x + torch.rand(())\nreturn x",
+        # A loop whose body never runs.
+        "on = False\nwhile x.sum() > 0 and on:\n    x = x * 0.5\nreturn x",
+        # Sizes that are written out, in a branch inside another.
+        "y = x\nif x.sum() > 0:\n    if x.max() > 2:\n        y = (x @ x.T @ x).ravel().view(3, 4)\n"
+        "    y = y + x\nreturn y",
+    ],
+)
+def test_nested_constructs_export(define, forward):
+    model = define(Example(forward).source()).Model()
+    calls = [(torch.full((3, 4), value),) for value in (3.0, 0.5, -1.0)]
+    assert_same(model, rewriter.rewrite(copy.deepcopy(model), strict=True), calls, ["eager", "export"])
+
+
+def test_an_input_with_two_indices_is_known_for_a_tensor(define):
+    model = define(Example("if x[0, 1] > 0:\n    open(__file__).close()\nreturn x").source()).Model()
+    with pytest.raises(rewriter.RefusedError, match="The branch depends on tensor values"):
+        rewriter.rewrite(model, strict=True)

@@ -114,7 +114,8 @@ def draws_keyword(subject: Subject, at: ast.AST, effects: Effects) -> Any:
 def variables_at(subject: Subject, node: ast.AST) -> Variables:
     """The variables as the arms of a branch at `node` find them."""
     statement = subject.statement_of(node)
-    walruses = [n.target for n in ast.walk(getattr(node, "test", node)) if isinstance(n, ast.NamedExpr)]
+    heads = [node.test] if hasattr(node, "test") else [node] * isinstance(node, ast.expr)
+    walruses = [n.target for head in heads for n in ast.walk(head) if isinstance(n, ast.NamedExpr)]
     loaded = [n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(node, ast.expr)]
     return {**subject.facts.before[statement], **{name.id: subject.value(name) for name in (*loaded, *walruses)}}
 

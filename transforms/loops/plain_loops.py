@@ -32,6 +32,8 @@ def plain_while(subject: Subject, loop: ast.While, effects: Effects, names: list
     numbers = Numbers.of(subject, loop, loop.body, read_by(loop, names))
     if not set(numbers.arguments) <= set(names):
         raise NoPlainForm
+    if loop.body[-1] not in subject.facts.after:  # The body never runs, or never reaches its end.
+        raise NoPlainForm
     parents, before, after = subject.draft.parents, variables_at(subject, loop), subject.facts.after[loop.body[-1]]
     results = {}
     for name in names:

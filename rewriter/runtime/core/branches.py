@@ -64,6 +64,10 @@ def is_differentiable(tensor: torch.Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
+def is_static(shape: tuple[Any, ...]) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and all([type(size) is int for size in shape])
+
+
 def has_backward() -> bool:
     return torch.is_grad_enabled() and not torch.compiler.is_exporting()
 
@@ -73,10 +77,11 @@ def _branch_input(operand: Any) -> Callable[[], Any]:
     if not isinstance(operand, torch.Tensor):
         return lambda: operand
     copy = private_copy(operand)
-    if torch.compiler.is_exporting():
-        return lambda: copy
+    shape = tuple(copy.shape)
+    if torch.compiler.is_exporting():  # Inside a branch export takes even static sizes for dynamic.
+        return (lambda: copy.view(shape)) if is_static(shape) else lambda: copy
     # Inductor may change the strides of any input but a vector. `* 1` makes the gradient contiguous.
-    vector, shape = copy.flatten(), tuple(copy.shape)
+    vector = copy.flatten()
     return lambda: (vector * 1 if vector.requires_grad else vector).view(shape)
 
 

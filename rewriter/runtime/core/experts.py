@@ -25,7 +25,7 @@ def can_stack(experts: Any, count: Any) -> bool:
     stacks = experts._stacks
     # These reads make the compiled code notice an expert, or a layer of one, that is replaced later.
     for expert, modules in zip(experts, stacks.modules):  # noqa: B905
-        if expert is not modules[0] or any([child not in modules for child in expert._modules.values()]):  # noqa: C419
+        if expert is not modules[0] or any([child not in modules for child in expert._modules.values()]):
             return False
     return not torch.is_autocast_enabled(next(iter(stacks.layers.values()))[0].device.type)
 
@@ -56,8 +56,11 @@ def stacked(experts: Any, ids: torch.Tensor) -> Callable[[torch.Tensor], torch.T
             return expert(rows, lambda x, weight, bias: _row_by_row(x, weight, bias, ids))
         ordered, order = ids.sort()
         ends = (ids[:, None] <= torch.arange(len(experts), device=ids.device)).sum(0)
-        if all([_takes_grouped_product(weight) for weight in weights]):  # noqa: C419
+        if all([_takes_grouped_product(weight) for weight in weights]):
             result = expert(rows[order], lambda x, weight, bias: _grouped(x, weight, bias, ordered, ends))
+            return torch.empty_like(result).index_copy(0, order, result)
+        if not dynamo_captures_sizes() and len(ids) <= 8 * len(experts):  # Neighbours find their weights in the cache.
+            result = expert(rows[order], lambda x, weight, bias: _row_by_row(x, weight, bias, ordered))
             return torch.empty_like(result).index_copy(0, order, result)
         like = expert(rows[:1], lambda x, weight, _: F.linear(x, weight[0]))
         result = like.new_zeros(len(ids) + 1, like.shape[1])  # The last row takes the padding.

@@ -38,7 +38,7 @@ def converted(target: Any, *args: Any, **kwargs: Any) -> Any:
     given = [*args, *kwargs.values()]
     if isinstance(target, torch.nn.Module) and is_tracing() and len(given) == 1 and isinstance(given[0], torch.dtype):
         tensors = [*target.parameters(), *target.buffers()]
-        if all([t.dtype == given[0] or not (t.is_floating_point() or t.is_complex()) for t in tensors]):  # noqa: C419
+        if all([t.dtype == given[0] or not (t.is_floating_point() or t.is_complex()) for t in tensors]):
             return target
     result = target.to(*args, **kwargs)
     # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.
@@ -53,6 +53,6 @@ def _numpy_result(name: str, *numbers: Any) -> Any:
 
 def folded(function: Callable[..., Any], name: str, *numbers: Any) -> Any:
     """NumPy's `function(*numbers)`. Dynamo would make a tensor of it, so there it is the equal Python number."""
-    if torch.compiler.is_dynamo_compiling() and all([type(number) in (int, float) for number in numbers]):  # noqa: C419
+    if torch.compiler.is_dynamo_compiling() and all([type(number) in (int, float) for number in numbers]):
         return _numpy_result(name, *[torch.fx.experimental.symbolic_shapes.guard_scalar(n) for n in numbers])
     return function(*numbers)

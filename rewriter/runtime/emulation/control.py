@@ -15,6 +15,7 @@ from rewriter.runtime.core.branches import (
     from_floats,
     has_backward,
     is_differentiable,
+    is_static,
     keeping_writes,
     lifted_cond,
     private_copy,
@@ -88,6 +89,8 @@ def _handed_over(operands: Sequence[Any]) -> Callable[[], list[Any]]:
             tensors[place] = private_copy(tensor).flatten() if place in shapes else private_copy(tensor)
         elif len(tensors) > 1:
             tensors[place] = tensor.clone()
+    # Inside an arm export takes even static sizes for dynamic.
+    shapes |= {place: tuple(t.shape) for place, t in tensors.items() if is_static(tuple(t.shape))}
 
     def inside() -> list[Any]:
         given = [tensors.get(place, item) for place, item in enumerate(operands)]
