@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import re
 from collections.abc import Sequence
 
 from rewriter.analysis.liveness import always_leaves, local_names
@@ -15,7 +16,7 @@ from rewriter.engine.run import Outcome, diff_between, runtime_alias
 def can_combine(general: Outcome, exported: Outcome) -> bool:
     """Return whether the two bodies can stand in one function. They cannot share state that either one sets up."""
     runtime = runtime_alias(general.unit.source.module)
-    if exported.setup or any(f"{runtime}." in statement for statement in general.setup):
+    if exported.setup or any(re.search(rf"{runtime}\.(?!allow_stacking)", statement) for statement in general.setup):
         return False
     decorators = [list(map(ast.dump, outcome.draft.node.decorator_list)) for outcome in (general, exported)]
     if decorators[0] != decorators[1]:

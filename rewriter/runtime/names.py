@@ -16,6 +16,7 @@ _BY_MODULE = {
     "core.packed": "pack_padded_sequence packed_recurrent pad_packed_sequence",
     "core.recurrent": "RecurrentWeights recurrent",
     "core.size_branches": "by_size compared same_sizes size_and size_not size_or size_steps",
+    "core.stacks": "allow_stacking",
     "core.tracers": "is_tracing under_jax",
     "core.untraceable": "UNBOUND Untraceable",
     "core.workarounds": "cached converted folded unfill",

@@ -107,6 +107,21 @@ def test_each_form_for_many_rows(built, monkeypatch, dtype, fullgraph, operation
     assert len(graphs) == 1 and operation in graphs[0].print_readable(print_output=False)
 
 
+def test_code_that_is_compiled_for_one_layer_serves_the_others(built):
+    original, first = built()
+    layers, graphs = [first, copy.deepcopy(first), copy.deepcopy(first)], []
+
+    def backend(graph, _):
+        return graphs.append(graph) or graph
+
+    for scale, layer in enumerate(layers, 1):
+        layer.experts[1].up.weight.mul_(scale)
+    for layer in layers:
+        assert_close(torch.compile(layer, fullgraph=True, backend=backend)(X), layer(X))
+    assert len(graphs) == 1 and all(map(is_stacked, layers))
+    assert "_stacks" not in vars(rewriter.restore(first).experts) and torch.equal(first(X), original(X))
+
+
 def test_the_graph_does_not_grow_with_the_experts(built):
     sizes = []
     for count in (4, 32):

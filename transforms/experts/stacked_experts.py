@@ -3,8 +3,10 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import re
 from typing import Any
 
+from rewriter.analysis.construction import can_set_up
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import ARRAYS, Kind
@@ -64,7 +66,9 @@ def stacked_experts(subject: Subject) -> Outcomes:
             subject.helper(part) == "can_stack" for test in tests for part in ast.walk(test)
         ):
             with contextlib.suppress(NotRowWise):
-                yield Edit(loop, REASON, [_stacked(subject, loop, _head_of(subject, loop))], NOTE)
+                change, experts = _stacked(subject, loop, _head_of(subject, loop))
+                setup = statements("{rt}.allow_stacking({experts})", experts=experts)
+                yield Edit(loop, REASON, [change], NOTE, [setup])
 
 
 def _head_of(subject: Subject, loop: ast.For) -> _Head:
@@ -108,13 +112,17 @@ def _tensor(subject: Subject, counts: ast.expr) -> ast.expr:
     return counts
 
 
-def _stacked(subject: Subject, loop: ast.For, head: _Head) -> Replace:
+def _stacked(subject: Subject, loop: ast.For, head: _Head) -> tuple[Replace, str]:
+    """Return the change, and the list of experts."""
     rows = AllRows(subject, loop, head.roles, head.experts)
     body = rows.block(loop.body)
     _require_independent(subject, loop, rows)
+    experts = ast.unparse(rows.experts or loop)
+    if not re.fullmatch(r"self\.\w+", experts) or not can_set_up(subject.program, subject.unit):
+        raise NotRowWise
     count, found = _ids(subject, head, rows)
     tests = [call("{rt}.can_stack", rows.experts, count)]
-    if head.limit is not None and ast.unparse(head.limit) != f"len({ast.unparse(rows.experts)})":  # type: ignore[arg-type]
+    if head.limit is not None and ast.unparse(head.limit) != f"len({experts})":
         tests.append(expression("{limit} == len({experts})", limit=head.limit, experts=rows.experts))
     tests += [expression("{offset} == 0", offset=rows.offset)] if rows.offset else []
     found += [
@@ -126,9 +134,8 @@ def _stacked(subject: Subject, loop: ast.For, head: _Head) -> Replace:
     test = expression(
         " and ".join(f"{{test{i}}}" for i in range(len(tests))), **{f"test{i}": t for i, t in enumerate(tests)}
     )
-    return Replace(
-        span, [*kept, if_chain([(test, [*found, *body]), (None, [*moved, Moved([loop], {}, len(span) > 1)])])]
-    )
+    both = if_chain([(test, [*found, *body]), (None, [*moved, Moved([loop], {}, len(span) > 1)])])
+    return Replace(span, [*kept, both]), experts
 
 
 def _require_independent(subject: Subject, loop: ast.For, rows: AllRows) -> None:

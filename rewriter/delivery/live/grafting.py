@@ -22,6 +22,7 @@ from rewriter.delivery.live.patched_methods import unless_patched
 from rewriter.delivery.live.plan import Plan, address_of, at_address, plan_from_json
 from rewriter.delivery.live.settings import SETTINGS, settings_of
 from rewriter.errors import RewriteWarning
+from rewriter.runtime.core.stacks import STACKS
 
 _PLAN, _UNDO, _ON_TRAIN = "_rewriter_plan", "_rewriter_undo", "_rewriter_on_train"
 
@@ -73,7 +74,7 @@ def ungraft(model: torch.nn.Module) -> None:
         if hasattr(type(module), STOCK):
             module.__class__ = _without_variants(type(module))  # type: ignore[arg-type]
         _rebind_methods(module, lambda function: getattr(function, ORIGINAL, function))
-        for name in (_PLAN, _ON_TRAIN, SETTINGS):
+        for name in (_PLAN, _ON_TRAIN, SETTINGS, STACKS):
             vars(module).pop(name, None)
         if _UNDO in vars(module):
             _tear_down(module, **vars(module).pop(_UNDO))

@@ -12,10 +12,12 @@ from rewriter.analysis.values import ARRAYS
 from rewriter.engine.run import Outcome
 from rewriter.findings import Finding
 
+_NO_BUFFERS = ("config-lookup", "stacked-experts")
+
 
 def buffers_seen(outcomes: list[Outcome], tracers: frozenset[str]) -> Iterator[Finding]:
     """Yield a refusal where the forward pass goes through all buffers, if an edit may add one."""
-    adds = any(f.status == "fixed" and f.rule != "config-lookup" for o in outcomes if o.setup for f in o.findings)
+    adds = any(f.status == "fixed" and f.rule not in _NO_BUFFERS for o in outcomes if o.setup for f in o.findings)
     for unit, facts in ((o.unit, o.unit.facts) for o in outcomes if adds and o.unit.facts is not None):
         firsts = [site.node.args[0] for site in facts.calls.values() if site.name == "builtins.next" and site.args]
         for node, site in facts.calls.items():

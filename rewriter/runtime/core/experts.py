@@ -10,17 +10,28 @@ import torch.nn.functional as F
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from rewriter.runtime.core.capturing import dynamo_captures_sizes
-from rewriter.runtime.core.stacks import StackedExpert, stack_experts
+from rewriter.runtime.core.internals import dynamo_shape_env
+from rewriter.runtime.core.stacks import STACKS, StackedExpert, stack_all
 
 _CHEAP = 1 << 22
 """Below this many multiplications, a loop costs more than reading the weights once for each row."""
 
 
+@torch.compiler.assume_constant_result
+def _has_stacks() -> bool:
+    """Bring the stacks up to date, unless this is a strict export. In traced code torch 2.8 always claims so."""
+    if not torch.compiler.is_exporting():
+        stack_all(dynamo_shape_env())
+    return not torch.compiler.is_exporting()
+
+
 def can_stack(experts: Any, count: Any) -> bool:
-    """Whether torch.compile runs this call, without gradients, and the `count` experts are alike."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or torch.is_grad_enabled():
+    """Whether torch.compile runs this call for inference, and there are `count` experts that are alike."""
+    if not torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled():
         return False
-    if not guard_or_false(count == len(experts)) or not stack_experts(experts):
+    if experts.training or not hasattr(experts, STACKS) or not guard_or_false(count == len(experts)):
+        return False
+    if not _has_stacks() or not experts._stacks.layers or len(experts._stacks.modules) != len(experts):
         return False
     stacks = experts._stacks
     # These reads make the compiled code notice an expert, or a layer of one, that is replaced later.

@@ -14,7 +14,8 @@ import torch
 
 def is_symbolic_tracing() -> bool:
     """Whether `torch.fx.symbolic_trace` or `make_fx` runs this call."""
-    return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    tracing = torch.fx._symbolic_trace
+    return tracing.is_fx_symbolic_tracing() if hasattr(tracing, "is_fx_symbolic_tracing") else tracing.is_fx_tracing()
 
 
 def dispatch_modes() -> list[Any]:

@@ -13,6 +13,7 @@ from torch import nn
 from rewriter.runtime.core.internals import hooks_of
 
 STACKS = "_stacks"
+_EVERY_STACKS: weakref.WeakSet[Stacks] = weakref.WeakSet()
 _POINTWISE = frozenset(
     "add sub mul div truediv neg pow square sqrt rsqrt exp abs erf tanh sigmoid relu relu6 leaky_relu elu gelu silu "
     "mish softplus hardswish clamp clip to float type type_as clone contiguous linear dim".split()
@@ -23,14 +24,25 @@ Linear = Callable[[torch.Tensor, torch.Tensor, Any], torch.Tensor]
 
 
 class Stacks:
-    """The stacked weight and bias of each linear layer of an expert, by its path. Empty once a parameter has moved."""
+    """`layers` has the stacked weight and bias of each linear layer, by its path in an expert.
+
+    It is empty until torch.compile asks for it, for experts that are not alike, and once a parameter has moved.
+    """
 
     def __init__(self, experts: nn.ModuleList) -> None:
+        self.experts = weakref.ref(experts)
         self.layers: dict[str, tuple[torch.Tensor, Any]] = {}
-        self.modules = tuple(tuple(expert.modules()) for expert in experts)
+        self.modules: tuple[tuple[nn.Module, ...], ...] = ()
+        self.checked_in: Callable[[], Any] = lambda: None
+        _EVERY_STACKS.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A copy of the experts has parameters of its own.
+        return Stacks, (self.experts(),)  # A copy of the experts has parameters of its own.
+
+
+def allow_stacking(experts: nn.ModuleList) -> None:
+    """Let torch.compile stack the weights of these experts. Nothing changes until it does."""
+    vars(experts).setdefault(STACKS, Stacks(experts))
 
 
 class StackedExpert:
@@ -54,22 +66,22 @@ class StackedExpert:
         return type(self._module).forward(self, rows) if self._module._modules else self._module(rows)
 
 
-@torch.compiler.assume_constant_result
-def stack_experts(experts: nn.ModuleList) -> bool:
-    """Stack the weights, unless that is done. Return whether one expert's code, on the stacks, can serve for all."""
-    kept = vars(experts).get(STACKS)
-    if type(experts) is not nn.ModuleList or len(experts) < 2 or not _are_alike(experts):
-        return False
-    if not _is_row_wise(experts[0]):
-        return False
-    if kept is None or not _is_current(kept, experts):
-        stacks = vars(experts)[STACKS] = Stacks(experts)
-        with torch.inference_mode(False), torch.no_grad():
-            stacks.layers = {
-                path: (_stacked(stacks, experts, f"{path}.weight"), _stacked(stacks, experts, f"{path}.bias"))
-                for path in _linear_layers(experts[0])
-            }
-    return True
+def stack_all(trace: Any) -> None:
+    """Bring all stacks up to date, once for each `trace`. Code that is compiled for one layer then fits the others."""
+    for stacks in list(_EVERY_STACKS):
+        if (experts := stacks.experts()) is None or stacks.checked_in() is trace:
+            continue
+        stacks.checked_in = weakref.ref(trace)
+        is_fit = type(experts) is nn.ModuleList and len(experts) > 1 and not experts.training
+        if not (is_fit and _are_alike(experts) and _is_row_wise(experts[0])):
+            stacks.layers = {}
+        elif not _is_current(stacks, experts):
+            with torch.inference_mode(False), torch.no_grad():
+                stacks.layers = {
+                    path: (_stacked(stacks, experts, f"{path}.weight"), _stacked(stacks, experts, f"{path}.bias"))
+                    for path in _linear_layers(experts[0])
+                }
+        stacks.modules = tuple(tuple(expert.modules()) for expert in experts) if stacks.layers else ()
 
 
 def _linear_layers(expert: nn.Module) -> dict[str, nn.Linear]:
@@ -83,7 +95,7 @@ def _parameters(experts: nn.ModuleList, path: str) -> list[Any]:
 
 
 def _is_current(stacks: Stacks, experts: nn.ModuleList) -> bool:
-    if not stacks.layers or stacks.modules != Stacks(experts).modules:
+    if stacks.layers.keys() != _linear_layers(experts[0]).keys():
         return False
     pairs = [
         pair
@@ -106,14 +118,15 @@ def _stacked(stacks: Stacks, experts: nn.ModuleList, path: str) -> nn.Parameter 
     for index, parameter in enumerate(parameters):
         part = stack.untyped_storage()[index * parameter.nbytes : (index + 1) * parameter.nbytes]
         parameter.data = stack.new_empty(0).set_(part, 0, parameter.shape)
-        weakref.finalize(part, _release, weakref.ref(stacks))
+        weakref.finalize(part, _release, weakref.ref(stacks), stack.data_ptr())
     return nn.Parameter(stack, requires_grad=False)  # CUDA graphs take a parameter's address for fixed.
 
 
-def _release(reference: weakref.ref[Stacks]) -> None:
+def _release(reference: weakref.ref[Stacks], address: int) -> None:
     """A parameter was converted or replaced. Compiled code guards on `layers`, and so compiles again."""
     if (stacks := reference()) is not None:
-        stacks.layers = {}
+        if any(stack is not None and stack.data_ptr() == address for own in stacks.layers.values() for stack in own):
+            stacks.layers = {}
 
 
 def _are_alike(experts: nn.ModuleList) -> bool:
