@@ -11,6 +11,7 @@ ORDER = (
     "empty-guard",
     "empty-loss",
     "first-match",
+    "flag-argument",
     "in-place-view",
     "jax-static-arguments",
     "layer-drop",

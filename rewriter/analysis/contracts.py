@@ -64,7 +64,7 @@ STATIC_PREFIXES = tuple(
         "torch.is_ torch.get_ torch.set_ torch.are_ torch.cuda. torch.xpu. torch.mps. torch.backends. torch.jit. "
         "torch.compiler. torch._dynamo. torch.amp. torch.onnx. torch.distributed.is_ torch.distributed.get_ "
         "torch._C._get torch._check torch._assert torch.fx. torch.utils._pytree. torch.accelerator. "
-        "torch.npu. torch.mlu. torch.musa. torch.hpu. torch.version."
+        "torch.npu. torch.mlu. torch.musa. torch.hpu. torch.version. torch.__version__"
     )
 )
 TREE_MAPS = ("torch.utils._pytree.tree_map",)
@@ -209,6 +209,8 @@ CHECKS = {
 # Calls that give a Python bool from tensor values, and how to ask the same of the graph.
 TENSOR_PREDICATES = words("equal allclose is_nonzero")
 ATTENTION = ("torch.nn.functional.scaled_dot_product_attention", "attn_mask", 3)
+FLAG_KEYWORDS = words("is_causal largest descending align_corners antialias unbiased")
+"""Bool arguments of torch's functions that leave the shape of the result as it is."""
 ATTENTION_OPTIONS = ("attn_mask", "dropout_p", "is_causal")
 # The masks of torch's attention, and the bool that masks nothing in each. In a floating-point mask that is zero.
 NEUTRAL_MASKS = {

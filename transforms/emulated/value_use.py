@@ -195,7 +195,7 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
     if Mark.NUMPY in right.marks and not left.may_be(DATA) and not isinstance(node.left, ast.Constant):
         return wrap(node, node.left, "") if left.constants is None else []
     if isinstance(node, ast.BinOp):
-        return []
+        return _joined_sizes(subject, node)
     are_lists = any(
         Mark.LIST in side.marks or side.may_be(Kind.CONTAINER) and side.holds(Kind.HOST) for side in (left, right)
     )
@@ -207,6 +207,16 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
         is_ours = is_wrapped(other) or subject.value(other).may_be(Kind.HOST | Kind.RAGGED)
         if is_ours and _may_be_size(subject, own, own is node.left) and (edits := wrap(node, own, "")):
             return edits
+    return []
+
+
+def _joined_sizes(subject: Subject, node: ast.BinOp) -> list[Edit]:
+    """A tuple that is added to a `torch.Size` becomes one, and that holds only real numbers."""
+    for own, other in ((node.left, node.right), (node.right, node.left)):
+        shape = own.value if isinstance(own, ast.Subscript) else own
+        is_shape = getattr(shape, "attr", "") == "shape" or getattr(getattr(shape, "func", None), "attr", "") == "size"
+        if is_shape and isinstance(other, ast.Tuple) and subject.value(other).holds(Kind.HOST):
+            return [Edit(node, "", [Replace(own, call("tuple", own))])]
     return []
 
 

@@ -258,7 +258,7 @@ class AllRows:
     def _expert(self, node: ast.Subscript) -> Role:
         index = node.slice
         if isinstance(index, ast.BinOp) and isinstance(index.op, ast.Add) and self.role(index.right) is Role.FIXED:
-            index, self.offset = index.left, index.right
+            self.offset, index = index.right, index.left
         self._expect(index, Role.ID, Role.COLUMN)
         if self.experts is not None and ast.unparse(self.experts) != ast.unparse(node.value):
             raise NotRowWise

@@ -176,12 +176,10 @@ def _ids(subject: Subject, head: _Head, rows: AllRows) -> tuple[Any, list[Any]]:
         return expression("{mask}.shape[{axis}]", **parts), [statements("{ids} = {mask}.argmax({axis})", **parts)]
     if rows.compared is None or (hits and not (hits.ids and is_same(subject, hits.ids, rows.compared))):
         raise NotRowWise
-    found = [statements("{ids} = {given}.long().clamp(0, len({experts}) - 1)", given=rows.compared, **parts)]
-    check = 'torch._assert_async(({ids} == {given}).all(), "an id is out of range")'
-    return expression("len({experts})", **parts), [
-        *found,
-        *[statements(check, given=rows.compared, **parts)] * bool(hits),
-    ]
+    found = "{ids} = {given}.long().clamp(0, len({experts}) - 1)"
+    if hits:
+        found += '\ntorch._assert_async(({ids} == {given}).all(), "an id is out of range")'
+    return expression("len({experts})", **parts), [statements(found, given=rows.compared, **parts)]
 
 
 def _is_unchanged(subject: Subject, mask: ast.expr) -> bool:

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.liveness import assigned_names, read_names
-from rewriter.analysis.values import NUMBERS
+from rewriter.analysis.values import ARRAYS, NUMBERS
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
@@ -37,7 +37,7 @@ NOTE = "An export with a dynamic length computes both sides."
     ],
 )
 def length_branch(subject: Subject) -> Outcomes:
-    """A branch that pads to a window, cuts to a limit or resizes a table exports for every length.
+    """A branch that pads to a window, cuts to a limit, resizes a table or rescales a tensor exports for every length.
 
     For export, padding to a window is done by a ceiling division, and cut off by `index_select`. All else goes through
     `rt.by_size`, which is a Python `if` for every tracer but a torch.export or ONNX export in which the length is
@@ -63,7 +63,19 @@ def is_length_branch(branch: Branch) -> bool:
     if any(inner.resizes(node) for inner, nodes in branch.code() for node in nodes):
         return True
     own = next(branch.code())[1]
-    return any(map(sizes.slices, own)) or _picks_an_amount(branch)
+    return any(map(sizes.slices, own)) or _picks_an_amount(branch) or _only_rescales(branch)
+
+
+def _only_rescales(branch: Branch) -> bool:
+    """Whether the sides hold arithmetic on tensors, such as `x = x * scale`, and no more of it runs than that."""
+    assignments = [node for part in branch.body for node in ast.walk(part) if isinstance(node, ast.Assign)]
+    own = [node for node in next(branch.code())[1] if isinstance(node, ast.stmt) and not isinstance(node, ast.If)]
+    is_arithmetic = all(
+        isinstance(node.value, ast.BinOp) and ast.unparse(node.targets[0]) == ast.unparse(node.value.left)
+        for node in assignments
+    )
+    are_tensors = all(node in assignments and branch.sizes.facts.value(node.value).only(ARRAYS) for node in own)  # type: ignore[attr-defined]
+    return bool(assignments) and is_arithmetic and are_tensors and not branch.effects.units
 
 
 def _uses_amount(branch: Branch) -> bool:

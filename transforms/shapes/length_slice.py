@@ -6,7 +6,9 @@ from rewriter.analysis import contracts
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program
+from rewriter.analysis.readers import index_parts
 from rewriter.analysis.references import Nested
+from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -68,10 +70,22 @@ def _in_arms(subject: Subject) -> set[ast.AST]:
 
 
 def _slices_by_length(sizes: Sizes, node: ast.Subscript | ast.Call) -> bool:
+    if isinstance(node, ast.Subscript) and _takes_last_rows(sizes, node):
+        return True
     if not sizes.slices(node):
         return False
     ends = bounds_of(node) if isinstance(node, ast.Subscript) else node.args
     return bool(sizes.sources(*ends))
+
+
+def _takes_last_rows(sizes: Sizes, node: ast.Subscript) -> bool:
+    """Whether it is like `x[:, -n:]` for more than one row, on a tensor that is computed from the inputs."""
+    starts = [
+        part.lower for part in index_parts(node) if isinstance(part, ast.Slice) and part.lower and not part.upper
+    ]
+    is_from_end = any(isinstance(start, ast.UnaryOp) and ast.unparse(start) != "-1" for start in starts)
+    value = sizes.facts.value(node.value)
+    return is_from_end and isinstance(node.ctx, ast.Load) and value.fed and value.only(Kind.TENSOR | Kind.INPUT)
 
 
 def _is_padding(sizes: Sizes, node: ast.AST) -> bool:

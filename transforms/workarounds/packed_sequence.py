@@ -1,10 +1,13 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from rewriter.analysis import contracts
 from rewriter.analysis.construction import can_set_up
+from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Change, Replace, call, expression, literal, statements
@@ -21,11 +24,29 @@ packed = nn.utils.rnn.pack_padded_sequence(x[..., None], {}, batch_first=True, e
 _BOTH_WAYS = """output, (hidden, cell) = self.memory(packed)
 output, _ = nn.utils.rnn.pad_packed_sequence(output, batch_first=True, padding_value=-1.0, total_length=5)
 return output, hidden, cell"""
+_ON_REQUEST = """
+steps, lengths = x.T[..., None], (x > 0).sum(1).clamp(min=1).tolist()
+if self.packs:
+    steps = nn.utils.rnn.pack_padded_sequence(steps, lengths, enforce_sorted=False)
+steps, _ = self.memory(steps)
+if self.packs:
+    steps, _ = nn.utils.rnn.pad_packed_sequence(steps, total_length=4)
+return steps
+"""
 _LONGEST = "return nn.utils.rnn.pad_packed_sequence(self.memory(packed, torch.ones(1, 3, 2))[0])[0].sum(0)"
 
 
 class _Escapes(Exception):
     """A packed sequence reaches code that would notice a padded batch."""
+
+
+@dataclasses.dataclass
+class _Flow:
+    holding: set[str]
+    """The tests that are true wherever there is a packed sequence."""
+    layers: dict[ast.AST, str] = dataclasses.field(default_factory=dict)
+    """For each call that it reaches, the name of the layer."""
+    seen: set[ast.AST] = dataclasses.field(default_factory=set)
 
 
 @rule(
@@ -35,6 +56,7 @@ class _Escapes(Exception):
         Example(_PACKED.format("lengths", _BOTH_WAYS), "self.memory = nn.LSTM(1, 2, 2, bidirectional=True)"),
         Example(_PACKED.format("lengths.tolist()", _LONGEST), "self.memory = nn.GRU(1, 2, bias=False)"),
         Example(_PACKED.format("lengths", "return self.memory(packed)[1]"), "self.memory = nn.RNN(1, 2)"),
+        Example(_ON_REQUEST, "self.memory, self.packs = nn.GRU(1, 2), True"),
     ],
     leaves=[Example("return self.memory(x)[0]", "self.memory = nn.GRU(4, 2)")],
     refuses=[Example(_PACKED.format("lengths", "return self.memory(packed)[0].data"), "self.memory = nn.RNN(1, 2)")],
@@ -48,16 +70,18 @@ def packed_sequence(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Call):
         if (name := subject.facts.external(node.func)) not in contracts.PACKERS:
             continue
-        layers: dict[ast.AST, str] = {}
+        flow = _Flow(_holding(subject, node))
         try:
             if name != contracts.PACK_PADDED or not can_set_up(subject.program, subject.unit):
                 raise _Escapes
-            changes = [*_packing(subject, node), *_followed(subject, node, layers, set())]
+            changes = [*_packing(subject, node), *_followed(subject, node, flow)]
         except _Escapes:
             yield Refusal(node, REASON, "Pack, run the layer and pad again in one method.")
             continue
         weights = "self.{name}_weights = {{rt}}.RecurrentWeights(self.{name})"
-        yield Edit(node, REASON, changes, NOTE, [statements(weights.format(name=name)) for name in layers.values()])
+        yield Edit(
+            node, REASON, changes, NOTE, [statements(weights.format(name=name)) for name in flow.layers.values()]
+        )
 
 
 def _packing(subject: Subject, node: ast.Call) -> list[Change]:
@@ -69,59 +93,90 @@ def _packing(subject: Subject, node: ast.Call) -> list[Change]:
     tensor = lengths[0]
     while (read := subject.traits.operation(tensor))[0] in ("tolist", "numpy", "cpu"):
         tensor = read[1][0]
-    if subject.value(tensor).holds(Kind.HOST):
-        raise _Escapes
-    code = expression("{tensor} if {tracing} else {given}", tensor=tensor, tracing=subject.tracing, given=lengths[0])
-    return changes if tensor is lengths[0] else [*changes, Replace(lengths[0], code)]
+    traced = call("torch.tensor", tensor) if subject.value(tensor).holds(Kind.HOST) else tensor
+    code = expression("{traced} if {tracing} else {given}", traced=traced, tracing=subject.tracing, given=lengths[0])
+    return changes if traced is lengths[0] else [*changes, Replace(lengths[0], code)]
 
 
-def _followed(subject: Subject, packed: Any, layers: dict[ast.AST, str], seen: set[ast.AST]) -> list[Change]:
+def _followed(subject: Subject, packed: Any, flow: _Flow) -> list[Change]:
     """Return the changes for all that `packed`, an expression or an assigned variable, reaches."""
-    if packed in seen:
+    if packed in flow.seen:
         return []
-    seen.add(packed)
+    flow.seen.add(packed)
     if isinstance(packed, ast.Name) and isinstance(packed.ctx, ast.Store):
-        return [change for use in _uses(subject, packed) for change in _followed(subject, use, layers, seen)]
+        return [change for use in _uses(subject, packed, flow.holding) for change in _followed(subject, use, flow)]
     match user := subject.parent(packed):
         case ast.Assign([ast.Name() as variable]):
-            return _followed(subject, variable, layers, seen)
+            return _followed(subject, variable, flow)
         case ast.Call(function, [first, *_]) if first is packed:
             if subject.facts.external(function) == contracts.PAD_PACKED:
                 return [Replace(function, expression("{rt}.pad_packed_sequence"))]
             kinds = torch_layers(subject.value(function))
             if kinds and kinds <= contracts.RECURRENT_LAYERS and isinstance(function, ast.Attribute):
                 if ast.unparse(function.value) == "self":
-                    layers[user] = function.attr
+                    flow.layers[user] = function.attr
                     change = Replace(function, call("{rt}.packed_recurrent", function.value, literal(function.attr)))
-                    return [change, *_of_result(subject, user, layers, seen)]
+                    return [change, *_of_result(subject, user, flow)]
     raise _Escapes
 
 
-def _of_result(subject: Subject, result: Any, layers: dict[ast.AST, str], seen: set[ast.AST]) -> list[Change]:
+def _of_result(subject: Subject, result: Any, flow: _Flow) -> list[Change]:
     """The first of a layer's two results is packed."""
     match user := subject.parent(result):
         case ast.Subscript(_, ast.Constant(0)):
-            return _followed(subject, user, layers, seen)
+            return _followed(subject, user, flow)
         case ast.Subscript(_, ast.Constant(1)):
             return []
         case ast.Assign([ast.Tuple([ast.Name() as output, _])]):
-            return _followed(subject, output, layers, seen)
+            return _followed(subject, output, flow)
         case ast.Assign([ast.Name() as both]):
-            return [change for use in _uses(subject, both) for change in _of_result(subject, use, layers, seen)]
+            return [change for use in _uses(subject, both, flow.holding) for change in _of_result(subject, use, flow)]
     raise _Escapes
 
 
-def _uses(subject: Subject, variable: ast.Name) -> list[ast.Name]:
-    """Return the reads of the variable that this assignment reaches. No other may reach them."""
-    statement = subject.statement_of(variable)
-    block, found = subject.draft.block_of(statement), []
-    for later in block[block.index(statement) + 1 :]:
-        names = [node for node in ast.walk(later) if isinstance(node, ast.Name) and node.id == variable.id]
-        found += [name for name in names if isinstance(name.ctx, ast.Load) and name in subject.facts.excluded]
-        if any(not isinstance(name.ctx, ast.Load) for name in names):
-            if isinstance(later, ast.Assign):
-                return found
+def _uses(subject: Subject, variable: ast.Name, holding: set[str]) -> list[ast.Name]:
+    """Return the reads of the variable that this assignment reaches, where the tests in `holding` are true."""
+    statement: Any = subject.statement_of(variable)
+    found: list[ast.Name] = []
+    while True:
+        block = subject.draft.block_of(statement)
+        if _reads_until_assigned(subject, variable.id, block[block.index(statement) + 1 :], holding, found):
+            return found
+        if variable.id not in subject.live_after(block[-1]):
+            return found
+        if not isinstance(statement := subject.parent(statement), (ast.If, ast.With)):
             raise _Escapes
-    if variable.id in subject.live_after(block[-1]):
-        raise _Escapes
-    return found
+
+
+def _reads_until_assigned(
+    subject: Subject, name: str, block: Sequence[ast.stmt], holding: set[str], found: list[ast.Name]
+) -> bool:
+    """Add the reads to `found`. Return whether the block is certain to give the variable another value."""
+    for statement in block:
+        if isinstance(statement, ast.If) and ast.unparse(statement.test) in holding:
+            if _reads_until_assigned(subject, name, statement.body, holding, found):
+                return True
+            continue
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id == name]
+        found += [node for node in names if isinstance(node.ctx, ast.Load) and node in subject.facts.excluded]
+        if any(not isinstance(node.ctx, ast.Load) for node in names):
+            if isinstance(statement, ast.Assign):
+                return True
+            raise _Escapes
+    return False
+
+
+def _holding(subject: Subject, node: ast.AST) -> set[str]:
+    """Return the tests around the node that say the same later in the function, as no one assigns what they read."""
+    branches = [outer for outer in subject.ancestors(node) if isinstance(outer, ast.If)]
+    later = [part for part in subject.find(ast.Assign, ast.AugAssign) if part.lineno >= node.lineno]  # type: ignore[attr-defined]
+    tests = [branch.test for branch in branches if any(node in ast.walk(inner) for inner in branch.body)]
+    changed = {*assigned_names(later), *(store.name for store in subject.facts.stores.values())}
+    return {
+        ast.unparse(test)
+        for test in tests
+        if not any(
+            isinstance(part, ast.Call) or getattr(part, "id", getattr(part, "attr", "")) in changed
+            for part in ast.walk(test)
+        )
+    }

@@ -35,6 +35,10 @@ def recurrent_layer(subject: Subject) -> Outcomes:
                     setup = statements("{own} = {rt}.RecurrentWeights({layer})", own=own, layer=node.func)
                     change = Replace(node.func, call("{rt}.recurrent", owner, literal(name)))
                     yield Edit(node, "torch.compile does not trace recurrent modules.", [change], setup=[setup])
+            case ast.Attribute(layer, name) if name in contracts.IDLE_METHODS and _is_recurrent(subject, layer):
+                if isinstance(statement := subject.parent(node), ast.Expr):
+                    guarded = statements("if not torch.compiler.is_compiling():\n    {call}", call=node)
+                    yield Edit(node, "torch.compile does not trace recurrent modules.", [Replace(statement, guarded)])
 
 
 def _is_recurrent(subject: Subject, node: ast.expr) -> bool:

@@ -11,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from rewriter.runtime.core.capturing import dynamo_captures_sizes
 from rewriter.runtime.core.internals import dynamo_shape_env
-from rewriter.runtime.core.stacks import STACKS, StackedExpert, stack_all
+from rewriter.runtime.core.like_experts import StackedExpert
+from rewriter.runtime.core.stacks import STACKS, stack_all
 
 _CHEAP = 1 << 22
 """Below this many multiplications, a loop costs more than reading the weights once for each row."""

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.utils import rnn
 
 from rewriter.runtime.core.checks import assert_true
-from rewriter.runtime.core.recurrent import recurrent_settings
+from rewriter.runtime.core.recurrent import recurrent, recurrent_settings
 from rewriter.runtime.core.tracers import is_tracing, under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 
@@ -51,6 +51,20 @@ def pad_packed_sequence(
     return data.transpose(0, 1) if batch_first else data, counts if under_jax() else counts.cpu()
 
 
+def pad_sequence(
+    sequences: Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> torch.Tensor:
+    """The function of `torch.nn.utils.rnn`, without its comparisons of lengths that depend on data."""
+    longest, padded = 0, []
+    for sequence in sequences:
+        longest = torch.sym_max(longest, sequence.shape[0])
+    for sequence in sequences:
+        places = torch.arange(sequence.shape[0], device=sequence.device)
+        places = places + (longest - sequence.shape[0] if padding_side == "left" else 0)
+        padded.append(sequence.new_full((longest, *sequence.shape[1:]), padding_value).index_copy(0, places, sequence))
+    return torch.stack(padded, 0 if batch_first else 1)
+
+
 def packed_recurrent(owner: Any, name: str) -> Any:
     """The layer `owner.name`, or while tracing a function that computes the same for a padded batch."""
     if not is_tracing():
@@ -59,12 +73,14 @@ def packed_recurrent(owner: Any, name: str) -> Any:
     if not settings:
         raise Untraceable("a recurrent layer with hooks or parametrizations cannot be traced on a packed sequence")
     mode, names, (_, layers, dropout, training, bidirectional, _), widths = settings
-    if training and dropout and layers > 1:
-        raise Untraceable("dropout between recurrent layers would draw other numbers for a padded batch")
     directions = 2 if bidirectional else 1
     share = len(names) // (layers * directions)
 
-    def run(input: PaddedBatch, hx: Any = None) -> Any:
+    def run(input: Any, hx: Any = None) -> Any:
+        if not isinstance(input, PaddedBatch):
+            return recurrent(owner, name)(input, hx)
+        if training and dropout and layers > 1:
+            raise Untraceable("dropout between recurrent layers would draw other numbers for a padded batch")
         (data, counts), parameters = input, getattr(owner, f"{name}_weights").parameters
         zeros = [data.new_zeros(layers * directions, data.shape[1], width) for width in widths]
         starts, ends = zeros if hx is None else hx if mode == "lstm" else [hx], []

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from rewriter.runtime.core.branches import has_backward
 from rewriter.runtime.core.internals import hooks_of
+from rewriter.runtime.core.packed import pad_sequence
 from rewriter.runtime.core.tracers import is_abstract, is_tracing, under_jax
 from rewriter.runtime.emulation.arrays import ARRAY_FUNCTIONS, Array, array_call, array_values, is_array
 from rewriter.runtime.emulation.builtin_functions import BUILTIN_FUNCTIONS
@@ -205,6 +206,8 @@ class Staged(Operand):
             result = math_call(name, args, kwargs)
         elif module in _NUMPY_MODULES and _has_traced_values((args, kwargs)):
             result = array_call(name, args, kwargs)
+        elif (module, name) == ("torch.nn.utils.rnn", "pad_sequence") and torch.compiler.is_dynamo_compiling():
+            return pad_sequence(*realize(args), **realize(kwargs))
         elif module in _TORCH_MODULES and not self._stays_real((args, kwargs)):
             return _torch_function(name, function, args, kwargs)
         return function(*realize(args), **realize(kwargs)) if result is DECLINED else result
