@@ -114,5 +114,6 @@ ORDER = (
     "outside-state",
     "unbacked-use",
     "unhandled",
+    "unset-state",
     "unsupported",
 )

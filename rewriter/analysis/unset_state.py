@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from rewriter.analysis.contracts import JOINERS
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program
@@ -91,7 +92,9 @@ def _takes_unset(facts: Facts, read: ast.AST) -> bool:
             for test in tests
             for part in ast.walk(test)
         )
-    return facts.value(read).may_be(_UNSET | UNSURE)
+    calls = [facts.calls[outer] for outer in around[-2:] if isinstance(outer, ast.Call) and outer in facts.calls]
+    is_joined = any(site.name.startswith("torch.") and site.operation in JOINERS | {"stack"} for site in calls)
+    return not is_joined and facts.value(read).may_be(_UNSET | UNSURE)
 
 
 def _around(facts: Facts, inner: ast.AST) -> Iterator[ast.AST]:

@@ -49,7 +49,7 @@ def pretend_to_trace():
     with (
         mock.patch.object(torch.compiler, "is_compiling", lambda: True),
         mock.patch.object(torch.compiler, "is_dynamo_compiling", lambda: True),
-        mock.patch.object(dispatch, "_dynamo_captures_sizes", lambda: False),
+        mock.patch.object(dispatch, "dynamo_captures_sizes", lambda: False),
         _StaticShapesOnly(),
     ):
         yield

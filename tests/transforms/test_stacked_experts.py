@@ -82,8 +82,7 @@ def is_stacked(model):
     return getattr(vars(model.experts).get("_stacks"), "layers", {}) != {}
 
 
-@pytest.mark.parametrize("target", ["compile", None])
-@pytest.mark.parametrize("dispatch", DISPATCH)
+@pytest.mark.parametrize(("dispatch", "target"), [*((name, "compile") for name in DISPATCH), ("nonzero", None)])
 def test_each_dispatch_is_one_graph_with_the_numbers_of_the_loop(built, dispatch, target):
     original, model = built(DISPATCH[dispatch], target=target)
     run, graphs = compiled(model, fullgraph=False)

@@ -46,7 +46,7 @@ class First(nn.Module):
 """
 INIT = """
 self.last, self.scale, self.mode = None, 1, "a"
-self.cell, self.a, self.b, self.tick, self.first = nn.GRUCell(4, 4), nn.Tanh(), nn.Linear(4, 4), Ticker().tick, First()
+self.cell, self.a, self.b, self.tick = nn.GRUCell(4, 4), nn.Tanh(), nn.Linear(4, 4), Ticker().tick
 """
 KEEP = "\nself.last = x.detach()\nreturn y"
 CALLS = [(torch.full((3, 4), value),) for value in (1.0, -2.0, 3.0)]
@@ -90,9 +90,13 @@ def test_the_next_call_sees_it(define, forward):
         ("self.b.bias = nn.Parameter(self.b.bias + 1)\nreturn self.b(x)", "`self.b.bias` is kept"),
         ("return x * self.tick()", "`self.tick.count` is kept"),
         ("return x * tick()", "`count` is kept"),
-        ("return self.first(x)", "`mean` keeps"),
     ],
 )
 def test_it_is_refused(define, forward, reason):
     with pytest.raises(rewriter.RefusedError, match=reason):
         rewriter.rewrite(define(Example(forward, INIT, OUTSIDE).source()).Model(), strict=True)
+
+
+def test_a_cached_property_that_keeps_an_input_is_refused(define):
+    with pytest.raises(rewriter.RefusedError, match="`mean` keeps"):
+        rewriter.rewrite(define(Example("return x", outside=OUTSIDE).source()).First(), strict=True)

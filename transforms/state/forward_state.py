@@ -10,7 +10,6 @@ from rewriter.analysis.construction import can_set_up
 from rewriter.analysis.effects import Effects
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import State, exported_state_of, state_of
-from rewriter.analysis.unset_state import unseen_absence
 from rewriter.analysis.values import NUMBERS, Kind
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
@@ -86,9 +85,6 @@ def forward_state(subject: Subject) -> Outcomes:
         if refusal := read_too_early(subject, at, modules, state.carried):
             yield refusal
             continue
-        if "export" in subject.options.tracers and (refusal := _unset(subject, at, modules, state.carried)):
-            yield refusal
-            continue
         starts_unset = any(value is None or value.may_be(Kind.NONE | Kind.UNBOUND) for value in values)
         is_lazy = starts_unset or subject.program.memo.get(("lazy", frozenset(modules)), False)
         names = [literal(name) for name in state.carried]
@@ -119,20 +115,6 @@ def forward_state(subject: Subject) -> Outcomes:
             yield Edit(
                 use, USED_AGAIN, [Decorate(subject.node, call("{rt}.stateful", reads_submodule=reads_submodule))]
             )
-
-
-def _unset(subject: Subject, at: ast.AST, modules: set[Instance], names: tuple[str, ...]) -> Refusal | None:
-    """Refuse state that is unset where an exported program cannot know it."""
-    if name := unseen_absence(subject.program, modules, names):
-        is_missing = any(subject.program.world.attribute(module, name) is None for module in modules)
-        reason = f"`{name}` starts unset, and a traced model would take each call for the first."
-        advice = "Test it with `is None` where it is read, or give it a first value."
-        return Refusal(at, reason, advice, ("compile", "export") if is_missing else ("export",))
-    for store in subject.unit.facts.stores.values() if subject.unit.facts else ():
-        if store.name in names and store.decided and store.value.only(Kind.NONE):
-            reason = f"Tensor values decide whether `{store.name}` is set to `None`."
-            return Refusal(at, reason, "Reset it to a tensor.", ("compile", *BLOCKS))
-    return None
 
 
 def _left_to_decorator(subject: Subject, modules: set[Instance]) -> State:

@@ -76,8 +76,7 @@ def _branch_input(operand: Any) -> Callable[[], Any]:
     """Return a function that gives a copy of `operand` inside a branch."""
     if not isinstance(operand, torch.Tensor):
         return lambda: operand
-    copy = private_copy(operand)
-    shape = tuple(copy.shape)
+    copy, shape = private_copy(operand), tuple(operand.shape)
     if torch.compiler.is_exporting():  # Inside a branch export takes even static sizes for dynamic.
         return (lambda: copy.view(shape)) if is_static(shape) else lambda: copy
     # Inductor may change the strides of any input but a vector. `* 1` makes the gradient contiguous.

@@ -211,8 +211,13 @@ def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
     start: list[torch.Tensor] = []
     layout = take_apart((going, tuple(carried)), start, carried)
 
+    shapes = [tuple(tensor.shape) if is_static(tuple(tensor.shape)) else None for tensor in start]
+
     def body(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         stepped: list[torch.Tensor] = []
+        for tensor, shape in zip(tensors, shapes, strict=True) if torch.compiler.is_exporting() else ():
+            for size, known in zip(tensor.shape, shape or (), strict=False):
+                torch._check(size == known)  # Inside a loop export takes even static sizes for dynamic.
         if take_apart(step(*put_together(layout, list(tensors), carried)[1]), stepped, carried) != layout:
             raise Untraceable("a loop that depends on tensor values changes the structure of a variable")
         return tuple([private_copy(tensor) for tensor in stepped])
