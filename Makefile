@@ -75,7 +75,7 @@ bench: setup
 	$(ON_4_57) $(SPEED) compiled phi3 mixtral
 	$(ON_4_57) $(SPEED) compiled mixtral --fullgraph
 	PYTHONPATH=$(CURDIR)/.venv/releases/4.48.0 $(SPEED) hand-edit
-	$(ON_4_57) $(SPEED) many-experts --backend eager
+	$(ON_4_57) $(SPEED) many-experts
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/compared onnx-diagnostic==0.9.3 optree
 	$(ON_4_57):$(CURDIR)/.venv/compared $(BIN)/python benchmarks/compare.py
 

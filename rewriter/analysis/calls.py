@@ -47,6 +47,22 @@ def _as_new_tensors(value: Value) -> Value:
     return Value(value.kind & ARRAYS or Kind.TENSOR, fed=True, marks=value.marks & Mark.MASK)
 
 
+def _as_carried(value: Value) -> Value:
+    """A loop holds each number in a tensor, even one that no iteration changes."""
+    is_number = value.only(NUMBERS) and not value.references and not value.names()
+    return value.but(kind=value.kind | Kind.HOST, constants=None, fed=True) if is_number else value
+
+
+def _read_for_type(node: ast.AST) -> list[ast.expr]:
+    """Return the operands of which only the dtype or the device is read, as `x` in `table.to(x)` and `x.device`."""
+    match node:
+        case ast.Attribute(tensor, "device" | "dtype"):
+            return [tensor]
+        case ast.Call(ast.Attribute(attr="to" | "type_as"), tensors):
+            return tensors
+    return []
+
+
 class CallEvaluator(Evaluator):
     statement: ast.stmt
     branches: tuple[ast.If, ...] = ()
@@ -204,7 +220,7 @@ class CallEvaluator(Evaluator):
 
     def _replaces_operand(self, name: str) -> bool:
         """Whether every call overwrites the attribute here, after it has computed with the old value."""
-        if self.program.is_constructing or self.branches:
+        if self.program.is_constructing or self.statement not in self.facts.function.body:
             return False
         loads = [node for node, loaded in self.facts.loads if loaded == name and node.lineno < self.statement.lineno]  # type: ignore[attr-defined]
         if not loads or any(n == name and s.lineno <= loads[0].lineno for s, n in self.facts.stores):  # type: ignore[attr-defined]
@@ -216,9 +232,9 @@ class CallEvaluator(Evaluator):
         """Whether the attribute is the flag of a branch, around this statement, that learns from the inputs."""
         for branch in self.branches:
             if any(getattr(node, "attr", "") == name for node in ast.walk(branch.test)):
-                names = [
-                    node.id for statement in branch.body for node in ast.walk(statement) if isinstance(node, ast.Name)
-                ]
+                nodes = [node for statement in branch.body for node in ast.walk(statement)]
+                models = {model for node in nodes for model in _read_for_type(node)}
+                names = [node.id for node in nodes if isinstance(node, ast.Name) and node not in models]
                 return any(self.path.variables.get(name, STATIC).is_fed() for name in names)
         return False
 
@@ -410,7 +426,8 @@ class CallEvaluator(Evaluator):
             if operation == "for_each" and len(args) == 3:
                 return self._turns(site)
             if operation == "while_loop" and len(args) == 3:
-                carried = choose(args[2], self.call_value(args[1], site, args[2].parts()), place)
+                start = map_parts(args[2], _as_carried)
+                carried = choose(start, self.call_value(args[1], site, start.parts()), place)
                 self.call_value(args[0], site, carried.parts())
                 return choose(carried, self.call_value(args[1], site, carried.parts()), place)
         return None

@@ -158,6 +158,8 @@ def test_a_tensor_that_no_variable_of_the_branch_names_sends_no_nan_back(define,
         "    x = x + torch.rand(())\nreturn x",
         # A loop whose body never runs.
         "on = False\nwhile x.sum() > 0 and on:\n    x = x * 0.5\nreturn x",
+        # A number that a loop carries, and that only dead code changes.
+        "n = 1\nwhile x.sum() > 20:\n    x = x * 0.5\n    if n > 1 and x.max() > 0:\n        n += 1\nreturn x * n",
         # Sizes that are written out, in a branch inside another.
         "y = x\nif x.sum() > 0:\n    if x.max() > 2:\n        y = (x @ x.T @ x).ravel().view(3, 4)\n"
         "    y = y + x\nreturn y",
