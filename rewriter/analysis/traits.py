@@ -21,6 +21,8 @@ Category = Literal["bool", "int", "float"]
 """The kind of a tensor's dtype, or the type of a Python number."""
 Answer = TypeVar("Answer")
 
+_MAX_STEPS = 300
+"""Variables that one question may follow. In a loop, the paths through their definitions grow exponentially."""
 _PROMOTION: tuple[Category, ...] = ("bool", "int", "float")
 _CONVERSIONS: dict[str, Category] = {"builtins.bool": "bool", "builtins.int": "int", "builtins.float": "float"}
 _DTYPES: dict[str, Category] = {"bool": "bool", "int": "int", "long": "int", "float": "float", "bfloat": "float"}
@@ -31,13 +33,15 @@ class Traits:
     facts: Facts
     parents: Mapping[ast.AST, ast.AST]
     _open: set[ast.AST] = dataclasses.field(default_factory=set)
+    _steps: int = 0
 
     def definitions(self, name: ast.Name) -> Definitions:
         return definitions_of(name.id, name, self.parents)
 
     def _agreed(self, name: ast.Name, ask: Callable[[ast.expr], Answer]) -> Answer | None:
         """The answer that all definitions of the variable give."""
-        if name in self._open:
+        self._steps = self._steps + 1 if self._open else 0
+        if name in self._open or self._steps > _MAX_STEPS:
             return None
         self._open.add(name)
         try:

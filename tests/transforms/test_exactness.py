@@ -7,6 +7,7 @@ import torch
 from support.replay import assert_same, assert_same_gradients
 
 import rewriter
+from rewriter.analysis.traits import Traits
 from rewriter.engine.rule import Example
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
@@ -175,3 +176,20 @@ def test_an_input_with_two_indices_is_known_for_a_tensor(define):
     model = define(Example("if x[0, 1] > 0:\n    open(__file__).close()\nreturn x").source()).Model()
     with pytest.raises(rewriter.RefusedError, match="The branch depends on tensor values"):
         rewriter.rewrite(model, strict=True)
+
+
+def test_variables_that_define_each_other_in_a_loop_are_followed_a_bounded_way(monkeypatch):
+    steps = "".join(
+        f"    if flags[{index}]:\n        a = a + b\n    else:\n        b = b + a\n" for index in range(12)
+    )
+    forward = f"a, b, flags = x.argmax(), x.argmin(), self.flags\nfor _ in range(2):\n{steps}return x * int(a)"
+    asked, definitions = [], Traits.definitions
+
+    def counted(self, name):
+        asked.append(name)
+        assert len(asked) < 20_000
+        return definitions(self, name)
+
+    monkeypatch.setattr(Traits, "definitions", counted)
+    findings = rewriter.rewrite_source(Example(forward, "self.flags = [True] * 12").source(), target="export").findings
+    assert asked and all(finding.status == "fixed" for finding in findings)
