@@ -13,6 +13,7 @@ from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Moved, Replace, call, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.experts.all_rows import AllRows, NotRowWise, Role, one_hot_ids
 from rewriter.transforms.experts.hits import Hits, hits_of
 from rewriter.transforms.guards.traced import if_chain
@@ -131,10 +132,7 @@ def _stacked(subject: Subject, loop: ast.For, head: _Head) -> tuple[Replace, str
         if role is Role.EXPERT
     ]
     span, kept, moved = _with_value_reads(subject, loop, head, rows)
-    test = expression(
-        " and ".join(f"{{test{i}}}" for i in range(len(tests))), **{f"test{i}": t for i, t in enumerate(tests)}
-    )
-    both = if_chain([(test, [*found, *body]), (None, [*moved, Moved([loop], {}, len(span) > 1)])])
+    both = if_chain([(chained(" and ", tests), [*found, *body]), (None, [*moved, Moved([loop], {}, len(span) > 1)])])
     return Replace(span, [*kept, both]), experts
 
 
