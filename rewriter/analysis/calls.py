@@ -261,6 +261,10 @@ class CallEvaluator(Evaluator):
             return self._builtin(operation, site) if site.args else None
         if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.runs") and site.args:
             return self._grouping(site)
+        if site.name in contracts.LAZY_PIECES and site.args:
+            return container_of(site.args[0])
+        if site.name == contracts.CAPTURES_SIZES:
+            return None
         if package == contracts.RUNTIME:
             return self._helper(operation, site)
         if site.receiver is None or site.name or not isinstance(site.node.func, ast.Attribute):

@@ -55,6 +55,8 @@ GUARDS = {
     f"{RUNTIME}.is_tracing": TRACERS,
     f"{RUNTIME}.under_jax": words("jax"),
 }
+CAPTURES_SIZES = f"{RUNTIME}.captures_sizes"
+LAZY_PIECES = words(f"{RUNTIME}.lazy_list {RUNTIME}.lazy_split")
 NEVER_WHEN_TRACED = words("torch.jit.is_tracing torch.jit.is_scripting")
 GUARD_TYPES = {"Proxy": words("fx"), "Tracer": words("jax")}
 
@@ -425,7 +427,7 @@ UNBACKED_OPERATIONS = (
         "mean prod max min amax amin argmax argmin any all std var norm median count_nonzero cumsum sort argsort topk "
         "bincount isin gather index_select index_add index_copy index_put scatter scatter_add masked_scatter one_hot "
         "matmul mm bmm einsum linear embedding layer_norm rms_norm normalize dropout softmax log_softmax "
-        "cosine_similarity kl_div as_tensor outer meshgrid"
+        "cosine_similarity kl_div as_tensor outer meshgrid scatter_reduce new_tensor"
     )
 )
 # What operations do on a tensor with no elements.

@@ -85,6 +85,9 @@ def external_result(call: CallSite) -> Value:
     name, operation = call.name, call.operation
     if name in contracts.GUARDS:
         return STATIC.but(true_under=contracts.GUARDS[name], false_under=contracts.EAGER)
+    if name == contracts.CAPTURES_SIZES:  # What it guards is a finished form, which no rule may change.
+        exporting = contracts.GUARDS[contracts.EXPORTING]
+        return STATIC.but(true_under=exporting, false_under=contracts.TRACERS | contracts.EAGER)
     if name in contracts.NEVER_WHEN_TRACED:
         return STATIC.but(false_under=contracts.TRACERS | contracts.EAGER)
     if operation in contracts.LOGGER_FACTORIES:

@@ -75,6 +75,11 @@ class Options:
         """Whether all the tracers are torch's compilers, which take `torch.cond`, `.item()` and unbacked sizes."""
         return self.tracers <= COMPILING
 
+    @property
+    def is_minimal(self) -> bool:
+        """Whether this is for a patch that fixes only what stops a tracer."""
+        return self.edits_users and not self.tidy
+
     def skips(self, source: SourceFunction) -> bool:
         dotted = f".{source.module.name}.{source.qualname}.".replace(".<locals>", "")
         return any(f".{name}.".replace(".<locals>", "") in dotted for name in self.skip)

@@ -311,10 +311,8 @@ def _is_scripted(unit: Unit) -> bool:
     seen, pending = {unit}, [unit]
     while pending:
         source = (current := pending.pop()).source
-        for decorator in source.node.decorator_list:
-            first, dot, rest = ast.unparse(decorator).partition(".")
-            if source.module.imports.get(first, first) + dot + rest in SCRIPTERS:
-                return True
+        if any(source.module.dotted(decorator) in SCRIPTERS for decorator in source.node.decorator_list):
+            return True
         pending += [caller for caller in current.callers if caller not in seen]
         seen.update(current.callers)
     return False

@@ -90,6 +90,11 @@ class SourceModule:
                 found = self.imported_by(statement) | found
         return found
 
+    def dotted(self, node: ast.expr) -> str:
+        """Return the name that `node` spells, with an import's alias resolved. For a call, that of its function."""
+        first, dot, rest = ast.unparse(getattr(node, "func", node)).partition(".")
+        return self.imports.get(first, first) + dot + rest
+
     def imported_by(self, statement: ast.Import | ast.ImportFrom) -> dict[str, str]:
         if isinstance(statement, ast.Import):
             tops = [(alias, alias.name.partition(".")[0]) for alias in statement.names]

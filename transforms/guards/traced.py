@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rewriter.analysis.contracts import EXPORTING, GRAPH_CONTROL, RUNTIME
+from rewriter.analysis.staging import is_stand_in
 from rewriter.engine.code import Moved, Replace, Template, expression, statements
 from rewriter.engine.subject import Subject
 
@@ -24,6 +26,23 @@ def is_traced_only(subject: Subject, node: ast.AST, guard: Template) -> bool:
             if inner in (outer.body if isinstance(outer, ast.If) else [outer.body]):
                 return True
     return False
+
+
+def is_fallback(subject: Subject, node: ast.AST) -> bool:
+    """Whether `node` stands in the `else` of a test for a tracer, which has code of its own."""
+    chain = [node, *subject.ancestors(node)]
+    branches = [
+        outer for inner, outer in itertools.pairwise(chain) if isinstance(outer, ast.If) and inner in outer.orelse
+    ]
+    return any("export" in subject.value(part).true_under for outer in branches for part in ast.walk(outer.test))
+
+
+def with_real_sizes(subject: Subject, names: Iterable[ast.Name]) -> tuple[Template, list[Template]]:
+    """Return the guard for code that uses unbacked sizes, and the statements that give it `names` as real tensors."""
+    if subject.is_torch_only:
+        return subject.tracing, []
+    proxies = dict.fromkeys(name.id for name in names if is_stand_in(subject.value(name)))
+    return expression("{rt}.captures_sizes()"), [statements("{x} = {rt}.plain({x})", x=name) for name in proxies]
 
 
 def has_traced_form(subject: Subject, node: ast.If | ast.IfExp) -> bool:

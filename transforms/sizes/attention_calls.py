@@ -22,14 +22,10 @@ class Piecewise:
     """The pieces of the query, the key and the value, as in `zip(*splits)`."""
     call: ast.Call
     convention: contracts.Attention
-    before: list[Any] = dataclasses.field(default_factory=list)
-    """Assertions on the arguments."""
+    conditions: list[Any] = dataclasses.field(default_factory=list)
+    """What must hold of the arguments, and the text does not show."""
     weights: list[ast.Expr] = dataclasses.field(default_factory=list)
     """The statements that keep attention weights, unless those are known to be `None`."""
-
-    @property
-    def has_checks(self) -> bool:
-        return bool(self.before or self.weights)
 
     @property
     def mask(self) -> ast.keyword | None:
@@ -127,7 +123,7 @@ def _is_joined(subject: Subject, results: ast.expr, convention: contracts.Attent
 
 
 def _has_no_options(subject: Subject, found: Piecewise) -> bool:
-    """Whether the call can be without a mask, dropout and causality. Notes what has to be asserted for that."""
+    """Whether the call can be without a mask, dropout and causality. Notes the conditions for that."""
     convention, given = found.convention, {keyword.arg: keyword.value for keyword in found.call.keywords}
     causal = given.get("is_causal")
     is_full = ast.unparse(causal) == "False" if causal is not None else not convention.gives_weights
@@ -139,5 +135,5 @@ def _has_no_options(subject: Subject, found: Piecewise) -> bool:
             return False
         # A live model shows only the value for its present mode.
         if options != {idle} or (name in given and "training" in ast.unparse(given[name])):
-            found.before.append(statements(f"assert {check}", value=given[name]))
+            found.conditions.append(expression(check, value=given[name]))
     return True

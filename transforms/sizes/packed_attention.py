@@ -6,7 +6,8 @@ from typing import Any
 from rewriter.engine.code import Change, Moved, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import if_chain
+from rewriter.transforms.branches.tensor_logic import chained
+from rewriter.transforms.guards.traced import if_chain, with_real_sizes
 from rewriter.transforms.sizes.attention_calls import Piecewise, piecewise_attention
 from rewriter.transforms.sizes.origins import integer, operation_of, origin
 
@@ -16,16 +17,16 @@ _SPLIT = (
 )
 _JOIN = " for q, k, v in zip(*splits)]\nreturn torch.cat(pieces, dim=2)"
 _MASK = """\
-{piece} = torch.repeat_interleave({lengths}, output_size={query}.shape[2])
+torch._assert_async({lengths}.sum() == {query}.shape[2], "the pieces do not fit")
+{piece} = (torch.arange({query}.shape[2], device={lengths}.device)[:, None] >= {lengths}.cumsum(0)).sum(1)
 {mask} = torch.where({piece}[:, None] == {piece}, 0.0, -torch.inf).to({query})[None, None]
 {splits} = [[{part}] for {part} in {tensors}]"""
 NOTE = "A traced model attends over all the pieces at once, so its mask grows with the square of their total length."
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.GUARD,
     ("compile", "export", "onnx"),
-    attempt="plain",
     instead_of=("boundless-loop",),
     fixes=[Example(_SPLIT + "pieces = [F.scaled_dot_product_attention(q, k, v)" + _JOIN)],
     leaves=[
@@ -38,12 +39,12 @@ def packed_attention(subject: Subject) -> Outcomes:
     """Attention over each piece of a packed sequence becomes, while tracing, one call with a block-diagonal mask.
 
     It applies where tensor values decide the lengths of the pieces, as with the frames of a vision encoder,
-    and the results are concatenated. Under `--plain`, what the text does not show is asserted while tracing: that
-    there is no dropout, no other mask, and no attention weights to hand on.
+    and the results are concatenated. With dropout or another mask, the loop stays. Under `--plain` it is asserted
+    while tracing that there are none, and no attention weights to hand on.
     """
-    for loop in subject.find(ast.For, ast.ListComp) if subject.is_torch_only else ():
+    for loop in subject.find(ast.For, ast.ListComp):
         attention = piecewise_attention(subject, loop)
-        if attention is None or (attention.has_checks and not subject.options.plain):
+        if attention is None or (attention.weights and not subject.options.plain):
             continue
         if changes := _as_one_piece(subject, loop, attention):
             split = subject.statement_of(origin(subject, attention.splits))
@@ -69,7 +70,14 @@ def _as_one_piece(subject: Subject, loop: ast.For | ast.ListComp, attention: Pie
     parts: dict[str, Any] = {"splits": attention.splits.id, "piece": subject.fresh("piece_ids"), "part": part.id}
     traced = statements(_MASK, mask=mask, lengths=lengths, query=tensors.elts[0], tensors=tensors, **parts)
     eager = [statements("{mask} = {given}", mask=mask, given=given), Moved([statement], {}, with_comments=False)]
-    chosen = if_chain([(subject.tracing, [*attention.before, traced]), (None, eager)])
+    guard, first = with_real_sizes(
+        subject, [n for n in (*ast.walk(lengths), *tensors.elts) if isinstance(n, ast.Name)]
+    )
+    if subject.options.plain:
+        first = [statements("assert {test}", test=test) for test in attention.conditions]
+    else:
+        guard = chained(" and ", [guard, *attention.conditions])
+    chosen = if_chain([(guard, [*first, traced]), (None, eager)])
     return [Replace(statement, chosen), *attention.with_mask(subject, mask)]
 
 

@@ -86,8 +86,7 @@ def _blocks(subject: Subject, key: ast.expr) -> tuple[str, ...] | None:
 
 def _is_memoized(unit: Unit) -> bool:
     source = unit.source
-    spellings = [ast.unparse(getattr(node, "func", node)).partition(".") for node in source.node.decorator_list]
-    names = [source.module.imports.get(first, first) + dot + rest for first, dot, rest in spellings]
+    names = [source.module.dotted(decorator) for decorator in source.node.decorator_list]
     return len(names) == 1 and names[0] in MEMOIZERS and source.node.name != "forward"
 
 

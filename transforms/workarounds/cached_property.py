@@ -56,6 +56,4 @@ def cached_property(subject: Subject) -> Outcomes:
 
 
 def _is_cached(unit: Unit) -> bool:
-    spellings = [ast.unparse(decorator).partition(".") for decorator in unit.source.node.decorator_list]
-    imports = unit.source.module.imports
-    return any(imports.get(first, first) + dot + rest == "functools.cached_property" for first, dot, rest in spellings)
+    return "functools.cached_property" in map(unit.source.module.dotted, unit.source.node.decorator_list)

@@ -12,3 +12,8 @@ def dynamo_captures_sizes() -> bool:
     """Whether `.item()` and `nonzero` stay in the graph that dynamo is tracing, as they do with `fullgraph=True`."""
     symbols = dynamo_shape_env()
     return bool(symbols.allow_scalar_outputs and symbols.allow_dynamic_output_shape_ops)
+
+
+def captures_sizes() -> bool:
+    """Whether a tracer runs this call that takes sizes which depend on data: export, or `fullgraph=True`."""
+    return dynamo_captures_sizes() if torch.compiler.is_dynamo_compiling() else torch.compiler.is_compiling()

@@ -37,6 +37,20 @@ def pytrees() -> Any:
     return torch.utils._pytree
 
 
+def register_as_builtin(cls: type, builtin: type, items: Callable[[Any], Any]) -> None:
+    """Make `cls` a pytree that is rebuilt, saved and loaded as the list or tuple `builtin`."""
+    trees, name = pytrees(), f"builtins.{builtin.__name__}"
+    if cls not in trees.SUPPORTED_NODES:
+        trees.register_pytree_node(
+            cls,
+            lambda own: (list(items(own)), None),
+            lambda values, _: builtin(values),
+            serialized_type_name=name,
+            flatten_with_keys_fn=lambda own: ([(trees.SequenceKey(i), v) for i, v in enumerate(items(own))], None),
+        )
+        trees.SERIALIZED_TYPE_TO_PYTHON_TYPE[name] = builtin
+
+
 def higher_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     """Promote two dtypes without calling an operator."""
     return torch._prims_common.get_higher_dtype(first, second)

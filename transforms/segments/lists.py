@@ -1,0 +1,150 @@
+"""Lists that a loop grows, and what joining them gives."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from rewriter.transforms.segments import layout, scans
+from rewriter.transforms.segments.graph import EITHER, SAME, Graph, Level, Term, Unsupported
+from rewriter.transforms.segments.values import Array, Choice, Items, as_integer, as_items, choose, integral
+
+_NOTHING = object()
+"""What an iteration adds on a branch that appends nothing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Grown:
+    level: Level | None
+    """Where the list is made."""
+    start: tuple[int, ...] = ()
+    loop: Level | None = None
+    """The loop that grows it."""
+    added: tuple[Any, ...] = ()
+    """What one iteration adds, as the name of the method and its argument."""
+    last: Term | None = None
+    """Its last item, if the loop reads that."""
+
+    def grown(self, graph: Graph, method: str, value: Any) -> Grown:
+        if self.loop not in (None, graph.level) or graph.level is self.level:
+            raise Unsupported
+        last = self.last and as_integer(graph, value if method == "append" else _last_of(graph, value))
+        return dataclasses.replace(self, loop=graph.level, added=(*self.added, (method, value)), last=last)
+
+    def merged(self, graph: Graph, test: Term, other: Grown) -> Grown:
+        """Return the list that is this one where `test` holds, and else `other`."""
+        if len({self.loop, other.loop} - {None}) > 1 or (self.level, self.start) != (other.level, other.start):
+            raise Unsupported
+        added = []
+        for first, second in itertools.zip_longest(self.added, other.added):
+            method = (first or second)[0]
+            if (second or first)[0] != method:
+                raise Unsupported
+            added.append((method, choose(graph, test, *(part[1] if part else _NOTHING for part in (first, second)))))
+        last = self.last and other.last and graph.either(test, self.last, other.last)
+        return dataclasses.replace(self, loop=self.loop or other.loop, added=tuple(added), last=last)
+
+    def items(self, graph: Graph) -> Items:
+        """Return the finished list, to loop over."""
+        loop = self._finished(graph)
+        if self.start or [method for method, _ in self.added] != ["append"] or isinstance(self.added[0][1], Choice):
+            raise Unsupported
+        return Items(loop.lengths, lambda _: self.added[0][1], loop)
+
+    def cat(self, graph: Graph, dim: int) -> Array:
+        """Return `torch.cat` of the finished list, inside another loop."""
+        loop, piece = self._finished(graph), self._piece(graph, dim)
+        dim = layout.dimension(dim, len(piece.shape))
+        level, terms = scans.joined(graph, loop, piece, dim)
+        graph.check(loop.lengths.compare(">", 0))
+        total = loop.reduce("sum", level.lengths).named("joined_length")
+        whole = graph.inside(total, "item")
+        whole.known_owner = graph.lift(loop.owner, level)
+
+        def row(term: Term) -> Array:
+            values = graph.term(SAME, term, level=whole, category="int")
+            return Array((total,), lambda at: whole.read(values, at[0]), "int", piece.device)
+
+        rows = [row(term.named("joined")) for term in terms]
+        return layout.stack(graph, rows, 1 - dim) if len(piece.shape) == 2 else rows[0]
+
+    def cat_outside(self, graph: Graph, dim: int) -> Term:
+        """Return `torch.cat` of the list, after the outermost loop."""
+        match self.added:
+            case [(method, Choice(test, first, second))] if test.level is None and _NOTHING not in (first, second):
+                arms = []
+                for truth, value in ((True, first), (False, second)):
+                    with graph.where(test, truth):
+                        arms.append(dataclasses.replace(self, added=((method, value),)).cat_outside(graph, dim))
+                return graph.term(EITHER, test, *arms, level=None)
+        piece = self._piece(graph, dim)
+        dim = layout.dimension(dim, len(piece.shape))
+        assert self.loop is not None and piece.device is not None
+        joined = stacked(graph, scans.joined(graph, self.loop, piece, dim)[1], 1 - dim, len(piece.shape) == 2)
+        graph.check(self.loop.count.compare(">", 0))
+        return moved(graph, joined, piece.device)
+
+    def numbers(self, graph: Graph) -> Term:
+        """Return `torch.tensor` of the list, after the outermost loop."""
+        if self.loop is None or not self.added:
+            raise Unsupported
+        if len(self.added) == 1 and self.added[0][0] == "append" and not isinstance(self.added[0][1], Choice):
+            values = self.loop.spread(as_integer(graph, self.added[0][1]))
+        else:
+            vectors = [_as_piece(graph, value, 0, lambda v, m=m: _as_vector(graph, m, v)) for m, value in self.added]
+            values = scans.joined(graph, self.loop, layout.cat(graph, vectors, 0), 0)[1][0]
+        form = f"torch.cat([{{0}}.new_tensor({list(self.start)}), {{0}}])"
+        return graph.term(form, values, level=values.level) if self.start else values
+
+    def _finished(self, graph: Graph) -> Level:
+        if self.loop is None or graph.level is not self.level or self.loop.parent is not self.level or graph.active:
+            raise Unsupported
+        return self.loop
+
+    def _piece(self, graph: Graph, dim: int) -> Array:
+        """Return all that one iteration adds, joined along `dim`."""
+        if self.start or not self.added or any(method != "append" for method, _ in self.added):
+            raise Unsupported
+        pieces = [_as_piece(graph, value, dim, lambda value: value) for _, value in self.added]
+        return layout.cat(graph, pieces, dim)
+
+
+def _last_of(graph: Graph, values: Any) -> Any:
+    items = as_items(graph, values)
+    graph.check(items.length.compare(">", 0))
+    return items.at(items.length - 1)
+
+
+def _as_vector(graph: Graph, method: str, value: Any) -> Array:
+    items = Items(graph.constant(1), lambda _: value) if method == "append" else as_items(graph, value)
+    return Array((items.length,), lambda at: as_integer(graph, items.at(at[0])), "int", graph.device)
+
+
+def _as_piece(graph: Graph, value: Any, dim: int, convert: Any) -> Array:
+    """Return one array for a value that depends on branches. A branch that adds nothing gives an empty one."""
+    if not isinstance(value, Choice):
+        piece = convert(value)
+    else:
+        arms = [
+            None if arm is _NOTHING else _as_piece(graph, arm, dim, convert) for arm in (value.first, value.second)
+        ]
+        known, zero = arms[0] or arms[1], graph.constant(0)
+        assert known is not None
+        shape = list(known.shape)
+        shape[layout.dimension(dim, len(shape))] = zero
+        empty = known.but(shape=tuple(shape), at=lambda _: zero)
+        piece = choose(graph, value.test, *(arm or empty for arm in arms))
+    if not isinstance(piece, Array) or piece.device is None:
+        raise Unsupported
+    return integral(graph, piece)
+
+
+def stacked(graph: Graph, terms: Sequence[Term], dim: int, is_matrix: bool) -> Term:
+    slots = ", ".join(f"{{{place}}}" for place in range(len(terms)))
+    return graph.term(f"torch.stack([{slots}], dim={dim})", *terms, level=terms[0].level) if is_matrix else terms[0]
+
+
+def moved(graph: Graph, tensor: Term, device: Term) -> Term:
+    return tensor if device is graph.device else graph.term("{0}.to({1})", tensor, device, level=tensor.level)

@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.engine.code import Moved, Replace, expression
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+from rewriter.transforms.sizes.origins import integer
+
+_EITHER = "{{padded}}[{}] if torch.compiler.is_exporting() and {{tensor}}.numel() > 0 else {{node}}"
+
+
+@rule(
+    Stage.GUARD,
+    ("export", "onnx"),
+    fixes=[Example("return F.pad(x.sum(1).cumsum(0)[:-1], (1, 0))", target="export")],
+    leaves=[Example("return F.pad(x.sum(1)[:-1], (0, 1))", target="export")],
+)
+def shifted_pad(subject: Subject) -> Outcomes:
+    """`F.pad(x[:-1], (1, 0))` pads first under export, and then cuts.
+
+    With two items the slice has one, and export pins each size of 1. A patch leaves this out unless it is asked for
+    all edits.
+    """
+    for node in subject.find(ast.Call) if not subject.options.is_minimal else ():
+        match node:
+            case ast.Call(_, [ast.Subscript(tensor, key) as cut, ast.Tuple([left, right])], []):
+                is_pad = subject.facts.external(node.func) == "torch.nn.functional.pad"
+            case _:
+                continue
+        parts = [ast.unparse(part) for part in (key.elts if isinstance(key, ast.Tuple) else [key])]
+        is_shift = set(parts[:-1]) <= {":", "..."} and parts[-1] == ":-1" and (integer(left), integer(right)) == (1, 0)
+        effects = subject.effects([tensor])
+        if is_pad and is_shift and subject.value(tensor).fed and not (effects.writes or effects.draws):
+            if "export" not in subject.facts.excluded[node] and not _is_done(subject, node):
+                code = expression(
+                    _EITHER.format(", ".join(parts)), padded=Moved(node, {cut: tensor}), tensor=tensor, node=node
+                )
+                yield Edit(
+                    node, "The slice pins an export whose example has two items.", [Replace(node, code)], blocks=()
+                )
+
+
+def _is_done(subject: Subject, node: ast.Call) -> bool:
+    choice = subject.parent(node)
+    return isinstance(choice, ast.IfExp) and "is_exporting" in ast.unparse(choice.test)
