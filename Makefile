@@ -91,7 +91,7 @@ $(TRAX)/ready: requirements/trax.txt requirements/trax-no-deps.txt
 	$(TRAX)/bin/pip install -q --no-compile --no-deps -r requirements/trax-no-deps.txt
 	touch $@
 
-# The first takes two minutes, and is needed after a change of torch. The second takes half an hour.
+# The first takes a quarter of an hour, and is needed after a change of torch. The second takes half an hour.
 .PHONY: operators test-operators test-deliveries
 operators: $(READY)
 	$(BIN)/python benchmarks/operator_table.py

@@ -131,6 +131,37 @@ def from_operator_samples(entries: list[Any]) -> Found:
     return found
 
 
+class _Call(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, tensor: torch.Tensor) -> Any:
+        return self.function(tensor)
+
+
+def _lacks_onnx(entry: Any, sample: Any) -> bool:
+    call = _Call(lambda tensor: entry.op(tensor, *sample.args, **sample.kwargs))
+    try:
+        torch.onnx.export(call.eval(), (sample.input,), dynamo=True, optimize=False, verbose=False)
+    except Exception as error:
+        return "No ONNX function found" in str(error)
+    return False
+
+
+def without_onnx(entries: list[Any]) -> Found:
+    """Find the functions that the ONNX exporter converts in none of their variants, on two samples of each."""
+    lacking = collections.defaultdict(list)
+    for entry in entries:
+        dtype = next((d for d in (torch.float32, torch.int64) if d in entry.dtypes), None)
+        samples = itertools.islice(entry.sample_inputs("cpu", dtype), SAMPLES) if dtype else ()
+        usable = [s for s in samples if isinstance(s.input, torch.Tensor) and s.input.dim() and s.input.numel() > 1]
+        lacks = bool(usable) and all(_lacks_onnx(entry, sample) for sample in (usable[0], usable[-1]))
+        for name in (entry.name, *(alias.name for alias in entry.aliases)):
+            lacking[name.rpartition(".")[2]].append(lacks)
+    return {"without_onnx": {name for name, answers in lacking.items() if all(answers) and name[0] != "_"}}
+
+
 def _resolved(name: str) -> Any:
     found: Any = torch
     for part in name.split("."):
@@ -171,7 +202,7 @@ def main() -> None:
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
-    operators = merged(from_schemas(), from_operator_samples(op_db))
+    operators = merged(from_schemas(), from_operator_samples(op_db), without_onnx(op_db))
     table = {key: " ".join(sorted(names)) for key, names in merged(operators, from_layers(operators)).items()}
     TABLE.write_text(json.dumps(table, indent=1, sort_keys=True) + "\n")
 

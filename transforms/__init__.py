@@ -58,6 +58,7 @@ ORDER = (
     "early-return",
     "jax-condition",
     "jax-early-exit",
+    "long-chain",
     "loop-exit",
     "tensor-logic",
     "torch-check",
@@ -78,6 +79,7 @@ ORDER = (
     # Stage.RESPELL
     "switch-first",
     "cached-property",
+    "float-remainder",
     "full-reduction",
     "fx-assertion",
     "fx-branch",
@@ -104,6 +106,7 @@ ORDER = (
     "size-item",
     "static-bincount",
     "tensor-length",
+    "tensor-stride",
     # Stage.TIDY
     "config-lookup",
     "constant-cache",

@@ -22,6 +22,7 @@ _ALL = contracts.DEFAULT_TRACERS
         Example("self.dense = nn.Linear(x.shape[1], 4)\nreturn self.dense(x)"),
         Example("return x * len(str(int(x.sum())))"),
         Example("return x.view(torch.cat([torch.tensor([-1]), x[0, :1].sign().abs().long()]).tolist())"),
+        Example("return torch.erfinv(x.tanh())", target="onnx"),
         Example("return x.to_sparse().to_dense()"),
         Example("return self.loss(x, x, x.abs())", "self.loss = nn.GaussianNLLLoss()"),
         Example("return F.one_hot(x.argmax(1)).float()"),
@@ -72,6 +73,11 @@ def unsupported(subject: Subject) -> Outcomes:
         elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
             advice = "Pass the size as Python numbers, or sample with `grid_sample`."
             yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)
+        elif "onnx" in subject.options.tracers - subject.facts.excluded[site.node] and operators.lacks_onnx(site):
+            if subject.helper(getattr(site.node.func, "value", site.node.func)):
+                continue  # A helper computes it in another way.
+            advice = "Compute it from other operations, or give the exporter a `custom_translation_table`."
+            yield Refusal(site.node, f"The ONNX exporter cannot convert `{site.operation}`.", advice, ("onnx",), True)
 
 
 def _gets_new_module(subject: Subject, target: ast.Attribute) -> bool:

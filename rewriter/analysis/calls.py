@@ -381,6 +381,8 @@ class CallEvaluator(Evaluator):
             return staged
         if proxied := proxies.helper_result(site, lambda f, given: self.call_value(f, site, given)):
             return proxied
+        if operation == "strides":
+            return container_of(SHAPE)
         if operation == "can_stack":
             return STATIC.but(false_under=(contracts.TRACERS | contracts.EAGER) - {"compile"})
         if operation in ("every_index", "where_rows"):

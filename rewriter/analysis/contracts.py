@@ -447,7 +447,8 @@ INDEXED_WRITES = {
     **dict.fromkeys(words("index_put masked_fill masked_scatter"), 1),
 }
 """The position of the index or the mask, after the tensor that is written."""
-UNBACKED_NOT_IN_ONNX = words("")
+NOT_IN_ONNX = words("icdf polar")
+"""Beside the derived table: the first calls `erfinv`, and few operations convert on what the second gives."""
 GUARDING_IN_COND = words("cross_entropy nll_loss CrossEntropyLoss NLLLoss")
 LITERALS = words("tensor as_tensor new_tensor asarray from_numpy Tensor LongTensor FloatTensor IntTensor BoolTensor")
 TENSOR_SIZED = words("zeros ones empty full new_zeros new_ones new_empty new_full arange narrow repeat_interleave")

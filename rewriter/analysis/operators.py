@@ -62,6 +62,15 @@ def needs_values(site: CallSite) -> bool:
     )
 
 
+def lacks_onnx(site: CallSite) -> bool:
+    """Return whether the ONNX exporter has no function for a torch operation."""
+    if site.operation in contracts.NOT_IN_ONNX:
+        return True
+    is_method = not site.name and site.receiver is not None and site.receiver.only(ARRAYS)
+    is_function = site.name.startswith("torch.") and site.name not in contracts.TENSOR_BRANCHES
+    return site.operation in TABLES["without_onnx"] and (is_method or is_function)
+
+
 def argument(site: CallSite, position: int, keyword: str) -> ast.expr | None:
     """Return the expression that is passed by that position or keyword."""
     if position < len(site.node.args):

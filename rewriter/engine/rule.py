@@ -54,6 +54,8 @@ class Refusal:
     reason: str
     advice: str
     blocks: tuple[str, ...] | None = None
+    is_final: bool = False
+    """Whether the emulator would not help, and the code around it can still be edited."""
 
 
 Outcomes = Iterable[Edit | Refusal]

@@ -76,6 +76,8 @@ class Run:
         self.skipped = skipped_lines(self.original)
         self.kept: dict[int, Finding] = {}
         """The lines whose edits were taken back, and the refusal that caused it."""
+        self.final: set[Finding] = set()
+        """The refusals that neither take edits back nor call for another attempt."""
 
     def _rules(self) -> list[Rule]:
         rules = self.options.rules_for(self.unit.source)
@@ -182,7 +184,8 @@ class Run:
                 facts = self._analysed(draft)
         else:
             raise RuntimeError(f"the rule {rule and rule.name} does not converge")
-        if undone := {at: f for at, lines in prepared.items() for f in left[::-1] if f.line in lines and f.blocks}:
+        blockers = [finding for finding in left if finding.blocks and finding not in self.final]
+        if undone := {at: f for at, lines in prepared.items() for f in blockers[::-1] if f.line in lines}:
             self.kept |= undone
             return None
         if draft is not self.original:
@@ -191,7 +194,7 @@ class Run:
         findings = _distinct(fixed, [*self.kept.values(), *left])
         diff = diff_between(self.unit, draft, list(setup)) if fixed else ""
         findings = [dataclasses.replace(f, diff=diff) if f.status == "fixed" else f for f in findings if f.reason]
-        is_blocked = any(self.options.tracers.intersection(f.blocks) for f in (*self.kept.values(), *left))
+        is_blocked = any(self.options.tracers.intersection(f.blocks) for f in (*self.kept.values(), *blockers))
         return Outcome(self.unit, draft, facts, tuple(findings), tuple(setup), is_blocked)
 
     def _next_edits(
@@ -209,6 +212,8 @@ class Run:
                 if isinstance(answer, Refusal) or (answer.assumes and not self.options.unsafe):
                     status: Status = "unsafe" if isinstance(answer, Edit) else "refused"
                     left.append(self._finding(subject, rule, answer, status))
+                    if isinstance(answer, Refusal) and answer.is_final:
+                        self.final.add(left[-1])
                 elif (rendered := self._within_reach(subject, rule, answer)) is not None:
                     edits.append(rendered)
                 elif rule.blocks:

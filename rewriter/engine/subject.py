@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import dataclasses
 import functools
 import itertools
 import re
@@ -32,6 +33,7 @@ class Subject:
         self.stuck = stuck
         """The functions handled so far that still hold a blocker. Callees are handled before their callers."""
         self._liveness: dict[ast.AST, Liveness] = {}
+        self._effects: dict[tuple[ast.AST, ...], Effects] = {}
 
     @property
     def is_plain(self) -> bool:
@@ -88,7 +90,9 @@ class Subject:
         return name if package == contracts.RUNTIME and isinstance(node, ast.Call) else ""
 
     def effects(self, nodes: Iterable[ast.AST]) -> Effects:
-        return effects_of(self.program, self.facts, nodes)
+        if (key := tuple(nodes)) not in self._effects:
+            self._effects[key] = effects_of(self.program, self.facts, key)
+        return dataclasses.replace(self._effects[key])
 
     def place(self, node: Any) -> Place:
         return self.unit.source.module.path, self.draft.origin(node.lineno)

@@ -13,7 +13,7 @@ _BY_MODULE = {
     "core.fresh_state": "stateless",
     "core.lengths": "any_length at_least room_for",
     "core.longest": "build_for_longest",
-    "core.onnx_operations": "grouped",
+    "core.onnx_operations": "grouped strides",
     "core.packed": "pack_padded_sequence packed_recurrent pad_packed_sequence",
     "core.pieces": "lazy_list lazy_split",
     "core.recurrent": "RecurrentWeights recurrent",

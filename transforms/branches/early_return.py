@@ -6,8 +6,10 @@ from rewriter.analysis.liveness import always_leaves
 from rewriter.engine.code import Change, Moved, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.exits import Flattening, deciding_branch, ends_function, exits_in
+from rewriter.transforms.branches.exits import MAX_NESTED, Flattening, deciding_branch, ends_function, exits_in
 from rewriter.transforms.branches.predication import needs_predication
+
+REASON = "Tensor values decide whether the function returns here."
 
 
 @rule(
@@ -37,6 +39,9 @@ def early_return(subject: Subject) -> Outcomes:
         block = subject.draft.block_of(branch)
         rest = block[block.index(branch) + 1 :]
         code = [branch, *rest]
+        if _is_long_chain(subject, scope, code):
+            yield Edit(branch, REASON, [_with_flag(subject, scope, branch, is_flat=True)], prepares=[branch.test])
+            return
         is_pure = not needs_predication(subject, code, subject.effects(code)) and isinstance(branch, ast.If)
         if is_pure and not rest and ends_function(subject, branch):
             continue
@@ -52,11 +57,17 @@ def early_return(subject: Subject) -> Outcomes:
             change: Change = Replace(code, folded)
         else:
             change = _with_flag(subject, scope, branch)
-        yield Edit(branch, "Tensor values decide whether the function returns here.", [change], prepares=[branch.test])
+        yield Edit(branch, REASON, [change], prepares=[branch.test])
         return
 
 
-def _with_flag(subject: Subject, scope: ast.FunctionDef, branch: ast.stmt) -> Change:
+def _is_long_chain(subject: Subject, scope: ast.FunctionDef, code: list[ast.stmt]) -> bool:
+    exits = [node for node in code if isinstance(node, ast.If) and exits_in([node], ast.Return)]
+    is_long = sum(subject.decides(node.test) for node in exits) > MAX_NESTED
+    return is_long and code[0] in scope.body and not subject.options.plain
+
+
+def _with_flag(subject: Subject, scope: ast.FunctionDef, branch: ast.stmt, is_flat: bool = False) -> Change:
     top = next(outer for outer in (branch, *subject.ancestors(branch)) if outer in scope.body)
     body = scope.body[scope.body.index(top) :]
     result, pending = subject.fresh("result"), subject.fresh("pending")
@@ -66,7 +77,7 @@ def _with_flag(subject: Subject, scope: ast.FunctionDef, branch: ast.stmt) -> Ch
         statements("{pending} = False", pending=pending),
         expression("{pending}", pending=pending),
     )
-    code = flattening.block(body, flagged=False)
+    code = flattening.in_sequence(body) if is_flat else flattening.block(body, flagged=False)
     gives_value = always_leaves(body, (ast.Return, ast.Raise)) or _never_falls_out(body[-1])
     start = [statements("{result} = {rt}.UNBOUND" if gives_value else "{result} = None", result=result)]
     start += [statements("{pending} = True", pending=pending)] * flattening.needs_flag

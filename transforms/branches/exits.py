@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from rewriter.analysis.liveness import always_leaves
 from rewriter.engine.code import Moved, statements
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import blocks_of
+
+MAX_NESTED = 6
+"""A longer chain of exits or arms is lowered in sequence. The rewrite's time, and a tracer's, grow fast with depth."""
 
 
 def exits_in(body: Iterable[ast.stmt], *kinds: type) -> list[Any]:
@@ -65,6 +69,12 @@ class Flattening:
             if exits_in([statement], self.kind):
                 return [*_moved(body[:index]), *self._from(statement, list(body[index + 1 :]), flagged)]
         return _moved(body)
+
+    def in_sequence(self, body: Sequence[ast.stmt]) -> list[Any]:
+        """Like `block`, with one flat `if` on the flag for each exit, so that the depth does not grow."""
+        ends = [index + 1 for index, statement in enumerate(body) if exits_in([statement], self.kind)]
+        first, *others = [self.block(body[a:b], True) for a, b in itertools.pairwise([0, *ends, len(body)]) if a < b]
+        return [*first, *(statements("if {test}:\n    {body}", test=self.goes_on, body=part) for part in others)]
 
     def _from(self, statement: ast.stmt, rest: list[ast.stmt], flagged: bool) -> list[Any]:
         if isinstance(statement, self.kind):

@@ -6,11 +6,15 @@ from typing import Any
 from rewriter.analysis.contracts import HOST_RANDOM
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.values import DATA, UNSURE
-from rewriter.engine.code import Replace, expression
+from rewriter.engine.code import Change, InsertBefore, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
 LAYERS = "self.rate = 0.5\nself.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))"
+_KEEP_DRAW = """
+if torch.compiler.is_exporting():  # An unused draw would be removed, which changes all later ones.
+    torch._assert_async({number} >= 0)
+"""
 
 
 @rule(
@@ -75,7 +79,10 @@ def layer_drop(subject: Subject) -> Outcomes:
                 code = expression(template, rate=rate, test=test)
                 # With no emulator to fall back on, the edit stays even if other rates are refused.
                 prepares = [] if subject.options.plain else [test]
-                yield Edit(test, "At a rate of zero, no layer is dropped.", [Replace(test, code)], prepares=prepares)
+                changes: list[Change] = [Replace(test, code)]
+                if draw is not test.left and _under_training(subject, test) and subject.options.tracers & {"export"}:
+                    changes.append(InsertBefore(subject.statement_of(test), statements(_KEEP_DRAW, number=test.left)))
+                yield Edit(test, "At a rate of zero, no layer is dropped.", changes, prepares=prepares)
 
 
 def _uniform_draw(subject: Subject, node: ast.expr) -> ast.expr | None:

@@ -45,10 +45,10 @@ def length_branch(subject: Subject) -> Outcomes:
     single step, and tests of one input against another.
     """
     for branch in branches_in(subject.program, Sizes(subject.facts)):
-        if is_length_branch(branch) and (changes := lowered(subject, branch)):
-            if plain := plain_windows(subject, branch.node):
-                yield Edit(branch.node, REASON, [plain])
-            elif subject.options.plain:
+        if plain := plain_windows(subject, branch.node):
+            yield Edit(branch.node, REASON, [plain])
+        elif is_length_branch(branch) and (changes := lowered(subject, branch)):
+            if subject.options.plain:
                 yield Refusal(branch.node, REASON, NEEDS_HELPERS)
             else:
                 yield Edit(branch.node, REASON, changes, NOTE)

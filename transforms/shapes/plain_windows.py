@@ -6,7 +6,8 @@ import ast
 import dataclasses
 from typing import Any
 
-from rewriter.analysis.liveness import read_names
+from rewriter.analysis.effects import is_log_call
+from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.engine.code import Change, Moved, Replace, expression, literal, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.guards.traced import beside
@@ -31,12 +32,49 @@ class _Remainder:
 
 def plain_windows(subject: Subject, node: ast.AST) -> Change | None:
     """Both sides in one: a pad or a cut by nothing, where the test is false."""
-    if not wants_plain_form(subject) or not isinstance(node, ast.If) or node.orelse:
+    if not isinstance(node, ast.If) or node.orelse or (remainder := _tested(subject, node.test)) is None:
         return None
-    if (remainder := _tested(subject, node.test)) is None:
+    if any(isinstance(statement, ast.If) for statement in node.body):
+        return _optional_inputs(subject, remainder, node)
+    if not wants_plain_form(subject):
         return None
     forms = [_padded(subject, remainder, statement) or _cut(subject, remainder, statement) for statement in node.body]
     return Replace(node, beside(subject, node, forms, EXPORTS)) if all(forms) else None
+
+
+def _optional_inputs(subject: Subject, remainder: _Remainder, node: ast.If) -> Change | None:
+    """For a branch that pads each input that is given. A part that does more than pad keeps the test."""
+    if (
+        not remainder.is_missing
+        or not _still_holds(subject, remainder, node)
+        or remainder.name in assigned_names([node])
+    ):
+        return None
+    missing = expression(_MISSING, length=remainder.length, window=remainder.window)
+    forms: list[Any] = [statements("{name} = {missing}", name=remainder.name, missing=missing)]
+    for statement in node.body:
+        is_optional = isinstance(statement, ast.If) and not statement.orelse
+        body = statement.body if isinstance(statement, ast.If) and is_optional else [statement]
+        test = getattr(statement, "test", None)
+        if all(isinstance(part, ast.Expr) and is_log_call(subject.facts, part.value) for part in body):
+            continue
+        if all(_padded(subject, remainder, part) for part in body):
+            forms.append(Moved([statement], dict(_by_own_length(remainder, part) for part in body), False))
+        elif is_optional and isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.IsNot):
+            both = expression("{test} and {pads}", test=test, pads=node.test)
+            forms.append(Moved([statement], {test: both}, with_comments=False))
+        else:
+            return None
+    return Replace(node, beside(subject, node, forms, EXPORTS))
+
+
+def _by_own_length(remainder: _Remainder, statement: Any) -> tuple[ast.expr, Any]:
+    """Return a pad's amount, and a form of it from which export learns that the inputs have one length."""
+    tensor, amounts = statement.value.args[:2]
+    place = list(map(ast.unparse, amounts.elts)).index(remainder.name)
+    size = expression("{tensor}.shape[{axis}]", tensor=tensor, axis=literal(-1 - place // 2))
+    code = "{length} + {missing} - {size} if {size} == {length} else {missing}"
+    return amounts.elts[place], expression(code, length=remainder.length, missing=remainder.name, size=size)
 
 
 def _tested(subject: Subject, test: ast.expr) -> _Remainder | None:

@@ -100,7 +100,7 @@ def _tensor_operation(subject: Subject, site: CallSite) -> Obstacle | None:
     reason = f"`{operation}` needs to know a size or a number that tensor values decide."
     if operation not in contracts.UNBACKED_OPERATIONS or _asks_for_length(site, operation):
         return Obstacle(node, reason, _USE_MASK)
-    return Obstacle(node, reason, _USE_MASK, ("onnx",)) if operation in contracts.UNBACKED_NOT_IN_ONNX else None
+    return None
 
 
 def _asks_for_length(site: CallSite, operation: str) -> bool:

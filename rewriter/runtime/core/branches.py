@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import merge_dynamo_side_effects
+from rewriter.runtime.core.internals import merge_dynamo_side_effects, realize_dynamo_symbols
 from rewriter.runtime.core.literals import spell_out_literals
 from rewriter.runtime.core.tracers import as_predicate, is_abstract, jax_environment
 
@@ -114,6 +114,7 @@ def from_floats(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 @torch.compiler.assume_constant_result
 def _sync_dynamo() -> bool:
     merge_dynamo_side_effects()
+    realize_dynamo_symbols()
     return True
 
 

@@ -122,3 +122,17 @@ def merge_dynamo_side_effects() -> None:
         first = vars(output).setdefault("first_side_effects", output.side_effects)
         vars(first).update(vars(output.side_effects))
         output.side_effects = first
+
+
+class _RealizedSymbols(dict):
+    def __getitem__(self, symbol: Any) -> Any:
+        if not isinstance(proxy := super().__getitem__(symbol), torch.fx.Proxy):
+            proxy = self[symbol] = proxy()
+        return proxy
+
+
+def realize_dynamo_symbols() -> None:
+    """In a branch, torch 2.13 fails on a size from outside whose node it has yet to make. Make it when it is read."""
+    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if translator is not None and (tracer := translator.output.current_tracer).parent is not None:
+        tracer.bound_symbols = _RealizedSymbols(tracer.bound_symbols)

@@ -61,7 +61,13 @@ def rows_of(tensor: torch.Tensor, axis: int, count: Any, start: Any = 0, step: i
 
 def true_shape(tensor: torch.Tensor) -> list[Any]:
     """The shape in terms of the inputs' sizes, also for a tensor whose own sizes were hidden from export."""
-    return list(getattr(tensor, _TRUE_SHAPE, tensor.shape))
+    shape = getattr(tensor, _TRUE_SHAPE, tensor.shape)
+    return [_hidden_sizes(size).get(size.node.expr, size) if is_open(size) else size for size in shape]
+
+
+def _hidden_sizes(size: torch.SymInt) -> dict[Any, Any]:
+    """Return the size that each symbol from `_hidden` stands for, in the export that `size` belongs to."""
+    return vars(size.node.shape_env).setdefault("hidden_sizes", {})
 
 
 def fitted(tensor: torch.Tensor, shape: list[Any]) -> torch.Tensor:
@@ -145,25 +151,21 @@ class AnyLength(torch.overrides.TorchFunctionMode):
 
     def _filled(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
         """Hides each computed size from export, which then cannot guard on it."""
-        sizes = {}
 
         def hide(size: Any) -> Any:
             if not is_open(size) or size.node.expr.is_Symbol or statically_known_true(size >= 2):
                 return size
             size = _larger(size, 0) if is_open(self.taken) else size
             hidden = _hidden(size)
-            sizes[hidden.node.expr] = size
+            _hidden_sizes(hidden)[hidden.node.expr] = size
             return hidden
 
         count = {"full": 1, "new_full": 2}.get(func.__name__, len(args))
-        result = func(*pytrees().tree_map_only(torch.SymInt, hide, args[:count]), *args[count:], **kwargs)
-        if sizes:
-            setattr(result, _TRUE_SHAPE, [sizes.get(n.node.expr, n) if is_open(n) else n for n in result.shape])
-        return result
+        return func(*pytrees().tree_map_only(torch.SymInt, hide, args[:count]), *args[count:], **kwargs)
 
     def _joined(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
         result, axis = func(*args, **kwargs), args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
-        if not any(hasattr(piece, _TRUE_SHAPE) for piece in args[0]):
+        if all(str(true_shape(piece)) == str(list(piece.shape)) for piece in args[0]):
             return result
         count = sum(true_shape(piece)[axis] for piece in args[0] if piece.dim() == result.dim())
         return rows_of(result, axis, count)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 
 @torch.compiler.assume_constant_result
@@ -30,3 +31,14 @@ def _product_by_groups(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Te
 def grouped(product: Any) -> Any:
     """`product`, an operator that multiplies runs of rows each by its own matrix. For ONNX, a product for each."""
     return _product_by_groups if under_onnx() else product
+
+
+def strides(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Return `tensor.stride()`. Under export, those of a contiguous tensor are computed from its sizes."""
+    if not torch.compiler.is_exporting():
+        return tensor.stride()
+    found, product = [], 1
+    for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
+        found.append(product if guard_or_false(stride == product) else stride)
+        product = product * size
+    return tuple(found[::-1])

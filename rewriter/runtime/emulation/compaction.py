@@ -29,7 +29,7 @@ def true_coordinates(mask: Any) -> list[Padded]:
         return [places]
     rest, coordinates = places.data, []
     for size in list(flags.shape)[:0:-1]:
-        coordinates.append(rest % size)
+        coordinates.append(rest - rest // size * size)  # ONNX has no remainder by a dynamic size.
         rest = rest // size
     return [Padded(coordinate, places.counts) for coordinate in [rest, *coordinates[::-1]]]
 

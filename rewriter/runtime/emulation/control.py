@@ -20,6 +20,7 @@ from rewriter.runtime.core.branches import (
     lifted_cond,
     private_copy,
 )
+from rewriter.runtime.core.lengths import exports_sizes
 from rewriter.runtime.core.literals import spell_out_literals
 from rewriter.runtime.core.tracers import jax_environment
 from rewriter.runtime.core.untraceable import Untraceable
@@ -91,8 +92,15 @@ def _handed_over(operands: Sequence[Any]) -> Callable[[], list[Any]]:
             tensors[place] = tensor.clone()
     # Inside an arm export takes even static sizes for dynamic.
     shapes |= {place: tuple(t.shape) for place, t in tensors.items() if is_static(tuple(t.shape))}
+    # Nor does it know there which dynamic sizes are equal.
+    dynamic = [place for place in tensors if place not in shapes] if exports_sizes() else []
+    sizes = [_file_away(tuple([describe_size(n, operands) for n in operands[place].shape])) for place in dynamic]
 
     def inside() -> list[Any]:
+        for place, ticket in zip(dynamic, sizes, strict=True):
+            for axis, description in enumerate(getattr(_Filed, ticket)):
+                for tensor in (operands[place], tensors[place]):
+                    torch._check(tensor.shape[axis] == resolve_size(description, operands))
         given = [tensors.get(place, item) for place, item in enumerate(operands)]
         return [_entering(item.view(shapes[place]) if place in shapes else item) for place, item in enumerate(given)]
 
@@ -173,6 +181,7 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         places = tuple([(tensor.device, _placeholder_shape(tensor, operands)) for tensor in tensors])
         dtypes = tuple([tensor.dtype for tensor in tensors])
         needs_gradient = tuple([tensor.requires_grad for tensor in tensors]) if has_backward() else None
+        tensors = [t.flatten() if _leaves_flat(shape) else t for t, (_, shape) in zip(tensors, places, strict=True)]
         return {_file_away((layout, dtypes, axes, places, needs_gradient)): _leaving(tensors, taken)}
 
     def fill_in() -> dict[Any, Any]:
@@ -182,10 +191,21 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
             torch.ones([2 if n is None else resolve_size(n, operands) for n in shape], dtype=dtype, device=device)
             for dtype, (device, shape) in zip(dtypes, places, strict=True)
         ]
+        tensors = [t.flatten() if _leaves_flat(shape) else t for t, (_, shape) in zip(tensors, places, strict=True)]
         return {ticket: _leaving(tensors, taken)}
 
-    result = lifted_cond(taken, run, fill_in)
-    return _arrived(result, operands, getattr(_Filed, list(result)[0])[4])
+    ((ticket, arrived),) = lifted_cond(taken, run, fill_in).items()
+    places, needs_gradient = getattr(_Filed, ticket)[3:]
+    tensors = [
+        tensor.view([resolve_size(n, operands) for n in shape]) if _leaves_flat(shape) else tensor
+        for tensor, (_, shape) in zip(arrived, places, strict=False)
+    ]
+    return _arrived({ticket: tensors}, operands, needs_gradient)
+
+
+def _leaves_flat(shape: tuple[Any, ...]) -> bool:
+    """Under export, torch.cond cannot merge strides that hold a computed size, such as a padded length."""
+    return torch.compiler.is_exporting() and None not in shape and not all([isinstance(n, int) for n in shape])
 
 
 def _leading_axis(tensor: torch.Tensor, shape: tuple[Any, ...]) -> int:

@@ -13,7 +13,6 @@ from rewriter.runtime.emulation.dispatch import (
     DECLINED,
     Operand,
     Operation,
-    captures_real_sizes,
     holds_stand_in,
     require,
 )
@@ -57,12 +56,7 @@ def as_size(value: Any) -> Any:
 
 def counted_along(count: Any, mask: Any, axis: int) -> Any:
     """`count`, which counts along `axis` of `mask`. Where sizes are padded, that is its capacity as a size."""
-    if (
-        is_abstract(count)
-        and isinstance(mask, torch.Tensor)
-        and mask.dtype == torch.bool
-        and not captures_real_sizes()
-    ):
+    if is_abstract(count) and isinstance(mask, torch.Tensor) and mask.dtype == torch.bool:
         count._as_count = Number(read_number(count).tensor, mask.shape[axis])
     return count
 

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import (
     guard_scalar,
     has_free_unbacked_symbols,
     has_static_value,
+    optimization_hint,
     statically_known_true,
 )
 
@@ -96,7 +97,16 @@ def describe_size(size: Any, known: Sequence[Any], is_decided: bool = False) -> 
         for second in places:
             if statically_known_true(resolve_size((first, second), known) == size):
                 return (first, second)
-    return None if is_decided else guard_scalar(size)
+    if is_decided:
+        return None
+    # A guard on the equality pins less than one on the number.
+    for place in places if torch.compiler.is_exporting() else ():
+        other = resolve_size((place,), known)
+        if not has_static_value(other) and not is_decided_size(known[place[0]], place[1]):
+            if optimization_hint(other) == optimization_hint(size):
+                torch._check(size == other)
+                return (place,)
+    return guard_scalar(size)
 
 
 def resolve_size(description: Any, known: Sequence[Any]) -> Any:

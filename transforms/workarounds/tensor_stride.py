@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.values import ARRAYS
+from rewriter.engine.code import Replace, call
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+
+
+@rule(
+    Stage.RESPELL,
+    ("onnx",),
+    fixes=[Example("y = x.clone()\nreturn y.as_strided((2, 2, 4), (y.stride()[0], *y.stride()))")],
+    leaves=[Example("return x.clone().as_strided((2, 2), (4, 1))")],
+)
+def tensor_stride(subject: Subject) -> Outcomes:
+    """Under export, `tensor.stride()` is computed from the sizes: ONNX cannot convert a stride that is dynamic.
+
+    A patch leaves this out unless it is asked for all edits.
+    """
+    for node in subject.find(ast.Call, guarded=True) if not subject.options.is_minimal else ():
+        match node:
+            case ast.Call(ast.Attribute(tensor, "stride"), [], []) if subject.value(tensor).may_be(ARRAYS):
+                change = Replace(node, call("{rt}.strides", tensor))
+                yield Edit(node, "ONNX cannot convert a dynamic stride.", [change], blocks=())
