@@ -9,6 +9,7 @@ import io
 import os
 import random
 import re
+import tempfile
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -110,6 +111,19 @@ def _saved(flat: Flat, first: Tensors, dynamic: bool) -> Runner:
     return torch.export.load(file).module()
 
 
+def _exporters(flat: Flat, first: Tensors, dynamic: bool) -> Runner:
+    """Through `transformers.exporters`, which has patches of its own, into a folder and back."""
+    from transformers.exporters import DynamoConfig, DynamoExporter, ExportedModel
+
+    def by_name(tensors: Tensors) -> dict[str, Any]:
+        return flat.fixed | dict(zip(flat.slots, tensors, strict=True))
+
+    with tempfile.TemporaryDirectory() as folder:
+        DynamoExporter().export(flat.model, by_name(first), DynamoConfig(dynamic=dynamic)).save_pretrained(folder)
+        loaded = ExportedModel.from_pretrained(folder, trust_remote_code=True)
+    return lambda *tensors: tensors_in(loaded(**by_name(tensors)))
+
+
 def _onnx(flat: Flat, first: Tensors, dynamic: bool) -> Runner:
     return torch.onnx.export(flat, tuple(first), dynamic_shapes=_shapes(first, dynamic), dynamo=True, verbose=False)
 
@@ -163,6 +177,7 @@ RUNNERS = {
     "onegraph": _onegraph,
     "export": _export,
     "saved": _saved,
+    "exporters": _exporters,
     "onnx": _onnx,
     "fx": _fx,
     "jax": _jax,

@@ -156,27 +156,29 @@ def _side(config: Any) -> tuple[int, int]:
     return (size, size) if _is_int(size) else (size[0], size[-1])
 
 
-def _inputs(model: torch.nn.Module, padded: bool, with_images: bool) -> dict[str, torch.Tensor]:
+def _inputs(
+    model: torch.nn.Module, padded: bool, with_images: bool, batch: int = BATCH, length: int = LENGTH
+) -> dict[str, torch.Tensor]:
     config, names = model.config, inspect.signature(model.forward).parameters
     main = model.main_input_name
     inputs: dict[str, torch.Tensor] = {}
     if "input_ids" in names:
-        inputs["input_ids"] = torch.randint(5, 20, (BATCH, LENGTH))
+        inputs["input_ids"] = torch.randint(5, 20, (batch, length))
     if main == "input_values":
-        inputs = {main: torch.randn(BATCH, 4000)}
+        inputs = {main: torch.randn(batch, 4000)}
     elif main == "input_features":
         bins = getattr(config, "num_mel_bins", None) or getattr(config, "input_feat_per_channel", 80)
         frames = 2 * getattr(config, "max_source_positions", 32)
-        inputs = {main: torch.randn(BATCH, bins, frames) if frames == 3000 else torch.randn(BATCH, 64, bins)}
+        inputs = {main: torch.randn(batch, bins, frames) if frames == 3000 else torch.randn(batch, 64, bins)}
     if "pixel_values" in names and (with_images or "input_ids" not in inputs):
         vision = getattr(config, "vision_config", config)
         if "image_grid_thw" in names:  # flattened patches; the two calls differ in aspect ratio
             patch = 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
-            grid = torch.tensor([[1, 8, 4] if padded else [1, 4, 8]] * BATCH)
-            images = {"pixel_values": torch.randn(BATCH * 32, patch), "image_grid_thw": grid}
+            grid = torch.tensor([[1, 8, 4] if padded else [1, 4, 8]] * batch)
+            images = {"pixel_values": torch.randn(batch * 32, patch), "image_grid_thw": grid}
             count = 32 // vision.spatial_merge_size**2
         else:
-            images = {"pixel_values": torch.randn(BATCH, getattr(vision, "num_channels", 3), *_side(vision))}
+            images = {"pixel_values": torch.randn(batch, getattr(vision, "num_channels", 3), *_side(vision))}
             count = 0
         inputs.update(images)
         token = getattr(config, "image_token_id", None) or getattr(config, "image_token_index", None)
@@ -188,7 +190,7 @@ def _inputs(model: torch.nn.Module, padded: bool, with_images: bool) -> dict[str
             ids, cut = inputs["input_ids"], 3 if padded else 1
             if getattr(config, "vision_start_token_id", None):
                 ids[:, cut - 1] = config.vision_start_token_id
-            inputs["input_ids"] = torch.cat([ids[:, :cut], torch.full((BATCH, count), token), ids[:, cut:]], dim=1)
+            inputs["input_ids"] = torch.cat([ids[:, :cut], torch.full((batch, count), token), ids[:, cut:]], dim=1)
             if "mm_token_type_ids" in names:
                 inputs["mm_token_type_ids"] = (inputs["input_ids"] == token).long()
     elif with_images:
@@ -198,7 +200,7 @@ def _inputs(model: torch.nn.Module, padded: bool, with_images: bool) -> dict[str
         if padded:
             inputs["attention_mask"][1, -3:] = 0
     if "decoder_input_ids" in names and getattr(config, "is_encoder_decoder", False):
-        inputs["decoder_input_ids"] = torch.randint(5, 20, (BATCH, 6))
+        inputs["decoder_input_ids"] = torch.randint(5, 20, (batch, 6))
     return inputs
 
 
@@ -231,7 +233,7 @@ def _candidates(model_type: str, variant: str) -> Iterator[torch.nn.Module]:
             yield make(narrow).float().train(variant == "train")
 
 
-def _calls(model: torch.nn.Module, variant: str, with_images: bool) -> list[dict[str, Any]]:
+def _calls(model: torch.nn.Module, variant: str, with_images: bool, resize: bool) -> list[dict[str, Any]]:
     torch.manual_seed(1)
     calls: list[dict[str, Any]] = [_inputs(model, padded, with_images) for padded in (False, True)]
     if variant.endswith("rope"):  # short, long, less long, short again
@@ -239,6 +241,10 @@ def _calls(model: torch.nn.Module, variant: str, with_images: bool) -> list[dict
         calls = [
             {**calls[i % 2], "position_ids": torch.arange(LENGTH).repeat(BATCH, 1) + n} for i, n in enumerate(offsets)
         ]
+    if resize:
+        calls.append(_inputs(model, True, with_images, BATCH + 1, LENGTH + 7))
+        if variant.endswith("rope"):
+            calls[-1]["position_ids"] = torch.arange(LENGTH + 7).repeat(BATCH + 1, 1)
     for index, call in enumerate(calls):
         if variant == "classify":
             call["input_ids"][:, -1 - 3 * min(index, 1)] = model.config.eos_token_id
@@ -250,7 +256,7 @@ def _calls(model: torch.nn.Module, variant: str, with_images: bool) -> list[dict
     return calls
 
 
-def build(name: str) -> tuple[torch.nn.Module, list[dict[str, Any]]]:
+def build(name: str, resize: bool = False) -> tuple[torch.nn.Module, list[dict[str, Any]]]:
     """Return the model "type" or "type+variant" and its calls, the first unpadded. Raises if no recipe fits."""
     model_type, _, variant = name.partition("+")
     error: Exception = LookupError("no small configuration")
@@ -258,7 +264,7 @@ def build(name: str) -> tuple[torch.nn.Module, list[dict[str, Any]]]:
         for with_images in (True, False):
             try:
                 with torch.no_grad():
-                    calls = _calls(model, variant, with_images)
+                    calls = _calls(model, variant, with_images, resize)
                     copy.deepcopy(model)(**calls[1])
                 return model, calls
             except Exception as caught:

@@ -54,6 +54,7 @@ def _assigned_by(node: ast.AST) -> list[str]:
     return own if isinstance(node, (*_FUNCTIONS, ast.ClassDef)) else own + assigned_names(ast.iter_child_nodes(node))
 
 
+@_once_for_each_node
 def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[str]:
     arguments = function.args
     parameters = [*parameters_of(arguments), *filter(None, (arguments.vararg, arguments.kwarg))]

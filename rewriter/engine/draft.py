@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from rewriter.sources.module import SourceFunction, blocks_of
+from rewriter.sources.module import SourceFunction, blocks_of, parents_in
 
 Position = tuple[int, int]
 
@@ -63,7 +63,7 @@ class Draft:
 
     @functools.cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: parent for parent in ast.walk(self.node) for child in ast.iter_child_nodes(parent)}
+        return parents_in(self.node)
 
     @functools.cached_property
     def indent_unit(self) -> str:

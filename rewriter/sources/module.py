@@ -154,6 +154,12 @@ class SourceModule:
                 yield from self._functions_in(node.body, f"{prefix}{node.name}.<locals>.", None)
 
 
+@functools.lru_cache(maxsize=32)
+def parents_in(root: ast.AST) -> dict[ast.AST, ast.AST]:
+    """Return the parent of each node below `root`."""
+    return {child: parent for parent in ast.walk(root) for child in ast.iter_child_nodes(parent)}
+
+
 def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:
     """The statement lists directly inside a compound statement."""
     blocks = [getattr(statement, field, None) for field in ("body", "orelse", "finalbody")]

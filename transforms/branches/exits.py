@@ -15,6 +15,8 @@ from rewriter.sources.module import blocks_of
 
 MAX_NESTED = 6
 """A longer chain of exits or arms is lowered in sequence. The rewrite's time, and a tracer's, grow fast with depth."""
+GROUP = 3
+"""How many links of such a chain stand under one test of the flag."""
 
 
 def exits_in(body: Iterable[ast.stmt], *kinds: type) -> list[Any]:
@@ -71,8 +73,9 @@ class Flattening:
         return _moved(body)
 
     def in_sequence(self, body: Sequence[ast.stmt]) -> list[Any]:
-        """Like `block`, with one flat `if` on the flag for each exit, so that the depth does not grow."""
+        """Like `block`, with one flat `if` on the flag for every few exits, so that the depth does not grow."""
         ends = [index + 1 for index, statement in enumerate(body) if exits_in([statement], self.kind)]
+        ends = ends[GROUP - 1 :: GROUP]
         first, *others = [self.block(body[a:b], True) for a, b in itertools.pairwise([0, *ends, len(body)]) if a < b]
         return [*first, *(statements("if {test}:\n    {body}", test=self.goes_on, body=part) for part in others)]
 

@@ -5,7 +5,7 @@ import ast
 from rewriter.engine.code import Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.exits import MAX_NESTED, exits_in
+from rewriter.transforms.branches.exits import GROUP, MAX_NESTED, exits_in
 from rewriter.transforms.guards.traced import arms_of, if_chain
 
 
@@ -28,7 +28,9 @@ def long_chain(subject: Subject) -> Outcomes:
             continue
         flag = subject.fresh("pending")
         done = statements("{flag} = False", flag=flag)
-        first, *others = [body if test is None else if_chain([(test, [body, done])]) for test, body in arms]
+        arms = [(test, [body, done]) for test, body in arms]
+        groups = [arms[start : start + GROUP] for start in range(0, len(arms), GROUP)]
+        first, *others = [group[0][1] if group[0][0] is None else if_chain(group) for group in groups]
         code = [statements("{flag} = True", flag=flag), first, *(if_chain([(expression(flag), a)]) for a in others)]
         # Taken back in the plain attempt, it would leave the nested form to be lowered there.
         prepares = [] if subject.is_plain else [node]

@@ -13,7 +13,7 @@ from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import Liveness, assigned_names
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.values import UNKNOWN, Value
-from rewriter.sources.module import blocks_of
+from rewriter.sources.module import blocks_of, parents_in
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,9 +29,9 @@ class Scope:
     def node(self) -> ast.FunctionDef:
         return self.facts.function
 
-    @functools.cached_property
+    @property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: parent for parent in ast.walk(self.node) for child in ast.iter_child_nodes(parent)}
+        return parents_in(self.node)
 
     @functools.cached_property
     def liveness(self) -> Liveness:

@@ -14,6 +14,7 @@ from rewriter.analysis.liveness import Liveness, assigned_names, root_name
 from rewriter.analysis.program import Program
 from rewriter.analysis.signatures import argument_nodes, defaults_of, parameters_of
 from rewriter.analysis.values import ARRAYS, UNSURE
+from rewriter.sources.module import parents_in
 from rewriter.transforms.segments import calls, layout, scans
 from rewriter.transforms.segments.expressions import UNDEFINED, Expressions, known_truth
 from rewriter.transforms.segments.graph import SAME, Level, Term, Unsupported, without
@@ -193,7 +194,7 @@ class Statements(Expressions):
         if not self.facts.value(node.target).may_be(ARRAYS | UNSURE) and node in self.facts.before:
             if not self.facts.before[node][name].may_be(ARRAYS | UNSURE):
                 return True
-        parents = {child: p for p in ast.walk(self.facts.function) for child in ast.iter_child_nodes(p)}
+        parents = parents_in(self.facts.function)
         reads = [n for n in parents if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)]
         is_computed = all(isinstance(v, (ast.BinOp, ast.Constant)) for v in definitions_of(name, node, parents))
         return is_computed and all(_only_computes(parents[read]) for read in reads)

@@ -9,10 +9,12 @@ from rewriter.engine.code import Replace, Template, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
+_BLOCKS = ("export",)
+
 
 @rule(
     Stage.OPTIONAL,
-    ("export",),
+    ("export", "compile"),
     fixes=[
         Example(
             "if self.centre is None:\n    self.centre = x.detach().mean(0)\nreturn x - self.centre",
@@ -28,14 +30,17 @@ def lazy_state(subject: Subject) -> Outcomes:
     """A test of whether an attribute is still unset asks the exported program's state, and not the module's.
 
     Without that, an exported model takes each call for its first. A cache that no input's values fill needs nothing.
+    For `torch.compile`, a plain alternative to the test is asked first, which spares a recompile.
     """
+    exports = "export" in subject.options.tracers
     for node in subject.find(ast.Compare, ast.Call):
-        if (spelled := _spelled_out(subject, node)) is not None:
+        if exports and (spelled := _spelled_out(subject, node)) is not None:
             yield Edit(
                 node,
                 "An exported program would not see that an earlier call set this.",
                 [Replace(node, spelled)],
                 prepares=[node],
+                blocks=_BLOCKS,
             )
         owner, name, when_unset = absence_test(node) or (node, "", False)
         modules = modules_of(subject.facts, owner) if name else set()
@@ -43,8 +48,14 @@ def lazy_state(subject: Subject) -> Outcomes:
             continue
         values = [subject.program.attribute(subject.unit, module, name) for module in modules]
         reason = f"An exported program would not see that an earlier call set `{name}`."
-        if isinstance(subject.parent(node), ast.BoolOp) and len(subject.parent(node).values) > 2:
-            yield Refusal(node, reason, "Pass it in as an argument, or keep it in a buffer.")
+        if not exports:
+            if (other := _plain_alternative(subject, node)) is not None:
+                change = Replace(subject.parent(node), expression("{other} or {test}", other=other, test=node))
+                yield Edit(
+                    node, f"The second call would compile again, since `{name}` is then set.", [change], blocks=()
+                )
+        elif isinstance(subject.parent(node), ast.BoolOp) and len(subject.parent(node).values) > 2:
+            yield Refusal(node, reason, "Pass it in as an argument, or keep it in a buffer.", _BLOCKS)
         elif not (isinstance(node, ast.Call) and any(value and value.may_be(Kind.NONE) for value in values)):
             subject.program.memo["lazy", frozenset(modules)] = True
             test, whole = call("{rt}.is_unset", owner, literal(name)), node
@@ -54,7 +65,7 @@ def lazy_state(subject: Subject) -> Outcomes:
             if (other := _plain_alternative(subject, whole)) is not None:
                 whole = subject.parent(whole)
                 code = expression("{other} or {test}", other=other, test=code)
-            yield Edit(node, reason, [Replace(whole, code)], prepares=[node])
+            yield Edit(node, reason, [Replace(whole, code)], prepares=[node], blocks=_BLOCKS)
 
 
 def _spelled_out(subject: Subject, node: ast.AST) -> Template | None:

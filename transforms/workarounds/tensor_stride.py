@@ -15,7 +15,7 @@ from rewriter.engine.subject import Subject
     leaves=[Example("return x.clone().as_strided((2, 2), (4, 1))")],
 )
 def tensor_stride(subject: Subject) -> Outcomes:
-    """Under export, `tensor.stride()` is computed from the sizes: ONNX cannot convert a stride that is dynamic.
+    """For ONNX, `tensor.stride()` is computed from the sizes: its exporter cannot convert a stride that is dynamic.
 
     A patch leaves this out unless it is asked for all edits.
     """

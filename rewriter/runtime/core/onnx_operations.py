@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 
 @torch.compiler.assume_constant_result
@@ -34,11 +33,10 @@ def grouped(product: Any) -> Any:
 
 
 def strides(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Return `tensor.stride()`. Under export, those of a contiguous tensor are computed from its sizes."""
-    if not torch.compiler.is_exporting():
+    """Return `tensor.stride()`. For ONNX, those of a contiguous tensor are computed from its sizes."""
+    if not (torch.compiler.is_exporting() and _in_onnx_export() and tensor.is_contiguous()):
         return tensor.stride()
-    found, product = [], 1
-    for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
-        found.append(product if guard_or_false(stride == product) else stride)
-        product = product * size
-    return tuple(found[::-1])
+    found: list[Any] = [1] * tensor.dim()
+    for axis in range(tensor.dim() - 1, 0, -1):
+        found[axis - 1] = found[axis] * tensor.shape[axis]
+    return tuple(found)
