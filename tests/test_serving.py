@@ -10,7 +10,7 @@ import pytest
 import torch
 
 pytestmark = pytest.mark.serving
-EXPORT, MODELS, SERVE, AHEAD = re.findall(
+EXPORT, MODELS, SERVE, IMAGES, AHEAD = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/serving.md").read_text(), re.DOTALL
 )
 NEW_TOKENS = 6
@@ -44,6 +44,17 @@ def test_three_requests_get_the_tokens_of_eager_mode(name, format, define, tmp_p
     guide.export(model, tmp_path, format, **request(name, 2, 30))
     code = f"{SERVE}\nprograms = load('.')\nresults = [generate(*programs, {NEW_TOKENS}, **r) for r in requests]"
     torch.testing.assert_close(run_without_rewriter(code, requests, tmp_path), wanted)
+
+
+def test_a_saved_program_that_returns_the_logits_takes_any_number_of_images(define, tmp_path):
+    guide = define(EXPORT + MODELS + IMAGES)
+    torch.manual_seed(0)
+    model, example = guide.vision().eval(), request("vision", 2, 25)
+    requests = [{name: value.repeat_interleave(n, 0) for name, value in example.items()} for n in (2, 3)]
+    wanted = [copy.deepcopy(model)(**inputs).logits.detach() for inputs in requests]
+    torch.export.save(guide.export_logits(model, **example), tmp_path / "model.pt2")
+    code = "run = torch.export.load('model.pt2').module()\nresults = [run(*r.values()).detach() for r in requests]"
+    torch.testing.assert_close(run_without_rewriter(code, requests, tmp_path), wanted, rtol=1e-4, atol=1e-4)
 
 
 def test_the_mixture_of_experts_runs_as_an_aotinductor_package(define, tmp_path):

@@ -143,3 +143,34 @@ def test_padding_that_is_counted_as_missing_rows_has_a_plain_form(define):
     text = rewriter.rewrite_source(source, target="export").text
     assert "rewriter" not in text
     assert_same(define(source).Model(), define(text).Model(), rows(10, 12, 7, 16), ("export",), dynamic=True)
+
+
+WINDOWS = """
+batch, length = x.shape
+mask, extra = x > 0, None
+missing = (4 - length % 4) % 4
+if missing > 0:
+    x = F.pad(x, (0, missing))
+    if extra is not None:
+        extra = torch.cat([extra, extra.new_zeros(batch, missing)], dim=1)
+    if mask is not None:
+        mask = F.pad(mask, (0, missing), value=False)
+width = x.shape[1]
+scale = 1
+if x.sum() > 0:
+    x = (x * mask).view(batch, width // 4, 4).softmax(2).flatten(1).view(batch, width)
+    scale = 2
+return x * scale
+"""
+
+
+def test_padded_inputs_and_a_branch_on_their_values_are_saved_for_any_sizes(define):
+    original = define(Example(WINDOWS).source()).Model()
+    calls = [(torch.randn(batch, length) + shift,) for batch, length, shift in ((2, 10, 1), (3, 17, 1), (5, 16, -1))]
+    assert_same(original, rewriter.rewrite(copy.deepcopy(original)), calls, ("eager", "saved"), dynamic=True)
+
+
+def test_a_saved_program_keeps_the_draw_of_layer_drop(define):
+    body = "if self.training:\n    chance = torch.rand([])\n    if chance < self.rate:\n        return x\n"
+    original = define(Example(body + "return x + torch.rand_like(x)", "self.rate = 0.0").source()).Model().train()
+    assert_same(original, rewriter.rewrite(copy.deepcopy(original)), rows(3), ("eager", "saved"))

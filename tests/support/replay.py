@@ -1,6 +1,7 @@
 """Traces a model on its first call, replays every call, and compares with the original in eager mode."""
 
 import copy
+import io
 import random
 from collections.abc import Mapping
 
@@ -74,6 +75,9 @@ def traced(tracer, model, call, dynamic=False):
         return torch.compile(flat, fullgraph=True, backend="eager", dynamic=dynamic or None)
     shapes = (tuple(dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in first),) if dynamic else None
     program = torch.export.export(flat, first, dynamic_shapes=shapes, strict=tracer == "strict")
+    if tracer == "saved":
+        torch.export.save(program.run_decompositions(), file := io.BytesIO())
+        return torch.export.load(io.BytesIO(file.getvalue())).module()
     return (program.run_decompositions() if tracer == "decomposed" else program).module()
 
 

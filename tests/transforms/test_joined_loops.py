@@ -71,7 +71,7 @@ LOOPS = {
     + "    grid = F.pad(torch.arange(h * w).view(h, w), (1, w % 2), value=-1)\n"
     "    ends.extend(((grid >= 0).sum(1).cumsum(0) + ends[-1]).tolist())\n    flat = grid.transpose(0, 1).flatten()\n"
     "    pieces.append(flat[flat != -1])\nreturn torch.cat(pieces), torch.tensor(ends)",
-    "inner loop": EACH + "    for row in range(h):\n        pieces.append(torch.arange(w) * row)" + JOIN,
+    "inner loop": EACH + "    for row in range(w - 2, h + 1, 2):\n        pieces.append(torch.arange(w) * row)" + JOIN,
     "runs": RUNS,
 }
 LEFT = {
@@ -131,7 +131,13 @@ def loops_in(program):
 def test_one_export_serves_any_number_of_pieces(define, name, masked):
     original, model = models(define, LOOPS[name], target="export", plain=True)
     assert "joined-loop" in rules_of(model) and not rewriter.report(model).refusals
-    assert_same(original, model, [call(rows, masked) for rows in ROWS], ("eager", "decomposed"), dynamic=True)
+    assert_same(
+        original,
+        model,
+        [call(rows, masked) for rows in ROWS],
+        ("eager", "saved" if masked else "export"),
+        dynamic=True,
+    )
 
 
 def test_with_no_target_export_and_fullgraph_take_the_form_without_a_loop(define):

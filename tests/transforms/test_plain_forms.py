@@ -107,3 +107,12 @@ def test_plain_refuses_what_needs_the_emulator():
     text, findings = rewriter.rewrite_source(source, plain=True)
     assert text == source and [finding.status for finding in findings] == ["refused"]
     assert "emulated" in [finding.tier for finding in rewriter.rewrite_source(source).findings]
+
+
+def test_many_early_returns_are_lowered_to_a_depth_that_does_not_grow(define):
+    steps = [f"if x.sum() > {20 - step}:\n    return x + {step}\nx = x * 2\n" for step in range(8)]
+    source = Example("".join(steps) + "return -x").source()
+    text = rewriter.rewrite_source(source).text
+    assert max(len(line) - len(line.lstrip()) for line in text.split("\n")) <= 28
+    calls = [(torch.full((3, 4), value),) for value in (2.0, 0.5, 0.05, 0.01, -1.0)]
+    assert_same(define(source).Model(), define(text).Model(), calls, ("eager", "export"))

@@ -283,9 +283,15 @@ def _extreme(which: str, graph: Graph, first: Term, second: Term) -> Term:
     return graph.either(first.compare("<" if which == "min" else ">", second), first, second)
 
 
-def _range(graph: Graph, end: Any) -> Items:
-    length = as_integer(graph, end)
-    return Items(length if ".shape[" in length.form else _extreme("max", graph, length, graph.constant(0)), number)
+def _range(graph: Graph, *bounds: Any) -> Items:
+    start, end = [graph.constant(0), *(as_integer(graph, bound) for bound in bounds[:2])][-2:]
+    step = as_literal(bounds[2]) if bounds[2:] else 1
+    if step < 1:
+        raise Unsupported
+    length = (end - start + (step - 1)) // step
+    if not length.form.startswith("{0}.shape["):
+        length = _extreme("max", graph, length, graph.constant(0))
+    return Items(length, lambda index: number(start + index * step))
 
 
 def _next(graph: Graph, cursor: Any) -> Any:

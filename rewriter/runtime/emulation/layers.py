@@ -144,6 +144,8 @@ def _attention(operation: Operation) -> Any:
     for side in (query, key, value):
         if isinstance(side, torch.Tensor) and is_decided_size(side, -2):
             torch._check(side.shape[-2] > 0)  # torch asks that while it picks a kernel.
+    if isinstance(mask, torch.Tensor) and isinstance(key, torch.Tensor) and is_decided_size(mask, -1):
+        torch._check(mask.shape[-1] == key.shape[-2])  # torch cannot tell whether it is broadcast.
     if operation.argument(4, "dropout_p", 0.0) != 0 or not holds_stand_in((query, key, value, mask, scale)):
         return DECLINED
     if isinstance(scale, Number):
