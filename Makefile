@@ -65,7 +65,7 @@ cases: $(READY)
 files: $(READY)
 	$(BIN)/python benchmarks/cases.py --files export $(ARGS)
 
-# Takes about half an hour, and needs a C++ compiler. Keep the machine quiet.
+# Takes about an hour, and needs a C++ compiler. Keep the machine quiet.
 .PHONY: bench
 SPEED := $(BIN)/python benchmarks/speed.py
 bench: setup
@@ -75,7 +75,10 @@ bench: setup
 	$(ON_4_57) $(SPEED) compiled phi3 mixtral
 	$(ON_4_57) $(SPEED) compiled mixtral --fullgraph
 	PYTHONPATH=$(CURDIR)/.venv/releases/4.48.0 $(SPEED) hand-edit
-	$(ON_4_57) $(SPEED) many-experts
+	$(SPEED) generate llama
+	$(ON_4_57) $(SPEED) generate phi3 mixtral
+	for count in 8 64; do for dtype in float32 bfloat16; do \
+		$(ON_4_57) $(SPEED) experts --experts $$count --dtype $$dtype || exit; done; done
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/compared onnx-diagnostic==0.9.3 optree
 	$(ON_4_57):$(CURDIR)/.venv/compared $(BIN)/python benchmarks/compare.py
 

@@ -1,8 +1,8 @@
 """`make bench`: the speed of rewritten models, as ratios within one process. PYTHONPATH picks the release.
 
-python benchmarks/speed.py eager|compiled MODEL...
+python benchmarks/speed.py eager|compiled|generate MODEL...
 python benchmarks/speed.py hand-edit       (transformers 4.48)
-python benchmarks/speed.py many-experts    (transformers 4)
+python benchmarks/speed.py experts         (transformers 4)
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ import copy
 import functools
 import os
 import statistics
+import subprocess
+import sys
 import time
 import types
 
@@ -21,6 +23,8 @@ import transformers
 from torch._inductor.utils import fresh_cache
 
 import rewriter
+
+STEPS = ("prefill", "decode step")
 
 
 def paired(ours, theirs, rounds=40):
@@ -100,19 +104,63 @@ def hand_edit():
     show("phi3", "prefill, over the hand edit", paired(lambda: ours(**call), lambda: theirs(**call)))
 
 
-def many_experts(backend):
-    original, rewritten = with_rewrite("mixtral", experts=64, layers=1)
-    sparse, block = (model.model.layers[0].block_sparse_moe for model in (original, rewritten))
-    tokens = torch.randn(1, 256, original.config.hidden_size)
-    tracers = {
-        "exported": lambda: torch.export.export(block, (tokens,)).module(),
-        f"fullgraph, {backend}": lambda: torch.compile(block, fullgraph=True, backend=backend),
-    }
-    for name, trace in tracers.items():
-        traced = trace()
-        torch.testing.assert_close(traced(tokens)[0], sparse(tokens)[0], rtol=1e-3, atol=1e-3)
-        ratio = paired(functools.partial(traced, tokens), functools.partial(sparse, tokens), rounds=20)
-        show("mixtral", f"64 experts, {name}, over the eager loop", ratio)
+def _compiled_runs(model, fullgraph):
+    """Yield a prefill and a decode step of the model, each compiled."""
+    for call in (speed_models.prompt(model), speed_models.decode_step(model)):
+        run = functools.partial(torch.compile(model, fullgraph=fullgraph), **call)
+        run()
+        yield run
+
+
+def _seconds(run):
+    times = []
+    for _ in range(20):
+        start = time.process_time()
+        run()
+        times.append(time.process_time() - start)
+    return statistics.median(times)
+
+
+def _layers_for(count):
+    return {"experts": count, "layers": 2 if count < 64 else 1}
+
+
+def experts(count, dtype):
+    """transformers 5 cannot run in this process, so a child times its grouped experts."""
+    original, rewritten = with_rewrite("mixtral", dtype=getattr(torch, dtype), **_layers_for(count))
+    label, ours = f"{count} experts, {dtype}", {}
+    stock = dict(zip(STEPS, _compiled_runs(original, False), strict=True))
+    for mode in ("plain", "fullgraph"):
+        for step, run in zip(STEPS, _compiled_runs(rewritten, mode == "fullgraph"), strict=True):
+            show("mixtral", f"{label}, {step}, {mode}", paired(run, stock[step], rounds=20))
+            ours[step] = _seconds(run)
+        # A fullgraph compile would reuse the code of the plain one.
+        torch._dynamo.reset()
+        stock = dict(zip(STEPS, _compiled_runs(original, False), strict=True)) if mode == "plain" else {}
+    command = [sys.executable, __file__, "grouped", "--experts", str(count), "--dtype", dtype]
+    child = subprocess.run(
+        command, env={**os.environ, "PYTHONPATH": ""}, stdout=subprocess.PIPE, text=True, check=True
+    )
+    for step, seconds in zip(STEPS, child.stdout.split(), strict=True):
+        show("mixtral", f"{label}, {step}, over transformers 5", ours[step] / float(seconds))
+
+
+def grouped(count, dtype):
+    model = speed_models.build("mixtral", dtype=getattr(torch, dtype), **_layers_for(count))
+    print(*map(_seconds, _compiled_runs(model, False)))
+
+
+def generate(name):
+    """Stock's decode step is compiled with its graph breaks."""
+    runs = []
+    for model, fullgraph in zip(with_rewrite(name)[::-1], (True, False), strict=True):
+        config = transformers.CompileConfig(fullgraph=fullgraph, mode=None)
+        config._compile_all_devices = True
+        options = {"cache_implementation": "static", "compile_config": config, "do_sample": False}
+        ids = speed_models.prompt(model)["input_ids"][:, :16]
+        runs.append(functools.partial(model.generate, ids, min_new_tokens=24, max_new_tokens=24, **options))
+    torch.testing.assert_close(runs[0](), runs[1]())
+    show(name, "generate", paired(*runs, rounds=8))
 
 
 def warm_up():
@@ -125,9 +173,10 @@ def warm_up():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=("eager", "compiled", "hand-edit", "many-experts"))
+    parser.add_argument("measure", choices=("eager", "compiled", "generate", "hand-edit", "experts", "grouped"))
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(speed_models.MODELS))
-    parser.add_argument("--backend", default="inductor", help="for many-experts")
+    parser.add_argument("--experts", type=int, default=8)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="for experts")
     parser.add_argument("--fullgraph", action="store_true", help="compile the rewritten model with fullgraph=True")
     args = parser.parse_args()
     if unknown := set(args.models) - set(speed_models.MODELS):
@@ -136,17 +185,17 @@ def main():
     torch.set_grad_enabled(False)
     torch._inductor.config.compile_threads = 1
     transformers.logging.set_verbosity_error()
-    for name in args.models if args.measure in ("eager", "compiled") else ():
-        if args.measure == "eager":
-            eager(name)
+    for name in args.models if args.measure in ("eager", "compiled", "generate") else ():
+        if args.measure != "compiled":
+            (eager if args.measure == "eager" else generate)(name)
         else:
             warm_up()
             compiled(name, args.fullgraph)
     if args.measure == "hand-edit":
         warm_up()
         hand_edit()
-    elif args.measure == "many-experts":
-        many_experts(args.backend)
+    elif args.measure in ("experts", "grouped"):
+        (experts if args.measure == "experts" else grouped)(args.experts, args.dtype)
 
 
 if __name__ == "__main__":

@@ -56,9 +56,9 @@ def llava(tiny):
 MODELS = {build.__name__: build for build in (llama, phi3, mixtral, longformer, llava)}
 
 
-def build(name, tiny=False, **options):
+def build(name, tiny=False, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    return MODELS[name](tiny, **options).eval()
+    return MODELS[name](tiny, **options).to(dtype).eval()
 
 
 def prompt(model, seed=0):

@@ -18,6 +18,7 @@ ORDER = (
     "layer-drop",
     "lazy-pieces",
     "length-from-shape",
+    "locked-setup",
     "logging-call",
     "mask-default",
     "mask-shortcut",

@@ -7,7 +7,7 @@ _BY_MODULE = {
     "core.branches": "tensor_cond",
     "core.selection": "tensor_where",
     "core.buffers": "pin_buffers",
-    "core.capturing": "captures_sizes",
+    "core.capturing": "captures_sizes run_while_tracing",
     "core.checks": "assert_false assert_true traced_check",
     "core.experts": "can_stack every_index stacked where_rows",
     "core.fresh_state": "stateless",

@@ -158,16 +158,23 @@ if missing > 0:
 width = x.shape[1]
 scale = 1
 if x.sum() > 0:
-    x = (x * mask).view(batch, width // 4, 4).softmax(2).flatten(1).view(batch, width)
+    x = self.dense((x * mask).view(batch, width // 4, 4)).flatten(1).view(batch, width)
     scale = 2
 return x * scale
 """
 
 
 def test_padded_inputs_and_a_branch_on_their_values_are_saved_for_any_sizes(define):
-    original = define(Example(WINDOWS).source()).Model()
+    original = define(Example(WINDOWS, "self.dense = nn.Linear(4, 4)").source()).Model()
     calls = [(torch.randn(batch, length) + shift,) for batch, length, shift in ((2, 10, 1), (3, 17, 1), (5, 16, -1))]
     assert_same(original, rewriter.rewrite(copy.deepcopy(original)), calls, ("eager", "saved"), dynamic=True)
+
+
+def test_an_arm_that_reads_a_dynamic_size_twice_exports(define):
+    body = "batch, length = x.shape\nif x.sum() > 0:\n    x = x.view(batch, length, 1).cumsum(1).view(batch, length)\n"
+    original = define(Example(body + "return x").source()).Model()
+    calls = [(torch.randn(batch, 7) + shift,) for batch, shift in ((2, 3), (3, 3), (5, -3))]
+    assert_same(original, rewriter.rewrite(copy.deepcopy(original), target="export"), calls, ("export",), dynamic=True)
 
 
 def test_a_saved_program_keeps_the_draw_of_layer_drop(define):

@@ -92,11 +92,23 @@ def cond_guard(subject: Subject, node: ast.AST, effects: Effects) -> Any:
     code = [*((subject.facts, arm) for arm in arms), *((u.facts, u.source.node) for u in effects.units if u.facts)]
     if "onnx" in subject.options.tracers and any(_has_literal(facts, part) for facts, part in code):
         raise NoPlainForm
+    if not subject.options.plain and _reads_a_size_twice(subject, node, arms):
+        raise NoPlainForm
     if subject.program.only_exports:
         return expression("torch.compiler.is_exporting()")
     if not subject.options.plain or effects.draws or _writes_attributes(subject.program):
         raise NoPlainForm
     return subject.tracing
+
+
+def _reads_a_size_twice(subject: Subject, node: ast.AST, arms: list[ast.AST]) -> bool:
+    """Where such a size from outside is dynamic, export fails on its second use inside `torch.cond`."""
+    sizes = {name for name, value in variables_at(subject, node).items() if value.may_be(Kind.SHAPE)}
+    sides = [node.body, node.orelse] if isinstance(node, ast.If) else [[arm] for arm in arms]
+    reads = [
+        [n.id for part in side for n in ast.walk(part) if isinstance(n, ast.Name) and n.id in sizes] for side in sides
+    ]
+    return any(len(names) > len(set(names)) for names in reads)
 
 
 def _has_literal(facts: Facts, code: ast.AST) -> bool:

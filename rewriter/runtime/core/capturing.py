@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from rewriter.runtime.core.internals import dynamo_shape_env
@@ -17,3 +19,9 @@ def dynamo_captures_sizes() -> bool:
 def captures_sizes() -> bool:
     """Whether a tracer runs this call that takes sizes which depend on data: export, or `fullgraph=True`."""
     return dynamo_captures_sizes() if torch.compiler.is_dynamo_compiling() else torch.compiler.is_compiling()
+
+
+@torch.compiler.assume_constant_result
+def run_while_tracing(function: Callable[..., None], module: torch.nn.Module) -> None:
+    """Call `function(module)` when dynamo traces this call, and record nothing."""
+    function(module)

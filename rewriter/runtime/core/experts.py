@@ -16,6 +16,8 @@ from rewriter.runtime.core.stacks import STACKS, stack_all
 
 _CHEAP = 1 << 22
 """Below this many multiplications, a loop costs more than reading the weights once for each row."""
+_FEW = 16
+"""Up to this many experts, the graph may hold a loop for each."""
 
 
 @torch.compiler.assume_constant_result
@@ -76,7 +78,8 @@ def stacked(experts: Any, ids: torch.Tensor) -> Callable[[torch.Tensor], torch.T
             return torch.empty_like(result).index_copy(0, order, result)
         like = expert(rows[:1], lambda x, weight, _: F.linear(x, weight[0]))
         result = like.new_zeros(len(ids) + 1, like.shape[1])  # The last row takes the padding.
-        loop = _expert_by_expert if dynamo_captures_sizes() else _in_rounds
+        static = _in_blocks if len(experts) <= _FEW else _in_rounds
+        loop = _expert_by_expert if dynamo_captures_sizes() else static
         return loop(expert, rows, result, ordered, order, ends)[:-1]
 
     return run
@@ -124,6 +127,27 @@ def _expert_by_expert(
         return end.clone(), result.index_copy(0, places, done)
 
     return torch.while_loop(lambda start, _: start < ends[-1], step, (ids.new_zeros(()), result))[1]
+
+
+def _in_blocks(
+    expert: Any, rows: torch.Tensor, result: torch.Tensor, ids: torch.Tensor, order: torch.Tensor, ends: torch.Tensor
+) -> torch.Tensor:
+    """With static shapes: each expert has a loop of its own, which takes its rows a block at a time."""
+    capacity, starts = min(max(4, ids.shape[0] // ends.shape[0]), 64), F.pad(ends[:-1], (1, 0))
+    for index in range(ends.shape[0]):
+        end = ends[index].clone()
+
+        def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, index: int = index) -> torch.Tensor:
+            return F.linear(x, weight[index], None if bias is None else bias[index])
+
+        def step(start: torch.Tensor, result: torch.Tensor, end: Any = end, linear: Any = linear) -> Any:
+            places = start + torch.arange(capacity, device=order.device)
+            sources = order[places.clamp(max=order.shape[0] - 1)]
+            targets = torch.where(places < end, sources, order.shape[0])
+            return start + capacity, result.index_copy(0, targets, expert(rows[sources], linear))
+
+        result = torch.while_loop(lambda start, _, end=end: start < end, step, (starts[index].clone(), result))[1]
+    return result
 
 
 def _in_rounds(
