@@ -81,7 +81,7 @@ def rewrite(
             return plan
 
         plan = planned(options)
-        refusals = _refusals(plan, strict)
+        refusals = _refusals(plan, strict, target)
         original = copy.deepcopy(module) if verify else None
         trials = _trials(module, example_inputs, verify == "trace") if traces else None
         applied(plan, options)
@@ -93,14 +93,15 @@ def rewrite(
             from rewriter.verification import tried
 
             plan, options = tried(module, plan, options, trials, lambda fewer: applied(planned(fewer), fewer))
-            refusals = _refusals(applied(plan, options), strict)
+            refusals = _refusals(applied(plan, options), strict, target)
     warn_of(refusals)
     return model
 
 
-def _refusals(plan: Plan, strict: bool) -> tuple[Finding, ...]:
+def _refusals(plan: Plan, strict: bool, target: str | None) -> tuple[Finding, ...]:
+    """An operation that only ONNX lacks fails a strict rewrite only if that is the target."""
     refusals = Report(plan.findings).refusals
-    if strict and refusals:
+    if strict and any(target or (refusal.rule, refusal.blocks) != ("unsupported", ("onnx",)) for refusal in refusals):
         raise RefusedError("\n".join(map(str, refusals)))
     return refusals
 

@@ -73,11 +73,17 @@ def unsupported(subject: Subject) -> Outcomes:
         elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
             advice = "Pass the size as Python numbers, or sample with `grid_sample`."
             yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)
-        elif "onnx" in subject.options.tracers - subject.facts.excluded[site.node] and operators.lacks_onnx(site):
+        elif _is_for_onnx(subject, site.node) and operators.lacks_onnx(site):
             if subject.helper(getattr(site.node.func, "value", site.node.func)):
                 continue  # A helper computes it in another way.
             advice = "Compute it from other operations, or give the exporter a `custom_translation_table`."
             yield Refusal(site.node, f"The ONNX exporter cannot convert `{site.operation}`.", advice, ("onnx",), True)
+
+
+def _is_for_onnx(subject: Subject, node: ast.AST) -> bool:
+    """A file is only held to ONNX's operations if that is its target. A loaded model's report always names them."""
+    is_asked = subject.options.target == "onnx" or subject.program.world.is_live
+    return is_asked and "onnx" in subject.options.tracers - subject.facts.excluded[node]
 
 
 def _gets_new_module(subject: Subject, target: ast.Attribute) -> bool:

@@ -86,6 +86,22 @@ def test_a_function_that_is_patched_later_runs(written, owner, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    "patch",
+    [
+        lambda self, x, other=5.0, bias=0.0: x * other + bias,
+        lambda self, y, shift: y * 5.0 + shift,
+        lambda *args, **kwargs: (lambda self, x, other=5.0, bias=0.0: x * other + bias)(*args, **kwargs),
+    ],
+)
+def test_a_later_patch_with_other_parameters_gets_each_argument_in_its_place(define, monkeypatch, patch):
+    gate = define(HEADER.replace("bias=0.0", "bias").partition("class Base")[0]).Gate
+    model, x = rewriter.rewrite(gate(), strict=True), CALLS[0][0]
+    monkeypatch.setattr(gate, "forward", patch)
+    for run in (model, torch.compile(model, fullgraph=True, backend="eager")):
+        assert torch.equal(run(x, 1.0) if "shift" in patch.__code__.co_varnames else run(x, bias=1.0), x * 5 + 1)
+
+
+@pytest.mark.parametrize(
     "use",
     [
         "return x + extra if 'extra' in locals() else x",

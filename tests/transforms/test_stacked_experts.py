@@ -96,13 +96,13 @@ def test_each_dispatch_is_one_graph_with_the_numbers_of_the_loop(built, dispatch
     [
         (torch.float32, True, "item"),
         (torch.float32, False, "while_loop_3"),
-        (torch.float32, False, "matmul"),
+        (torch.float32, False, " @ "),
         (torch.bfloat16, False, "grouped_mm"),
     ],
 )
 def test_each_form_for_many_rows(built, monkeypatch, dtype, fullgraph, operation):
     monkeypatch.setattr(forms, "_CHEAP", 0)
-    monkeypatch.setattr(forms, "_FEW", 0 if operation == "matmul" else 16)
+    monkeypatch.setattr(forms, "_FEW", 0 if operation == " @ " else 16)
     original, model = (model.to(dtype) for model in built())
     run, graphs = compiled(model, fullgraph)
     for (x,) in CALLS:

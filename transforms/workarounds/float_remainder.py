@@ -23,9 +23,9 @@ def float_remainder(subject: Subject) -> Outcomes:
     floats = {p.arg for p in parameters_of(subject.node.args) if getattr(p.annotation, "id", "") == "float"}
     for node in subject.find(ast.BinOp) if not subject.options.is_minimal else ():
         size, divisor = subject.value(node.left), node.right
-        is_float = subject.traits.category(divisor) == "float" or getattr(divisor, "id", "") in floats
-        if isinstance(node.op, ast.Mod) and is_float and size.may_be(Kind.SHAPE) and size.only(NUMBERS):
-            if isinstance(node.left, (ast.Name, ast.Subscript)) and _is_read_size(subject, node.left):
+        if isinstance(node.op, ast.Mod) and size.may_be(Kind.SHAPE) and size.only(NUMBERS):
+            is_float = subject.traits.category(divisor) == "float" or getattr(divisor, "id", "") in floats
+            if is_float and isinstance(node.left, (ast.Name, ast.Subscript)) and _is_read_size(subject, node.left):
                 change = Replace(node.left, call("int", node.left))
                 yield Edit(node, "Export cannot take the remainder of a dynamic size by a float.", [change], blocks=())
 

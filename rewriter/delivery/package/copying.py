@@ -119,12 +119,11 @@ class Copier:
                 alias = name.id if callee is name else self.free(home[1])
                 self.from_package[alias] = home
                 yield Splice(start, draft.end_of(callee), alias)
-            elif self._is_fixed(name.id):
+            # An edit or a `finish_init` may use torch where the module does not, or imports it only for type checks.
+            elif self._is_fixed(name.id) or (name.id == "torch" and "torch" not in vars(self.excerpt.module)):
                 self.from_stock.add(name.id)
             elif name.id in self._bindings or (name.id in vars(self.excerpt.module) and name.id[:2] != "__"):
                 yield Splice(start, start, f"{stock}.")
-            elif name.id == "torch":  # A `finish_init` may use it where the module does not.
-                self.from_stock.add(name.id)
 
     def _carried_callee(self, draft: Draft, node: ast.expr) -> ast.expr | None:
         """The dotted name that starts with `node`, if it is a carried function that is called or decorates.

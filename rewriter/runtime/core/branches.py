@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import merge_dynamo_side_effects, realize_dynamo_symbols
+from rewriter.runtime.core.internals import repair_dynamo_branches
 from rewriter.runtime.core.literals import spell_out_literals
 from rewriter.runtime.core.tracers import as_predicate, is_abstract, jax_environment
 
@@ -25,12 +25,11 @@ def tensor_cond(
     taken = as_predicate(test)
     if torch.compiler.is_compiling():
         inputs = [_branch_input(operand) for operand in operands]
-        result = lifted_cond(
-            taken,
-            lambda: _branch_output(if_true(*[get() for get in inputs])),
-            lambda: _branch_output(if_false(*[get() for get in inputs])),
-        )
-        return _map_results(_branch_result, result)
+
+        def on_inputs(branch: Callable[..., Any]) -> Any:
+            return lambda: _branch_output(branch(*[get() for get in inputs]))
+
+        return _map_results(_branch_result, lifted_cond(taken, on_inputs(if_true), on_inputs(if_false)))
     if (environment := jax_environment()) is not None:
 
         def on_arrays(branch: Callable[..., Any]) -> Any:
@@ -111,20 +110,16 @@ def from_floats(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.view_as_complex(tensor) if dtype.is_complex else tensor.detach().view(torch.int64).to(dtype)
 
 
-@torch.compiler.assume_constant_result
-def _sync_dynamo() -> bool:
-    merge_dynamo_side_effects()
-    realize_dynamo_symbols()
-    return True
+_repair_dynamo = torch.compiler.assume_constant_result(repair_dynamo_branches)
 
 
 def keeping_writes(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `torch.cond`, `torch.while_loop` or one of their functions, so that dynamo keeps later attribute writes."""
 
     def run(*args: Any) -> Any:
-        _sync_dynamo()
+        _repair_dynamo()
         result = function(*args)
-        _sync_dynamo()
+        _repair_dynamo()
         return result
 
     return run

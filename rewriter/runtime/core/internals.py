@@ -114,25 +114,16 @@ def allowing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
 
 
-def merge_dynamo_side_effects() -> None:
-    """After a branch, torch 2.13 tracks attribute writes in two places, and loses those in one. Merge them."""
-    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
-    if translator is not None:
-        output = translator.output
+class _RealizedSymbols(dict):
+    def __getitem__(self, symbol: Any) -> Any:
+        return proxy if isinstance(proxy := super().__getitem__(symbol), torch.fx.Proxy) else proxy()
+
+
+def repair_dynamo_branches() -> None:
+    """torch 2.13 loses attribute writes after a branch, and fails on a size from outside that a branch reads twice."""
+    if (translator := getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)) is not None:
+        output, tracer = translator.output, translator.output.current_tracer
         first = vars(output).setdefault("first_side_effects", output.side_effects)
         vars(first).update(vars(output.side_effects))
         output.side_effects = first
-
-
-class _RealizedSymbols(dict):
-    def __getitem__(self, symbol: Any) -> Any:
-        if not isinstance(proxy := super().__getitem__(symbol), torch.fx.Proxy):
-            proxy = self[symbol] = proxy()
-        return proxy
-
-
-def realize_dynamo_symbols() -> None:
-    """In a branch, torch 2.13 fails on a size from outside whose node it has yet to make. Make it when it is read."""
-    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
-    if translator is not None and (tracer := translator.output.current_tracer).parent is not None:
-        tracer.bound_symbols = _RealizedSymbols(tracer.bound_symbols)
+        tracer.bound_symbols = _RealizedSymbols(tracer.bound_symbols) if tracer.parent else tracer.bound_symbols

@@ -1,12 +1,10 @@
-"""Nodes inside exported control flow that later steps fail on.
+"""Tensor literals inside exported control flow, which `run_decompositions` and the ONNX exporter fail on.
 
-`run_decompositions` and the ONNX exporter fail on a tensor literal, which `torch.tensor([1, 2])`, `x[:, [1, 0]]` and
-`x[0] = 0` each make. `torch.export.save` fails on `torch.sym_sum`, with which dynamo adds sizes.
+`torch.tensor([1, 2])`, `x[:, [1, 0]]` and `x[0] = 0` each make one.
 """
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -17,10 +15,7 @@ _LARGEST_LITERAL = 1024
 
 
 def spell_out_literals() -> None:
-    """Build each literal in the `torch.cond` or `torch.while_loop` that export has just recorded from `torch.full`.
-
-    Also write each `torch.sym_sum` as additions.
-    """
+    """Build each literal in the `torch.cond` or `torch.while_loop` that export has just recorded from `torch.full`."""
     if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
         return
     for module in latest_subgraphs():
@@ -29,28 +24,13 @@ def spell_out_literals() -> None:
             if source.op == "get_attr" and 0 < getattr(module, source.target).numel() <= _LARGEST_LITERAL:
                 _replace_literal(module, node, getattr(module, source.target))
                 module.recompile()
-        for node in module.graph.find_nodes(op="call_function", target=torch.sym_sum):
-            _replace_sum(module.graph, node)
-            module.recompile()
-
-
-def _replace_sum(graph: Any, node: Any) -> None:
-    total, *terms = node.args[0]
-    with graph.inserting_before(node):
-        for term in terms:
-            values = [part.meta["val"] if isinstance(part, torch.fx.Node) else part for part in (total, term)]
-            total = graph.call_function(operator.add, (total, term))
-            with outside_all_modes():
-                total.meta = {**node.meta, "val": values[0] + values[1]}
-    node.replace_all_uses_with(total)
-    graph.erase_node(node)
 
 
 def _replace_literal(module: Any, node: Any, literal: torch.Tensor) -> None:
     graph, aten, source = module.graph, torch.ops.aten, node.args[0]
 
-    def record(target: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
-        made = graph.call_function(target, args, kwargs)
+    def record(operator: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+        made = graph.call_function(operator, args, kwargs)
         made.meta = {**node.meta, "val": node.meta["val"].new_empty(shape)}
         return made
 

@@ -14,10 +14,7 @@ def jax_environment() -> Any:
     """Return the torchax environment that runs this call, or `None`."""
     if torch.compiler.is_compiling() or "torchax" not in sys.modules:
         return None
-    for mode in dispatch_modes():
-        if type(mode).__module__.startswith("torchax."):
-            return mode.env
-    return None
+    return next((mode.env for mode in dispatch_modes() if type(mode).__module__.startswith("torchax.")), None)
 
 
 def under_jax() -> bool:
