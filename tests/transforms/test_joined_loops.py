@@ -75,6 +75,8 @@ LOOPS = {
     "runs": RUNS,
 }
 LEFT = {
+    "two loops that grow one list": EACH + "    for row in range(h):\n        pieces.append(torch.arange(w))\n"
+    "    for row in range(h):\n        pieces.append(torch.arange(w) + 1)" + JOIN,
     "float pieces": EACH + "    pieces.append(torch.arange(h) / w)" + JOIN,
     "an offset that doubles": "start = 1\n"
     + EACH

@@ -109,6 +109,15 @@ def test_plain_refuses_what_needs_the_emulator():
     assert "emulated" in [finding.tier for finding in rewriter.rewrite_source(source).findings]
 
 
+def test_a_file_that_imports_torch_only_for_type_checks_gains_the_import(define):
+    head = "from typing import TYPE_CHECKING\nfrom torch import nn\n\nif TYPE_CHECKING:\n    import torch\n\n\n"
+    source = (
+        head + "class Model(nn.Module):\n    def forward(self, x):\n        print('called')\n        return x + 1\n"
+    )
+    text = rewriter.rewrite_source(source, target="compile").text
+    assert "torch.compiler" in text and define(text).Model()(torch.ones(1)) == 2
+
+
 def test_many_early_returns_are_lowered_to_a_depth_that_does_not_grow(define):
     steps = [f"if x.sum() > {20 - step}:\n    return x + {step}\nx = x * 2\n" for step in range(8)]
     source = Example("".join(steps) + "return -x").source()

@@ -26,9 +26,11 @@ class Grown:
     """What one iteration adds, as the name of the method and its argument."""
     last: Term | None = None
     """Its last item, if the loop reads that."""
+    is_finished: bool = False
+    """Whether that loop has ended. Another one of the same lengths has the same level, but adds its items later."""
 
     def grown(self, graph: Graph, method: str, value: Any) -> Grown:
-        if self.loop not in (None, graph.level) or graph.level is self.level:
+        if self.loop not in (None, graph.level) or graph.level is self.level or self.is_finished:
             raise Unsupported
         last = self.last and as_integer(graph, value if method == "append" else _last_of(graph, value))
         return dataclasses.replace(self, loop=graph.level, added=(*self.added, (method, value)), last=last)
@@ -44,7 +46,13 @@ class Grown:
                 raise Unsupported
             added.append((method, choose(graph, test, *(part[1] if part else _NOTHING for part in (first, second)))))
         last = self.last and other.last and graph.either(test, self.last, other.last)
-        return dataclasses.replace(self, loop=self.loop or other.loop, added=tuple(added), last=last)
+        return dataclasses.replace(
+            self,
+            loop=self.loop or other.loop,
+            added=tuple(added),
+            last=last,
+            is_finished=self.is_finished or other.is_finished,
+        )
 
     def items(self, graph: Graph) -> Items:
         """Return the finished list, to loop over."""

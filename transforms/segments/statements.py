@@ -63,6 +63,8 @@ class Statements(Expressions):
         steps = {name: without(self._carried(name), symbol) for name, symbol in symbols.items()}
         graph.level = outer
         self.variables |= dict.fromkeys([*assigned, *targets], UNDEFINED)
+        grown = {name: v for name, v in self.variables.items() if isinstance(v, Grown) and v.loop is level}
+        self.variables |= {name: dataclasses.replace(value, is_finished=True) for name, value in grown.items()}
         for name, step in steps.items():
             if not step.parts().isdisjoint(symbols.values()):
                 raise Unsupported
@@ -207,7 +209,7 @@ class Statements(Expressions):
         row, *mask = parts[is_matrix:] or [None]
         if loop is None or loop.parent or graph.active or len(mask) > 1 or as_integer(graph, row) is not loop.index:
             raise Unsupported
-        if not isinstance(value, Array) or len(value.shape) != 1 + is_matrix:
+        if not target.known.only(ARRAYS) or not isinstance(value, Array) or len(value.shape) != 1 + is_matrix:
             raise Unsupported
         graph.assume(f"{{0}}.dim() == {2 + is_matrix}", target.term)
         width = size_of(graph, Row(target.term, (loop.index,) * (1 + is_matrix)))
