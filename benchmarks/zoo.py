@@ -13,16 +13,19 @@ def main() -> int:
     parser.add_argument("--tracers", type=tracer_names, default="eager,compile,onegraph,export,jax")
     parser.add_argument("--stock", action="store_true", help="trace the models as they are")
     parser.add_argument("--resize", action="store_true", help="add a call of another batch size and length")
+    parser.add_argument("--logits", action="store_true", help="return only the logits")
     args = parser.parse_intermixed_args()
     if unknown := [name for name in args.names if name.partition("+")[0] not in tiny.model_classes()]:
         parser.error(f"unknown model type {unknown[0]!r}")
 
     def measure(name: str) -> rows.Row:
         model, calls = tiny.build(name, args.resize)
+        if args.logits:
+            model.register_forward_hook(lambda module, inputs, outputs: outputs.logits)
         changed = None if args.stock else rewritten(model, calls[0])
         return Judge(model, calls, changed, dynamic=args.resize).verdicts(args.tracers)
 
-    table = f"{'stock' if args.stock else 'zoo'}{'-resized' * args.resize}-{tiny.transformers.__version__}"
+    table = f"{'stock' if args.stock else 'zoo'}{'-resized' * args.resize}{'-logits' * args.logits}-{tiny.transformers.__version__}"
     names = args.names or list(rows.read(args.pinned / f"{table}.tsv")) or tiny.names()
     processes.warm_up()
     return command.run(table, names, measure, args.tracers, args)

@@ -195,7 +195,11 @@ def test_pieces_that_are_only_concatenated_may_be_any_number(define, cut):
 
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize(
-    "use", ["torch.cat(pieces[::-1])", "pieces[1] * isinstance(pieces, (list, tuple)) * len(pieces)"]
+    "use",
+    [
+        "type(pieces)(piece + 1 for piece in pieces[::-1])",
+        "pieces[1] * isinstance(pieces, (list, tuple)) * len(pieces)",
+    ],
 )
 def test_any_other_use_of_the_pieces_fixes_their_number(define, cut, use):
     original = define(PIECES.format(CUTS[cut], use)).Model()

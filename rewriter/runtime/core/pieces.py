@@ -16,6 +16,10 @@ class LazyPieces(Sequence):
 
     builtin: Any = tuple
 
+    def __new__(cls, first: Any, split: Any = None) -> Any:
+        """Code that maps over a list or a tuple builds the result with `type(old)(items)`."""
+        return cls.builtin(first) if split is None else super().__new__(cls)
+
     def __init__(self, joined: Callable[[], torch.Tensor], split: Callable[[], Any]) -> None:
         self.joined, self.pieces = joined, functools.cache(split)
         register_as_builtin(type(self), self.builtin, lambda own: own.pieces())
