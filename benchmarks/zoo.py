@@ -25,7 +25,8 @@ def main() -> int:
         changed = None if args.stock else rewritten(model, calls[0])
         return Judge(model, calls, changed, dynamic=args.resize).verdicts(args.tracers)
 
-    table = f"{'stock' if args.stock else 'zoo'}{'-resized' * args.resize}{'-logits' * args.logits}-{tiny.transformers.__version__}"
+    parts = {"stock": args.stock, "zoo": not args.stock, "resized": args.resize, "logits": args.logits}
+    table = "-".join([*(part for part, is_chosen in parts.items() if is_chosen), tiny.transformers.__version__])
     names = args.names or list(rows.read(args.pinned / f"{table}.tsv")) or tiny.names()
     processes.warm_up()
     return command.run(table, names, measure, args.tracers, args)
