@@ -153,9 +153,11 @@ def with_imports(module: SourceModule, text: str) -> str:
 def gains_name(module: SourceModule, text: str, name: str) -> bool:
     """Whether the edited `text` uses a module by a name that the file does not import when it runs."""
     before, after = (len(re.findall(rf"(?<![\w.]){name}\.", side)) for side in (module.text, text))
+    if after <= before:
+        return False
     run = [node for node in module.tree.body if "TYPE_CHECKING" not in ast.unparse(getattr(node, "test", ast.Pass()))]
     imports = [node for node in flat_statements(run) if isinstance(node, (ast.Import, ast.ImportFrom))]
-    return after > before and not any(name in module.imported_by(node) for node in imports)
+    return not any(name in module.imported_by(node) for node in imports)
 
 
 def with_absolute_imports(module: SourceModule, text: str) -> str:

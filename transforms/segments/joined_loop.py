@@ -108,7 +108,7 @@ def _escaped(text: str) -> str:
 def _take_state(subject: Subject, loop: ast.For, body: Statements) -> list[ast.stmt]:
     """Bind the lists, counters and iterators that the loop changes. Returns the statements that make the iterators."""
     block, made = subject.draft.block_of(loop), list[ast.stmt]()
-    names = {node.id: node for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    names = {node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     earlier = block[: block.index(loop)]
     given = [(statement, *pair) for statement in earlier for pair in _assignments(statement)]
     for statement, name, value in given:
