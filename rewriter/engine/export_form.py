@@ -1,4 +1,4 @@
-"""Gives export a body of its own in a function that needs the emulator only for other tracers."""
+"""Gives export and eager mode a plain body in a function that needs the emulator only for other tracers."""
 
 from __future__ import annotations
 
@@ -37,12 +37,13 @@ def can_combine(general: Outcome, exported: Outcome) -> bool:
 
 
 def combined(program: Program, general: Outcome, exported: Outcome) -> Outcome:
-    """Return the outcome whose function runs the body of `exported` under export, and else that of `general`."""
+    """Return the outcome whose function runs the body of `exported` under export and in eager mode, else `general`'s."""
     outer, inner = general.draft, exported.draft
     start, inner_start = (draft.start_of(_body(draft)[0])[0] for draft in (outer, inner))
     indent, step, origin = outer.indent_at(start), outer.indent_unit, outer.origin(start)
+    runtime = runtime_alias(general.unit.source.module)
     block = [(f"{indent}import torch", origin)] if "torch" in local_names(outer.node) else []
-    block.append((f"{indent}if torch.compiler.is_exporting():", origin))
+    block.append((f"{indent}if torch.compiler.is_exporting() or {runtime}.is_eager():", origin))
     block += [(step + inner.lines[line - 1], inner.origin(line)) for line in range(inner_start, inner.last + 1)]
     if not always_leaves(inner.node.body, (ast.Return, ast.Raise)):
         block.append((f"{indent}{step}return None", origin))

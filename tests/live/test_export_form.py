@@ -36,3 +36,11 @@ def test_a_function_that_imports_torch_for_itself(define, target):
     body = "print('called')\nimport torch\nreturn torch.sin(x) * x.max().item()"
     original = define(Example(body).source()).Model()
     assert_same(original, rewriter.rewrite(copy.deepcopy(original), target=target), [(torch.arange(4.0),)])
+
+
+def test_eager_mode_runs_the_plain_body(monkeypatch):
+    case = load_case("fixable", "moe_active_experts")
+    original, calls = case.build(), case.calls()
+    general = rewriter.rewrite(copy.deepcopy(original))
+    monkeypatch.setattr(rewriter.runtime, "members", None)  # Only the emulated loop calls this.
+    assert_same(original, general, calls, ("eager",))

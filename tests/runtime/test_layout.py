@@ -20,8 +20,6 @@ MODULES = {
 }
 MAY_IMPORT = {"core": set(), "fx": {"core"}, "torchax": {"core"}, "emulation": {"core", "fx", "torchax"}}
 DOCUMENTED = {"torch._assert", "torch._assert_async", "torch._check"}
-# Dynamo would compile a Python wrapper around this one.
-CALLED_DIRECTLY = {"emulation.staged": "torch._C._dynamo.eval_frame.get_eval_frame_callback"}
 
 
 def python(script):
@@ -41,7 +39,7 @@ def test_private_torch_api_is_in_one_module_and_is_looked_up_when_called():
         nodes = [n for n in module.tree.body if name != "core.internals" or not isinstance(n, ast.FunctionDef)]
         paths = {ast.unparse(n) for node in nodes for n in ast.walk(node) if isinstance(n, ast.Attribute)}
         private = {path for path in {*paths, *module.imports.values()} if re.match(r"torch(\.\w+)*\._[^_]", path)}
-        assert [p for p in private - DOCUMENTED if not CALLED_DIRECTLY.get(name, "").startswith(p)] == [], name
+        assert private <= DOCUMENTED, name
 
 
 def test_is_emulated_says_which_helpers_import_the_emulator():

@@ -47,7 +47,7 @@ class _StaticShapesOnly(TorchDispatchMode):
 def pretend_to_trace():
     """Take the paths that plain torch.compile takes, on real tensors. That costs milliseconds, and not seconds."""
     with (
-        mock.patch.object(torch.compiler, "is_compiling", lambda: True),
+        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
         mock.patch.object(torch.compiler, "is_dynamo_compiling", lambda: True),
         mock.patch.object(dispatch, "dynamo_captures_sizes", lambda: False),
         _StaticShapesOnly(),

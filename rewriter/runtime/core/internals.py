@@ -18,11 +18,23 @@ def is_symbolic_tracing() -> bool:
     return tracing.is_fx_symbolic_tracing() if hasattr(tracing, "is_fx_symbolic_tracing") else tracing.is_fx_tracing()
 
 
-def dispatch_modes() -> list[Any]:
-    """Return the active `TorchDispatchMode`s."""
-    if not torch._C._len_torch_dispatch_stack():
-        return []
-    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+def is_eager() -> bool:
+    """Whether no tracer runs this call, and no `torch.compile` that has fallen back to eager mode after a graph break.
+
+    Rewritten code asks this very often, so it reads torch's flags itself.
+    """
+    compiler, native = torch.compiler, torch._C
+    if compiler.is_dynamo_compiling() or compiler._is_compiling_flag or native._is_tracing():
+        return False
+    if native._dynamo.eval_frame.get_eval_frame_callback() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+        return False
+    return not native._len_torch_dispatch_stack() or torchax_mode() is None
+
+
+def torchax_mode() -> Any:
+    """Return the active dispatch mode of torchax, or `None`."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return next((mode for mode in modes if type(mode).__module__.startswith("torchax.")), None)
 
 
 @contextlib.contextmanager

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import dispatch_modes, is_symbolic_tracing
+from rewriter.runtime.core.internals import is_symbolic_tracing, torchax_mode
 
 
 def jax_environment() -> Any:
     """Return the torchax environment that runs this call, or `None`."""
     if torch.compiler.is_compiling() or "torchax" not in sys.modules:
         return None
-    return next((mode.env for mode in dispatch_modes() if type(mode).__module__.startswith("torchax.")), None)
+    return getattr(torchax_mode(), "env", None)
 
 
 def under_jax() -> bool:

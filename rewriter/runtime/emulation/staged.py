@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rewriter.runtime.core.branches import has_backward
-from rewriter.runtime.core.internals import hooks_of
+from rewriter.runtime.core.internals import hooks_of, is_eager
 from rewriter.runtime.core.packed import pad_sequence
 from rewriter.runtime.core.tracers import is_abstract, is_tracing, under_jax
 from rewriter.runtime.emulation.arrays import ARRAY_FUNCTIONS, Array, array_call, array_values, is_array
@@ -80,33 +80,32 @@ ARRAY_FUNCTIONS.update(NUMPY_FUNCTIONS)
 
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg")
 _NUMPY_MODULES = ("numpy", "numpy.linalg")
-_dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def staged(value: Any) -> Any:
     """`value` itself in eager mode. While tracing, its calls, methods and subscripts keep values in the graph."""
     # Between graph breaks dynamo runs code eagerly, and that code can be handed stand-ins.
-    return Staged(value) if is_tracing() or _dynamo_callback() else value
+    return value if is_eager() else Staged(value)
 
 
 def sparse(value: Any) -> Any:
     """Like `staged`, for a selection inside a loop: it has its real size wherever the tracer can capture that."""
-    return Staged(value, True) if is_tracing() or _dynamo_callback() else value
+    return value if is_eager() else Staged(value, True)
 
 
 def view(value: Any) -> Any:
     """Like `staged`, for a subscript whose result must share memory with `value`: its bounds are real numbers."""
-    return _Viewed(value) if is_tracing() or _dynamo_callback() else value
+    return value if is_eager() else _Viewed(value)
 
 
 def plain(value: Any) -> Any:
     """`value` for code that is not rewritten: with real sizes, real numbers and real arrays."""
-    return realize(value) if is_tracing() or _dynamo_callback() else value
+    return value if is_eager() else realize(value)
 
 
 def returned(value: Any) -> Any:
     """`value` as the result of a model. A number stays in the graph where reading it would break the graph."""
-    if not (is_tracing() or _dynamo_callback()):
+    if is_eager():
         return value
     return map_stand_ins(
         lambda item: item if isinstance(item, Number) and not captures_real_sizes() else realize(at_widest(item)),
@@ -360,6 +359,8 @@ def _on_sequences(name: str, function: Callable[..., Any], left: Any, right: Any
 
 def quotient(size: Any, divisor: Any, rounding_mode: str) -> Any:
     """`torch.div` of two numbers. While tracing, that of two sizes is a number too."""
+    if is_eager():
+        return torch.div(size, divisor, rounding_mode=rounding_mode)
     if is_tracing() and isinstance(size, (int, torch.SymInt)) and isinstance(divisor, (int, torch.SymInt)):
         if size >= 0 and divisor > 0:
             return size // divisor
