@@ -103,6 +103,8 @@ class Rule:
     """A function is first tried without the emulator, and rewritten again with it if a blocker is left."""
     instead_of: tuple[str, ...] = ()
     """The rules that fix the same code with the emulator. To select or skip one of them does that to this one too."""
+    speeds_up: tuple[str, ...] = ()
+    """Tracers that the code does not stop, and for which the rule runs all the same."""
 
     @property
     def summary(self) -> str:

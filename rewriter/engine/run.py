@@ -164,7 +164,7 @@ class Run:
         """`None` if some edits have to be taken back, and the attempt made again."""
         draft, fixed = self.original, []
         setup: dict[str, None] = {}
-        prepared: dict[int, set[int]] = {}
+        prepared: dict[Finding, set[int]] = {}
         done: set[tuple[str, int]] = set()
         for _ in range(MAX_ROUNDS):
             subject = self._subject(draft, facts)
@@ -176,7 +176,7 @@ class Run:
                 fixed.append(dataclasses.replace(self._finding(subject, rule, edit, "fixed"), tier=tier))
                 for node in edit.prepares:
                     lines = range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
-                    prepared.setdefault(fixed[-1].line, set()).update(map(draft.origin, lines))
+                    prepared.setdefault(fixed[-1], set()).update(map(draft.origin, lines))
                 done |= set() if edit.changes else {(rule.name, fixed[-1].line)}
             setup |= dict.fromkeys(statements)
             if splices:
@@ -185,7 +185,14 @@ class Run:
         else:
             raise RuntimeError(f"the rule {rule and rule.name} does not converge")
         blockers = [finding for finding in left if finding.blocks and finding not in self.final]
-        if undone := {at: f for at, lines in prepared.items() for f in blockers[::-1] if f.line in lines}:
+        undone = {
+            edit.line: blocker
+            for edit, lines in prepared.items()
+            for blocker in blockers[::-1]
+            # An edit stays while it serves a tracer that the blocker does not stop.
+            if blocker.line in lines and self.options.tracers.intersection(edit.blocks) <= set(blocker.blocks)
+        }
+        if undone:
             self.kept |= undone
             return None
         if draft is not self.original:

@@ -31,6 +31,7 @@ BLOCKS = ("export", "onnx", "jax")
 @rule(
     Stage.STATE,
     BLOCKS,
+    speeds_up=("compile",),
     fixes=[
         Example(
             "self.average = 0.9 * self.average + 0.1 * x.detach().mean()\nreturn x - self.average",
@@ -52,14 +53,21 @@ def forward_state(subject: Subject) -> Outcomes:
     torch.export silently drops such writes. The method gets a decorator that, during export only, keeps each attribute
     in a buffer. ONNX and jax keep no state: each of their calls starts from the state at the time of tracing, and the
     module is left as it was. A caller that reads such an attribute, or may run the method twice, is decorated too.
+    For torch.compile alone, a number that will become a tensor does so at once, which spares a recompile.
     """
+    is_needed = subject.options.tracers != {"compile"}
+    if not (is_needed or subject.program.emulates):
+        return
     is_decorated = has_state_decorator(subject.node)
     state_for = functools.cache(lambda module: _left_to_decorator(subject, {module}))
-    uses = {} if is_decorated or subject.options.target == "fx" else dict(second_uses(subject, state_for))
+    is_exported = not subject.options.tracers.isdisjoint(BLOCKS)
+    uses = dict(second_uses(subject, state_for)) if is_exported and not is_decorated else {}
     reads_submodule = "True" if any(uses.values()) else None
     for scope, own, modules in methods_in(subject):
         state = _left_to_decorator(subject, modules)
         if not (state.carried or state.cached) or not is_entry(subject, scope, own):
+            continue
+        if not (is_needed or state.tensors):
             continue
         effects = subject.effects(scope.body)
         writes = [

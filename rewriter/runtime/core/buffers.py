@@ -28,6 +28,11 @@ class PinnedBuffers:
         for name, tensor in kept.items():
             # A real tensor stays off the meta device: no checkpoint holds its values, so nothing could refill it.
             buffers[name] = tensor if tensor.is_meta or buffers[name].is_meta else tensor.to(buffers[name].device)
+        # A number that is kept as a tensor moves too. The first compiled call would move it, and so compile again.
+        for name, tensor in list(vars(self.module).items()):
+            if torch.is_tensor(tensor) and hasattr(tensor, "stands_for_number") and not convert(tensor).is_meta:
+                vars(self.module)[name] = moved = tensor.to(convert(tensor).device)
+                moved.stands_for_number = True
         return result
 
 

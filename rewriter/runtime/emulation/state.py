@@ -79,8 +79,14 @@ def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] 
 def _make_tensors(module: torch.nn.Module, names: Sequence[str]) -> None:
     for name in names:
         if isinstance(getattr(module, name, None), (Number, int, float)):
-            setattr(module, name, scalar_tensor(getattr(module, name), "cpu"))
+            setattr(module, name, scalar_tensor(getattr(module, name), _device_of(module)))
             getattr(module, name).stands_for_number = True
+
+
+def _device_of(module: torch.nn.Module) -> Any:
+    """Return the device of the module's tensors, or the CPU while it has no real ones."""
+    tensor = next(itertools.chain(module.parameters(), module.buffers()), None)
+    return "cpu" if tensor is None or tensor.is_meta else tensor.device
 
 
 def stateful(
@@ -293,8 +299,8 @@ def _contents(cell: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def _new_cell(like: Any, module: Any) -> tuple[torch.Tensor, torch.Tensor]:
     is_number = not isinstance(like, torch.Tensor) or hasattr(like, "stands_for_number")
     like = like if isinstance(like, torch.Tensor) else scalar_tensor(like, None)
-    neighbour = next(itertools.chain(module.parameters(), module.buffers()), like) if is_number else like
-    shape, device = [int(size) for size in like.shape], "cpu" if neighbour.is_meta else neighbour.device
+    shape, device = [int(size) for size in like.shape], _device_of(module) if is_number else like.device
+    device = "cpu" if like.is_meta and not is_number else device
     dtype = _CELL_DTYPES.get(like.dtype, like.dtype)
     with outside_all_modes():  # Real tensors, which export keeps as constants.
         return torch.zeros(shape, dtype=dtype, device=device), torch.zeros((), dtype=torch.bool, device=device)
