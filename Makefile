@@ -75,6 +75,8 @@ bench: setup
 	$(ON_4_57) $(SPEED) compiled phi3 mixtral
 	$(ON_4_57) $(SPEED) compiled mixtral --fullgraph
 	PYTHONPATH=$(CURDIR)/.venv/releases/4.48.0 $(SPEED) hand-edit
+	$(ON_4_57) $(BIN)/python benchmarks/first_compile.py llama+dynamic_rope llava mixtral deepseek_v3 mixtral+many_experts
+	$(BIN)/python benchmarks/first_compile.py longformer qwen3_vl
 	$(SPEED) generate llama
 	$(ON_4_57) $(SPEED) generate phi3 mixtral
 	for count in 8 64; do for dtype in float32 bfloat16; do \

@@ -113,12 +113,11 @@ def _compiled_runs(model, fullgraph):
 
 
 def _seconds(run):
-    times = []
-    for _ in range(20):
-        start = time.process_time()
-        run()
-        times.append(time.process_time() - start)
-    return statistics.median(times)
+    """The time of a second call in a row, which finds the CPU's caches as the same model left them."""
+    run()
+    start = time.process_time()
+    run()
+    return time.process_time() - start
 
 
 def _layers_for(count):
@@ -126,28 +125,38 @@ def _layers_for(count):
 
 
 def experts(count, dtype):
-    """transformers 5 cannot run in this process, so a child times its grouped experts."""
     original, rewritten = with_rewrite("mixtral", dtype=getattr(torch, dtype), **_layers_for(count))
-    label, ours = f"{count} experts, {dtype}", {}
-    stock = dict(zip(STEPS, _compiled_runs(original, False), strict=True))
+    label = f"{count} experts, {dtype}"
     for mode in ("plain", "fullgraph"):
-        for step, run in zip(STEPS, _compiled_runs(rewritten, mode == "fullgraph"), strict=True):
-            show("mixtral", f"{label}, {step}, {mode}", paired(run, stock[step], rounds=20))
-            ours[step] = _seconds(run)
-        # A fullgraph compile would reuse the code of the plain one.
-        torch._dynamo.reset()
-        stock = dict(zip(STEPS, _compiled_runs(original, False), strict=True)) if mode == "plain" else {}
+        torch._dynamo.reset()  # A fullgraph compile would reuse the code of the plain one.
+        stock = dict(zip(STEPS, _compiled_runs(original, False), strict=True))
+        ours = dict(zip(STEPS, _compiled_runs(rewritten, mode == "fullgraph"), strict=True))
+        for step in STEPS:
+            show("mixtral", f"{label}, {step}, {mode}", paired(ours[step], stock[step], rounds=20))
+    for step, ratio in _over_grouped(ours, count, dtype):
+        show("mixtral", f"{label}, {step}, over transformers 5", ratio)
+
+
+def _over_grouped(runs, count, dtype):
+    """transformers 5 cannot run in this process, so a child times its grouped experts, in turn with `runs`."""
     command = [sys.executable, __file__, "grouped", "--experts", str(count), "--dtype", dtype]
-    child = subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": ""}, stdout=subprocess.PIPE, text=True, check=True
-    )
-    for step, seconds in zip(STEPS, child.stdout.split(), strict=True):
-        show("mixtral", f"{label}, {step}, over transformers 5", ours[step] / float(seconds))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": ""}, **pipes) as child:
+
+        def theirs(step):
+            print(step, file=child.stdin, flush=True)
+            return float(child.stdout.readline())
+
+        for step, run in runs.items():
+            yield step, statistics.median([_seconds(run) / theirs(step) for _ in range(15)])
 
 
 def grouped(count, dtype):
+    """Print the time of each step that standard input names."""
     model = speed_models.build("mixtral", dtype=getattr(torch, dtype), **_layers_for(count))
-    print(*map(_seconds, _compiled_runs(model, False)))
+    runs = dict(zip(STEPS, _compiled_runs(model, False), strict=True))
+    for step in sys.stdin:
+        print(_seconds(runs[step.strip()]), flush=True)
 
 
 def generate(name):

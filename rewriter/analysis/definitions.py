@@ -6,6 +6,7 @@ import ast
 from collections.abc import Mapping, Sequence
 
 from rewriter.analysis.liveness import always_leaves, assigned_names
+from rewriter.analysis.signatures import parameters_of
 from rewriter.sources.module import blocks_of
 
 Definitions = list[ast.expr | None]
@@ -90,17 +91,19 @@ def _value_for(name: str, target: ast.expr, value: ast.expr | None) -> ast.expr 
 def _binds_itself(name: str, node: ast.AST) -> bool:
     """Whether the header of a compound statement, a comprehension or a function binds `name`."""
     if isinstance(node, _SCOPES):
-        return any(isinstance(inner, ast.arg) and inner.arg == name for inner in ast.walk(node.args))
+        return any(
+            p is not None and p.arg == name for p in (*parameters_of(node.args), node.args.vararg, node.args.kwarg)
+        )
     if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
         return name in assigned_names(loop.target for loop in node.generators)
-    is_compound = isinstance(node, ast.stmt) and bool(blocks_of(node))
-    header = [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt)]
-    return is_compound and name in assigned_names(header)
+    if not isinstance(node, ast.stmt) or not blocks_of(node):
+        return False
+    return name in assigned_names(child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt))
 
 
 def _is_assigned_later(name: str, function: ast.FunctionDef | ast.Lambda, parents: Mapping[ast.AST, ast.AST]) -> bool:
     """A nested function reads a variable when it is called. One that is passed to a call is taken to run there."""
-    if isinstance(parents.get(function), ast.Call):
+    if function not in parents or isinstance(parents[function], ast.Call):
         return False
     outer: ast.AST = function
     while outer in parents:

@@ -9,6 +9,7 @@ from typing import Any
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.libraries import is_in_place
+from rewriter.analysis.liveness import once_for_each_node
 from rewriter.analysis.references import External, Function, Instance, Nested
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 
@@ -88,10 +89,21 @@ def _is_writer(facts: Facts, node: ast.expr, is_followed: bool = False) -> bool:
 def _made_of(facts: Facts, start: ast.expr) -> Iterator[ast.AST]:
     """Yield the parts of an expression, and those of the assignments to it if it is a variable."""
     yield from ast.walk(start)
-    for node in ast.walk(facts.function) if isinstance(start, ast.Name) else ():
-        holders = [getattr(target, "value", target) for target in getattr(node, "targets", ())]
-        if ast.unparse(start) in map(ast.unparse, holders):
-            yield from ast.walk(node)
+    if isinstance(start, ast.Name) and start.id in _written_names(facts.function):
+        for node in ast.walk(facts.function):
+            if start.id in _holders(node):
+                yield from ast.walk(node)
+
+
+def _holders(node: ast.AST) -> list[str]:
+    """Return the variables that an assignment binds, or whose items or attributes it sets."""
+    holders = [getattr(target, "value", target) for target in getattr(node, "targets", ())]
+    return [holder.id for holder in holders if isinstance(holder, ast.Name)]
+
+
+@once_for_each_node
+def _written_names(function: ast.AST) -> list[str]:
+    return [name for node in ast.walk(function) for name in _holders(node)]
 
 
 def _stands_for_write(facts: Facts, node: ast.AST) -> bool:

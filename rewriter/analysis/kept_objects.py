@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from rewriter.analysis.object_events import Event, Path, events_of
+from rewriter.analysis.object_events import Event, Path, events_of, receivers_of
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.values import Place
 
@@ -31,8 +31,14 @@ def kept_objects(program: Program) -> list[Kept]:
     return program.memo["kept objects"]
 
 
-def read_from_outside(program: Program) -> set[tuple[Any, str]]:
-    """Return the modules and attributes whose first use in a call is a read by another module."""
+def is_read_from_outside(program: Program, module: Any, name: str) -> bool:
+    """Return whether the first use of a module's attribute in a call is a read by another module."""
+    others = [unit.source for unit, facts in program.analysed() if module not in receivers_of(unit, facts)]
+    texts = ("".join(source.module.lines[source.node.lineno - 1 : source.node.end_lineno]) for source in others)
+    return any(name in text for text in texts) and (module, name) in _read_from_outside(program)
+
+
+def _read_from_outside(program: Program) -> set[tuple[Any, str]]:
     if "read from outside" not in program.memo:
         first: dict[tuple[Unit, Any, str], Event] = {}
         for unit in (unit for unit, _ in program.analysed() if unit.is_root or not unit.callers):

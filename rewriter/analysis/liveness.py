@@ -24,7 +24,7 @@ def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending += list(ast.iter_child_nodes(node))[::-1]
 
 
-def _once_for_each_node(find: Callable[[Any], Iterable[str]]) -> Callable[[ast.AST], tuple[str, ...]]:
+def once_for_each_node(find: Callable[[Any], Iterable[str]]) -> Callable[[ast.AST], tuple[str, ...]]:
     """Cache a function of a node. Rules ask again in each round, and for each enclosing statement."""
     known: weakref.WeakKeyDictionary[ast.AST, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
@@ -41,7 +41,7 @@ def assigned_names(nodes: Iterable[ast.AST]) -> list[str]:
     return list(dict.fromkeys(name for node in nodes for name in _assigned_by(node)))
 
 
-@_once_for_each_node
+@once_for_each_node
 def _assigned_by(node: ast.AST) -> list[str]:
     if isinstance(node, ast.Name):
         return [] if isinstance(node.ctx, ast.Load) else [node.id]
@@ -54,7 +54,7 @@ def _assigned_by(node: ast.AST) -> list[str]:
     return own if isinstance(node, (*_FUNCTIONS, ast.ClassDef)) else own + assigned_names(ast.iter_child_nodes(node))
 
 
-@_once_for_each_node
+@once_for_each_node
 def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[str]:
     arguments = function.args
     parameters = [*parameters_of(arguments), *filter(None, (arguments.vararg, arguments.kwarg))]
@@ -78,7 +78,7 @@ def read_names(nodes: Iterable[ast.AST]) -> list[str]:
     return list(dict.fromkeys(name for node in nodes for name in _read_by(node)))
 
 
-@_once_for_each_node
+@once_for_each_node
 def _read_by(node: ast.AST) -> list[str]:
     if isinstance(node, ast.Name):
         return [] if isinstance(node.ctx, ast.Store) else [node.id]

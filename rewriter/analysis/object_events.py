@@ -82,14 +82,14 @@ def events_of(program: Program, unit: Unit, with_reads: bool) -> list[Event]:
     if key not in program.memo:
         program.memo[key] = []  # What a recursive call sees.
         if unit.facts is not None:
-            own = _receivers(unit, unit.facts)
+            own = receivers_of(unit, unit.facts)
             events = _Reader(program, unit, unit.facts, with_reads).events()
             marked = [dataclasses.replace(e, is_inside=True) if e.path.root in own else e for e in events]
             program.memo[key] = list(dict.fromkeys(marked))
     return program.memo[key]
 
 
-def _receivers(unit: Unit, facts: Facts) -> set[Any]:
+def receivers_of(unit: Unit, facts: Facts) -> set[Any]:
     """Return the modules of which it is a method, or a decorator's wrapper. A plain function is neither."""
     nested = [node for node in facts.before if isinstance(node, ast.FunctionDef) and node.args.args]
     firsts = [facts.before.get(node.body[0], {}).get(node.args.args[0].arg, UNKNOWN) for node in nested]

@@ -37,7 +37,7 @@ def can_combine(general: Outcome, exported: Outcome) -> bool:
 
 
 def combined(program: Program, general: Outcome, exported: Outcome) -> Outcome:
-    """Return the outcome whose function runs the body of `exported` under export and in eager mode, else `general`'s."""
+    """Return the outcome that runs the body of `exported` under export and in eager mode, else that of `general`."""
     outer, inner = general.draft, exported.draft
     start, inner_start = (draft.start_of(_body(draft)[0])[0] for draft in (outer, inner))
     indent, step, origin = outer.indent_at(start), outer.indent_unit, outer.origin(start)

@@ -93,7 +93,9 @@ class Options:
         names = {rule.name, *rule.instead_of}
         if names.intersection(self.skip) or (self.only is not None and names.isdisjoint(self.only)):
             return False
-        return bool(self.tracers & {*rule.blocks, *rule.speeds_up}) if rule.blocks else self.tidy or self.only is not None
+        return (
+            bool(self.tracers & {*rule.blocks, *rule.speeds_up}) if rule.blocks else self.tidy or self.only is not None
+        )
 
 
 def _names(given: Iterable[str] | str) -> tuple[str, ...]:

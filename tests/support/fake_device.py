@@ -61,7 +61,9 @@ def compiled(name, target):
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     with mode, torch.no_grad():
         args, kwargs = tree_map_only(torch.Tensor, moved, (args, kwargs))
-        run = torch.compile(model._apply(moved), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        run = torch.compile(
+            model._apply(moved), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        )
         outputs = [run(*args, **kwargs) for _ in range(2)]
     parts = [part for part in graphs[0].modules() if isinstance(part, torch.fx.GraphModule)]
     nodes = [node for part in parts for node in part.graph.nodes]

@@ -31,17 +31,15 @@ def logging_call(subject: Subject) -> Outcomes:
         if node in covered:
             continue
         if isinstance(node, ast.If):
-            reads = subject.decides(node.test) or subject.effects([node.test]).blockers
+            if node.orelse or not any(is_log_call(subject.facts, part) for part in ast.walk(node)):
+                continue
+            effects = subject.effects([node.test])
+            reads = subject.decides(node.test) or effects.blockers
             is_idle = not set(assigned_names([node.test])) & subject.live_after(node)
-            if reads and is_idle and not subject.effects([node.test]).draws:
-                if not node.orelse and only_logs(subject, node, node.body):
-                    covered.update(ast.walk(node))
-                    yield Edit(
-                        node,
-                        "Tensor values decide whether to log.",
-                        [Replace(node.test, eager_only(subject, node.test))],
-                        NOTE,
-                    )
+            if reads and is_idle and not effects.draws and only_logs(subject, node, node.body):
+                covered.update(ast.walk(node))
+                change = Replace(node.test, eager_only(subject, node.test))
+                yield Edit(node, "Tensor values decide whether to log.", [change], NOTE)
         elif is_log_call(subject.facts, node.value):
             effects = subject.effects([node])
             blocks = None if effects.blockers or _may_be_in_cond(subject, node) else ("compile",)

@@ -30,9 +30,9 @@ def shifted_pad(subject: Subject) -> Outcomes:
                 continue
         parts = [ast.unparse(part) for part in (key.elts if isinstance(key, ast.Tuple) else [key])]
         is_shift = set(parts[:-1]) <= {":", "..."} and parts[-1] == ":-1" and (integer(left), integer(right)) == (1, 0)
-        effects = subject.effects([tensor])
-        if is_pad and is_shift and subject.value(tensor).fed and not (effects.writes or effects.draws):
-            if "export" not in subject.facts.excluded[node] and not _is_done(subject, node):
+        if is_pad and is_shift and subject.value(tensor).fed and "export" not in subject.facts.excluded[node]:
+            effects = subject.effects([tensor])
+            if not (effects.writes or effects.draws or _is_done(subject, node)):
                 code = expression(
                     _EITHER.format(", ".join(parts)), padded=Moved(node, {cut: tensor}), tensor=tensor, node=node
                 )

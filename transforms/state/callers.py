@@ -20,6 +20,9 @@ USED_AGAIN = "State that a submodule writes is used again in the same call."
 def second_uses(subject: Subject, state: Callable[[Instance], State]) -> Iterator[tuple[ast.AST, bool]]:
     """Yield where the function may reach a submodule's state again, and whether it only reads that state there."""
     facts, own = subject.facts, set(subject.unit.receivers())
+    stored = [module for module, names in subject.program.stored.items() if names and module not in own]
+    if not any(state(module).carried or state(module).cached for module in stored if isinstance(module, Instance)):
+        return
     carried: _Attributes = set()
     written: _Attributes = set()
     for node in subject.find(ast.Call, guarded=True):

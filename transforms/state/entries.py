@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rewriter.analysis.effects import effects_of
-from rewriter.analysis.kept_objects import kept_objects, read_from_outside
+from rewriter.analysis.kept_objects import is_read_from_outside, kept_objects
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import HAS_EXPORTED_FORM
 from rewriter.analysis.values import Kind
@@ -69,8 +69,8 @@ def reads_of(subject: Subject, scope: ast.FunctionDef, own: str, names: tuple[st
 
 def read_too_early(subject: Subject, at: ast.AST, modules: set[Instance], names: tuple[str, ...]) -> Refusal | None:
     """The decorator sets the attributes on entry, which is too late for a caller that reads them first."""
-    for module, name in read_from_outside(subject.program) if names else ():
-        if module in modules and name in names:
+    for name in names:
+        if any(is_read_from_outside(subject.program, module, name) for module in modules):
             reason = f"`{name}` is kept for the next call, and another module reads it before this runs."
             return Refusal(at, reason, "Read it in a method of its own module.")
     return None
