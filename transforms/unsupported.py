@@ -65,6 +65,9 @@ def unsupported(subject: Subject) -> Outcomes:
         elif layers := torch_layers(subject.value(site.node.func)) & contracts.READING_LAYERS:
             advice = "Compute this loss outside the traced model."
             yield Refusal(site.node, f"`{min(layers)}` reads tensor values in Python.", advice, _ALL)
+        elif site.name == "torch.is_inference_mode_enabled":
+            advice = "Test `torch.is_grad_enabled()` or `self.training`."
+            yield Refusal(site.node, "torch.compile cannot ask for inference mode.", advice, ("compile",), True)
         elif site.name.startswith("torch.sparse.") or site.operation in contracts.SPARSE:
             yield Refusal(site.node, "No tracer takes sparse tensors.", "Use a dense tensor, or `index_add`.", _ALL)
         elif _has_shape_from_tensor(subject, site):

@@ -183,6 +183,8 @@ RUNNERS = {
     "jax": _jax,
 }
 TRACERS = (*RUNNERS, "backward")
+TARGETS = dict.fromkeys(("inductor", "onegraph", "backward"), "compile") | {"saved": "export", "exporters": "export"}
+UNANNOUNCED = " [unannounced]"
 
 
 def tracer_names(text: str) -> list[str]:
@@ -286,7 +288,19 @@ class Judge:
                 found[tracer] = "n/a" if faults is None else f"WRONG {faults[0]}" if faults else "ok"
             except Exception as error:
                 found[tracer] = f"fail {_describe(error)}"
+            if found[tracer] not in ("ok", "n/a") and self.changed and not self.is_announced(tracer):
+                found[tracer] += UNANNOUNCED
         return found
+
+    def is_announced(self, tracer: str) -> bool:
+        """Whether the report has a refusal for this tracer. A model from a rewritten file has no report."""
+        import rewriter
+
+        try:
+            refusals = rewriter.report(self.subject(tracer)).refusals
+        except rewriter.RewriterError:
+            return False
+        return any(TARGETS.get(tracer, tracer) in refusal.blocks for refusal in refusals)
 
     def original(self, calls: Sequence[Any], seed: int = 2) -> list[list[Any]]:
         with torch.no_grad():

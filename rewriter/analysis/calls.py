@@ -9,7 +9,7 @@ from rewriter.analysis import contracts, libraries, proxies, staging
 from rewriter.analysis.capacities import is_capacity
 from rewriter.analysis.expressions import Evaluator, Path
 from rewriter.analysis.facts import Callee, CallSite, Store
-from rewriter.analysis.layers import layer_call
+from rewriter.analysis.layers import entry_method, layer_call
 from rewriter.analysis.references import External, Function, Instance, Nested, Route
 from rewriter.analysis.signatures import bind_arguments, name_patterns
 from rewriter.analysis.values import (
@@ -158,10 +158,13 @@ class CallEvaluator(Evaluator):
             by_name = by_name and site.node not in self.facts.forwarded.values()
             return self._follow(site.node, target, site, "name" if by_name else "indirect")
         if isinstance(target, Instance):
-            method = self.program.attribute(self.unit, target, "forward" if target.is_module else "__call__")
-            results = [self._call_reference(part, site) for part in (method or NOTHING).references]
-            return join_all(result or UNKNOWN for result in results) if results else UNKNOWN
+            return self._call_method(target, entry_method(self.program.world, target), site)
         return self._constructed(target, site)
+
+    def _call_method(self, target: Instance, name: str, site: CallSite) -> Value:
+        method = self.program.attribute(self.unit, target, name)
+        results = [self._call_reference(part, site) for part in (method or NOTHING).references]
+        return join_all(result or UNKNOWN for result in results) if results else UNKNOWN
 
     def _follow(self, node: ast.AST, function: Function, site: CallSite | None, route: Route) -> Value:
         self.facts.callees.setdefault(node, set()).add(Callee(function, "dispatch" if function.dispatched else route))
@@ -244,6 +247,10 @@ class CallEvaluator(Evaluator):
         package, _, operation = site.name.rpartition(".")
         if site.name == contracts.EXPORTING and self.program.only_exports:
             return STATIC.but(true_under=contracts.COMPILING, false_under=contracts.EAGER)
+        if getattr(site.node.func, "attr", "") == "__call__" and ast.unparse(site.node.func) == "super().__call__":
+            modules = [target for target in self.unit.receivers() if target.is_module]
+            if modules and not any(isinstance(r, Function) for r in self.facts.value(site.node.func).references):
+                return join_all(self._call_method(module, "forward", site) for module in modules)
         if site.name in contracts.TENSOR_BRANCHES and len(site.args) > 2:
             operands = site.args[3].parts() if len(site.args) > 3 else ()
             results = join_all(self.call_value(arm, site, operands) for arm in site.args[1:3])

@@ -443,7 +443,7 @@ UNBOUNDED = words("div true_divide floor_divide remainder pow sqrt rsqrt recipro
 HARMLESS = STATIC_MEMBERS | words("len range enumerate zip isinstance getattr hasattr item")
 COUNTS = words("one_hot bincount count_nonzero numel nelement size len")
 INDEXED_WRITES = {
-    **dict.fromkeys(words("index_add index_copy index_fill scatter scatter_add"), 2),
+    **dict.fromkeys(words("index_add index_copy index_fill scatter scatter_add scatter_reduce"), 2),
     **dict.fromkeys(words("index_put masked_fill masked_scatter"), 1),
 }
 """The position of the index or the mask, after the tensor that is written."""

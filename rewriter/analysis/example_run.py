@@ -67,7 +67,7 @@ def observe(model: torch.nn.Module, example: Any) -> Evidence:
                 break  # With no values to read, the run ends at the first read. What it showed so far holds.
             if with_gradients:
                 raise UsageError(f"the model fails on example_inputs: {type(error).__name__}: {error}") from error
-    return Evidence(watcher.arguments, frozenset(watcher.tested), diverging, kept)
+    return Evidence(watcher.arguments, frozenset(watcher.tested), diverging, kept, frozenset(watcher.scalar_indices))
 
 
 def _needs_earlier_writes(model: torch.nn.Module, example: Any) -> bool:
@@ -142,6 +142,7 @@ class _Watcher(TorchFunctionMode):
         self.guards: set[Place] = set()
         self.arguments: dict[Place, dict[str, Value]] = {}
         self.tested: set[Place] = set()
+        self.scalar_indices: set[Place] = set()
         self._is_read: dict[types.CodeType, bool] = {}
 
     @contextlib.contextmanager
@@ -175,12 +176,20 @@ class _Watcher(TorchFunctionMode):
                     seen[name] = join(seen.get(name, NOTHING), value)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("__bool__", "__contains__"):
-            frame = sys._getframe(1)
-            while frame.f_back is not None and not self._reads(frame):
-                frame = frame.f_back
-            self.tested.add((frame.f_code.co_filename, frame.f_lineno))
+        name = getattr(func, "__name__", "")
+        if name in ("__bool__", "__contains__"):
+            self.tested.add(self._caller())
+        elif name == "__getitem__" and (indices := _tensors_in(args[1])):
+            if all(index.dim() == 0 and index.dtype in (torch.int32, torch.int64) for index in indices):
+                self.scalar_indices.add(self._caller())
         return func(*args, **(kwargs or {}))
+
+    def _caller(self) -> Place:
+        """Return the line of the model's code that called the running torch function."""
+        frame = sys._getframe(2)
+        while frame.f_back is not None and not self._reads(frame):
+            frame = frame.f_back
+        return frame.f_code.co_filename, frame.f_lineno
 
 
 def _described(thing: Any, depth: int = 0) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rewriter.analysis import contracts
 from rewriter.analysis.operators import TABLES
-from rewriter.analysis.references import External, Instance, World
+from rewriter.analysis.references import External, Function, Instance, World
 from rewriter.analysis.values import Value
 
 _WRITING_INSTRUCTIONS = contracts.words("STORE_ATTR STORE_SUBSCR STORE_GLOBAL STORE_DEREF")
@@ -136,3 +136,12 @@ def _writing_hook(module: Any) -> str:
         ):
             return f"the hook `{getattr(function, '__name__', type(function).__name__)}`"
     return ""
+
+
+def entry_method(world: World, target: Instance) -> str:
+    """Return the method that a call of the instance runs first. A `__call__` that names no argument only passes on."""
+    if not target.is_module:
+        return "__call__"
+    own = [r for r in (world.attribute(target, "__call__") or Value()).references if isinstance(r, Function)]
+    has_arguments = any(len(r.layers[-1].source.node.args.args) > 1 for r in own if r.layers)
+    return "__call__" if has_arguments else "forward"

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from rewriter.analysis import contracts
+from rewriter.analysis.layers import entry_method
 from rewriter.analysis.program import Evidence, Program
 from rewriter.analysis.references import External, Function, Instance, Layer
 from rewriter.analysis.values import (
@@ -334,7 +335,8 @@ def analyse_model(model: torch.nn.Module, evidence: Evidence | None = None) -> t
     takes_inputs = True
     for cls in list(world.modules):
         instance = Instance(cls, is_module=True)
-        for function in (world.attribute(instance, "forward") or UNKNOWN).references:
+        methods = [world.attribute(instance, name) or UNKNOWN for name in (entry_method(world, instance), "forward")]
+        for function in dict.fromkeys(target for method in methods for target in method.references):
             if isinstance(function, Function) and function.layers:
                 unit = program.units.get(function.layers[-1].source)
                 if unit is None or instance not in unit.receivers():

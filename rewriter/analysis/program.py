@@ -50,6 +50,8 @@ class Evidence:
     """Those of `tested` that a compiled model skips, if skipping them changes the outputs."""
     kept: frozenset[str] = frozenset()
     """The names that the run bound anew on the model, if a second call depends on that."""
+    scalar_indices: frozenset[Place] = frozenset()
+    """The lines that indexed a tensor with 0-d tensors."""
 
     def joined(self, other: Evidence) -> Evidence:
         """Return what both runs showed together."""
@@ -58,7 +60,11 @@ class Evidence:
             known = arguments.get(place, {})
             arguments[place] = known | {name: join(known.get(name, NOTHING), value) for name, value in seen.items()}
         return Evidence(
-            arguments, self.tested | other.tested, self.diverging | other.diverging, self.kept | other.kept
+            arguments,
+            self.tested | other.tested,
+            self.diverging | other.diverging,
+            self.kept | other.kept,
+            self.scalar_indices | other.scalar_indices,
         )
 
     def about(self, path: str) -> Evidence:
@@ -69,6 +75,7 @@ class Evidence:
             {(path, line): seen for (file, line), seen in self.arguments.items() if file in same},
             frozenset((path, line) for file, line in self.tested if file in same),
             frozenset((path, line) for file, line in self.diverging if file in same),
+            scalar_indices=frozenset((path, line) for file, line in self.scalar_indices if file in same),
         )
 
 
@@ -168,7 +175,7 @@ class Program:
         try:
             unit.facts = self._interpret(unit, unit.source.node, None)
             result = plain = without_storage(unit.facts.result)
-            if staging.is_stand_in(result) and any(map(staging.is_stand_in, unit.arguments.values())):
+            if staging.is_stand_in(result) and any(map(staging.follows_values, unit.arguments.values())):
                 plain = without_storage(self._interpret(unit, unit.source.node, None, plain=True).result)
         except Exception as error:  # A fault in the analysis costs this function, and no more.
             if os.environ.get("REWRITER_DEBUG"):
@@ -200,7 +207,9 @@ class Program:
             value = arguments.get(parameter.arg, UNKNOWN)
             known = join(seen.get(parameter.arg, NOTHING), libraries.declared(parameter.annotation))
             if value.may_be(UNSURE) and known.kind & ~Kind.NONE:
-                value = join(value.but(kind=value.kind & ~UNSURE), known.but(fed=known.fed or value.fed))
+                # A `None` among unknown callers is a guess, where the annotation and the example both say otherwise.
+                unsure = UNSURE | Kind.NONE if parameter.arg in seen and known.only(Kind.TENSOR) else UNSURE
+                value = join(value.but(kind=value.kind & ~unsure), known.but(fed=known.fed or value.fed))
             elif parameter.arg in seen and seen[parameter.arg].may_be(ARRAYS) and not value.may_be(ARRAYS):
                 value = join(value, seen[parameter.arg])
             if parameter.arg == contracts.CONFIG and value.may_be(UNSURE):  # It came through `**kwargs`.
@@ -248,7 +257,7 @@ class Program:
         if unit is None:
             return UNKNOWN
         is_fed = any(value.is_fed() for value in arguments.values())
-        result = unit.result if any(map(staging.is_stand_in, arguments.values())) else unit.plain_result
+        result = unit.result if any(map(staging.follows_values, arguments.values())) else unit.plain_result
         return _sharing(_at_call(result, is_fed), unit.facts.result if unit.facts else NOTHING, arguments)
 
     def free_variable(self, unit: Unit, name: str) -> Value | None:

@@ -66,12 +66,18 @@ def is_stand_in(value: Value) -> bool:
     return value.holds(Kind.HOST | Kind.RAGGED) or any(part.marks & _STAGED for part in (value, *value.parts()))
 
 
+def follows_values(value: Value) -> bool:
+    """Whether tensor values decide a number or a shape in `value`, or whether a part of it is `None`."""
+    return is_stand_in(value) or bool(value.optional) or any(map(follows_values, value.parts()))
+
+
 def made_plain(value: Value) -> Value:
     """What `value` is where no tensor value has become a number or a shape."""
     kind = value.kind & ~(Kind.HOST | Kind.RAGGED)
     kind |= Kind.TENSOR if value.may_be(Kind.RAGGED) else NO_KIND
     kind |= Kind.STATIC if value.may_be(Kind.HOST) else NO_KIND
-    return map_parts(value.but(kind=kind, marks=value.marks & (Mark.MASK | Mark.UNIFORM)), made_plain)
+    plain = value.but(kind=kind, marks=value.marks & (Mark.MASK | Mark.UNIFORM), optional=frozenset())
+    return map_parts(plain, made_plain)
 
 
 def marked(value: Value, marks: Mark) -> Value:

@@ -24,7 +24,8 @@ a rule, a function or a class. `only=` (`--only`) applies the named rules alone.
 def options_for(rule: Rule, example: Example) -> Options:
     """The options under which the rule's example is rewritten."""
     usual = "fx" if rule.blocks == ("fx",) else "export" if rule.attempt == "plain" else None
-    return Options(target=example.target or usual, line_length=100, plain=rule.attempt == "plain", state=example.state)
+    target, plain = example.target or usual, rule.attempt == "plain"
+    return Options(target=target, unsafe=example.unsafe, line_length=100, plain=plain, state=example.state)
 
 
 def explain(rule: Rule) -> str:

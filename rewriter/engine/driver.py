@@ -57,12 +57,24 @@ def _add_export_forms(program: Program, units: list[Unit], options: Options, out
         connected = _connected(neighbours, pending[:1])
         pending = [unit for unit in pending if unit not in connected]
         group, exported = [unit for unit in units if unit in connected], dict[Unit, Outcome]()
-        with program.without_emulator(for_export.tracers):
-            _attempt(program, group, for_export, exported)
+        # Where the emulator leaves a blocker too, its proxies may reach code that takes only tensors.
+        refused = _refused_functions(outcomes[unit] for unit in group)
+        wanted = dataclasses.replace(for_export, also=("onnx", "compile")) if refused else for_export
+        with program.without_emulator(wanted.tracers):
+            _attempt(program, group, wanted, exported)
         edited = [unit for unit in group if outcomes[unit].is_edited or exported[unit].is_edited]
-        if not any(exported[unit].is_blocked for unit in group):
+        if {unit for unit in group if exported[unit].is_blocked} <= refused:
             if all(can_combine(outcomes[unit], exported[unit]) for unit in edited):
-                outcomes.update({unit: combined(program, outcomes[unit], exported[unit]) for unit in edited})
+                outcomes.update({u: combined(program, outcomes[u], exported[u], bool(refused)) for u in edited})
+
+
+def _refused_functions(outcomes: Iterable[Outcome]) -> set[Unit]:
+    """Return the functions that hold a blocker of both torch.compile and export."""
+    return {
+        outcome.unit
+        for outcome in outcomes
+        if any(f.status == "refused" and {"compile", "export"} <= set(f.blocks) for f in outcome.findings)
+    }
 
 
 def sharing_with(program: Program, units: Iterable[Unit]) -> set[Unit]:

@@ -18,8 +18,8 @@ def can_combine(general: Outcome, exported: Outcome) -> bool:
     runtime = runtime_alias(general.unit.source.module)
     if exported.setup or any(re.search(rf"{runtime}\.(?!allow_stacking)", statement) for statement in general.setup):
         return False
-    decorators = [list(map(ast.dump, outcome.draft.node.decorator_list)) for outcome in (general, exported)]
-    if decorators[0] != decorators[1]:
+    decorators = [list(map(ast.unparse, outcome.draft.node.decorator_list)) for outcome in (general, exported)]
+    if [text for text in decorators[0] if text != f"{runtime}.converts_constants"] != decorators[1]:
         return False
     for draft in (general.draft, exported.draft):
         body = _body(draft)
@@ -36,14 +36,18 @@ def can_combine(general: Outcome, exported: Outcome) -> bool:
     return True
 
 
-def combined(program: Program, general: Outcome, exported: Outcome) -> Outcome:
-    """Return the outcome that runs the body of `exported` under export and in eager mode, else that of `general`."""
+def combined(program: Program, general: Outcome, exported: Outcome, with_fullgraph: bool) -> Outcome:
+    """Return the outcome that runs the body of `exported` under export and in eager mode, else that of `general`.
+
+    `with_fullgraph` gives that body to `torch.compile(fullgraph=True)` too.
+    """
     outer, inner = general.draft, exported.draft
     start, inner_start = (draft.start_of(_body(draft)[0])[0] for draft in (outer, inner))
     indent, step, origin = outer.indent_at(start), outer.indent_unit, outer.origin(start)
     runtime = runtime_alias(general.unit.source.module)
     block = [(f"{indent}import torch", origin)] if "torch" in local_names(outer.node) else []
-    block.append((f"{indent}if torch.compiler.is_exporting() or {runtime}.is_eager():", origin))
+    guard = f"{runtime}.captures_sizes()" if with_fullgraph else "torch.compiler.is_exporting()"
+    block.append((f"{indent}if {guard} or {runtime}.is_eager():", origin))
     block += [(step + inner.lines[line - 1], inner.origin(line)) for line in range(inner_start, inner.last + 1)]
     if not always_leaves(inner.node.body, (ast.Return, ast.Raise)):
         block.append((f"{indent}{step}return None", origin))

@@ -72,6 +72,7 @@ class Example:
     target: str | None = None
     """The tracer to rewrite for. For a rule of the plain attempt, `None` stands for export."""
     state: str = "keep"
+    unsafe: bool = False
 
     def source(self) -> str:
         blocks = [inspect.cleandoc("\n" + code) if "\n" in code else code for code in (self.init, self.forward)]

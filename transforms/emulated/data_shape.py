@@ -6,6 +6,7 @@ import ast
 import dataclasses
 
 from rewriter.analysis import contracts
+from rewriter.analysis.facts import CallSite
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.readers import (
     has_value_bounds,
@@ -15,9 +16,10 @@ from rewriter.analysis.readers import (
     makes_ragged,
     may_be_mask,
     size_arguments,
+    subject_of,
 )
 from rewriter.analysis.staging import is_stand_in
-from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, storage_of
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, storage_of
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
@@ -61,7 +63,9 @@ def data_shape(subject: Subject) -> Outcomes:
     for node in candidates(subject, ast.Call, ast.Subscript):
         if isinstance(node, ast.Subscript):
             yield from _subscript(subject, node)
-        elif makes_ragged(site := subject.facts.calls[node]) or any(map(is_from_values, size_arguments(site))):
+        elif _squeezes_unbacked_size(site := subject.facts.calls[node]):
+            yield from wrap(node, operated_on(subject, node), "")
+        elif makes_ragged(site) or any(map(is_from_values, size_arguments(site))):
             if _base_changes_later(subject, node):
                 reason = f"Tensor values decide which part {excerpt(node)} is, and its base is then changed in place."
                 yield Refusal(node, reason, "Take the part after the change, or change a copy.")
@@ -73,6 +77,12 @@ def data_shape(subject: Subject) -> Outcomes:
             for edit in wrap(node, operated_on(subject, node), reason, helper, note):
                 hints = as_bounds(subject, *node.args[:2]) if site.operation == "arange" and node.args[1:] else []
                 yield dataclasses.replace(edit, changes=[*edit.changes, *hints])
+
+
+def _squeezes_unbacked_size(site: CallSite) -> bool:
+    tensor = subject_of(site)
+    is_unbacked = tensor.may_be(Kind.RAGGED) and Mark.FOUND not in tensor.marks
+    return site.operation == "squeeze" and is_unbacked and [v.constants for v in site.inputs[1:]] == [{0}]
 
 
 def _base_changes_later(subject: Subject, node: ast.Call) -> bool:

@@ -205,7 +205,10 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
     sides = [node.left, node.comparators[0]]
     for own, other in (sides, sides[::-1]):
         is_ours = is_wrapped(other) or subject.value(other).may_be(Kind.HOST | Kind.RAGGED)
-        if is_ours and _may_be_size(subject, own, own is node.left) and (edits := wrap(node, own, "")):
+        is_size = (
+            _may_be_size(subject, own, own is node.left) or is_wrapped(other) and subject.value(own).may_be(Kind.SHAPE)
+        )
+        if is_ours and is_size and (edits := wrap(node, own, "")):
             return edits
     return []
 
@@ -215,7 +218,9 @@ def _joined_sizes(subject: Subject, node: ast.BinOp) -> list[Edit]:
     for own, other in ((node.left, node.right), (node.right, node.left)):
         shape = own.value if isinstance(own, ast.Subscript) else own
         is_shape = getattr(shape, "attr", "") == "shape" or getattr(getattr(shape, "func", None), "attr", "") == "size"
-        if is_shape and isinstance(other, ast.Tuple) and subject.value(other).holds(Kind.HOST):
+        sizes = subject.value(other)
+        is_slice = isinstance(getattr(own, "slice", None), ast.Slice) or shape is own and not getattr(own, "args", ())
+        if is_shape and is_slice and sizes.only(Kind.CONTAINER) and sizes.holds(Kind.HOST):
             return [Edit(node, "", [Replace(own, call("tuple", own))])]
     return []
 

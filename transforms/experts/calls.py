@@ -121,7 +121,7 @@ class Calls(Expressions):
         place = contracts.INDEXED_WRITES.get(operation, len(arguments))
         if place >= len(arguments) - len(site.node.keywords) or found[place] not in (EMPTY, FALSE):
             return False
-        takes_any_source = operation in ("scatter", "scatter_add", "masked_scatter")
+        takes_any_source = operation in ("scatter", "scatter_add", "scatter_reduce", "masked_scatter")
         return takes_any_source or all(map(self._fits, arguments[place:], found[place:]))
 
     def _of_mask(self, site: CallSite, operation: str, mask: Known, arguments: list[ast.expr]) -> Known:

@@ -1,14 +1,17 @@
 from __future__ import annotations
 
 import ast
+from typing import Any
 
+from rewriter.analysis.contracts import FIXED_COUNTS
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import ARRAYS, NUMBERS
+from rewriter.engine.code import expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
 from rewriter.transforms.shapes.plain_windows import plain_windows
-from rewriter.transforms.shapes.sizes import BLOCKS, NEEDS_HELPERS, Sizes
+from rewriter.transforms.shapes.sizes import BLOCKS, NEEDS_HELPERS, Sizes, reached
 
 REASON = "The branch pins an export to lengths on the example's side of the test."
 NOTE = "An export with a dynamic length computes both sides."
@@ -29,6 +32,10 @@ NOTE = "An export with a dynamic length computes both sides."
             "return x + table[0]",
             "self.table = nn.Parameter(torch.randn(1, 1, 6))",
         ),
+        Example(
+            "n, base = x.shape[1], 100.0\nif n > 3:\n    base = base * (2 * n / 3 - 1) ** 1.5\n"
+            "return x / base ** torch.linspace(0, 1, 3)[:, None]"
+        ),
     ],
     leaves=[
         Example("if x.dim() == 2:\n    x = F.pad(x, (0, x.shape[1]))\nreturn x"),
@@ -37,7 +44,7 @@ NOTE = "An export with a dynamic length computes both sides."
     ],
 )
 def length_branch(subject: Subject) -> Outcomes:
-    """A branch that pads to a window, cuts to a limit, resizes a table or rescales a tensor exports for every length.
+    """A branch that pads to a window, cuts to a limit, resizes a table or scales by the length exports at any length.
 
     For export, padding to a window is done by a ceiling division, and cut off by `index_select`. All else goes through
     `rt.by_size`, which is a Python `if` for every tracer but a torch.export or ONNX export in which the length is
@@ -47,7 +54,7 @@ def length_branch(subject: Subject) -> Outcomes:
     for branch in branches_in(subject.program, Sizes(subject.facts)):
         if plain := plain_windows(subject, branch.node):
             yield Edit(branch.node, REASON, [plain])
-        elif is_length_branch(branch) and (changes := lowered(subject, branch)):
+        elif is_length_branch(branch) and (changes := lowered(subject, branch, _past_the_limit(branch))):
             if subject.options.plain:
                 yield Refusal(branch.node, REASON, NEEDS_HELPERS)
             else:
@@ -62,8 +69,51 @@ def is_length_branch(branch: Branch) -> bool:
         return False
     if any(inner.resizes(node) for inner, nodes in branch.code() for node in nodes):
         return True
+    if _builds_table(branch):
+        return True
     own = next(branch.code())[1]
-    return any(map(sizes.slices, own)) or _picks_an_amount(branch) or _only_rescales(branch)
+    return (
+        any(map(sizes.slices, own))
+        or _picks_an_amount(branch)
+        or _only_rescales(branch)
+        or bool(_past_the_limit(branch))
+    )
+
+
+def _builds_table(branch: Branch) -> bool:
+    """Whether one side computes a table from the sizes alone, where the other takes one that the module holds."""
+    facts, node = branch.sizes.facts, branch.node
+    if not isinstance(node, ast.If) or not all(isinstance(part, ast.Assign) for part in branch.body):
+        return False
+    values = [part.value for part in branch.body]
+    is_stored = any(isinstance(value, ast.Attribute) and facts.value(value).may_be(ARRAYS) for value in values)
+    is_built = any(isinstance(value, ast.Call) and branch.sizes.is_sized_by_input(value) for value in values)
+    is_pinned = any(sizes.operation(part) in FIXED_COUNTS for sizes, parts in branch.code() for part in parts)
+    return is_stored and is_built and not is_pinned and not any(facts.value(value).is_fed() for value in values)
+
+
+def _past_the_limit(branch: Branch) -> dict[ast.AST, Any]:
+    """Return the reads of `n` in `if n > limit:` that a setting is scaled by, each with the code to stand for it.
+
+    That side runs for shorter inputs too, where a power of `n / limit - 1` would not be a real number.
+    """
+    if not isinstance(node := branch.node, (ast.If, ast.IfExp)) or not branch.arms or branch.effects.units:
+        return {}
+    match node.test:
+        case ast.Compare(length, [ast.Gt() | ast.GtE()], [limit]) | ast.Compare(
+            limit, [ast.Lt() | ast.LtE()], [length]
+        ):
+            is_inclusive = isinstance(node.test.ops[0], (ast.GtE, ast.LtE))
+        case _:
+            return {}
+    facts, parts = branch.sizes.facts, reached(branch.sizes.facts, branch.arms[0])
+    if branch.sizes.sources(limit) or set(assigned_names(branch.arms[0])) & set(read_names([node.test])):
+        return {}
+    scaled = [part for part in parts if isinstance(getattr(part, "op", None), (ast.Div, ast.Pow))]
+    reads = [inner for part in scaled if not facts.value(part).may_be(ARRAYS) for inner in ast.walk(part)]
+    reads = [read for read in reads if isinstance(read, ast.expr) and ast.unparse(read) == ast.unparse(length)]
+    longer = "torch.sym_max({length}, {limit})" if is_inclusive else "torch.sym_max({length}, {limit} + 1)"
+    return dict.fromkeys(reads, expression(longer, length=ast.unparse(length), limit=limit))
 
 
 def _only_rescales(branch: Branch) -> bool:

@@ -18,6 +18,8 @@ from rewriter.transforms.shapes.longest_length import limits_of
 from rewriter.transforms.shapes.sizes import BLOCKS, NEEDS_HELPERS, Sizes, bounds_of, reached
 from rewriter.transforms.shapes.tables import grows_table, why_state
 
+_READ_SIZES = ("builtins.int", "builtins.float", "builtins.len", "builtins.divmod", "math.sqrt", "math.isqrt")
+
 
 @rule(
     Stage.RESPELL,
@@ -59,7 +61,7 @@ def length_slice(subject: Subject) -> Outcomes:
 def _reads_size(name: str, node: ast.Call) -> bool:
     """Export itself respells `min` and `max` of two sizes."""
     is_long = name in ("builtins.min", "builtins.max") and len(node.args) > 2 and not node.keywords
-    return is_long or name in ("builtins.int", "builtins.len", "builtins.divmod")
+    return is_long or name in _READ_SIZES
 
 
 def _in_arms(subject: Subject) -> set[ast.AST]:

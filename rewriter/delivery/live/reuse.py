@@ -77,6 +77,7 @@ def _key(model: torch.nn.Module, evidence: Evidence | None, options: Options) ->
         sorted(evidence.tested),
         sorted(evidence.diverging),
         sorted(evidence.kept),
+        sorted(evidence.scalar_indices),
     )
     hooks = sorted({_code_of(hook) for hook, _ in hook_functions(model)})
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in ("torch", "transformers")]

@@ -39,7 +39,7 @@ class RewriteForTraining:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Keep plain data only, which leaves out the kinds of arguments that the example run showed."""
-        seen = self.evidence and (self.evidence.tested, self.evidence.diverging)
+        seen = self.evidence and dataclasses.astuple(dataclasses.replace(self.evidence, arguments={}))[1:]
         return from_data, (dataclasses.asdict(self.options), seen, self.cache, self.switches)
 
 

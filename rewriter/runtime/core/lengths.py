@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import types
 from collections.abc import Callable
 from typing import Any
@@ -209,6 +210,9 @@ def _symbolic(function: Any) -> Any:
     """Python's own functions turn a symbolic size into the example's."""
     spellings = {
         int: torch.sym_int,
+        float: torch.sym_float,
+        math.sqrt: lambda size: size**0.5,  # ONNX cannot convert `torch.sym_sqrt`.
+        math.isqrt: lambda size: torch.sym_int(size**0.5),
         divmod: lambda a, b: (a // b, a % b),
         len: lambda items: items.shape[0] if isinstance(items, torch.Tensor) else len(items),
         max: lambda *sizes: functools.reduce(torch.sym_max, sizes),

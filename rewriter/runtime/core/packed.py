@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.nn.utils import rnn
 
 from rewriter.runtime.core.checks import assert_true
+from rewriter.runtime.core.lengths import is_open
 from rewriter.runtime.core.recurrent import recurrent, recurrent_settings
 from rewriter.runtime.core.tracers import is_tracing, under_jax
 from rewriter.runtime.core.untraceable import Untraceable
@@ -30,7 +31,8 @@ def pack_padded_sequence(input: Any, lengths: Any, batch_first: bool = False, en
     counts = counts.to(data.device, torch.long)
     assert_true(((counts > 0) & (counts <= data.shape[0])).all(), "a length is not between 1 and that of the batch")
     if enforce_sorted:
-        assert_true((counts[:-1] >= counts[1:]).all(), "the lengths are not sorted in decreasing order")
+        following = counts[torch.arange(1, counts.shape[0] + 1, device=counts.device).clamp(max=counts.shape[0] - 1)]
+        assert_true((counts >= following).all(), "the lengths are not sorted in decreasing order")
     return PaddedBatch(_masked(data, counts, 0.0), counts)
 
 
@@ -101,10 +103,44 @@ def packed_recurrent(owner: Any, name: str) -> Any:
 
 def _one_way(mode: str, data: torch.Tensor, counts: torch.Tensor, start: list[Any], weights: dict[str, Any]) -> Any:
     """Run one direction of one layer. Return its outputs, and its states after the last step of each sequence."""
+    if is_open(data.shape[0]):
+        return _step_by_step(mode, data, counts, start if mode == "lstm" else start[:1], weights)
     options = ("bias_ih" in weights, 1, 0.0, False, False, False)
     output = getattr(torch, mode)(data, start if mode == "lstm" else start[0], list(weights.values()), *options)[0]
     last = output.gather(0, (counts - 1)[None, :, None].expand(1, -1, output.shape[2]))
     return output, [last, _last_cell(data, output, counts, start, weights)] if mode == "lstm" else [last]
+
+
+def _step_by_step(
+    mode: str, data: torch.Tensor, counts: torch.Tensor, start: list[Any], weights: dict[str, Any]
+) -> Any:
+    """Do the same in a `torch.while_loop`. torch's recurrent operations pin an export to the example's length."""
+    inputs = F.linear(data, weights["weight_ih"], weights.get("bias_ih"))
+
+    def step(time: torch.Tensor, outputs: torch.Tensor, *states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        following = _cell(mode, inputs.index_select(0, time[None])[0], states, weights)
+        kept = [torch.where((time < counts)[:, None], new, old) for new, old in zip(following, states)]  # noqa: B905
+        return time + 1, outputs.index_copy(0, time[None], kept[0][None]), *kept
+
+    longest, outputs = counts.max(), data.new_zeros(*data.shape[:2], start[0].shape[2])
+    carried = (torch.zeros_like(longest), outputs, *[state[0].clone() for state in start])
+    _, outputs, *ends = torch.while_loop(lambda time, *_: time < longest, step, carried)
+    return outputs, [end[None] for end in ends]
+
+
+def _cell(mode: str, input: torch.Tensor, states: tuple[torch.Tensor, ...], weights: dict[str, Any]) -> list[Any]:
+    """Compute one step, from an input that has been through its linear layer."""
+    hidden = F.linear(states[0], weights["weight_hh"], weights.get("bias_hh"))
+    if mode == "gru":
+        (reset, update, new), (old_reset, old_update, old_new) = input.chunk(3, 1), hidden.chunk(3, 1)
+        candidate = (new + (reset + old_reset).sigmoid() * old_new).tanh()
+        return [candidate + (update + old_update).sigmoid() * (states[0] - candidate)]
+    if mode != "lstm":
+        return [(input + hidden).relu() if mode == "rnn_relu" else (input + hidden).tanh()]
+    admitted, kept, candidate, shown = (input + hidden).chunk(4, 1)
+    cell = kept.sigmoid() * states[1] + admitted.sigmoid() * candidate.tanh()
+    output = shown.sigmoid() * cell.tanh()
+    return [F.linear(output, weights["weight_hr"]) if "weight_hr" in weights else output, cell]
 
 
 def _last_cell(

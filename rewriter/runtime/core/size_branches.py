@@ -23,6 +23,8 @@ from rewriter.runtime.core.lengths import (
 )
 from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
 
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
 
 class _OpenSize:
     """Compares as a number does, and answers with the size 1 or 0."""
@@ -158,6 +160,8 @@ def _leaf_by_size(taken: Any, a: Any, b: Any) -> Any:
         return b if a is UNBOUND else a
     if type(a) in (int, torch.SymInt) and type(b) in (int, torch.SymInt):
         return size_if(taken, a, b)
+    if type(a) in _NUMBERS and type(b) in _NUMBERS and not (type(a) is type(b) is float and a == b):
+        return torch.sym_float(taken) * a + torch.sym_float(1 - taken) * b
     if type(a) is bool and type(b) is bool:
         return a if a == b else taken == (1 if a else 0)
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and (a.dtype, a.dim()) == (b.dtype, b.dim()):

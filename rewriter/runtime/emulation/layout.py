@@ -8,7 +8,14 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rewriter.runtime.emulation.compaction import raveled
-from rewriter.runtime.emulation.dispatch import DECLINED, Operation, captures_real_sizes, holds_stand_in, require
+from rewriter.runtime.emulation.dispatch import (
+    DECLINED,
+    Operation,
+    captures_real_sizes,
+    holds_stand_in,
+    realize,
+    require,
+)
 from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.padded import (
@@ -26,6 +33,9 @@ from rewriter.runtime.emulation.padded import (
     size_product,
     view_of,
 )
+from rewriter.runtime.emulation.structure import is_decided_size
+
+_LONGEST_SELECTION = 2**40
 
 
 def permutation(operation: Operation) -> Any:
@@ -66,6 +76,8 @@ def _unsqueeze(operation: Operation) -> Any:
 def _squeeze(operation: Operation) -> Any:
     source, dim = operation.args[0], operation.argument(1, "dim")
     if not isinstance(source, Padded):
+        if isinstance(source, torch.Tensor) and isinstance(dim, int) and is_decided_size(source, dim):
+            return _squeeze_unbacked(source, dim)
         return DECLINED
     axes = range(source.dim()) if dim is None else dim if isinstance(dim, (tuple, list)) else [dim]
     axes = [axis % source.dim() for axis in axes]
@@ -76,6 +88,15 @@ def _squeeze(operation: Operation) -> Any:
             require(source.counts[axis].tensor != 1, "squeeze makes the rank depend on data")
     kept = [axis for axis in range(source.dim()) if axis not in axes or not is_one(source.shape[axis])]
     return view_of(source, source.data.reshape([source.data.shape[a] for a in kept]), [source.counts[a] for a in kept])
+
+
+def _squeeze_unbacked(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """A graph has one rank. A selection keeps its dimension, and a size that was read from a tensor has to be 1."""
+    if statically_known_true(tensor.shape[dim] <= _LONGEST_SELECTION):
+        torch._check(tensor.shape[dim] != 1, lambda: "squeeze makes the rank depend on data")
+        return tensor
+    torch._check(tensor.shape[dim] == 1, lambda: "squeeze makes the rank depend on data")
+    return tensor.select(dim, 0)
 
 
 def _is_inferred(size: Any) -> bool:
@@ -165,10 +186,23 @@ def _reshape(operation: Operation) -> Any:
     source, name = operation.args[0], operation.name
     sizes = requested_shape(operation) if isinstance(source, Padded) else None
     if sizes is None:
-        return DECLINED
+        return _with_real_sizes(operation) if name in ("view", "reshape") and captures_real_sizes() else DECLINED
     result = reshaped(source, sizes)
     is_copied_view = name in ("view", "view_as") and isinstance(result, Padded) and result.origin is not None
     return Padded(result.data, result.counts, (source,)) if is_copied_view else result
+
+
+def _with_real_sizes(operation: Operation) -> Any:
+    """Work out a size of -1 beside sizes from tensors: torch would guard on their product."""
+    sizes = [as_size(size) for size in operation.sizes(1)]
+    if not holds_stand_in(sizes) or not any([_is_inferred(size) for size in sizes]):
+        return DECLINED
+    source, sizes = realize(operation.args[0]), realize(sizes)
+    given = [size for size in sizes if not _is_inferred(size)]
+    for size in given:
+        torch._check(size >= 1)
+    rest = source.numel() // size_product(given)
+    return operation.function(source, [rest if _is_inferred(size) else size for size in sizes])
 
 
 def _expand(operation: Operation) -> Any:

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+import ast
+
+from rewriter.analysis.readers import is_of_tensor
+from rewriter.engine.code import Replace, call, expression
+from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
+from rewriter.engine.subject import Subject
+
+_IN_ONNX = "torch.onnx.is_in_onnx_export()"
+
+
+@rule(
+    Stage.RESPELL,
+    ("onnx",),
+    fixes=[Example("return x.gather(1, (x > 0).long().argsort(dim=1, stable=True))", target="onnx")],
+    leaves=[Example("return x.sort(dim=1).values", target="onnx")],
+)
+def stable_sort(subject: Subject) -> Outcomes:
+    """For ONNX, a sort leaves out `stable`, which the exporter cannot convert. ONNX's sort is always stable."""
+    for node in subject.find(ast.Call):
+        site, parent = subject.facts.calls.get(node), subject.parent(node)
+        if site is None or site.operation not in ("sort", "argsort") or not is_of_tensor(site) or site.open_ended:
+            continue
+        if "stable" in site.keywords and not (isinstance(parent, ast.IfExp) and ast.unparse(parent.test) == _IN_ONNX):
+            others = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg not in (None, "stable")}
+            unstable = call(node.func, *node.args, **others)  # type: ignore[misc]
+            code = expression(f"{{unstable}} if {_IN_ONNX} else {{node}}", unstable=unstable, node=node)
+            yield Edit(node, "The ONNX exporter cannot convert a stable sort.", [Replace(node, code)])
