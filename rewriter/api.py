@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import warnings
 from typing import Any, Literal, TypeVar
@@ -16,6 +17,7 @@ from rewriter.delivery.live.fx_entry import with_entries
 from rewriter.delivery.live.grafting import graft, plans_in, rolled_back_on_error, ungraft
 from rewriter.delivery.live.plan import Plan
 from rewriter.delivery.live.reuse import plan_for
+from rewriter.delivery.live.torch_releases import torch_release, warn_if_untested
 from rewriter.delivery.live.training import RewriteForTraining
 from rewriter.engine.options import Names, Options
 from rewriter.errors import MismatchError, RefusedError, RewriteWarning, UsageError
@@ -64,6 +66,7 @@ def rewrite(
     if (compiled := module._modules.get("_orig_mod")) is not None:  # torch.compile's wrapper cannot change its class.
         module = compiled
     options = Options.checked(target, only, skip, unsafe, plain=plain, state=state)
+    options = dataclasses.replace(options, torch=torch_release())
     if isinstance(verify, str) and verify != "trace":
         raise UsageError(f'verify takes True, False or "trace", not {verify!r}')
     traces = verify == "trace" or (strict and example_inputs is not None and verify is not False and only is None)
@@ -95,6 +98,7 @@ def rewrite(
             plan, options = tried(module, plan, options, trials, lambda fewer: applied(planned(fewer), fewer))
             refusals = _refusals(applied(plan, options), strict, target)
     warn_of(refusals)
+    warn_if_untested(plan.findings if trials is None else ())
     return model
 
 

@@ -46,7 +46,7 @@ def combined(program: Program, general: Outcome, exported: Outcome, with_fullgra
     indent, step, origin = outer.indent_at(start), outer.indent_unit, outer.origin(start)
     runtime = runtime_alias(general.unit.source.module)
     block = [(f"{indent}import torch", origin)] if "torch" in local_names(outer.node) else []
-    guard = f"{runtime}.captures_sizes()" if with_fullgraph else "torch.compiler.is_exporting()"
+    guard = f"{runtime}.captures_sizes()" if with_fullgraph else f"{runtime}.is_exporting()"
     block.append((f"{indent}if {guard} or {runtime}.is_eager():", origin))
     block += [(step + inner.lines[line - 1], inner.origin(line)) for line in range(inner_start, inner.last + 1)]
     if not always_leaves(inner.node.body, (ast.Return, ast.Raise)):

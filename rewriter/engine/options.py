@@ -35,6 +35,8 @@ class Options:
     """Whether the classes of other files that use a decorator get what its edit adds to `__init__`."""
     state: str = "keep"
     """With `"fresh"`, each traced call starts from the initial state and writes nothing."""
+    torch: tuple[int, ...] | None = None
+    """The release of torch that will run the result. Only a rewrite at load time knows it."""
 
     @classmethod
     def checked(

@@ -106,6 +106,8 @@ class Rule:
     """The rules that fix the same code with the emulator. To select or skip one of them does that to this one too."""
     speeds_up: tuple[str, ...] = ()
     """Tracers that the code does not stop, and for which the rule runs all the same."""
+    needs_torch: tuple[int, int] = (2, 8)
+    """The oldest release of torch that traces its edits. At load time they are refused under an older one."""
 
     @property
     def summary(self) -> str:

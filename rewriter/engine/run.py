@@ -21,7 +21,7 @@ from rewriter.analysis.program import Program, Unit
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.formatting import formatted
 from rewriter.engine.options import Options
-from rewriter.engine.rule import EVERY_TRACER, Edit, Refusal, Rule, Stage
+from rewriter.engine.rule import EVERY_TRACER, Edit, Outcomes, Refusal, Rule, Stage
 from rewriter.engine.subject import Subject
 from rewriter.findings import Finding, Status, Tier
 from rewriter.runtime.names import is_emulated
@@ -211,7 +211,7 @@ class Run:
         left = []
         for rule in self.rules:
             edits = []
-            for answer in rule.run(subject):
+            for answer in self._answers(rule, subject):
                 line = subject.place(answer.at)[1]
                 stands_alone = rule.stage is Stage.GUARD and isinstance(answer, Edit) and not answer.prepares
                 if line in self.skipped or (line in self.kept and not stands_alone) or (rule.name, line) in done:
@@ -233,6 +233,14 @@ class Run:
             if edits:
                 return rule, edits, []
         return None, [], left
+
+    def _answers(self, rule: Rule, subject: Subject) -> Outcomes:
+        """Run the rule. Under a release of torch that is too old for its edits, each becomes a refusal."""
+        if self.options.torch is None or self.options.torch >= rule.needs_torch:
+            return rule.run(subject)
+        advice = "The edit for it needs torch {}.{} or later.".format(*rule.needs_torch)
+        answers = rule.run(subject) if rule.blocks else ()
+        return [Refusal(a.at, a.reason, advice, a.blocks) if isinstance(a, Edit) else a for a in answers]
 
     def _within_reach(self, subject: Subject, rule: Rule, edit: Edit) -> _Rendered | None:
         """`None` if the edit needs the emulator, and this attempt does without."""

@@ -11,7 +11,7 @@ _BY_MODULE = {
     "core.checks": "assert_false assert_true traced_check",
     "core.experts": "can_stack every_index stacked where_rows",
     "core.fresh_state": "stateless",
-    "core.internals": "is_eager",
+    "core.internals": "is_eager is_exporting",
     "core.lengths": "any_length at_least room_for",
     "core.longest": "build_for_longest",
     "core.onnx_operations": "grouped strides",

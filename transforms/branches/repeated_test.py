@@ -13,6 +13,7 @@ _MAX_SHARED_LINES = 80
 
 @rule(
     Stage.OPTIONAL,
+    needs_torch=(2, 13),
     fixes=[
         Example(
             """

@@ -35,6 +35,7 @@ _NOTE = (
     Stage.VALUES,
     ("compile", "export", "jax"),
     attempt="emulated",
+    needs_torch=(2, 13),
     fixes=[
         Example(
             """

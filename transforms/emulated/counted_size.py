@@ -17,6 +17,7 @@ _CASTS = ("long", "int")
     Stage.OPTIONAL,
     ("compile", "jax"),
     attempt="emulated",
+    needs_torch=(2, 12),
     fixes=[
         Example(
             """

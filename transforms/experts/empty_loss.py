@@ -25,6 +25,7 @@ _LOSS = "F.cross_entropy(self.head(x[rows]), labels[rows])"
     ("compile", "export", "onnx"),
     attempt="plain",
     instead_of=("tensor-branch",),
+    needs_torch=(2, 10),
     fixes=[
         Example(_ROWS + f"if rows.any():\n    y = {_LOSS}\nelse:\n    y = x.new_zeros(())\nreturn y", _HEAD),
         Example(_ROWS + f"y = self.head(x).sum()\nif rows.sum() > 0:\n    y = y + {_LOSS} / 2\nreturn y", _HEAD),

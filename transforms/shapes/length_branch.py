@@ -112,7 +112,7 @@ def _past_the_limit(branch: Branch) -> dict[ast.AST, Any]:
     scaled = [part for part in parts if isinstance(getattr(part, "op", None), (ast.Div, ast.Pow))]
     reads = [inner for part in scaled if not facts.value(part).may_be(ARRAYS) for inner in ast.walk(part)]
     reads = [read for read in reads if isinstance(read, ast.expr) and ast.unparse(read) == ast.unparse(length)]
-    longer = "torch.sym_max({length}, {limit})" if is_inclusive else "torch.sym_max({length}, {limit} + 1)"
+    longer = "max({length}, {limit})" if is_inclusive else "max({length}, {limit} + 1)"
     return dict.fromkeys(reads, expression(longer, length=ast.unparse(length), limit=limit))
 
 

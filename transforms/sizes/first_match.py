@@ -17,6 +17,7 @@ _FOUND = "found = (x[:, 0] > 0).nonzero()\n"
     ("compile", "export", "onnx"),
     attempt="plain",
     instead_of=("tensor-branch", "tensor-ternary"),
+    needs_torch=(2, 10),
     fixes=[
         Example(_FOUND + "if len(found) == 0:\n    row = len(x) - 1\nelse:\n    row = found[0].item()\nreturn x[row]"),
         Example(_FOUND + "row = int(found[-1]) if found.numel() else 0\nreturn x[row]"),

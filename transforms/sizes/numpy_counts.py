@@ -16,6 +16,7 @@ _COUNTS = "counts = (x > 0).sum(1).cpu().numpy()\n"
     ("compile", "export", "onnx"),
     attempt="plain",
     instead_of=("host-value",),
+    needs_torch=(2, 10),
     fixes=[Example(_COUNTS + "y = x[0]\nfor row, n in zip(x, counts):\n    y = y + row[:n].sum()\nreturn y")],
     leaves=[
         Example(_COUNTS + "return x * counts.cumsum()[-1]"),

@@ -28,6 +28,7 @@ NOTE = "A traced model attends over all the pieces at once, so its mask grows wi
     Stage.GUARD,
     ("compile", "export", "onnx"),
     instead_of=("boundless-loop",),
+    needs_torch=(2, 10),
     fixes=[Example(_SPLIT + "pieces = [F.scaled_dot_product_attention(q, k, v)" + _JOIN)],
     leaves=[
         Example(_SPLIT + "pieces = [F.scaled_dot_product_attention(q, k, v, is_causal=True)" + _JOIN),

@@ -23,6 +23,7 @@ _CACHED = "import functools\n\n\n@functools.lru_cache\ndef ramp(rows):\n    retu
 
 @rule(
     Stage.GUARD,
+    needs_torch=(2, 10),
     fixes=[
         Example(
             _ROWS + "if rows not in self.tables:\n    self.tables[rows] = torch.arange(rows).float()\n"

@@ -52,6 +52,7 @@ class _Flow:
 @rule(
     Stage.GUARD,
     contracts.DEFAULT_TRACERS,
+    needs_torch=(2, 12),
     fixes=[
         Example(_PACKED.format("lengths", _BOTH_WAYS), "self.memory = nn.LSTM(1, 2, 2, bidirectional=True)"),
         Example(_PACKED.format("lengths.tolist()", _LONGEST), "self.memory = nn.GRU(1, 2, bias=False)"),

@@ -13,6 +13,7 @@ from rewriter.engine.subject import Subject
 @rule(
     Stage.RESPELL,
     ("compile",),
+    needs_torch=(2, 12),
     fixes=[
         Example("output, (_, cell) = self.memory(x)\nreturn output + cell", "self.memory = nn.LSTM(4, 4)"),
         Example(

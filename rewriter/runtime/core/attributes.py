@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.internals import is_exporting
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 
@@ -40,7 +41,7 @@ def set_data(tensor: Any, value: Any, *, only_export: bool = False, shared: bool
     elif not shared:
         with torch.no_grad():
             tensor.copy_(value)
-    elif torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    elif torch.compiler.is_dynamo_compiling() and not is_exporting():
         tensor.data = value
     elif torch.compiler.is_dynamo_compiling() or under_jax():
         raise Untraceable("an assignment to `.data` replaces contents that another variable still holds")

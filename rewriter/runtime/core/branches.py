@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import repair_dynamo_branches
+from rewriter.runtime.core.internals import is_exporting, repair_dynamo_branches
 from rewriter.runtime.core.literals import spell_out_literals
 from rewriter.runtime.core.tracers import as_predicate, is_abstract, jax_environment
 
@@ -68,7 +68,7 @@ def is_static(shape: tuple[Any, ...]) -> bool:
 
 
 def has_backward() -> bool:
-    return torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    return torch.is_grad_enabled() and not is_exporting()
 
 
 def _branch_input(operand: Any) -> Callable[[], Any]:
@@ -76,7 +76,7 @@ def _branch_input(operand: Any) -> Callable[[], Any]:
     if not isinstance(operand, torch.Tensor):
         return lambda: operand
     copy, shape = private_copy(operand), tuple(operand.shape)
-    if torch.compiler.is_exporting():  # Inside a branch export takes even static sizes for dynamic.
+    if is_exporting():  # Inside a branch export takes even static sizes for dynamic.
         return (lambda: copy.view(shape)) if is_static(shape) else lambda: copy
     # Inductor may change the strides of any input but a vector. `* 1` makes the gradient contiguous.
     vector = copy.flatten()

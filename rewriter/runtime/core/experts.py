@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from rewriter.runtime.core.capturing import dynamo_captures_sizes
-from rewriter.runtime.core.internals import dynamo_shape_env
+from rewriter.runtime.core.internals import dynamo_shape_env, is_exporting
 from rewriter.runtime.core.like_experts import StackedExpert
 from rewriter.runtime.core.stacks import STACKS, stack_all
 
@@ -22,10 +22,10 @@ _FEW = 16
 
 @torch.compiler.assume_constant_result
 def _has_stacks() -> bool:
-    """Bring the stacks up to date, unless this is a strict export. In traced code torch 2.8 always claims so."""
-    if not torch.compiler.is_exporting():
+    """Bring the stacks up to date, unless this is a strict export."""
+    if not is_exporting():
         stack_all(dynamo_shape_env())
-    return not torch.compiler.is_exporting()
+    return not is_exporting()
 
 
 def can_stack(experts: Any, count: Any) -> bool:

@@ -11,11 +11,30 @@ from typing import Any
 
 import torch
 
+_IS_RECENT = torch.__version__ >= "2.13"
+
 
 def is_symbolic_tracing() -> bool:
     """Whether `torch.fx.symbolic_trace` or `make_fx` runs this call."""
     tracing = torch.fx._symbolic_trace
     return tracing.is_fx_symbolic_tracing() if hasattr(tracing, "is_fx_symbolic_tracing") else tracing.is_fx_tracing()
+
+
+def is_exporting() -> bool:
+    """Call `torch.compiler.is_exporting`. Older releases of torch.compile take that for true."""
+    return torch.compiler.is_exporting() if _IS_RECENT else torch.compiler._is_exporting_flag
+
+
+def has_unbacked_size(tensor: torch.Tensor) -> bool:
+    """Whether tensor values decide a size. Older releases of dynamo cannot ask, and by default have no such size."""
+    can_ask = _IS_RECENT or not torch.compiler.is_dynamo_compiling()
+    return can_ask and bool(torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(tensor))
+
+
+def example_size(size: Any) -> int:
+    """Return the value that a symbolic size has in the example."""
+    shapes = torch.fx.experimental.symbolic_shapes
+    return shapes.optimization_hint(size) if hasattr(shapes, "optimization_hint") else shapes.hint_int(size)
 
 
 def is_eager() -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
-from rewriter.runtime.core.internals import pytrees
+from rewriter.runtime.core.internals import is_exporting, pytrees
 
 _TRUE_SHAPE = "_true_shape"
 _FILLERS = ("zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full", "expand", "repeat")
@@ -25,7 +25,7 @@ _ARITHMETIC = ("add", "sub", "mul")
 
 
 def exports_sizes() -> bool:
-    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
 def is_open(number: Any) -> bool:

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import latest_subgraphs, outside_all_modes
+from rewriter.runtime.core.internals import is_exporting, latest_subgraphs, outside_all_modes
 
 _LARGEST_LITERAL = 1024
 
 
 def spell_out_literals() -> None:
     """Build each literal in the `torch.cond` or `torch.while_loop` that export has just recorded from `torch.full`."""
-    if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() or not is_exporting():
         return
     for module in latest_subgraphs():
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):

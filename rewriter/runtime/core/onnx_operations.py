@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.internals import is_exporting
+
 
 @torch.compiler.assume_constant_result
 def _in_onnx_export() -> bool:
@@ -14,7 +16,7 @@ def _in_onnx_export() -> bool:
 
 def under_onnx() -> bool:
     """Whether `torch.onnx.export` runs this call."""
-    return torch.compiler.is_exporting() and _in_onnx_export()
+    return is_exporting() and _in_onnx_export()
 
 
 def _product_by_groups(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
@@ -34,7 +36,7 @@ def grouped(product: Any) -> Any:
 
 def strides(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Return `tensor.stride()`. For ONNX, those of a contiguous tensor are computed from its sizes."""
-    if not (torch.compiler.is_exporting() and _in_onnx_export() and tensor.is_contiguous()):
+    if not (is_exporting() and _in_onnx_export() and tensor.is_contiguous()):
         return tensor.stride()
     found: list[Any] = [1] * tensor.dim()
     for axis in range(tensor.dim() - 1, 0, -1):

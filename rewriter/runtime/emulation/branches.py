@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.internals import is_exporting
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.control import Arm, can_run_lean, run_either, run_if, run_lean
@@ -130,7 +131,7 @@ def on_copies(arm: Arm, mutates: Sequence[int], draws: bool = False) -> Arm:
             raise Untraceable("torch.fx would run this branch always, and it draws random numbers or writes in place")
         copies = [_writable_copy(item) if index in mutates else item for index, item in enumerate(operands)]
         result = arm(*copies)
-        if draws and torch.is_grad_enabled() and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        if draws and torch.is_grad_enabled() and torch.compiler.is_compiling() and not is_exporting():
             raise Untraceable("torch.cond draws its random numbers again in backward; compile under torch.no_grad()")
         return result, [copies[index] for index in mutates]
 

@@ -20,6 +20,7 @@ from rewriter.runtime.core.branches import (
     lifted_cond,
     private_copy,
 )
+from rewriter.runtime.core.internals import is_exporting
 from rewriter.runtime.core.lengths import exports_sizes
 from rewriter.runtime.core.literals import spell_out_literals
 from rewriter.runtime.core.tracers import jax_environment
@@ -69,7 +70,7 @@ def _file_gradients(tensors: list[torch.Tensor], other_arm: str | None = None) -
 def _arrived(result: dict[Any, Any], operands: Sequence[Any], needs_gradient: Sequence[bool] | None) -> Any:
     ((ticket, arrived),) = result.items()
     layout, dtypes, axes = getattr(_Filed, ticket)[:3]
-    tensors = [from_floats(tensor, dtype) for tensor, dtype in zip(arrived, dtypes, strict=False)]
+    tensors = [from_floats(tensor, dtype) for tensor, dtype in zip(arrived[: len(dtypes)], dtypes, strict=True)]
     if needs_gradient is not None:  # A result may be kept as state, which must not join the autograd graph.
         tensors = [t if needed else t.detach() for t, needed in zip(tensors, needs_gradient, strict=True)]
     for place, axis in enumerate(axes):
@@ -108,7 +109,7 @@ def _handed_over(operands: Sequence[Any]) -> Callable[[], list[Any]]:
 
 
 def _may_be_laid_out_anew(tensor: torch.Tensor) -> bool:
-    if tensor.dim() < 2 or not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+    if tensor.dim() < 2 or not torch.compiler.is_dynamo_compiling() or is_exporting():
         return False
     return not any([is_decided_size(tensor, axis) for axis in range(tensor.dim())])
 
@@ -198,14 +199,14 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
     places, needs_gradient = getattr(_Filed, ticket)[3:]
     tensors = [
         tensor.view([resolve_size(n, operands) for n in shape]) if _leaves_flat(shape) else tensor
-        for tensor, (_, shape) in zip(arrived, places, strict=False)
+        for tensor, (_, shape) in zip(arrived[: len(places)], places, strict=True)
     ]
     return _arrived({ticket: tensors}, operands, needs_gradient)
 
 
 def _leaves_flat(shape: tuple[Any, ...]) -> bool:
     """Under export, torch.cond cannot merge strides that hold a computed size, such as a padded length."""
-    return torch.compiler.is_exporting() and None not in shape and not all([isinstance(n, int) for n in shape])
+    return is_exporting() and None not in shape and not all([isinstance(n, int) for n in shape])
 
 
 def _leading_axis(tensor: torch.Tensor, shape: tuple[Any, ...]) -> int:
@@ -235,7 +236,7 @@ def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
 
     def body(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         stepped: list[torch.Tensor] = []
-        for tensor, shape in zip(tensors, shapes, strict=True) if torch.compiler.is_exporting() else ():
+        for tensor, shape in zip(tensors, shapes, strict=True) if is_exporting() else ():
             for size, known in zip(tensor.shape, shape or (), strict=False):
                 torch._check(size == known)  # Inside a loop export takes even static sizes for dynamic.
         if take_apart(step(*put_together(layout, list(tensors), carried)[1]), stepped, carried) != layout:

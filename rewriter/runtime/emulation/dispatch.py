@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from rewriter.runtime.core.capturing import dynamo_captures_sizes
+from rewriter.runtime.core.internals import has_unbacked_size
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.structure import StandIn
@@ -125,7 +125,7 @@ def _has_real_sizes_only(inputs: Any) -> bool:
     """Whether values decide the size of a real tensor among `inputs`. That is no capacity to pad to."""
     if not torch.compiler.is_compiling() or holds_stand_in(inputs):
         return False
-    return any([has_free_unbacked_symbols(tensor) for tensor in stand_ins_in(inputs, torch.Tensor)])
+    return any([has_unbacked_size(tensor) for tensor in stand_ins_in(inputs, torch.Tensor)])
 
 
 def _on_one_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

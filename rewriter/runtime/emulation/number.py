@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import higher_dtype
+from rewriter.runtime.core.internals import higher_dtype, is_exporting
 from rewriter.runtime.core.tracers import is_abstract, under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.dispatch import (
@@ -218,7 +218,7 @@ def scalar_tensor(value: Any, device: Any) -> torch.Tensor:
     if isinstance(value, Number):
         return moved(value.tensor, device)
     if isinstance(value, (float, torch.SymFloat)):
-        if torch.compiler.is_exporting() and isinstance(value, float) and 1e-20 < abs(value) < 1e30:
+        if is_exporting() and isinstance(value, float) and 1e-20 < abs(value) < 1e30:
             pieces = [torch.full((), piece, dtype=torch.float64, device=device) for piece in _float32_pieces(value)]
             return sum(pieces[1:], pieces[0])
         return torch.full((), value, dtype=torch.float64, device=device)

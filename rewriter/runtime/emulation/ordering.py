@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.internals import is_exporting
 from rewriter.runtime.core.onnx_operations import under_onnx
 from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, require
 from rewriter.runtime.emulation.indexing import along_axis, as_size
@@ -30,7 +31,7 @@ def sorted_along(source: Any, axis: int, descending: bool = False, stable: bool 
 def _order(data: torch.Tensor, axis: int, descending: bool, stable: bool) -> torch.Tensor:
     keys = data.to(torch.int64) if data.dtype == torch.bool else data
     # The ONNX exporter lacks the stable overload, and needs none: ONNX puts the first of equal values first.
-    if under_onnx() or torch.compiler.is_exporting() and not stable:
+    if under_onnx() or is_exporting() and not stable:
         return keys.sort(dim=axis, descending=descending)[1]
     return keys.sort(dim=axis, descending=descending, stable=True)[1]
 

@@ -22,7 +22,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from rewriter.runtime.core.attributes import set_apart
 from rewriter.runtime.core.buffers import pin_buffers
-from rewriter.runtime.core.internals import current_shape_env, outside_all_modes
+from rewriter.runtime.core.internals import current_shape_env, is_exporting, outside_all_modes
 from rewriter.runtime.core.tracers import is_tracing
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.dispatch import realize
@@ -108,9 +108,9 @@ def stateful(
         @functools.wraps(method)
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
-                if reads_submodule and torch.compiler.is_exporting():
+                if reads_submodule and is_exporting():
                     raise Untraceable("strict export would read a submodule's old state; export with strict=False")
-                if not (patterns and torch.compiler.is_exporting()) or hasattr(self, _SESSION):
+                if not (patterns and is_exporting()) or hasattr(self, _SESSION):
                     return method(self, *args, **kwargs)
                 if lazy or [n for n in patterns if "*" not in n and not _has_buffer_cell(self, n)]:
                     raise Untraceable("strict export would drop this module's state; export with strict=False")
@@ -200,7 +200,7 @@ def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable
 
 
 def _keeps_cells() -> bool:
-    return torch.compiler.is_exporting() and not torch.onnx.is_in_onnx_export()
+    return is_exporting() and not torch.onnx.is_in_onnx_export()
 
 
 def _begin(module: Any, session: _Session, names: Sequence[str], reset: Callable[[], None]) -> None:

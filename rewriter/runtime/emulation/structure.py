@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import (
     guard_scalar,
-    has_free_unbacked_symbols,
     has_static_value,
-    optimization_hint,
     statically_known_true,
 )
 
+from rewriter.runtime.core.internals import example_size, has_unbacked_size, is_exporting
 from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
 
 
@@ -77,7 +76,7 @@ def is_decided_size(tensor: torch.Tensor, axis: int) -> bool:
     """Whether tensor values decide this size of a real tensor."""
     if not torch.compiler.is_compiling() or has_static_value(tensor.shape[axis]):
         return False
-    return bool(has_free_unbacked_symbols(torch.empty(tensor.shape[axis], device="meta")))  # Dynamo takes no size.
+    return has_unbacked_size(torch.empty(tensor.shape[axis], device="meta"))  # Dynamo takes no size.
 
 
 def describe_size(size: Any, known: Sequence[Any], is_decided: bool = False) -> Any:
@@ -100,10 +99,10 @@ def describe_size(size: Any, known: Sequence[Any], is_decided: bool = False) -> 
     if is_decided:
         return None
     # A guard on the equality pins less than one on the number.
-    for place in places if torch.compiler.is_exporting() else ():
+    for place in places if is_exporting() else ():
         other = resolve_size((place,), known)
         if not has_static_value(other) and not is_decided_size(known[place[0]], place[1]):
-            if optimization_hint(other) == optimization_hint(size):
+            if example_size(other) == example_size(size):
                 torch._check(size == other)
                 return (place,)
     return guard_scalar(size)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import allowing_side_effects, buffer_registration_hooks
+from rewriter.runtime.core.internals import allowing_side_effects, buffer_registration_hooks, is_exporting
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.branches import when, written_back
 from rewriter.runtime.emulation.control import Arm
@@ -67,7 +67,7 @@ def when_writing(
 
 def _unobserved(call: Callable[[], Any]) -> Any:
     """torch.export watches buffer assignments through a hook that cannot run inside an arm. An arm undoes its own."""
-    if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() or not is_exporting():
         return call()
     hooks = buffer_registration_hooks()
     saved = dict(hooks)

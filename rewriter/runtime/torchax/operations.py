@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import outside_all_modes
+from rewriter.runtime.core.internals import is_exporting, outside_all_modes
 from rewriter.runtime.core.tracers import jax_environment
 from rewriter.runtime.core.vmaps import BroadcastVmap
 from rewriter.runtime.torchax.constants import JaxConstants, placed
@@ -146,7 +146,7 @@ def portable(function: Any) -> Any:
     Under export, `torch.vmap` gets a spelling that can be saved.
     """
     if jax_environment() is None:
-        is_exported = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        is_exported = is_exporting() and not torch.compiler.is_dynamo_compiling()
         return BroadcastVmap if is_exported and function is torch.vmap else function
     if not isinstance(function, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)):
         return function
