@@ -65,6 +65,37 @@ cases: $(READY)
 files: $(READY)
 	$(BIN)/python benchmarks/cases.py --files export $(ARGS)
 
+# Other libraries than transformers, in a folder of their own. torchaudio's binaries need CUDA, and it runs without them.
+.PHONY: corpus
+corpus: .venv/corpus/ready
+	PYTHONPATH=$(CURDIR)/.venv/corpus $(BIN)/python benchmarks/corpus.py $(ARGS)
+
+.venv/corpus/ready: requirements/corpus.txt | $(READY)
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) -r $<
+	rm -f $(@D)/torchaudio/lib/*.so
+	touch $@
+
+# The rules' examples and a short zoo, on the oldest torch and on the newest. The first needs micromamba.
+TORCHES := 2.8 2.14
+SHORT_ZOO := llama+dynamic_rope phi3+longrope llava mixtral bart+train bamba
+.PHONY: torches $(TORCHES:%=torch-%)
+torches: $(TORCHES:%=torch-%)
+$(TORCHES:%=torch-%): torch-%: .venv/torch-%/ready
+	$(<D)/bin/python benchmarks/examples.py --jobs 1 --pinned benchmarks/pinned/$@ --results generated/$@ $(ARGS)
+	$(<D)/bin/python benchmarks/zoo.py $(SHORT_ZOO) --jobs 1 --tracers eager,compile,export \
+		--pinned benchmarks/pinned/$@ --results generated/$@ $(ARGS)
+
+.venv/torch-2.8/ready:
+	test -x $(@D)/bin/python || micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge \
+		python=3.11 'pytorch=2.8.0=cpu_mkl*' numpy pip
+	$(@D)/bin/pip install -q transformers==4.57.6 -e .
+	touch $@
+
+.venv/torch-2.14/ready:
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.14.1 transformers==4.57.6 -e .
+	touch $@
+
 # Takes about an hour, and needs a C++ compiler. Keep the machine quiet.
 .PHONY: bench
 SPEED := $(BIN)/python benchmarks/speed.py

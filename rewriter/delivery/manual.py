@@ -30,6 +30,7 @@ def options_for(rule: Rule, example: Example) -> Options:
 
 def explain(rule: Rule) -> str:
     blocks = f"Unblocks: {', '.join(rule.blocks)}." if rule.blocks else "Fixes no blocker by itself."
+    blocks += " Needs torch {}.{}.".format(*rule.needs_torch) if rule.needs_torch > Rule.needs_torch else ""
     parts = [f"## {rule.name}", rule.explanation, blocks, *(_diff(rule, example) for example in rule.fixes[:2])]
     return "\n\n".join(parts) + "\n"
 

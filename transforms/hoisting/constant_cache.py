@@ -14,7 +14,13 @@ from rewriter.engine.subject import Subject
 _FILL = 'if not hasattr(self, "steps"):\n    self.steps = torch.arange({})\nx = x + self.steps\nreturn x'
 
 
-@rule(Stage.TIDY, (), fixes=[Example(_FILL.format("4"))], leaves=[Example(_FILL.format("x.shape[1]"))])
+@rule(
+    Stage.TIDY,
+    (),
+    needs_torch=(2, 10),
+    fixes=[Example(_FILL.format("4"))],
+    leaves=[Example(_FILL.format("x.shape[1]"))],
+)
 def constant_cache(subject: Subject) -> Outcomes:
     """A small constant that the first call stores is not stored by a compiled call, which would then compile again.
 
