@@ -4,6 +4,8 @@ python benchmarks/scan.py speed                    # against one libcst parse an
 python benchmarks/scan.py recall BASELINE.json     # {model: {tracer: "fail FILE:LINE ..."}} from a run of stock models
 python benchmarks/scan.py sample [--seed N]        # 100 random findings, with their code, to be read
 python benchmarks/scan.py precision                # from the labels in scan_labels.json
+
+With `--corpus`, `sample` and `precision` read the model code of the libraries that `make corpus` installs.
 """
 
 from __future__ import annotations
@@ -23,6 +25,11 @@ from pathlib import Path
 PACKAGE = Path(importlib.util.find_spec("transformers").origin).parent
 FILES = sorted(str(path) for path in PACKAGE.glob("models/*/modeling_*.py") if "_tf_" not in path.name)
 LABELS = Path(__file__).with_name("scan_labels.json")
+CORPUS = Path(__file__).parent.parent / ".venv" / "corpus"
+CORPUS_FOLDERS = (
+    *("diffusers/models", "diffusers/schedulers", "timm/models", "timm/layers", "torchaudio/models"),
+    *("sentence_transformers", "peft/tuners", "torch_geometric/nn", "vector_quantize_pytorch"),
+)
 LIBCST = "import sys, libcst as c\nfor f in sys.argv[1:]: c.parse_module(open(f, 'rb').read()).visit(c.CSTVisitor())"
 TRACERS = ("compile", "export")
 SCAN = ["-m", "rewriter", "scan", "--format", "json", "--follow-imports"]
@@ -45,7 +52,11 @@ def timed(label, arguments, **environment):
 def diagnostics(args, files=FILES):
     text = args.saved.read_text() if args.saved else timed("scan", [*SCAN, *files])
     rows = json.loads(text)["diagnostics"]
-    return [row | {"place": f"{Path(row['path']).name}:{row['line']}"} for row in rows]
+    return [row | {"place": f"{short_path(args, Path(row['path']))}:{row['line']}"} for row in rows]
+
+
+def short_path(args, path):
+    return path.resolve().relative_to(CORPUS.resolve()) if args.corpus else path.name
 
 
 def speed(args):
@@ -73,7 +84,8 @@ def recall(args):
 
 def drawn(args):
     """Each place has its own lot, so a change of the rules leaves most of the sample, and its labels, as they are."""
-    return sorted(diagnostics(args), key=lambda row: random.Random(f"{args.seed} {row['place']}").random())[:100]
+    rows = diagnostics(args, [str(CORPUS / folder) for folder in CORPUS_FOLDERS] if args.corpus else FILES)
+    return sorted(rows, key=lambda row: random.Random(f"{args.seed} {row['place']}").random())[:100]
 
 
 def sample(args):
@@ -97,6 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("baseline", nargs="?", type=Path)
     parser.add_argument("--saved", type=Path, help="the scan's JSON: `speed` writes it, and the others read it")
     parser.add_argument("--every", type=int, default=1, help="for `speed`: take every Nth file")
+    parser.add_argument("--corpus", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--context", type=int, default=6, help="lines to show above each sampled finding")
     arguments = parser.parse_args()

@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from harness.rows import UNBUILT, Row
 
 WALL_TIME_FACTOR = 4
@@ -47,8 +49,6 @@ def measured(
 
 def warm_up() -> None:
     """Imports the tracers once, before forking."""
-    import torch
-
     torch.set_num_threads(1)  # A forked process has none of its parent's threads.
     layer, x = torch.nn.Linear(2, 2), torch.ones(2)
     torch.compile(layer, backend="eager")(x)
@@ -57,6 +57,7 @@ def warm_up() -> None:
 
 def _child(name: str, measure: Callable[[str], Row], columns: Sequence[str], seconds: int, pipe: Any) -> None:
     os.setpgid(0, 0)  # The processes that it starts end with it.
+    torch.set_num_threads(1)  # In a CUDA build, autograd's threads would race to make the thread pool anew.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 5))
     null = os.open(os.devnull, os.O_WRONLY)

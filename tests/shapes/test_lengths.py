@@ -54,6 +54,32 @@ def test_a_table_that_follows_from_the_longest_length_is_built_for_that(define, 
     assert rewritten.rows == 4 and torch.equal(rewritten.table, model.table)
 
 
+def test_a_capacity_that_starts_as_none(define):
+    forward = GROWS.format(build="torch.arange(n) / n", read="self.table[:n]").replace(
+        "if n", "if self.rows is None or n"
+    )
+    model = define(Example(forward, TABLE.replace("rows = 4", "rows = None")).source()).Model()
+    assert_same(model, rewriter.rewrite(copy.deepcopy(model)), rows(3, 6, 5, 2), ("eager", "export"), dynamic=True)
+
+
+def test_frequencies_that_are_rescaled_just_above_the_table_follow_the_longest_length(define):
+    rescales = "if n > 6:\n    self.register_buffer('rate', torch.ones(()) * (n / 3 - 1) ** -0.5, persistent=False)\n"
+    forward = GROWS.format(build="torch.arange(n) * self.rate", read="self.table[:n]").replace(
+        "if n", rescales + "if n"
+    )
+    model = define(Example(forward, TABLE + "\nself.register_buffer('rate', torch.ones(()), False)").source()).Model()
+    rewritten = rewriter.rewrite(copy.deepcopy(model), strict=True)
+    assert_same(model, rewritten, rows(3, 6, 9, 7, 12, 2), ("eager", "export"), dynamic=True)
+
+
+def test_a_setting_that_is_scaled_past_a_limit_exports_for_both_sides(define):
+    forward = (
+        "n, base = x.shape[1], 9.0\nif n > 6:\n    base = base * (n / 3 - 1) ** 1.5\nreturn x / base ** x.sigmoid()"
+    )
+    model = define(Example(forward).source()).Model()
+    assert_same(model, rewriter.rewrite(copy.deepcopy(model)), rows(4, 9, 2, 7), ("eager", "export"), dynamic=True)
+
+
 def test_with_fresh_state_that_table_is_built_for_each_call_alone(define):
     model = define(Example(GROWS.format(build="torch.arange(n) / n", read="self.table[:n]"), TABLE).source()).Model()
     rewritten = rewriter.rewrite(copy.deepcopy(model), state="fresh", strict=True)

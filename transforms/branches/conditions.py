@@ -31,10 +31,14 @@ class Condition:
     """Whether the tensor is known to be 0-d."""
     may_be_python: bool = False
     """Whether it is a Python bool for some settings or arguments."""
+    may_be_symbolic: bool = False
+    """Whether it is a `SymBool` for some settings or arguments."""
 
     def as_tensor(self) -> Any:
         if not self.is_tensor:
             return expression("torch.full((), {code})", code=self.code)
+        if self.may_be_symbolic:  # `torch.as_tensor` would ask for the value of a `SymBool`.
+            return expression("torch.tensor(True) & {code}", code=self.code)
         return expression("torch.as_tensor({code})", code=self.code) if self.may_be_python else self.code
 
     def as_scalar(self) -> Any:
@@ -191,7 +195,8 @@ def _compared(subject: Subject, left: ast.expr, symbol: str, right: ast.expr, ho
     if not holds and (symbol in ("==", "!=") or all(traits.category(side) in ("int", "bool") for side in others)):
         symbol, holds = _OPPOSITES[symbol], True
     code = expression(f"{{a}} {symbol} {{b}}", a=codes[0], b=codes[1])
-    found = Condition(code, is_tensor, all(map(traits.is_scalar, others)), may_be_python)
+    may_be_symbolic = may_be_python and any(subject.value(side).may_be(Kind.SHAPE) for side in others)
+    found = Condition(code, is_tensor, all(map(traits.is_scalar, others)), may_be_python, may_be_symbolic)
     if holds:
         return found
     if is_tensor:

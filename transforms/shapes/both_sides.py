@@ -28,6 +28,8 @@ class Branch:
     program: Program
     sizes: Sizes
     node: ast.If | ast.IfExp | ast.While
+    before: tuple[ast.stmt, ...] = ()
+    """Statements just above it that count as the start of its first side."""
 
     @functools.cached_property
     def arms(self) -> list[list[Any]]:
@@ -35,7 +37,7 @@ class Branch:
         node, function = self.node, self.sizes.facts.function
         if isinstance(node, ast.IfExp):
             return [[node.body], [node.orelse]]
-        arms = [node.body, node.orelse]
+        arms = [[*self.before, *node.body], node.orelse]
         if any(exits_in(arm, ast.Break, ast.Continue) or always_leaves(arm, (ast.Raise,)) for arm in arms):
             return []
         if not exits_in([node], ast.Return):

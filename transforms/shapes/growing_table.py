@@ -8,7 +8,7 @@ from rewriter.engine.code import Moved, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
-from rewriter.transforms.shapes.longest_length import from_longest
+from rewriter.transforms.shapes.longest_length import from_longest, with_rescaling
 from rewriter.transforms.shapes.plain_tables import plain_tables
 from rewriter.transforms.shapes.sizes import BLOCKS, Sizes
 from rewriter.transforms.shapes.tables import grows_table, why_state
@@ -44,6 +44,9 @@ def growing_table(subject: Subject) -> Outcomes:
         owners = {ast.unparse(store.owner) for store in branch.effects.stores}
         owners |= {owner for written in branch.effects.called_stores.values() for owner, _ in written}
         if owners != {own} or any("*" in name for name in branch.names):
+            continue
+        if (joined := with_rescaling(subject, branch)) is not None and (edit := from_longest(subject, joined)):
+            yield edit
             continue
         if reason := why_state(subject.program, branch):
             if (edit := from_longest(subject, branch)) is not None:

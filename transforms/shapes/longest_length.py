@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from typing import Any
 
 from rewriter.analysis.construction import can_set_up
@@ -32,7 +33,7 @@ def from_longest(subject: Subject, branch: Branch) -> Edit | None:
     if (found := limits_of(branch)) is None or not isinstance(node, ast.If) or own != "self":
         return None
     length, capacity, limits = found
-    if set(assigned_names(node.body)) & subject.live_after(node):
+    if set(assigned_names(branch.body)) & subject.live_after(node):
         return None
     name, setup, state = f"{getattr(capacity, 'attr', branch.names[0])}_state", [], None
     if subject.options.state == "keep" and "export" in subject.options.tracers:
@@ -43,13 +44,36 @@ def from_longest(subject: Subject, branch: Branch) -> Edit | None:
     text = ast.unparse(length)
     parameter, build = text if isinstance(length, ast.Name) else subject.fresh("length"), subject.fresh("build")
     reads = [part for part in next(branch.code())[1] if isinstance(part, ast.expr) and ast.unparse(part) == text]
-    body = Moved(node.body, {} if isinstance(length, ast.Name) else dict.fromkeys(reads, parameter))
+    renamed = {} if isinstance(length, ast.Name) else dict.fromkeys(reads, parameter)
+    body = [Moved(part, renamed) for part in (branch.before, node.body) if part]
     sets = tuple_of([own, *map(literal, branch.names)])
     options = {"sets": sets, "limits": tuple_of(limits) if limits else None, "state": state}
     run = call("{rt}.build_for_longest", length, expression("lambda: {size}", size=capacity), build, **options)
     traced = statements("def {build}({length}):\n    {body}\n{run}", build=build, length=parameter, body=body, run=run)
-    change = Replace(node, beside(subject, node, traced, expression(DYNAMIC_LENGTH, length=length)))
+    span = [*branch.before, node]
+    eager = Moved(span, {}, with_comments=False) if branch.before else None
+    change = Replace(span, beside(subject, node, traced, expression(DYNAMIC_LENGTH, length=length), eager))
     return Edit(node, REASON, [change], f"{NOTE} {NOT_SHARED}" if state else NOTE, setup)
+
+
+def with_rescaling(subject: Subject, branch: Branch) -> Branch | None:
+    """Join on an `if length > limit:` just above the branch, which sets tensors that nothing but the branch reads."""
+    block = subject.draft.block_of(branch.node) if isinstance(branch.node, ast.If) else []
+    above = block[block.index(branch.node) - 1] if branch.node in block[1:] else None
+    if not isinstance(above, ast.If) or above.orelse or not branch.sizes.tests_length(above.test):
+        return None
+    joined, stores = dataclasses.replace(branch, before=(above,)), subject.effects([above]).stores
+    inside = {node for _, nodes in joined.code() for node in nodes}
+    names = {store.name for store in stores if store.value.only(ARRAYS) and not store.value.is_fed()}
+    modules = {module for store in stores for module in modules_of(subject.facts, store.owner)}
+    others = [facts for unit, facts in subject.program.analysed() if unit is not subject.unit]
+    reads = [
+        node
+        for facts in (subject.facts, *others)
+        for (node, name), owner in facts.loads.items()
+        if name in names and modules_of(facts, owner) & modules
+    ]
+    return joined if reads and len(names) == len(stores) and inside.issuperset(reads) else None
 
 
 def limits_of(branch: Branch) -> tuple[ast.expr, ast.expr, list[Any]] | None:

@@ -6,7 +6,7 @@ from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.sizes.origins import is_nonnegative, operation_of, sole_loop_over
+from rewriter.transforms.sizes.origins import operation_of, sole_loop_over
 
 _COUNTS = "counts = (x > 0).sum(1).cpu().numpy()\n"
 
@@ -30,7 +30,7 @@ def numpy_counts(subject: Subject) -> Outcomes:
         if operation != "numpy" or not subject.value(arguments[0]).only(ARRAYS):
             continue
         found = sole_loop_over(subject, node)
-        if found is not None and is_nonnegative(subject, arguments[0]) and _is_used_as_integer(subject, *found):
+        if found is not None and _is_used_as_integer(subject, *found):
             code = expression("{counts}.tolist()", counts=arguments[0])
             yield Edit(
                 node, "`numpy` takes tensor values out of the graph.", [Replace(node, code)], prepares=[found[0]]

@@ -120,8 +120,9 @@ def sole_loop_over(subject: Subject, node: ast.expr) -> tuple[ast.For, ast.Name]
             node = subject.parent(parent)
         elif isinstance(parent, ast.Assign) and len(parent.targets) == 1 and isinstance(parent.targets[0], ast.Name):
             others = [n for n in subject.find(ast.Name) if n.id == parent.targets[0].id and n not in parent.targets]
-            reads = [name for name in others if origin(subject, name) is origin(subject, node)]
-            if len(reads) != 1 or any(isinstance(name.ctx, ast.Load) for name in others if name not in reads):
+            loads = [name for name in others if isinstance(name.ctx, ast.Load)]
+            reads = [name for name in loads if {parent.value, None} & set(subject.traits.definitions(name))]
+            if len(reads) != 1 or subject.traits.definitions(reads[0]) != [parent.value]:
                 return None
             node = reads[0]
         else:

@@ -105,6 +105,8 @@ class _Describer:
     def __call__(self, thing: Any, depth: int = 0) -> str:
         if thing is None or isinstance(thing, (bool, int, float, str)):
             return repr(thing)
+        if type(thing) is torch.Tensor and thing.numel() == 1 and not thing.is_meta:
+            return f"flag {bool(thing)}"  # It may say that a set-up has run.
         if isinstance(thing, (torch.Tensor, torch.nn.Module)) or depth > 4:
             return type(thing).__qualname__
         if isinstance(thing, (types.FunctionType, types.MethodType)):

@@ -45,7 +45,7 @@ def is_eager() -> bool:
     compiler, native = torch.compiler, torch._C
     if compiler.is_dynamo_compiling() or compiler._is_compiling_flag or native._is_tracing():
         return False
-    if native._dynamo.eval_frame.get_eval_frame_callback() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+    if native._dynamo.eval_frame.get_eval_frame_callback() or is_symbolic_tracing():
         return False
     return not native._len_torch_dispatch_stack() or torchax_mode() is None
 

@@ -30,7 +30,7 @@ def build_for_longest(
     module, *names = sets
     before = {name: getattr(module, name, None) for name in names}
     if not is_open(capacity()):  # It is, where a module runs twice and its capacity is the size of a table.
-        vars(module)["_first_capacity"] = capacity()
+        vars(module)["_first_capacity"] = capacity() or 0  # `None` says that no table counts yet.
     first = vars(module)["_first_capacity"]
     longest = torch.scalar_tensor(length, dtype=torch.long, device=None if state is None else state.device)
     if state is not None and not torch.onnx.is_in_onnx_export():
