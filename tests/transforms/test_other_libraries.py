@@ -87,7 +87,7 @@ return x + 1 if exists(extra) else x
 
 
 def test_a_dynamic_size_is_compared_with_a_proxy_by_value(pair):
-    helper = "def fits(size, rows):\n    if size != rows.size(1):\n        raise ValueError('sizes differ')\n    return rows"
+    helper = "def fits(size, rows):\n    if size != rows.size(1):\n        raise ValueError\n    return rows"
     forward = "rows = fits(x.shape[1] if x.dim() == 2 else x.sum(), x[x[:, 0] > 0])\nreturn rows.sum(0)"
     assert_same(*pair(forward, "", helper), CALLS, dynamic=True)
 
