@@ -263,7 +263,8 @@ class _Reader:
         for function, unit in callee_units(self.program, self.facts, called):
             events = events_of(self.program, unit, self.with_reads)
             passed = passed_arguments(self.facts, called, function, unit) if events else {}
-            for event in events:
+            unused_defaults = {_default_of(unit, name) for name in passed}
+            for event in (event for event in events if event.path.root not in unused_defaults):
                 kind = "restore" if event.kind != "read" and self._is_in_finally(node) else event.kind
                 if not isinstance(root := event.path.root, ast.arg):
                     yield dataclasses.replace(event, kind=kind)
@@ -355,4 +356,10 @@ class _Reader:
         arguments = self.facts.function.args
         is_kept = isinstance(defaults_of(arguments).get(name), (ast.List, ast.Dict))
         roots = [root for root in (*parameters_of(arguments), arguments.vararg) if root and root.arg == name]
-        return [Path(root, (), name) for root in (*roots, *[f"{self.unit.source.qualname}.{name}"] * is_kept)]
+        defaults = [_default_of(self.unit, name)] if is_kept else []
+        return [Path(root, (), name) for root in (*roots, *defaults)]
+
+
+def _default_of(unit: Unit, parameter: str) -> str:
+    """The root of the paths into a parameter's default value."""
+    return f"{unit.source.qualname}.{parameter}"

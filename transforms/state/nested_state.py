@@ -4,6 +4,8 @@ from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.state.entries import kept_here
 
+_COUNTING = "def count(x, calls=[0]):\n    calls[0] += 1\n    return x * calls[0]"
+
 
 @rule(
     Stage.REPORT,
@@ -14,8 +16,10 @@ from rewriter.transforms.state.entries import kept_here
         Example("y = x + self.kept['x']\nself.kept['x'] = x.detach()\nreturn y", "self.kept = {'x': 0}"),
         Example("self.past.append(x.detach())\nreturn sum(self.past)", "self.past = []"),
         Example("COUNTS['calls'] += 1\nreturn x * COUNTS['calls']", outside="COUNTS = {'calls': 0}"),
+        Example("return count(x)", outside=_COUNTING),
     ],
     leaves=[
+        Example("return count(x, [0])", outside=_COUNTING),
         Example("self.seen.append(x.detach())\nreturn x", "self.seen = []"),
         Example("self.parts.clear()\nself.parts.append(x)\nreturn sum(self.parts)", "self.parts = []"),
         Example("counts = {'calls': 0}\ncounts['calls'] += 1\nreturn x * counts['calls']"),
