@@ -56,7 +56,8 @@ def diagnostics(args, files=FILES):
 
 
 def short_path(args, path):
-    return path.resolve().relative_to(CORPUS.resolve()) if args.corpus else path.name
+    is_in_corpus = args.corpus and path.resolve().is_relative_to(CORPUS.resolve())
+    return path.resolve().relative_to(CORPUS.resolve()) if is_in_corpus else path.name
 
 
 def speed(args):
