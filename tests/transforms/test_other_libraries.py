@@ -105,3 +105,21 @@ def test_counts_from_a_scatter_go_to_numpy_under_the_same_name(pair):
     return total
     """
     assert_same(*pair(textwrap.dedent(forward)), CALLS, dynamic=True)
+
+
+PROCESSOR = """
+class Base:
+    def __call__(self, owner, x):
+        if x.sum() > 0:
+            return owner.linear(x.sum(1, keepdim=True))
+        return x[:, :1] - 1
+
+
+class Processor(Base):
+    pass
+"""
+
+
+def test_a_helper_object_that_is_called_runs_its_rewritten_method(pair):
+    init = "self.linear = nn.Linear(1, 1)\nself.processor = Processor()"
+    assert_same(*pair("return self.processor(self, x)", init, PROCESSOR), CALLS, dynamic=True)

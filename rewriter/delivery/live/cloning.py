@@ -115,6 +115,10 @@ def _redirection(pairs: list[tuple[Any, Any]]) -> Callable[[Any], Any]:
             for original, clone in pairs:
                 if function is original:
                     return functools.partial(clone, callee.__self__) if is_method else clone
+        elif not isinstance(callee, (torch.nn.Module, type)):  # A helper object, such as an attention processor.
+            for original, clone in pairs:
+                if original.__name__ == "__call__" and getattr(type(callee), "__call__", None) is original:  # noqa: B004
+                    return functools.partial(clone, callee)
         return callee
 
     return redirect

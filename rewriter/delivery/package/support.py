@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers.modeling_utils
 import transformers.models.auto.modeling_auto
 
@@ -69,6 +70,10 @@ def rewritten(callee: Callable[..., Any]) -> Callable[..., Any]:
             if function is original:
                 is_method = isinstance(callee, types.MethodType)
                 return functools.partial(replacement, callee.__self__) if is_method else replacement  # type: ignore[attr-defined]
+    elif not isinstance(callee, (torch.nn.Module, type)):
+        for original, replacement in _FUNCTIONS:
+            if original.__name__ == "__call__" and getattr(type(callee), "__call__", None) is original:  # noqa: B004
+                return functools.partial(replacement, callee)
     return callee
 
 

@@ -50,6 +50,11 @@ def doubled(forward):
 
 
 class Limiter:
+    def __call__(self, x):
+        if x[0, 0, 1] > 0:
+            x = x * 0.9
+        return x
+
     def limit(self, x):
         if x.min() < -1:
             x = x + 1

@@ -39,4 +39,4 @@ class Block(Base):
         squash = SQUASHES[self.config.squash]
         x = squash(super().forward(x)) * self.config.gain
         assert isinstance(self, Block) and squash is SQUASHES[self.config.squash]
-        return self.mixed(self.plain(self.bound(Limiter.flip(self.limiter.limit(x)))))
+        return self.mixed(self.plain(self.bound(Limiter.flip(self.limiter.limit(self.limiter(x))))))
