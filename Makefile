@@ -32,6 +32,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy rewriter transforms
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # What CI runs. The older release runs beside the latest, so that no core idles.
 test: lint test-latest test-4.57.6

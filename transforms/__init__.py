@@ -112,6 +112,7 @@ ORDER = (
     "size-as-tensor",
     "size-item",
     "stable-sort",
+    "default-generator",
     "static-bincount",
     "tensor-length",
     "tensor-stride",

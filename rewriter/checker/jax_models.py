@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from rewriter.checker.blame import blame
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import GRADIENT, HALF, TRACED, Leaves, compare
 from rewriter.checker.outcomes import OutOfTime, cpu_limit
 from rewriter.checker.results import CheckReport, Comparison, Mismatch
 from rewriter.checker.settings import Settings
-from rewriter.checker.tracing.blame import blame
 from rewriter.errors import UsageError
 from rewriter.loading.failures import one_line
 

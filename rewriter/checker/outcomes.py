@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from rewriter.checker.blame import blame
 from rewriter.checker.numbers import Leaves, Tolerance, Verdict, compare, leaves_of
 from rewriter.checker.steps import Step
-from rewriter.checker.tracing.blame import blame
 from rewriter.loading.failures import one_line
 
 

@@ -26,7 +26,7 @@ from rewriter.checker.plan.traced_calls import traced_calls
 from rewriter.checker.results import Cell, CheckReport, Comparison, Mismatch, TracerRow
 from rewriter.checker.settings import Settings
 from rewriter.checker.steps import Scenario
-from rewriter.checker.tracing.rows import trace_both
+from rewriter.checker.tracer_rows import trace_both
 from rewriter.errors import UsageError
 
 

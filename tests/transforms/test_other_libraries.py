@@ -123,3 +123,14 @@ class Processor(Base):
 def test_a_helper_object_that_is_called_runs_its_rewritten_method(pair):
     init = "self.linear = nn.Linear(1, 1)\nself.processor = Processor()"
     assert_same(*pair("return self.processor(self, x)", init, PROCESSOR), CALLS, dynamic=True)
+
+
+def test_a_sampler_without_a_generator_draws_the_same_at_any_size(pair):
+    helper = "def noise(shape, generator=None):\n    return torch.randn(shape, generator=generator)"
+    original, rewritten = pair("return x + noise(x.shape)", "", helper)
+    sizes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+    program = torch.export.export(rewritten, CALLS[0], dynamic_shapes=sizes).module()
+    torch.manual_seed(0)
+    wanted = original(*CALLS[2])
+    torch.manual_seed(0)
+    assert torch.equal(program(*CALLS[2]), wanted)

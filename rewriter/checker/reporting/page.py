@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import importlib.resources
 import itertools
+from typing import TYPE_CHECKING
 
 import jinja2
 
 from rewriter.checker.reporting import wording
-from rewriter.checker.results import CheckReport, Site
+
+if TYPE_CHECKING:
+    from rewriter.checker.results import CheckReport, Site
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from rewriter.checker.reporting import wording
-from rewriter.checker.results import CheckReport, Mismatch
+
+if TYPE_CHECKING:
+    from rewriter.checker.results import CheckReport, Mismatch
 
 
 def render_text(report: CheckReport) -> str:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from rewriter.checker.results import Cell, CheckReport, Comparison, Site
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rewriter.checker.results import Cell, CheckReport, Comparison, Site
 
 
 def verdict(report: CheckReport) -> str:

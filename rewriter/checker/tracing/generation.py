@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from rewriter.checker.blame import blame, summary
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import OTHER_RUNTIME, TRACED, compare, leaves_of
 from rewriter.checker.results import Cell
 from rewriter.checker.steps import Change
-from rewriter.checker.tracing.blame import blame, summary
 from rewriter.checker.tracing.flat import Flat
 from rewriter.checker.tracing.tracers import TRACERS, Program, Session
 from rewriter.loading.cloning import clone

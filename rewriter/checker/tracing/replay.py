@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from rewriter.checker.blame import blame, summary
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import HALF, OTHER_RUNTIME, TRACED, Leaves, compare, leaves_of
 from rewriter.checker.outcomes import seed_all
 from rewriter.checker.plan.variations import named_tensors
 from rewriter.checker.results import Cell
 from rewriter.checker.steps import Change
-from rewriter.checker.tracing.blame import blame, summary
 from rewriter.checker.tracing.flat import Flat, signature
 from rewriter.checker.tracing.tracers import TRACERS, Program, Session, count_graphs
 from rewriter.loading.cloning import clone

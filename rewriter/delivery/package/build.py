@@ -22,8 +22,8 @@ from rewriter.delivery.package.checking import Location, Result, check_package
 from rewriter.delivery.package.checkpoint import Checkpoint, gather
 from rewriter.delivery.package.code import ENTRY, Code, write_code
 from rewriter.delivery.package.entries import auto_classes, usual_loader
-from rewriter.delivery.package.rendering import render
 from rewriter.delivery.package.request import Request
+from rewriter.delivery.rendering import render
 from rewriter.errors import UsageError
 from rewriter.loading import load_model
 from rewriter.reporting import Report
@@ -56,10 +56,10 @@ def build_package(request: Request, destination: Path, notify: Callable[[str], N
         notify("checking the package in a fresh process")
         results = check_package(subject, location, request.targets, scratch, request.timeout)
         values = _template_values(request, code, checkpoint, autos, results)
-        files["README.md"] = render("README.md", usage=render("usage.py", **values), **values).encode()
-        files[folder.MANIFEST] = render("manifest.json", files=_listing(files), **values).encode()
+        files["README.md"] = render("package/README.md", usage=render("package/usage.py", **values), **values).encode()
+        files[folder.MANIFEST] = render("package/manifest.json", files=_listing(files), **values).encode()
         folder.replace(destination, files, scratch)
-    return Package(values["report"], results, render("usage.py", **values | {"folder": str(destination)}))
+    return Package(values["report"], results, render("package/usage.py", **values | {"folder": str(destination)}))
 
 
 def _studied(model: Any, given: list[Call] | None) -> Subject:
@@ -85,9 +85,9 @@ def _for_pip(
     request: Request, code: Code, checkpoint: Checkpoint, autos: dict[str, type], trial: Path
 ) -> tuple[dict[str, bytes | Path], Location]:
     classes = list(dict.fromkeys(cls.__name__ for cls in autos.values()))
-    sources = code.files | {"__init__.py": render("init.py", entry=ENTRY, classes=sorted(classes)).encode()}
+    sources = code.files | {"__init__.py": render("package/init.py", entry=ENTRY, classes=sorted(classes)).encode()}
     files: dict[str, bytes | Path] = {f"src/{request.name}/{name}": text for name, text in sources.items()}
-    files["pyproject.toml"] = render("pyproject.toml", name=request.name, versions=_versions()).encode()
+    files["pyproject.toml"] = render("package/pyproject.toml", name=request.name, versions=_versions()).encode()
     files |= {n: path.read_bytes() for n, path in checkpoint.companions.items() if n.startswith(("LICEN", "NOTICE"))}
     folder.fill(trial, files)
     folder.fill(trial / "checkpoint", _model_files(checkpoint, checkpoint.config) | checkpoint.weights, symbolic=True)

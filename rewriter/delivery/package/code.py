@@ -20,8 +20,8 @@ from rewriter.delivery.package.contents import Contents, Excerpt
 from rewriter.delivery.package.copying import REMOTE
 from rewriter.delivery.package.hooks import hook_setups
 from rewriter.delivery.package.overlay import CACHES, RUNTIME, SUPPORT, licence_header, public_name, write_overlay
-from rewriter.delivery.package.rendering import render
 from rewriter.delivery.package.request import Request
+from rewriter.delivery.rendering import render
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
 
@@ -64,7 +64,7 @@ def write_code(model: Any, call: Call, autos: dict[str, type], request: Request)
     classes = [(cls.__name__, stems[cls.__module__], issubclass(cls, transformers.GenerationMixin)) for cls in entries]
     named = {SUPPORT, CACHES, *(stem for _, stem, _ in classes)}
     texts[ENTRY] = render(
-        "entry.py",
+        "package/entry.py",
         header=licence_header(contents.excerpts[type(model).__module__].source),
         version=transformers.__version__,
         command=request.command,

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from rewriter.checker.blame import summary
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import Tolerance, compare, leaves_of
 from rewriter.checker.outcomes import seed_all
 from rewriter.checker.results import Cell
-from rewriter.checker.tracing.blame import summary
 from rewriter.checker.tracing.flat import Flat
 from rewriter.checker.tracing.isolation import run_isolated
 from rewriter.checker.tracing.replay import Job

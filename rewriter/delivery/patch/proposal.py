@@ -9,10 +9,11 @@ from pathlib import Path
 
 import rewriter
 from rewriter.delivery.patch.build import Patch
-from rewriter.delivery.patch.reproduction import Reproduction, render
+from rewriter.delivery.patch.reproduction import Reproduction
 from rewriter.delivery.patch.style import as_new_code
 from rewriter.delivery.patch.unified import Contents, git_diff
 from rewriter.delivery.patch.verification import Results
+from rewriter.delivery.rendering import render
 from rewriter.engine.options import Options
 from rewriter.engine.registry import all_rules
 from rewriter.engine.rule import EVERY_TRACER
@@ -27,7 +28,7 @@ def description(
     fixed = [finding for finding in patch.findings if finding.status == "fixed"]
     blocked = {tracer for finding in fixed for tracer in finding.blocks} & options.tracers
     return render(
-        "pull_request.md",
+        "patch/pull_request.md",
         version=rewriter.__version__,
         subject=example.name if example else Path(patch.entries[0]).name,
         tracers=[_NAMES[tracer] for tracer in EVERY_TRACER if tracer in blocked],
@@ -54,7 +55,7 @@ def regression_test(patch: Patch, example: Reproduction, results: Results | None
     folder = own if own.is_dir() else root / "tests"
     numbers = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
     file = next(file for n in numbers if not os.path.lexists(file := folder / f"test_tracing_{name}{n}.py"))
-    text = as_new_code(render("test.py", example=example, tracers=passed), options.line_length)
+    text = as_new_code(render("patch/test.py", example=example, tracers=passed), options.line_length)
     return {patch.repository.relative(file): (None, text.encode())}
 
 

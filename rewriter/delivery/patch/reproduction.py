@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.resources
 import json
 import os
 import pickle
@@ -14,12 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from rewriter.analysis.program import Evidence
-from rewriter.delivery.package.rendering import FILTERS
 from rewriter.delivery.patch.build import Patch
 from rewriter.delivery.patch.style import as_new_code
+from rewriter.delivery.rendering import render
 from rewriter.engine.options import Options
 from rewriter.errors import UsageError
 from rewriter.loading.spec import parse_override
@@ -59,7 +56,7 @@ def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], opt
             raise UsageError(f"--model {model}: {found['error']}")
         return None
     return Reproduction(
-        found["name"], as_new_code(render("reproduction.py", **found), options.line_length), tuple(roots)
+        found["name"], as_new_code(render("patch/reproduction.py", **found), options.line_length), tuple(roots)
     )
 
 
@@ -87,12 +84,3 @@ def run_module(name: str, request: dict[str, Any], roots: Sequence[Path]) -> dic
     if done.returncode:
         return {"error": (done.stderr.strip().splitlines() or [f"it ended with status {done.returncode}"])[-1]}
     return json.loads(done.stdout.splitlines()[-1])
-
-
-def render(template: str, /, **values: Any) -> str:
-    environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    )
-    environment.filters |= FILTERS | {"repr": repr}
-    text = importlib.resources.files("rewriter.templates").joinpath(f"patch/{template}.j2").read_text("utf-8")
-    return environment.from_string(text).render(values)

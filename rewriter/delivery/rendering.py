@@ -1,4 +1,4 @@
-"""Fills the templates of a package. Model names and configuration strings reach them only through these filters."""
+"""Fills the templates. Model names and configuration strings reach them only through these filters."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import jinja2
 
 
 def render(name: str, /, **values: Any) -> str:
-    template = importlib.resources.files("rewriter.templates").joinpath(f"package/{name}.j2").read_text("utf-8")
+    """Fill the template whose path under `templates/` is `name`, without its suffix."""
+    template = importlib.resources.files("rewriter.templates").joinpath(f"{name}.j2").read_text("utf-8")
     return _environment().from_string(template).render(values)
 
 
@@ -21,7 +22,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
-    environment.filters |= FILTERS
+    environment.filters |= _FILTERS
     return environment
 
 
@@ -59,4 +60,4 @@ def _prose(text: str) -> str:
     return "".join(_code(p) if i % 2 else re.sub(r"([\\`*_<>\[\]|&])", r"\\\1", p) for i, p in enumerate(parts))
 
 
-FILTERS = {"python": _python, "json": _json, "code": _code, "fenced": _fenced, "prose": _prose}
+_FILTERS = {"python": _python, "repr": repr, "json": _json, "code": _code, "fenced": _fenced, "prose": _prose}
