@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 
 _FRAMEWORKS = {"torch", "jax", "jaxlib", "torchax", "flax", "numpy", "onnx", "onnxscript", "onnxruntime", "sympy"}
-_PRODUCT = str(Path(__file__).parents[2])
+_PRODUCT = str(Path(__file__).parents[1])
 _STANDARD = sysconfig.get_path("stdlib")
 _QUOTED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 

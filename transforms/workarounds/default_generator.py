@@ -23,14 +23,14 @@ _NOISE = "def noise(shape, generator=None):\n    return torch.randn(shape, gener
 def default_generator(subject: Subject) -> Outcomes:
     """A sampler gets no `generator` where that is `None`: with the argument, torch takes no dynamic size."""
     for node in subject.find(ast.Call):
-        keywords = {keyword.arg: keyword.value for keyword in node.keywords}
+        keywords = {keyword.arg or "**": keyword.value for keyword in node.keywords}
         generator = keywords.pop("generator", None)
-        if generator is None or None in keywords or subject.facts.external(node.func) not in _SAMPLERS:
+        if generator is None or "**" in keywords or subject.facts.external(node.func) not in _SAMPLERS:
             continue
         sizes = [*node.args, *([keywords["size"]] if "size" in keywords else [])]
         if not any(isinstance(part, ast.Name) for size in sizes for part in ast.walk(size)):
             continue
-        without = call(node.func, *node.args, **keywords)  # type: ignore[misc]
+        without = call(node.func, *node.args, **keywords)
         if isinstance(generator, ast.Constant):
             code = without
         elif _is_optional(subject, node, generator):
