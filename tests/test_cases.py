@@ -27,9 +27,9 @@ def test_fixable_case_traces_with_the_same_numbers(name):
     "name",
     [
         "buffer_registered_on_first_call",
-        "second_check_raising_helper",
-        "second_trap_last_position",
-        "second_warn_once_and_clip",
+        "check_raising_helper",
+        "last_position",
+        "warn_once_and_clip",
     ],
 )
 def test_a_file_that_is_rewritten_for_export_alone_exports(name, define):

@@ -370,7 +370,7 @@ DICTIONARIES = words("builtins.dict collections.OrderedDict")
 HOLDING = ("collections.", "dataclasses.", "functools.", "itertools.", "operator.getitem", "types.")
 """What these return may be, or hold, the very tensors that they are given."""
 PLAIN_PYTHON = ("builtins.", "itertools.", "operator.", "functools.", "typing.", "copy.")
-"""Library code that treats a stand-in as it treats what that stands for."""
+"""Library code that treats a proxy as it treats what that stands for."""
 
 # Operations that give a tensor another length.
 RESIZERS = words("pad interpolate adaptive_avg_pool1d adaptive_avg_pool2d")

@@ -175,7 +175,7 @@ class Program:
         try:
             unit.facts = self._interpret(unit, unit.source.node, None)
             result = plain = without_storage(unit.facts.result)
-            if staging.is_stand_in(result) and any(map(staging.follows_values, unit.arguments.values())):
+            if staging.is_proxy(result) and any(map(staging.follows_values, unit.arguments.values())):
                 plain = without_storage(self._interpret(unit, unit.source.node, None, plain=True).result)
         except Exception as error:  # A fault in the analysis costs this function, and no more.
             if os.environ.get("REWRITER_DEBUG"):

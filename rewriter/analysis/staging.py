@@ -61,14 +61,14 @@ def is_uneven(value: Value) -> bool:
     return Mark.UNEVEN in value.marks or value.may_be(Kind.RAGGED)
 
 
-def is_stand_in(value: Value) -> bool:
-    """Whether, while tracing, `value` may be or hold one of the runtime's stand-ins."""
+def is_proxy(value: Value) -> bool:
+    """Whether, while tracing, `value` may be or hold one of the runtime's proxies."""
     return value.holds(Kind.HOST | Kind.RAGGED) or any(part.marks & _STAGED for part in (value, *value.parts()))
 
 
 def follows_values(value: Value) -> bool:
     """Whether tensor values decide a number or a shape in `value`, or whether a part of it is `None`."""
-    return is_stand_in(value) or bool(value.optional) or any(map(follows_values, value.parts()))
+    return is_proxy(value) or bool(value.optional) or any(map(follows_values, value.parts()))
 
 
 def made_plain(value: Value) -> Value:
@@ -235,11 +235,11 @@ def _call(site: CallSite, value: Value, facts: Facts) -> Value:
         return _chosen(value) if site.operation == "get" and site.args and site.args[0].may_be(DATA) else value
     if any(argument.holds(Kind.RAGGED) for argument in site.args):
         # One of torch's layers, or a callable that is not known: as many rows come out as went in.
-        return _as_kind(value, Kind.RAGGED) if passes_stand_ins(site, facts) else value
+        return _as_kind(value, Kind.RAGGED) if passes_proxies(site, facts) else value
     return marked(value, _marks_of(site.inputs, Mark.TEXT))
 
 
-def passes_stand_ins(site: CallSite, facts: Facts) -> bool:
+def passes_proxies(site: CallSite, facts: Facts) -> bool:
     """Whether a callee whose source is not read is, or probably is, a layer made of torch functions."""
     function = site.node.func
     function = function.args[0] if is_wrapped(function) else function  # type: ignore[attr-defined]

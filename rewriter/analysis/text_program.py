@@ -131,7 +131,7 @@ def _is_shared(target: Any) -> bool:
 
 
 def _handed_back(value: Value, is_fed: bool) -> Value:
-    """Code that is not rewritten returns real tensors and a real `None`, never the runtime's stand-ins."""
+    """Code that is not rewritten returns real tensors and a real `None`, never the runtime's proxies."""
     kind = value.kind & ~Kind.RAGGED | Kind.TENSOR if value.may_be(Kind.RAGGED) else value.kind
     plain = value.but(kind=kind, optional=frozenset(), fed=value.fed and is_fed, marks=value.marks & Mark.MASK)
     return map_parts(plain, lambda part: _handed_back(part, is_fed))

@@ -10,7 +10,7 @@ from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.optionals import deciding_places
 from rewriter.analysis.program import Program, Unit
-from rewriter.analysis.staging import is_stand_in
+from rewriter.analysis.staging import is_proxy
 from rewriter.analysis.values import Value
 from rewriter.engine.export_form import can_combine, combined
 from rewriter.engine.jax_driver import rewrite_jax_file
@@ -118,7 +118,7 @@ def _is_about(unit: Unit, facts: Facts, owners: set[object]) -> bool:
 
 
 def _needs_emulator(value: Value) -> bool:
-    return is_stand_in(value) or bool(value.named or deciding_places(value))
+    return is_proxy(value) or bool(value.named or deciding_places(value))
 
 
 def jax_outcomes(program: Program, options: Options) -> Iterator[Outcome]:

@@ -33,8 +33,8 @@ NEED_ALL_EDITS = (
     "elif_timestep_stages",
     "int_cache_offset",
     "logger_pad_warning",
-    "second_mask_none_attention",
-    "second_trap_noise_both_sides",
+    "mask_none_attention",
+    "noise_both_sides",
     "table_lazy_alibi",
 )
 MODELING = """
@@ -146,7 +146,7 @@ def test_every_delivery_gives_the_same_numbers(files, patch, package, subtests):
         models = {"load time": live, "file": files(name), "patch": patch(name), "package": package(name)}
         for delivery, model in models.items():
             with subtests.test(case=name, delivery=delivery):
-                if (name, delivery) == ("second_layerdrop_training", "package"):  # A package serves evaluation.
+                if (name, delivery) == ("layerdrop_training", "package"):  # A package serves evaluation.
                     with pytest.raises(GuardOnDataDependentSymNode):
                         torch.export.export(model, calls[0])
                     assert_same(original, model, calls, ("eager",))

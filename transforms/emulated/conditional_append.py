@@ -56,7 +56,7 @@ def conditional_append(subject: Subject) -> Outcomes:
 
 
 def _deciding_branch(subject: Subject, node: ast.stmt) -> ast.If | None:
-    """The outermost `if` around `node`, within one turn of a loop, that tensor values take part in."""
+    """The outermost `if` around `node`, within one iteration of a loop, that tensor values take part in."""
     found, is_decided = None, False
     for outer in subject.ancestors(node):
         if not isinstance(outer, (ast.If, ast.With)):

@@ -20,7 +20,7 @@ from rewriter.transforms.emulated.sites import BLOCKED, candidates
 def data_extend(subject: Subject) -> Outcomes:
     """Let a list grow by a number of items that tensor values decide.
 
-    `rt.extended` extends the list in eager mode. While tracing it gives a stand-in, which takes over the list's name.
+    `rt.extended` extends the list in eager mode. While tracing it gives a proxy, which takes over the list's name.
     """
     for node in candidates(subject, ast.Expr):
         if (name := appends_to(node, "extend")) is not None and has_one_name(subject, node, name):

@@ -17,7 +17,7 @@ from rewriter.transforms.branches.arms import draws_keyword
 from rewriter.transforms.emulated.sites import BLOCKED, candidates, excerpt
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
-_NOTE = "The graph holds one guarded turn for each item that there can be. A turn whose item is absent is skipped."
+_NOTE = "The graph holds one guarded iteration for each possible item, and skips those of absent items."
 
 
 @rule(
@@ -44,7 +44,7 @@ _NOTE = "The graph holds one guarded turn for each item that there can be. A tur
     ],
 )
 def data_loop(subject: Subject) -> Outcomes:
-    """Trace a loop whose number of turns depends on tensor values, such as the dispatch of a mixture of experts.
+    """Trace a loop whose number of iterations depends on tensor values, such as the dispatch of a mixture of experts.
 
     The loop runs over `rt.members`, which in eager mode gives the items that are there. While tracing it gives every
     item that could be there, each with a flag, and the body goes behind that flag: an expert that got no token costs
@@ -101,7 +101,7 @@ def _members(subject: Subject, items: Any, within: tuple[Any, bool] | None) -> t
 
 
 def _indexed_container(subject: Subject, target: ast.expr, body: Sequence[Any]) -> tuple[Any, bool] | None:
-    """What every turn indexes with its item, which bounds the items, and whether that is a Python container."""
+    """What every iteration indexes with its item, which bounds the items, and whether that is a Python container."""
     if not isinstance(target, ast.Name):
         return None
     names, changing, found = {target.id}, set(assigned_names(body)), []

@@ -18,7 +18,7 @@ from rewriter.analysis.readers import (
     size_arguments,
     subject_of,
 )
-from rewriter.analysis.staging import is_stand_in
+from rewriter.analysis.staging import is_proxy
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, storage_of
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
@@ -117,7 +117,7 @@ def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
     if not has_mask and not has_bounds or container.may_be(Kind.CONTAINER) and not container.may_be(ARRAYS):
         return
     if isinstance(node.ctx, ast.Store) and isinstance(subject.parent(node), ast.Assign):
-        if len(parts) == 1 and has_mask and not is_stand_in(container) and not is_stand_in(subject.value(parts[0])):
+        if len(parts) == 1 and has_mask and not is_proxy(container) and not is_proxy(subject.value(parts[0])):
             if not subject.value(node).holds(DATA | UNSURE):
                 return  # Every tracer takes this as a masked fill.
     reason = f"Tensor values decide which part {excerpt(node)} is."
@@ -137,9 +137,9 @@ def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
 
 
 def _dispatches(subject: Subject, node: ast.AST) -> bool:
-    """Whether a loop sends this selection through layers, and is done with it by the end of the turn.
+    """Whether a loop sends this selection through layers, and is done with it by the end of the iteration.
 
-    Padding would multiply the work by the number of turns. Real sizes are safe here, as none outlives its branch.
+    Padding would multiply the work by the number of iterations. Real sizes are safe here, as none outlives its branch.
     """
     loop = next((outer for outer in subject.ancestors(node) if isinstance(outer, (ast.For, ast.While))), None)
     if not isinstance(loop, ast.For) or node in ast.walk(loop.iter):

@@ -36,7 +36,7 @@ from rewriter.transforms.emulated.sites import BLOCKED, candidates, escapes, exc
 def host_value(subject: Subject) -> Outcomes:
     """Keep a value in the graph where `.item()`, `.tolist()`, `.numpy()` or a built-in would read it into Python.
 
-    `rt.staged(f)` is `f` itself in eager mode. While tracing, the result is a stand-in that computes as the Python
+    `rt.staged(f)` is `f` itself in eager mode. While tracing, the result is a proxy that computes as the Python
     number, the list or the NumPy array would, with tensor operations. This covers `int`, `float`, `bool`, `round`,
     `max`, `min`, `any`, `all`, `sorted`, the `math` module and NumPy's common functions.
 

@@ -1,4 +1,4 @@
-"""Lists that may be replaced by a stand-in under their name, because nothing else refers to them."""
+"""Lists that may be replaced by a proxy under their name, because nothing else refers to them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The places that a stand-in reaches after another rule has made it."""
+"""The places that a proxy reaches after another rule has made it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.readers import is_of_tensor, is_wrapped
 from rewriter.analysis.references import Nested
-from rewriter.analysis.staging import is_stand_in, is_uneven, passes_stand_ins
+from rewriter.analysis.staging import is_proxy, is_uneven, passes_proxies
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
 from rewriter.engine.code import Replace, call, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -49,7 +49,7 @@ def value_use(subject: Subject) -> Outcomes:
     """
     edits = [edit for node in candidates(subject, *_HANDLERS) for edit in _HANDLERS[type(node)](subject, node)]
     # Only where the value comes from is worth a finding, unless that is in another function.
-    if edits and subject.draft.origins is None and any(map(is_stand_in, subject.unit.arguments.values())):
+    if edits and subject.draft.origins is None and any(map(is_proxy, subject.unit.arguments.values())):
         edits[0] = dataclasses.replace(edits[0], reason=_REASON, blocks=())
     return edits
 
@@ -59,13 +59,13 @@ def _call(subject: Subject, node: ast.Call) -> list[Edit]:
     if site.name.startswith(f"{contracts.RUNTIME}.") or subject.helper(node.func) == "traced_check":
         return []
     arguments = [*site.args, *site.keywords.values()]
-    takes_stand_in = any(map(is_stand_in, arguments))
-    if _needs_wrapper(subject, site, takes_stand_in):
+    takes_proxy = any(map(is_proxy, arguments))
+    if _needs_wrapper(subject, site, takes_proxy):
         return wrap(node, operated_on(subject, node), "")
     is_read = node in subject.facts.callees or any(isinstance(r, Nested) for r in subject.value(node.func).references)
-    if not takes_stand_in or site.name.startswith(contracts.PLAIN_PYTHON) or _is_own_container(site):
+    if not takes_proxy or site.name.startswith(contracts.PLAIN_PYTHON) or _is_own_container(site):
         return []
-    if passes_stand_ins(site, subject.facts) and not _is_alias_of_apply(subject, node.func):
+    if passes_proxies(site, subject.facts) and not _is_alias_of_apply(subject, node.func):
         # Dynamo cannot tell the type of an autograd function's `apply`, so its class gets the wrapper.
         is_applied = isinstance(node.func, ast.Attribute) and node.func.attr == "apply"
         return wrap(node, node.func.value if is_applied else node.func, "")  # type: ignore[attr-defined]
@@ -76,7 +76,7 @@ def _call(subject: Subject, node: ast.Call) -> list[Edit]:
         getattr(a, "value", a) if isinstance(a, (ast.Starred, ast.keyword)) else a
         for a in (*node.args, *node.keywords)
     ]
-    return [edit for value in values if is_stand_in(subject.value(value)) for edit in wrap(node, value, "", helper)]
+    return [edit for value in values if is_proxy(subject.value(value)) for edit in wrap(node, value, "", helper)]
 
 
 def _is_alias_of_apply(subject: Subject, function: ast.expr) -> bool:
@@ -96,10 +96,10 @@ def _is_own_container(site: CallSite) -> bool:
     )
 
 
-def _needs_wrapper(subject: Subject, site: CallSite, takes_stand_in: bool) -> bool:
+def _needs_wrapper(subject: Subject, site: CallSite, takes_proxy: bool) -> bool:
     package, _, name = site.name.rpartition(".")
     if site.name in _TYPE_TESTS and site.args:
-        return takes_stand_in or _may_be_tensor_or_number(subject, site.args[0])
+        return takes_proxy or _may_be_tensor_or_number(subject, site.args[0])
     if package == "builtins":
         if name in contracts.SEQUENCE_BUILTINS:
             return any(map(is_uneven, site.args))
@@ -109,14 +109,14 @@ def _needs_wrapper(subject: Subject, site: CallSite, takes_stand_in: bool) -> bo
             )
         if name == "map":
             return subject.facts.external(site.node.args[0]).startswith("builtins.") and site.args[-1].holds(DATA)
-        return takes_stand_in and name in contracts.NUMBER_BUILTINS
+        return takes_proxy and name in contracts.NUMBER_BUILTINS
     if site.name.startswith(("math.", "numpy.")):
-        return takes_stand_in
+        return takes_proxy
     if site.name.startswith("torch.") and site.operation in contracts.FACTORIES and site.args:
-        return takes_stand_in or site.args[0].may_be(Kind.CONTAINER) and site.args[0].holds(ARRAYS)
+        return takes_proxy or site.args[0].may_be(Kind.CONTAINER) and site.args[0].holds(ARRAYS)
     receiver = site.receiver or Value()
     if is_of_tensor(site):
-        return takes_stand_in or site.operation in contracts.SHAPE_FUNCTIONS and receiver.may_be(Kind.RAGGED)
+        return takes_proxy or site.operation in contracts.SHAPE_FUNCTIONS and receiver.may_be(Kind.RAGGED)
     if site.name or Mark.NUMPY in receiver.marks or not receiver.may_be(Kind.CONTAINER | Kind.HOST):
         return False
     involves_values = receiver.holds(DATA) or any(value.may_be(DATA) for value in site.args)
@@ -140,16 +140,16 @@ def _subscript(subject: Subject, node: ast.Subscript) -> list[Edit]:
         by_value = container.may_be(Kind.HOST) and key.holds(DATA)
         return wrap(node, node.value, "") if by_value or is_uneven(container) else []
     stored = subject.value(node) if isinstance(node.ctx, ast.Store) else Value()
-    if not is_stand_in(key) and not is_stand_in(stored):
+    if not is_proxy(key) and not is_proxy(stored):
         return []
-    return wrap(node, node.value, "", "view" if is_stand_in(key) and must_be_view(subject, node) else "staged")
+    return wrap(node, node.value, "", "view" if is_proxy(key) and must_be_view(subject, node) else "staged")
 
 
 def _attribute(subject: Subject, node: ast.Attribute) -> list[Edit]:
     if not isinstance(node.ctx, ast.Load):
         return []
     if node.attr in ("data", "real") and subject.value(node.value).may_be(Kind.RAGGED):
-        # A stand-in has members of its own by these names.
+        # A proxy has members of its own by these names.
         return [Edit(node, "", [Replace(node, call("{rt}.staged(getattr)", node.value, literal(node.attr)))])]
     if node.attr == "shape" and subject.value(node.value).may_be(Kind.RAGGED):
         return wrap(node, node.value, "")
@@ -173,7 +173,7 @@ def _identity(subject: Subject, node: ast.Compare) -> list[Edit]:
 
 
 def _is_eager_exit(subject: Subject, test: ast.Compare) -> bool:
-    """Whether this is the `if running is False: break` of `loop-exit`, which must not hold for a stand-in."""
+    """Whether this is the `if running is False: break` of `loop-exit`, which must not hold for a proxy."""
     match subject.parent(subject.parent(test)):
         case ast.For(body=[*_, ast.If(last, [ast.Break()], [])]) if last is test:
             return ast.unparse(test.left).startswith("running") and ast.unparse(test).endswith(" is False")
@@ -181,7 +181,7 @@ def _is_eager_exit(subject: Subject, test: ast.Compare) -> bool:
 
 
 def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
-    """Python asks the left operand first, and some give a wrong answer for a stand-in."""
+    """Python asks the left operand first, and some give a wrong answer for a proxy."""
     left, right = (
         subject.value(node.left),
         subject.value(node.right if isinstance(node, ast.BinOp) else node.comparators[0]),
@@ -190,7 +190,7 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
         return []
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
         return _identity(subject, node)
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and (is_stand_in(left) or is_stand_in(right)):
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and (is_proxy(left) or is_proxy(right)):
         return [Edit(node, "", [Replace(node, call("{rt}.product", node.left, node.right))])]
     if Mark.NUMPY in right.marks and not left.may_be(DATA) and not isinstance(node.left, ast.Constant):
         return wrap(node, node.left, "") if left.constants is None else []
@@ -233,7 +233,7 @@ def _may_be_size(subject: Subject, node: ast.expr, comes_first: bool) -> bool:
 
 
 def _invert(subject: Subject, node: ast.UnaryOp) -> list[Edit]:
-    if isinstance(node.op, ast.Invert) and is_stand_in(subject.value(node.operand)):
+    if isinstance(node.op, ast.Invert) and is_proxy(subject.value(node.operand)):
         return [Edit(node, "", [Replace(node, call("{rt}.invert", node.operand))])]
     return []
 
@@ -255,9 +255,7 @@ def _return(subject: Subject, node: ast.Return) -> list[Edit]:
         return []
     parts = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
     values = [part.value if isinstance(part, ast.Starred) else part for part in parts]
-    return [
-        edit for value in values if is_stand_in(subject.value(value)) for edit in wrap(node, value, "", "returned")
-    ]
+    return [edit for value in values if is_proxy(subject.value(value)) for edit in wrap(node, value, "", "returned")]
 
 
 _HANDLERS: dict[type, Callable[[Subject, Any], list[Edit]]] = {

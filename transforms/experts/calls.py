@@ -10,7 +10,7 @@ from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.libraries import is_given_inplace, is_in_place
 from rewriter.analysis.references import Nested
 from rewriter.analysis.signatures import argument_nodes
-from rewriter.analysis.staging import passes_stand_ins
+from rewriter.analysis.staging import passes_proxies
 from rewriter.analysis.values import DATA, UNSURE, Kind
 from rewriter.transforms.experts.expressions import Expressions
 from rewriter.transforms.experts.known import EMPTY, FALSE, SPECIAL, STATISTIC, ZERO, ZEROS, Known, MayMatter
@@ -54,7 +54,7 @@ class Calls(Expressions):
 
     def _is_unread_layer(self, site: CallSite) -> bool:
         is_method = site.receiver is not None and site.receiver.may_be(DATA | Kind.INPUT)
-        return not site.name and not is_method and passes_stand_ins(site, self.facts)
+        return not site.name and not is_method and passes_proxies(site, self.facts)
 
     def _followed(self, node: ast.Call) -> list[Known]:
         """What each function whose source is read returns."""

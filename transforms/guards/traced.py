@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rewriter.analysis.contracts import EXPORTING, GRAPH_CONTROL, RUNTIME
-from rewriter.analysis.staging import is_stand_in
+from rewriter.analysis.staging import is_proxy
 from rewriter.engine.code import Moved, Replace, Template, expression, statements
 from rewriter.engine.subject import Subject
 
@@ -41,7 +41,7 @@ def with_real_sizes(subject: Subject, names: Iterable[ast.Name]) -> tuple[Templa
     """Return the guard for code that uses unbacked sizes, and the statements that give it `names` as real tensors."""
     if subject.is_torch_only:
         return subject.tracing, []
-    proxies = dict.fromkeys(name.id for name in names if is_stand_in(subject.value(name)))
+    proxies = dict.fromkeys(name.id for name in names if is_proxy(subject.value(name)))
     return expression("{rt}.captures_sizes()"), [statements("{x} = {rt}.plain({x})", x=name) for name in proxies]
 
 

@@ -4,7 +4,7 @@ import ast
 
 from rewriter.analysis.liveness import root_name
 from rewriter.analysis.readers import index_parts, is_wrapped
-from rewriter.analysis.staging import is_stand_in
+from rewriter.analysis.staging import is_proxy
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Moved, Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -56,7 +56,7 @@ def _reads_tensor(subject: Subject, node: ast.Subscript) -> bool:
     """Whether it indexes a tensor of static shape, by nothing that the emulator holds."""
     container, index = subject.value(node.value), subject.value(node.slice)
     is_tensor = container.only(Kind.TENSOR) or (container.only(Kind.TENSOR | UNSURE) and bool(root_name(node.value)))
-    return is_tensor and not is_wrapped(node.value) and not is_stand_in(index)
+    return is_tensor and not is_wrapped(node.value) and not is_proxy(index)
 
 
 def _is_done(subject: Subject, node: ast.Subscript) -> bool:

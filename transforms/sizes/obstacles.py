@@ -18,7 +18,7 @@ from rewriter.analysis.readers import (
     subject_of,
 )
 from rewriter.analysis.references import External, Nested
-from rewriter.analysis.staging import is_ranked_by_values, is_uneven, passes_stand_ins, torch_layers
+from rewriter.analysis.staging import is_ranked_by_values, is_uneven, passes_proxies, torch_layers
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
 from rewriter.engine.subject import Subject
 
@@ -167,7 +167,7 @@ def _unread_callee(subject: Subject, site: CallSite) -> Obstacle | None:
     elif callee.references:  # A class, whose instance only holds what it is given.
         is_known = not any(isinstance(target, External) for target in callee.references)
     else:
-        is_known = passes_stand_ins(site, subject.facts) and not any(v.holds(Kind.HOST) for v in site.inputs)
+        is_known = passes_proxies(site, subject.facts) and not any(v.holds(Kind.HOST) for v in site.inputs)
     reason = f"{quoted(node.func)} may need to know a size or a number that tensor values decide."
     return None if is_known else Obstacle(node, reason, _USE_MASK)
 

@@ -27,7 +27,7 @@ def _loses_data(tensor: Any, only_export: bool) -> bool:
 
 def underlying_data(tensor: Any, *, only_export: bool = False) -> Any:
     """`tensor.data`. Outside a branch, `only_export` leaves it to the tracers that follow it themselves."""
-    if hasattr(type(tensor), "tensor_attribute"):  # The emulator's stand-in for a tensor.
+    if hasattr(type(tensor), "tensor_attribute"):  # The emulator's proxy for a tensor.
         return tensor.tensor_attribute("data")
     return tensor.detach() if _loses_data(tensor, only_export) else tensor.data
 

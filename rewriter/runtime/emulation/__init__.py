@@ -1,4 +1,4 @@
-"""In-graph stand-ins for Python numbers, host lists, NumPy arrays and tensors whose size depends on data."""
+"""In-graph proxies for Python numbers, host lists, NumPy arrays and tensors whose size depends on data."""
 
-# A stand-in from any helper dispatches through the tables that this module fills.
+# A proxy from any helper dispatches through the tables that this module fills.
 from rewriter.runtime.emulation import staged as staged

@@ -13,7 +13,7 @@ from rewriter.runtime.core.tracers import is_abstract
 from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
 from rewriter.runtime.emulation.constructors import device_in, stacked_numbers
 from rewriter.runtime.emulation.discovery import distinct
-from rewriter.runtime.emulation.dispatch import DECLINED, Operand, holds_stand_in, require
+from rewriter.runtime.emulation.dispatch import DECLINED, Operand, holds_proxy, require
 from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.iteration import enumerated, steps, zipped
 from rewriter.runtime.emulation.lists import RaggedList, are_numbers, entries_of, is_ragged_sequence, listed
@@ -57,7 +57,7 @@ def _as_bool(value: Any = False) -> Any:
 
 def _round(value: Any, ndigits: Any = None) -> Any:
     number = value.operand() if isinstance(value, Operand) else value
-    if not isinstance(number, Number) or holds_stand_in(ndigits):
+    if not isinstance(number, Number) or holds_proxy(ndigits):
         return DECLINED
     if ndigits is None:
         return rounded_to_int(torch.round, number)
@@ -220,7 +220,7 @@ def _set(items: Any = ()) -> Any:
     items = finite_sequence(items)
     if isinstance(items, RaggedList) and items.holds_numbers():
         return RaggedList(source=distinct(items.packed())[0], ordered=False)
-    if not isinstance(items, list) or not holds_stand_in(items) or not are_numbers(items):
+    if not isinstance(items, list) or not holds_proxy(items) or not are_numbers(items):
         return set(items)
     return RaggedList(source=distinct(stacked_numbers(items, device_in(items)))[0], ordered=False)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rewriter.runtime.core.tracers import under_jax
-from rewriter.runtime.emulation.dispatch import DECLINED, Operand, Operation, holds_stand_in, require
+from rewriter.runtime.emulation.dispatch import DECLINED, Operand, Operation, holds_proxy, require
 from rewriter.runtime.emulation.formulas import Formula
 from rewriter.runtime.emulation.indexing import Ahead, as_size
 from rewriter.runtime.emulation.number import (
@@ -39,7 +39,7 @@ def stacked_numbers(value: Any, device: Any) -> Any:
 
 
 def device_in(value: Any) -> Any:
-    """The device of the first tensor or stand-in inside `value`."""
+    """The device of the first tensor or proxy inside `value`."""
     if isinstance(value, (list, tuple)):
         devices = [device for device in [device_in(item) for item in value] if device is not None]
         return devices[0] if devices else None
@@ -66,7 +66,7 @@ def from_numbers(operation: Operation, source: Any) -> Any:
     if dtype is None and operation.name != "scalar_tensor" and has_open_dtype(source):
         return operation.run_for_real()
     values = stacked_numbers(source, device_in(source))
-    typed = holds_stand_in(source, torch.Tensor) and not holds_stand_in(source)
+    typed = holds_proxy(source, torch.Tensor) and not holds_proxy(source)
     dtype = dtype or (values.dtype if typed else _default_dtype(values))
     return values.detach().to(device=device, dtype=dtype).clone()
 
@@ -79,7 +79,7 @@ def _filled(operation: Operation) -> Any:
     else:
         sizes, fill = operation.sizes(first), 1.0 if operation.name.endswith("ones") else 0.0
     sizes, fill = [as_size(size) for size in sizes], as_size(fill)
-    if not holds_stand_in((operation.args, sizes, fill)) or operation.kwargs.get("requires_grad"):
+    if not holds_proxy((operation.args, sizes, fill)) or operation.kwargs.get("requires_grad"):
         return DECLINED
     dtype, device = _options(operation, [sizes, fill])
     value = scalar_tensor(fill, device)
@@ -105,7 +105,7 @@ def _arange(operation: Operation) -> Any:
     given = [as_size(item) for item in operation.args]
     if len(given) > 1 and isinstance(given[1], Ahead):
         given[1] = given[0] + given[1].width
-    if "end" in operation.kwargs or "step" in operation.kwargs or not holds_stand_in(given):
+    if "end" in operation.kwargs or "step" in operation.kwargs or not holds_proxy(given):
         return DECLINED
     start, stop, step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
     if any([is_fractional(item) for item in given]) or isinstance(step, Number):
@@ -141,7 +141,7 @@ def _arange(operation: Operation) -> Any:
 
 def _linspace(operation: Operation) -> Any:
     ends, steps = [operation.argument(0, "start"), operation.argument(1, "end")], operation.argument(2, "steps")
-    if not holds_stand_in(ends) or holds_stand_in(steps) or holds_stand_in(ends, Padded) or steps < 2:
+    if not holds_proxy(ends) or holds_proxy(steps) or holds_proxy(ends, Padded) or steps < 2:
         return DECLINED
     dtype, device = _options(operation, ends)
     if dtype is not None and not dtype.is_floating_point:

@@ -8,7 +8,7 @@ import torch
 
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.emulation.compaction import raveled, true_coordinates, true_places
-from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, require
+from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy, require
 from rewriter.runtime.emulation.formulas import Formula
 from rewriter.runtime.emulation.indexing import along_axis
 from rewriter.runtime.emulation.number import Number
@@ -69,7 +69,7 @@ def _bincount(operation: Operation) -> Any:
     source, weights = operation.args[0], operation.argument(1, "weights")
     least = operation.argument(2, "minlength", 0)
     data = data_of(source).to(torch.int64)
-    if holds_stand_in(least) or source.dim() != 1:
+    if holds_proxy(least) or source.dim() != 1:
         return DECLINED
     require(data >= 0, "bincount takes no negative values")
     if weights is None:

@@ -1,4 +1,4 @@
-"""Route every operation on a stand-in, however it was spelled, to one handler chosen by the operation's name."""
+"""Route every operation on a proxy, however it was spelled, to one handler chosen by the operation's name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from rewriter.runtime.core.capturing import dynamo_captures_sizes
 from rewriter.runtime.core.internals import has_unbacked_size
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
-from rewriter.runtime.emulation.structure import StandIn
+from rewriter.runtime.emulation.structure import Proxy
 
 DECLINED: Any = object()
 """A handler's answer when it has no exact static form: the operation then runs on real sizes and real numbers."""
@@ -49,7 +49,7 @@ class Operation:
         return self.function(*leading, *self.args[len(leading) :], **self.kwargs)
 
     def run_for_real(self) -> Any:
-        if under_jax() and holds_stand_in((self.args, self.kwargs), Operand):
+        if under_jax() and holds_proxy((self.args, self.kwargs), Operand):
             return _run_under_jax(self)
         return self.function(*realize(self.args), **realize(self.kwargs))
 
@@ -72,21 +72,21 @@ def captures_real_sizes() -> bool:
     return not under_jax()
 
 
-def map_stand_ins(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, StandIn):
+def map_proxies(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Proxy):
         return function(value)
     if isinstance(value, slice):
-        return slice(*[map_stand_ins(function, bound) for bound in (value.start, value.stop, value.step)])
-    if not holds_stand_in(value):
+        return slice(*[map_proxies(function, bound) for bound in (value.start, value.stop, value.step)])
+    if not holds_proxy(value):
         return value
     if isinstance(value, dict):
-        items = {key: map_stand_ins(function, item) for key, item in value.items()}
+        items = {key: map_proxies(function, item) for key, item in value.items()}
         return items if type(value) is dict else type(value)(**items)
-    mapped = [map_stand_ins(function, item) for item in value]
+    mapped = [map_proxies(function, item) for item in value]
     return type(value)(*mapped) if hasattr(type(value), "_fields") else type(value)(mapped)
 
 
-def stand_ins_in(value: Any, kind: Any = StandIn) -> list[Any]:
+def proxies_in(value: Any, kind: Any = Proxy) -> list[Any]:
     found, waiting = [], [value]
     while waiting:
         item = waiting.pop()
@@ -103,13 +103,13 @@ def stand_ins_in(value: Any, kind: Any = StandIn) -> list[Any]:
     return found
 
 
-def holds_stand_in(value: Any, kind: Any = StandIn) -> bool:
-    return len(stand_ins_in(value, kind)) > 0
+def holds_proxy(value: Any, kind: Any = Proxy) -> bool:
+    return len(proxies_in(value, kind)) > 0
 
 
 def realize(value: Any) -> Any:
     """What the original code holds: real numbers and real sizes, which only some tracers can capture."""
-    return map_stand_ins(lambda item: item.real() if isinstance(item, Operand) else item.plain(), value)
+    return map_proxies(lambda item: item.real() if isinstance(item, Operand) else item.plain(), value)
 
 
 def require(condition: Any, message: str) -> None:
@@ -123,9 +123,9 @@ def require(condition: Any, message: str) -> None:
 
 def _has_real_sizes_only(inputs: Any) -> bool:
     """Whether values decide the size of a real tensor among `inputs`. That is no capacity to pad to."""
-    if not torch.compiler.is_compiling() or holds_stand_in(inputs):
+    if not torch.compiler.is_compiling() or holds_proxy(inputs):
         return False
-    return any([has_unbacked_size(tensor) for tensor in stand_ins_in(inputs, torch.Tensor)])
+    return any([has_unbacked_size(tensor) for tensor in proxies_in(inputs, torch.Tensor)])
 
 
 def _on_one_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -135,7 +135,7 @@ def _on_one_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ]
     if not tensors:
         return args, kwargs
-    return map_stand_ins(lambda item: item.beside(tensors[0].device), (args, kwargs))
+    return map_proxies(lambda item: item.beside(tensors[0].device), (args, kwargs))
 
 
 def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -150,7 +150,7 @@ def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwar
         args = tuple([item.operand() if isinstance(item, Operand) else item for item in args])
     operation = Operation(name, function, args, kwargs)
     handler = HANDLERS.get(name)
-    found = stand_ins_in((args, kwargs))
+    found = proxies_in((args, kwargs))
     waiting = [item for item in found if isinstance(item, Deferred)]
     if waiting:
         handler = waiting[0].settle
@@ -174,10 +174,10 @@ def perform_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
     return perform(name, lambda own, *rest, **named: getattr(own, name)(*rest, **named), (receiver, *args), kwargs)
 
 
-class Operand(StandIn):
-    """A stand-in that takes part in operators and torch functions."""
+class Operand(Proxy):
+    """A proxy that takes part in operators and torch functions."""
 
-    __array_ufunc__ = None  # NumPy then leaves `array + stand_in` to the reflected operator.
+    __array_ufunc__ = None  # NumPy then leaves `array + proxy` to the reflected operator.
     precedence = 0
     is_list = False
     is_tensor = False
@@ -216,7 +216,7 @@ class Operand(StandIn):
 
 
 class Deferred(Operand):
-    """A stand-in that looks at an operation before any handler does."""
+    """A proxy that looks at an operation before any handler does."""
 
     def settle(self, operation: Operation) -> Any:
         raise NotImplementedError

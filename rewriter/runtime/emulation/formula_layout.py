@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rewriter.runtime.core.untraceable import Untraceable
-from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, perform
+from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy, perform
 from rewriter.runtime.emulation.formulas import Formula, common_size, formula_of, is_array_like, mapped_term, term_of
 from rewriter.runtime.emulation.indexing import as_size, checked_index, is_everything, is_mask, normal_key, slice_bound
 from rewriter.runtime.emulation.joining import Entry
@@ -122,7 +122,7 @@ def _outer_formula(operation: Operation) -> Any:
 
 def _slice_of(size: Any, part: slice) -> tuple[Any, Any, int]:
     """The start, the length and the step."""
-    if not holds_stand_in((size, part)):
+    if not holds_proxy((size, part)):
         places = range(size)[part]
         return places.start, len(places), places.step
     whole, step = extent(size), part.step or 1
@@ -209,7 +209,7 @@ def _join_formula(operation: Operation) -> Any:
     ]
     certain = [term for item, term in zip(items, terms, strict=True) if not isinstance(item, Entry)]
     others = [other for other in range(len(terms[0].shape)) if other != axis]
-    if not certain and holds_stand_in([term.shape[other] for term in terms for other in others]):
+    if not certain and holds_proxy([term.shape[other] for term in terms for other in others]):
         return DECLINED
     shape = [common_size([term.shape[other] for term in certain or terms]) for other in range(len(others) + 1)]
     return joined_term(terms, lengths, axis, shape, functools.reduce(common_dtype, [term.dtype for term in terms]))

@@ -12,11 +12,11 @@ from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.dispatch import (
     DECLINED,
     Operation,
-    holds_stand_in,
-    map_stand_ins,
+    holds_proxy,
+    map_proxies,
     perform,
     perform_method,
-    stand_ins_in,
+    proxies_in,
 )
 from rewriter.runtime.emulation.number import Number
 from rewriter.runtime.emulation.padded import Padded, assign_item, data_of, is_one, is_tensor_like
@@ -117,9 +117,9 @@ class Formula(Boundless):
         if result is not DECLINED:
             return result
         inputs = (operation.args, operation.kwargs)
-        if any([sum([isinstance(n, Number) for n in item.shape]) > 1 for item in stand_ins_in(inputs, Formula)]):
+        if any([sum([isinstance(n, Number) for n in item.shape]) > 1 for item in proxies_in(inputs, Formula)]):
             return DECLINED
-        args, kwargs = map_stand_ins(lambda item: _as_unsized(item) if isinstance(item, Formula) else item, inputs)
+        args, kwargs = map_proxies(lambda item: _as_unsized(item) if isinstance(item, Formula) else item, inputs)
         return perform(operation.name, operation.function, args, kwargs)
 
 
@@ -149,7 +149,7 @@ def _array_of(tensor: Any) -> Any:
 
 def as_formula(operation: Operation) -> Any:
     handler = FORMULA_HANDLERS.get(operation.name)
-    is_mixed = holds_stand_in(operation.args, Unsized) or operation.kwargs.get("out") is not None
+    is_mixed = holds_proxy(operation.args, Unsized) or operation.kwargs.get("out") is not None
     result = DECLINED if handler is None or is_mixed else handler(operation)
     return formula_of(result) if isinstance(result, Term) else result
 
@@ -186,7 +186,7 @@ def common_size(sizes: Sequence[Any]) -> Any:
 
 
 def _applied(step: Constant, args: Any, kwargs: Any, value_of: Callable[[Term], Any]) -> Any:
-    args, kwargs = map_stand_ins(lambda item: value_of(item) if isinstance(item, Term) else item, (args, kwargs))
+    args, kwargs = map_proxies(lambda item: value_of(item) if isinstance(item, Term) else item, (args, kwargs))
     return perform(step.key, step.value, tuple(args), kwargs)
 
 

@@ -13,7 +13,7 @@ from rewriter.runtime.emulation.dispatch import (
     DECLINED,
     Operand,
     Operation,
-    holds_stand_in,
+    holds_proxy,
     require,
 )
 from rewriter.runtime.emulation.known import Known
@@ -31,7 +31,7 @@ from rewriter.runtime.emulation.padded import (
     size_product,
     view_of,
 )
-from rewriter.runtime.emulation.structure import StandIn
+from rewriter.runtime.emulation.structure import Proxy
 
 _EVERYTHING = slice(None, None, None)
 
@@ -75,7 +75,7 @@ def is_everything(part: Any) -> bool:
     return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
 
 
-class Ahead(StandIn):
+class Ahead(Proxy):
     """The end of a range, known to lie `width` after its start."""
 
     def __init__(self, stop: Any, width: Any) -> None:
@@ -131,7 +131,7 @@ def normal_key(key: Any, source: Any) -> Any:
 
 def _depends_on_values(key: Any) -> bool:
     for part in key if isinstance(key, tuple) else (key,):
-        if holds_stand_in(part) or is_mask(part) or isinstance(part, torch.Tensor) and part.dim() == 0:
+        if holds_proxy(part) or is_mask(part) or isinstance(part, torch.Tensor) and part.dim() == 0:
             return True
         inner = (part.start, part.stop) if isinstance(part, slice) else part if isinstance(part, list) else ()
         if any([isinstance(item, torch.Tensor) for item in inner]):
@@ -193,7 +193,7 @@ def _basic(source: Any, parts: list[Any], key: Any) -> tuple[Any, list[Any]]:
             remaining.append(part)
         elif isinstance(part, slice):
             count = given.pop(0)
-            if count is None and not holds_stand_in(part):
+            if count is None and not holds_proxy(part):
                 data = data[(*[_EVERYTHING] * axis, part)]
             else:
                 data, count = _sliced(data, axis, count, part)
@@ -292,7 +292,7 @@ def _setitem(operation: Operation) -> Any:
 def _assigned(target: Any, parts: list[Any], value: Any) -> Any:
     """The data of `target` after the assignment: number its rows, subscript the numbers, and scatter there."""
     data, counts = data_of(target), counts_of(target)
-    if value.dim() == 0 and is_mask(parts[0]) and not holds_stand_in((target, parts)):
+    if value.dim() == 0 and is_mask(parts[0]) and not holds_proxy((target, parts)):
         if all([is_everything(part) for part in parts[1:]]):
             return torch.where(
                 parts[0].reshape([*parts[0].shape] + [1] * (len(parts) - 1)), value.to(data.device), data
@@ -323,15 +323,13 @@ def _select(operation: Operation) -> Any:
     source, axis, index = operation.args[0], operation.argument(1, "dim"), operation.argument(2, "index")
     if operation.name == "index_select" and index.dim() == 0:
         index = index.reshape(1)
-    return (
-        along_axis(source, axis, index) if holds_stand_in((source, index)) or operation.name == "select" else DECLINED
-    )
+    return along_axis(source, axis, index) if holds_proxy((source, index)) or operation.name == "select" else DECLINED
 
 
 def _narrow(operation: Operation) -> Any:
     source, axis = operation.args[0], operation.argument(1, "dim")
     start, length = as_size(operation.argument(2, "start")), as_size(operation.argument(3, "length"))
-    if not holds_stand_in((source, start, length)):
+    if not holds_proxy((source, start, length)):
         return DECLINED
     size = scalar_tensor(source.shape[axis], source.device)
     first = scalar_tensor(start, source.device)

@@ -1,4 +1,4 @@
-"""Loops and comprehensions over sequences of data-dependent length: unrolled to the capacity, each turn guarded."""
+"""Loops and comprehensions over sequences of data-dependent length: unrolled to the capacity, under guards."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from rewriter.runtime.core.tracers import is_tracing
 from rewriter.runtime.emulation.control import run_if
-from rewriter.runtime.emulation.dispatch import Operand, captures_real_sizes, holds_stand_in, require, stand_ins_in
+from rewriter.runtime.emulation.dispatch import Operand, captures_real_sizes, holds_proxy, proxies_in, require
 from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.joining import Entry
 from rewriter.runtime.emulation.known import Known
@@ -37,7 +37,7 @@ def members(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
         return ((True, item) for item in items.plain())
     if mask is None:
         return [(entry.present, entry.value) for entry in entries_of(items, items.device)]
-    # Each turn gets a constant, so that it holds one expert and not a choice among all of them.
+    # Each iteration gets a constant, so that it holds one expert and not a choice among all of them.
     known = [Known(value, source.dim() - 1, source.device) for value in range(mask.shape[0])]
     return list(zip(mask.unbind(0), [item.tolist() for item in known] if source is not items else known, strict=True))
 
@@ -163,10 +163,10 @@ def enumerated(items: Any, start: Any = 0) -> Any:
 def steps(*bounds: Any, within: Any = None) -> Any:
     """`range(*bounds)`. It needs a static limit: a known width, the bound of a size, or the container `within`."""
     bounds = tuple([as_size(bound) for bound in bounds])
-    if not holds_stand_in(bounds):
+    if not holds_proxy(bounds):
         return range(*bounds)
     start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
-    device = stand_ins_in(bounds)[0].tensor.device
+    device = proxies_in(bounds)[0].tensor.device
     limit = stop.bound if isinstance(stop, Number) else stop
     if isinstance(stop, Number) and limit is None and step == 1 and _limit(within) is not None:
         limit = _limit(within)

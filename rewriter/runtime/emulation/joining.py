@@ -9,7 +9,7 @@ import torch
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.compaction import compacted
-from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operation, holds_stand_in, require
+from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operation, holds_proxy, require
 from rewriter.runtime.emulation.indexing import along_axis, as_size
 from rewriter.runtime.emulation.number import Number, common_dtype, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded, along, counts_of, data_of, padded, rewrapped, unified, view_of
@@ -69,7 +69,7 @@ def joined(items: list[Any], axis: int, stack: bool = False) -> Any:
 
 def _join(operation: Operation) -> Any:
     items = operation.argument(0, "tensors")
-    if not isinstance(items, (tuple, list)) or not holds_stand_in(items):
+    if not isinstance(items, (tuple, list)) or not holds_proxy(items):
         return DECLINED
     for item in items:
         if isinstance(item, Entry) and isinstance(item.value, Deferred):
@@ -89,7 +89,7 @@ def _split(operation: Operation) -> Any:
     if not isinstance(cuts, (tuple, list)):
         return _static_pieces(operation)
     cuts = [as_size(cut) for cut in cuts]
-    if not holds_stand_in(cuts) and counts_of(source)[axis] is None:
+    if not holds_proxy(cuts) and counts_of(source)[axis] is None:
         return _static_pieces(operation)
     if operation.name == "tensor_split":
         edges = [None, *cuts, None]
@@ -107,7 +107,7 @@ def _split(operation: Operation) -> Any:
 def _static_pieces(operation: Operation) -> Any:
     """`chunk`, `unbind` or `split` along a static axis."""
     source, unbind = operation.args[0], operation.name == "unbind"
-    if not isinstance(source, Padded) or holds_stand_in((operation.args[1:], operation.kwargs)):
+    if not isinstance(source, Padded) or holds_proxy((operation.args[1:], operation.kwargs)):
         return DECLINED
     axis = operation.argument(1 if unbind else 2, "dim", 0) % source.dim()
     if source.counts[axis] is not None:
@@ -119,11 +119,7 @@ def _static_pieces(operation: Operation) -> Any:
 def _pad(operation: Operation) -> Any:
     source, amounts = operation.args[0], [as_size(amount) for amount in operation.argument(1, "pad")]
     fill = operation.argument(3, "value") or 0
-    if (
-        not isinstance(source, Padded)
-        or operation.argument(2, "mode", "constant") != "constant"
-        or holds_stand_in(fill)
-    ):
+    if not isinstance(source, Padded) or operation.argument(2, "mode", "constant") != "constant" or holds_proxy(fill):
         return DECLINED
     data, counts = source.data, counts_of(source)
     for pair in range(len(amounts) // 2):

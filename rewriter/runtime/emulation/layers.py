@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, require
+from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy, require
 from rewriter.runtime.emulation.number import Number
 from rewriter.runtime.emulation.padded import (
     Padded,
@@ -29,7 +29,7 @@ def _contracted(operation: Operation, values: list[Any], labels: list[Any], resu
 
 
 def _matmul(operation: Operation) -> Any:
-    if len(operation.args) != 2 or not holds_stand_in(operation.args, Padded):
+    if len(operation.args) != 2 or not holds_proxy(operation.args, Padded):
         return DECLINED
     left, right = operation.args
     rows, columns = ["row"] if left.dim() > 1 else [], ["column"] if right.dim() > 1 else []
@@ -46,7 +46,7 @@ def _einsum_labels(term: str, spare: int) -> list[Any]:
 
 def _einsum(operation: Operation) -> Any:
     equation, values = operation.args[0], operation.sizes(1)
-    if not isinstance(equation, str) or "->" not in equation or not holds_stand_in(values, Padded):
+    if not isinstance(equation, str) or "->" not in equation or not holds_proxy(values, Padded):
         return DECLINED
     inputs, output = equation.replace(" ", "").split("->")
     terms = inputs.split(",")
@@ -60,7 +60,7 @@ def _einsum(operation: Operation) -> Any:
 
 def _linear(operation: Operation) -> Any:
     source, weight, bias = operation.args[0], operation.argument(1, "weight"), operation.argument(2, "bias")
-    if not holds_stand_in((source, weight), Padded) or weight.dim() != 2:
+    if not holds_proxy((source, weight), Padded) or weight.dim() != 2:
         return DECLINED
     batch = broadcast_labels(source.dim() - 1)
     values, labels = [source, weight], [[*batch, "inner"], ["column", "inner"]]
@@ -69,7 +69,7 @@ def _linear(operation: Operation) -> Any:
 
 
 def _only_input_ragged(operation: Operation) -> bool:
-    return isinstance(operation.args[0], Padded) and not holds_stand_in((operation.args[1:], operation.kwargs))
+    return isinstance(operation.args[0], Padded) and not holds_proxy((operation.args[1:], operation.kwargs))
 
 
 def _lookup(operation: Operation) -> Any:
@@ -146,7 +146,7 @@ def _attention(operation: Operation) -> Any:
             torch._check(side.shape[-2] > 0)  # torch asks that while it picks a kernel.
     if isinstance(mask, torch.Tensor) and isinstance(key, torch.Tensor) and is_decided_size(mask, -1):
         torch._check(mask.shape[-1] == key.shape[-2])  # torch cannot tell whether it is broadcast.
-    if operation.argument(4, "dropout_p", 0.0) != 0 or not holds_stand_in((query, key, value, mask, scale)):
+    if operation.argument(4, "dropout_p", 0.0) != 0 or not holds_proxy((query, key, value, mask, scale)):
         return DECLINED
     if isinstance(scale, Number):
         query, scale = query * scale, 1.0
@@ -181,7 +181,7 @@ def _attention(operation: Operation) -> Any:
 def _class_loss(operation: Operation) -> Any:
     """`cross_entropy` and `nll_loss`: the pads get the label that is ignored."""
     scores, target = operation.args[0], operation.argument(1, "target")
-    if not holds_stand_in((scores, target), Padded) or target.is_floating_point() or scores.dim() < 2:
+    if not holds_proxy((scores, target), Padded) or target.is_floating_point() or scores.dim() < 2:
         return DECLINED
     places = list(range(target.dim()))
     (scores, target), found = unified([scores, target], [[0, "class", *places[1:]], places])
@@ -197,7 +197,7 @@ def _class_loss(operation: Operation) -> Any:
 def _elementwise_loss(operation: Operation) -> Any:
     options = {key: value for key, value in operation.kwargs.items() if value is not None}
     reduction = options.pop("reduction", "mean")
-    if len(operation.args) != 2 or not holds_stand_in(operation.args, Padded) or holds_stand_in(options):
+    if len(operation.args) != 2 or not holds_proxy(operation.args, Padded) or holds_proxy(options):
         return DECLINED
     if reduction not in ("none", "mean", "sum") or any(
         [key in options for key in ("weight", "reduce", "size_average")]
@@ -209,7 +209,7 @@ def _elementwise_loss(operation: Operation) -> Any:
 
 
 def _cosine_similarity(operation: Operation) -> Any:
-    if len(operation.args) < 2 or not holds_stand_in(operation.args[:2], Padded):
+    if len(operation.args) < 2 or not holds_proxy(operation.args[:2], Padded):
         return DECLINED
     datas, counts = broadcast_data(operation.args[:2])
     axis = operation.argument(2, "dim", 1) % len(counts)

@@ -12,7 +12,7 @@ from rewriter.runtime.emulation.dispatch import (
     DECLINED,
     Operation,
     captures_real_sizes,
-    holds_stand_in,
+    holds_proxy,
     realize,
     require,
 )
@@ -195,7 +195,7 @@ def _reshape(operation: Operation) -> Any:
 def _with_real_sizes(operation: Operation) -> Any:
     """Work out a size of -1 beside sizes from tensors: torch would guard on their product."""
     sizes = [as_size(size) for size in operation.sizes(1)]
-    if not holds_stand_in(sizes) or not any([_is_inferred(size) for size in sizes]):
+    if not holds_proxy(sizes) or not any([_is_inferred(size) for size in sizes]):
         return DECLINED
     source, sizes = realize(operation.args[0]), realize(sizes)
     given = [size for size in sizes if not _is_inferred(size)]
@@ -209,7 +209,7 @@ def _expand(operation: Operation) -> Any:
     source = operation.args[0]
     other = operation.args[1] if operation.name == "expand_as" else None
     sizes = [as_size(size) for size in (operation.sizes(1) if other is None else other.shape)]
-    if not holds_stand_in((source, sizes)):
+    if not holds_proxy((source, sizes)):
         return DECLINED
     own = [1] * (len(sizes) - source.dim()) + list(source.shape)
     if operation.name == "repeat":

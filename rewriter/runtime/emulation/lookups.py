@@ -11,7 +11,7 @@ from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.compaction import true_places
 from rewriter.runtime.emulation.constructors import stacked_numbers
 from rewriter.runtime.emulation.control import run_if
-from rewriter.runtime.emulation.dispatch import Operand, holds_stand_in, require
+from rewriter.runtime.emulation.dispatch import Operand, holds_proxy, require
 from rewriter.runtime.emulation.indexing import as_size, checked_index, slice_bound
 from rewriter.runtime.emulation.joining import Entry
 from rewriter.runtime.emulation.known import Known
@@ -19,7 +19,7 @@ from rewriter.runtime.emulation.lists import RaggedList, are_numbers, listed
 from rewriter.runtime.emulation.number import Number, in_doubles, is_fractional, one_of, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded, is_tensor_like
 from rewriter.runtime.emulation.selection import select
-from rewriter.runtime.emulation.structure import StandIn
+from rewriter.runtime.emulation.structure import Proxy
 
 _NO_DEFAULT: Any = object()
 
@@ -59,7 +59,7 @@ class Picked:
         raise Untraceable("the truth of an object that tensor values choose is needed in Python")
 
 
-class NumberedName(StandIn):
+class NumberedName(Proxy):
     """The string `f"{prefix}{number}{suffix}"`, which serves as a key."""
 
     def __init__(self, prefix: str, number: Number, suffix: str) -> None:
@@ -113,7 +113,7 @@ def picked(options: list[Any], index: torch.Tensor) -> Any:
     if all([isinstance(option, (tuple, list)) and len(option) == len(first) for option in options]):
         items = [picked([option[place] for option in options], index) for place in range(len(first))]
         return type(first)(*items) if hasattr(type(first), "_fields") else type(first)(items)
-    if any([option is None or is_tensor_like(option) or isinstance(option, StandIn) for option in options]):
+    if any([option is None or is_tensor_like(option) or isinstance(option, Proxy) for option in options]):
         return _selected(options, index)
     return Picked(options, index)
 
@@ -189,7 +189,7 @@ def looked_up(container: Any, key: Any) -> Any:
         key = as_size(key)
     if isinstance(container, RaggedList):
         return _in_ragged_list(container, key)
-    if not holds_stand_in(key):
+    if not holds_proxy(key):
         return container[key]
     if not isinstance(key, slice):
         options = list(container)

@@ -10,7 +10,7 @@ import torch
 
 from rewriter.runtime.core.onnx_operations import under_onnx
 from rewriter.runtime.emulation.builtin_functions import finite_sequence, presence_pairs, rounded_to_int
-from rewriter.runtime.emulation.dispatch import DECLINED, holds_stand_in, require, stand_ins_in
+from rewriter.runtime.emulation.dispatch import DECLINED, holds_proxy, proxies_in, require
 from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.number import Number, in_doubles, scalar_tensor
 from rewriter.runtime.emulation.onnx_doubles import ONNX_DOUBLES
@@ -48,9 +48,9 @@ def math_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             product = select(present, product * item, product)
         return product
     numbers = [as_size(item) for item in args]
-    if not holds_stand_in(numbers):
+    if not holds_proxy(numbers):
         return DECLINED
-    device = stand_ins_in(numbers)[0].tensor.device
+    device = proxies_in(numbers)[0].tensor.device
     if name in _ROUNDINGS:
         return rounded_to_int(_ROUNDINGS[name], numbers[0])
     if name == "isqrt":

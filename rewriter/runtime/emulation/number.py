@@ -18,10 +18,10 @@ from rewriter.runtime.emulation.dispatch import (
     Operand,
     Operation,
     captures_real_sizes,
-    map_stand_ins,
+    map_proxies,
     perform,
+    proxies_in,
     require,
-    stand_ins_in,
 )
 
 PYTHON_NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat)
@@ -151,7 +151,7 @@ class MixedNumber(Number, Deferred):
         is_promoting = operation.name in _PROMOTED_BY_NUMBERS or operation.kwargs.get("rounding_mode") is not None
         if is_promoting and operation.kwargs.get("dtype") is None and has_open_dtype(operands):
             return DECLINED
-        args, kwargs = map_stand_ins(at_widest, operands)
+        args, kwargs = map_proxies(at_widest, operands)
         return perform(operation.name, operation.function, args, kwargs)
 
 
@@ -178,10 +178,10 @@ def _traced_category(number: Any, device: Any) -> torch.Tensor:
 
 def has_open_dtype(operands: Any) -> bool:
     """Whether tensor values decide the dtype that the numbers and tensors in `operands` promote to."""
-    mixed = stand_ins_in(operands, MixedNumber)
+    mixed = proxies_in(operands, MixedNumber)
     if not mixed:
         return False
-    found = stand_ins_in(operands, (Operand, torch.Tensor, float))
+    found = proxies_in(operands, (Operand, torch.Tensor, float))
     typed = [item for item in found if isinstance(item, (Number, float)) or hasattr(item, "dim")]
     return max([_lowest_category(item) for item in typed]) < max([_category_of(item) for item in mixed])
 
@@ -208,7 +208,7 @@ def _mixed_result(result: torch.Tensor, name: str, operands: tuple[Any, ...]) ->
 
 
 def moved(tensor: torch.Tensor, device: Any) -> torch.Tensor:
-    """`tensor` on `device`. A Python number belongs to no device, so its stand-in goes where it is needed."""
+    """`tensor` on `device`. A Python number belongs to no device, so its proxy goes where it is needed."""
     stays = device is None or tensor.device == torch.device(device) or under_jax()
     return tensor if stays else tensor.to(device)
 

@@ -8,7 +8,7 @@ import torch
 
 from rewriter.runtime.core.internals import is_exporting
 from rewriter.runtime.core.onnx_operations import under_onnx
-from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, require
+from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy, require
 from rewriter.runtime.emulation.indexing import along_axis, as_size
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded, counts_of, data_of, padded
@@ -48,7 +48,7 @@ def _sort(operation: Operation) -> Any:
 def _topk(operation: Operation) -> Any:
     """`topk` and `kthvalue`."""
     source, k, axis = operation.args[0], as_size(operation.argument(1, "k")), operation.argument(2, "dim", -1)
-    if not holds_stand_in((source, k)):
+    if not holds_proxy((source, k)):
         return DECLINED
     counts, single = counts_of(source), operation.name == "kthvalue"
     if counts[axis] is None and not isinstance(k, Number) and not single:
@@ -84,7 +84,7 @@ def _flip(operation: Operation) -> Any:
 def _roll(operation: Operation) -> Any:
     source, shifts, axes = operation.args[0], operation.argument(1, "shifts"), operation.argument(2, "dims")
     shifts = [as_size(shift) for shift in (shifts if isinstance(shifts, (tuple, list)) else [shifts])]
-    if not holds_stand_in((source, shifts)) or axes is None and source.dim() != 1:
+    if not holds_proxy((source, shifts)) or axes is None and source.dim() != 1:
         return DECLINED
     for shift, axis in zip(shifts, axes if isinstance(axes, (tuple, list)) else [axes or 0], strict=True):
         source = _permuted(source, axis, shift)
@@ -102,7 +102,7 @@ def _diff(operation: Operation) -> Any:
 
 def _triangle(operation: Operation) -> Any:
     source, diagonal = operation.args[0], as_size(operation.argument(1, "diagonal", 0))
-    if not holds_stand_in((source, diagonal)):
+    if not holds_proxy((source, diagonal)):
         return DECLINED
     data = data_of(source)
     rows, columns = [torch.arange(size, device=data.device) for size in data.shape[-2:]]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rewriter.runtime.core.tracers import under_jax
-from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, perform_method
+from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy, perform_method
 from rewriter.runtime.emulation.number import PYTHON_NUMBERS, Number, common_dtype, scalar_tensor, weakly_typed
 from rewriter.runtime.emulation.padded import (
     Padded,
@@ -39,7 +39,7 @@ _SETTINGS = ("alpha", "rounding_mode", "out")
 
 def _pointwise(operation: Operation) -> Any:
     args, kwargs = list(operation.args), dict(operation.kwargs)
-    if not holds_stand_in((args, kwargs)):
+    if not holds_proxy((args, kwargs)):
         return DECLINED
     if kwargs.get("inplace") is True:
         return args[0].overwrite(
@@ -50,7 +50,7 @@ def _pointwise(operation: Operation) -> Any:
     keys = [key for key in kwargs if key not in _SETTINGS]
     operands = args + [kwargs[key] for key in keys]
     name = operation.name[:-1] if operation.name.endswith("_") else operation.name
-    if holds_stand_in(operands, Number):
+    if holds_proxy(operands, Number):
         if name in _UNARY:
             return DECLINED
         operands = _with_weak_numbers(name, operands)
@@ -88,7 +88,7 @@ def _with_weak_numbers(name: str, operands: list[Any]) -> list[Any]:
 
 def _in_place(operation: Operation) -> Any:
     target = operation.args[0]
-    if not holds_stand_in((operation.args, operation.kwargs), Padded):
+    if not holds_proxy((operation.args, operation.kwargs), Padded):
         return _pointwise(operation)
     # The copy keeps autograd from saving a tensor that is then overwritten.
     name = operation.name[:-1]
@@ -103,7 +103,7 @@ def overwritten(target: Any, value: Any) -> Any:
 def _fill(operation: Operation) -> Any:
     """`fill_`, `zero_` and `copy_`."""
     target, value = operation.args[0], operation.argument(1, "value", 0)
-    if not holds_stand_in((target, value)):
+    if not holds_proxy((target, value)):
         return DECLINED
     return overwritten(
         target, value if is_tensor_like(value) else scalar_tensor(value, target.device).to(target.dtype)
@@ -130,7 +130,7 @@ def _cast(operation: Operation) -> Any:
 
 
 def _type_as(operation: Operation) -> Any:
-    if not holds_stand_in(operation.args):
+    if not holds_proxy(operation.args):
         return DECLINED
     return perform_method("to", operation.args[0], operation.args[1].dtype)
 
@@ -159,7 +159,7 @@ def _dropout(operation: Operation) -> Any:
 def _against_table(operation: Operation) -> Any:
     """`bucketize` and `isin`, of ragged values against a static table."""
     source = operation.args[0]
-    if not isinstance(source, Padded) or holds_stand_in((operation.args[1:], operation.kwargs)):
+    if not isinstance(source, Padded) or holds_proxy((operation.args[1:], operation.kwargs)):
         return DECLINED
     return padded(operation.run(source.data), source.counts)
 

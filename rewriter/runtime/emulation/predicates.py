@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from rewriter.runtime.core.tracers import is_abstract
-from rewriter.runtime.emulation.dispatch import Operand, holds_stand_in, stand_ins_in
+from rewriter.runtime.emulation.dispatch import Operand, holds_proxy, proxies_in
 from rewriter.runtime.emulation.number import MixedNumber, Number, scalar_tensor
-from rewriter.runtime.emulation.structure import StandIn
+from rewriter.runtime.emulation.structure import Proxy
 from rewriter.runtime.fx.recording import fx_flag, fx_invoke, fx_tracer_in
 
 
@@ -17,7 +17,7 @@ def truth(test: Any) -> Any:
     """`bool(test)`, or a 0-d bool tensor where the value cannot be read."""
     if isinstance(test, bool):
         return True if test else False  # Under dynamo this also turns a symbolic bool into a real one.
-    if isinstance(test, StandIn):
+    if isinstance(test, Proxy):
         test = test.as_test()
     if not is_abstract(test):
         return True if test else False
@@ -52,8 +52,8 @@ def contains(container: Any, item: Any) -> Any:
         return fx_invoke("operator.contains", (container, item), {})
     if isinstance(container, Operand):
         return container.has_member(item)
-    if isinstance(container, (list, tuple)) and holds_stand_in(container) and isinstance(item, (bool, int, float)):
-        item = scalar_tensor(item, stand_ins_in(container)[0].plain().device)
+    if isinstance(container, (list, tuple)) and holds_proxy(container) and isinstance(item, (bool, int, float)):
+        item = scalar_tensor(item, proxies_in(container)[0].plain().device)
     if isinstance(item, Operand):
         item = item.plain()
     if is_abstract(container):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rewriter.runtime.emulation.compaction import raveled
-from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, perform_method, require
+from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy, perform_method, require
 from rewriter.runtime.emulation.number import Number, common_dtype, scalar_tensor
 from rewriter.runtime.emulation.padded import (
     Padded,
@@ -155,7 +155,7 @@ def _scan(operation: Operation) -> Any:
 def _equal(operation: Operation) -> Any:
     """`torch.equal` and `torch.allclose`, which return a Python bool."""
     first, second = operation.args[0], operation.argument(1, "other")
-    if holds_stand_in((first, second)):
+    if holds_proxy((first, second)):
         return DECLINED
     if operation.name == "allclose":
         return Number(torch.isclose(*operation.args, **operation.kwargs).all())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rewriter.runtime.emulation.compaction import raveled
-from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_stand_in, perform, require
+from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy, perform, require
 from rewriter.runtime.emulation.indexing import checked_index
 from rewriter.runtime.emulation.number import Number
 from rewriter.runtime.emulation.padded import (
@@ -29,10 +29,10 @@ from rewriter.runtime.emulation.padded import (
 def _index_add(operation: Operation) -> Any:
     target, axis = operation.args[0], operation.argument(1, "dim")
     index, source = operation.argument(2, "index"), operation.argument(3, "source")
-    if isinstance(target, Padded) or not holds_stand_in((index, source)) or index.dim() != 1:
+    if isinstance(target, Padded) or not holds_proxy((index, source)) or index.dim() != 1:
         return DECLINED
     axis %= target.dim()
-    if [other for other in ragged_axes(source) if other != axis] or holds_stand_in(operation.kwargs.get("alpha")):
+    if [other for other in ragged_axes(source) if other != axis] or holds_proxy(operation.kwargs.get("alpha")):
         return DECLINED
     # The pads add zeros to the first row.
     index, source = unified([index, source], [[axis], list(range(source.dim()))])[0]
@@ -43,7 +43,7 @@ def _index_add(operation: Operation) -> Any:
 def _assign(operation: Operation) -> Any:
     """`index_copy`, `index_fill` and `index_put`."""
     target = operation.args[0]
-    if not holds_stand_in((operation.args, operation.kwargs)):
+    if not holds_proxy((operation.args, operation.kwargs)):
         return DECLINED
     if operation.name.startswith("index_put"):
         key, value = tuple(operation.argument(1, "indices")), operation.argument(2, "values")
@@ -70,7 +70,7 @@ def _scatter(operation: Operation) -> Any:
     """`scatter`, `scatter_add` and `scatter_reduce`. The pads go to a spare slice, which is then dropped."""
     target, axis, index = operation.args[0], operation.argument(1, "dim"), operation.argument(2, "index")
     source = operation.argument(3, "src", operation.kwargs.get("value"))
-    if isinstance(target, Padded) or not holds_stand_in((index, source)):
+    if isinstance(target, Padded) or not holds_proxy((index, source)):
         return DECLINED
     axis, size = axis % target.dim(), target.shape[axis]
     if isinstance(source, Number):
@@ -91,7 +91,7 @@ def _scatter(operation: Operation) -> Any:
 
 def _masked_scatter(operation: Operation) -> Any:
     target, mask, source = operation.args[0], operation.argument(1, "mask"), operation.argument(2, "source")
-    if not isinstance(source, Padded) or holds_stand_in((target, mask)):
+    if not isinstance(source, Padded) or holds_proxy((target, mask)):
         return DECLINED
     values, flags = raveled(source), mask.expand(target.shape).reshape(-1)
     require(flags.sum() <= values.counts[0].tensor, "masked_scatter has too few values")
@@ -102,7 +102,7 @@ def _masked_scatter(operation: Operation) -> Any:
 
 def _gather(operation: Operation) -> Any:
     source, axis, index = operation.args[0], operation.argument(1, "dim"), operation.argument(2, "index")
-    if not holds_stand_in((source, index)):
+    if not holds_proxy((source, index)):
         return DECLINED
     data, places, counts = data_of(source), data_of(index), counts_of(index)
     axis %= data.dim()

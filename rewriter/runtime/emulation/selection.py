@@ -16,7 +16,7 @@ from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operand, req
 from rewriter.runtime.emulation.number import Number, one_of, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded
 from rewriter.runtime.emulation.predicates import opposite, truth
-from rewriter.runtime.emulation.structure import Flagged, StandIn
+from rewriter.runtime.emulation.structure import Flagged, Proxy
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_pick
 
 _NUMBERS = (bool, int, float, torch.SymInt, Number)
@@ -127,14 +127,14 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
     for side in (a, b):
         if isinstance(side, Deferred) and (merged := side.chosen(taken, a, b)) is not DECLINED:
             return merged
-    if isinstance(a, StandIn) and type(a) is type(b):
+    if isinstance(a, Proxy) and type(a) is type(b):
         return type(a)(*_merge(taken, a.parts(), b.parts()))
     if any([isinstance(side, Operand) and not isinstance(side, Number) for side in (a, b)]):
         simpler = [side.operand() if isinstance(side, Operand) else side for side in (a, b)]
         if all([isinstance(side, _NUMBERS) for side in simpler]):
             return _merge(taken, simpler[0], simpler[1])
-    if isinstance(a, StandIn) or isinstance(b, StandIn):
-        return _merge(taken, a.plain() if isinstance(a, StandIn) else a, b.plain() if isinstance(b, StandIn) else b)
+    if isinstance(a, Proxy) or isinstance(b, Proxy):
+        return _merge(taken, a.plain() if isinstance(a, Proxy) else a, b.plain() if isinstance(b, Proxy) else b)
     if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) and len(a) == len(b):
         items = [_merge(taken, x, y) for x, y in zip(a, b, strict=True)]
         return type(a)(*items) if hasattr(type(a), "_fields") else type(a)(items)

@@ -1,7 +1,7 @@
 """`rt.staged`: the identity in eager mode; while tracing, a wrapper that keeps values in the graph.
 
 Rewritten code wraps the one object that an operation goes through: `rt.staged(t).item()`, `rt.staged(max)(a, b)`,
-`rt.staged(h)[mask]`. What comes back is a tensor or a stand-in.
+`rt.staged(h)[mask]`. What comes back is a tensor or a proxy.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ from rewriter.runtime.emulation.dispatch import (
     Operand,
     Operation,
     captures_real_sizes,
-    holds_stand_in,
-    map_stand_ins,
+    holds_proxy,
+    map_proxies,
     perform,
+    proxies_in,
     realize,
-    stand_ins_in,
 )
 from rewriter.runtime.emulation.formula_layout import FORMULA_LAYOUT_HANDLERS, RESIZING
 from rewriter.runtime.emulation.formula_streams import FORMULA_STREAM_HANDLERS
@@ -84,7 +84,7 @@ _NUMPY_MODULES = ("numpy", "numpy.linalg")
 
 def staged(value: Any) -> Any:
     """`value` itself in eager mode. While tracing, its calls, methods and subscripts keep values in the graph."""
-    # Between graph breaks dynamo runs code eagerly, and that code can be handed stand-ins.
+    # Between graph breaks dynamo runs code eagerly, and that code can be handed proxies.
     return value if is_eager() else Staged(value)
 
 
@@ -107,19 +107,19 @@ def returned(value: Any) -> Any:
     """`value` as the result of a model. A number stays in the graph where reading it would break the graph."""
     if is_eager():
         return value
-    return map_stand_ins(
+    return map_proxies(
         lambda item: item if isinstance(item, Number) and not captures_real_sizes() else realize(at_widest(item)),
         value,
     )
 
 
 def invert(value: Any) -> Any:
-    """`~value`, which dynamo does not trace on a stand-in."""
+    """`~value`, which dynamo does not trace on a proxy."""
     return value.combine("invert", operator.invert, (value,)) if isinstance(value, Operand) else ~value
 
 
 def product(left: Any, right: Any) -> Any:
-    """`left @ right`, which dynamo does not trace on a stand-in."""
+    """`left @ right`, which dynamo does not trace on a proxy."""
     if isinstance(left, Operand) or isinstance(right, Operand):
         return Staged(left).combine("matmul", operator.matmul, (left, right))
     return left @ right
@@ -146,11 +146,11 @@ class _Viewed:
         return result
 
 
-class _StandInsFirst(TorchFunctionMode):
+class _ProxiesFirst(TorchFunctionMode):
     """torchax's own mode runs before any `__torch_function__`, and fails on objects that it does not know."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if holds_stand_in((args, kwargs), Operand):
+        if holds_proxy((args, kwargs), Operand):
             return _torch_function(function.__name__, function, tuple(args), kwargs or {})
         return function(*args, **(kwargs or {}))
 
@@ -168,14 +168,14 @@ class Staged(Operand):
         return self._value.operand() if isinstance(self._value, Operand) else self._value
 
     def _stays_real(self, inputs: Any) -> bool:
-        if holds_stand_in((self._value, inputs), (Padded, Array, RaggedList)):
+        if holds_proxy((self._value, inputs), (Padded, Array, RaggedList)):
             return False
         return self._sparse and captures_real_sizes()
 
     def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         operands = tuple([operand._value if operand is self else operand for operand in operands])
         leaders = [operand for operand in operands if isinstance(operand, Operand)]
-        if any([isinstance(operand, (list, tuple)) for operand in operands]) and holds_stand_in(operands):
+        if any([isinstance(operand, (list, tuple)) for operand in operands]) and holds_proxy(operands):
             return _on_sequences(name, function, operands[0], operands[1])
         if not leaders:
             return function(*operands)
@@ -236,14 +236,14 @@ class Staged(Operand):
     def __getitem__(self, key: Any) -> Any:
         value = self._value
         if isinstance(value, torch.Tensor):
-            if self._stays_real(key) and not holds_stand_in(key):
+            if self._stays_real(key) and not holds_proxy(key):
                 return value[key]
             return perform("getitem", operator.getitem, (value, key), {})
         if isinstance(value, (Padded, Known, Array, Boundless, Stream)):
             return value[key]
         if is_array(value):
             return (
-                Array(array_values(value, device_in(stand_ins_in(key, (Operand, torch.Tensor)))))[key]
+                Array(array_values(value, device_in(proxies_in(key, (Operand, torch.Tensor)))))[key]
                 if _has_traced_values(key)
                 else value[key]
             )
@@ -251,7 +251,7 @@ class Staged(Operand):
 
     def __setitem__(self, key: Any, item: Any) -> None:
         value = self._value
-        if isinstance(value, torch.Tensor) and not (self._stays_real((key, item)) and not holds_stand_in((key, item))):
+        if isinstance(value, torch.Tensor) and not (self._stays_real((key, item)) and not holds_proxy((key, item))):
             perform("setitem", assign_item, (value, key, item), {})
         elif isinstance(value, list) and not isinstance(key, slice):
             store_in_list(value, key, item)
@@ -264,11 +264,11 @@ class Staged(Operand):
 
 
 def _has_traced_values(value: Any) -> bool:
-    return holds_stand_in(value) or any([is_abstract(tensor) for tensor in stand_ins_in(value, torch.Tensor)])
+    return holds_proxy(value) or any([is_abstract(tensor) for tensor in proxies_in(value, torch.Tensor)])
 
 
 def _has_foreign_hooks(layer: torch.nn.Module) -> bool:
-    """Whether a call of `layer` runs hooks that may not take a stand-in. torch's own ignore the input."""
+    """Whether a call of `layer` runs hooks that may not take a proxy. torch's own ignore the input."""
     for part in layer.modules():
         before, others = hooks_of(part)
         if others or any([not type(hook).__module__.startswith("torch.") for hook in before]):
@@ -277,14 +277,14 @@ def _has_foreign_hooks(layer: torch.nn.Module) -> bool:
 
 
 def _needs_backward(inputs: Any) -> bool:
-    tensors = stand_ins_in(inputs, (torch.Tensor, Padded))
+    tensors = proxies_in(inputs, (torch.Tensor, Padded))
     return has_backward() and not under_jax() and any([tensor.requires_grad for tensor in tensors])
 
 
 def _user_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not under_jax() or not holds_stand_in((args, kwargs)):
+    if not under_jax() or not holds_proxy((args, kwargs)):
         return function(*args, **kwargs)
-    with _StandInsFirst():
+    with _ProxiesFirst():
         return function(*args, **kwargs)
 
 
@@ -342,7 +342,7 @@ def _object_method(value: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
         return by_key(value, args[0], args[1] if len(args) > 1 else None)
     if name == "apply" and _needs_backward(args):
         # Autograd gives a custom function's backward only to real tensors.
-        return value.apply(*map_stand_ins(lambda item: item if isinstance(item, Number) else realize(item), args))
+        return value.apply(*map_proxies(lambda item: item if isinstance(item, Number) else realize(item), args))
     return _user_call(getattr(value, name), args, kwargs)
 
 

@@ -29,7 +29,7 @@ from rewriter.runtime.emulation.dispatch import realize
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.predicates import opposite, truth
 from rewriter.runtime.emulation.selection import select
-from rewriter.runtime.emulation.structure import StandIn
+from rewriter.runtime.emulation.structure import Proxy
 from rewriter.runtime.fx.recording import fx_is_running
 
 _CELL, _WRITTEN, _SESSION = "_cell_", "_written_", "_traced_state"
@@ -364,7 +364,7 @@ def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             dtype = old.dtype if _width(old.dtype) > _width(new.dtype) else new.dtype
             new, old = new.to(dtype), wide.to(dtype)
         value = old if new is None else new if old is None else select(taken, new, old)
-        if isinstance(value, StandIn) and not isinstance(value, Number):
+        if isinstance(value, Proxy) and not isinstance(value, Number):
             value = value.plain()
         if value is not None:
             put_attribute(owner, name, value)

@@ -1,7 +1,7 @@
 """Loops over a stream, as `torch.while_loop`. What they append goes into buffers, which become streams again.
 
-A buffer needs its size first. A turn that is traced and never run shows the form of the items. Where that does not
-give their total size, one loop measures them before another stores them.
+A buffer needs its size first. An iteration that is traced and never run shows the form of the items. Where that does
+not give their total size, one loop measures them before another stores them.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def for_each(
 ) -> tuple[Any, ...]:
     """Replace `carried` by `turn(item, *carried)` for each item, and return it.
 
-    `grows` holds the positions of the lists that a turn only appends to, `mutates` those that it changes otherwise.
+    `grows` holds the positions of the lists that the body only appends to, `mutates` those that it changes otherwise.
     """
     carried = tuple(carried)
     if isinstance(items, Stream):
@@ -74,7 +74,7 @@ def for_each(
 def _guarded_turn(
     entry: Entry, turn: Arm, carried: Sequence[Any], grows: Sequence[int], mutates: Sequence[int], draws: bool
 ) -> tuple[Any, ...]:
-    """One turn of a loop that has a bound after all, for an item that may be absent."""
+    """One iteration of a loop that has a bound after all, for an item that may be absent."""
 
     def arm(*values: Any) -> Any:
         return turn(entry.value, *[[] if place in grows else value for place, value in enumerate(values)])
@@ -173,7 +173,7 @@ class _GraphLoop:
         self.start = in_graph_form(select(never, stepped, start), never.device)
 
     def _run(self, item: Any, carried: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """One turn. Gives the variables, and for each list the flag, the form and the leaves of each new item."""
+        """One iteration. Gives the variables, and for each list the flag, the form and the leaves of each new item."""
         values: list[Any] = [
             [] if place in self.grows else value for place, value in enumerate(_own_copy(list(carried)))
         ]
@@ -189,8 +189,8 @@ class _GraphLoop:
         return values, added
 
     def _planned(self, start: Sequence[Any]) -> Any:
-        """The variables after a turn, and for each list its form, whether every turn adds one item, a sample of each
-        leaf, and the most items that a turn adds."""
+        """The variables after an iteration, and for each list its form, whether each iteration adds one item, a
+        sample of each leaf, and the most items that an iteration adds."""
         item = self.items.at(self.zero)
         values, added = self._run(item, start)
         plans = []
@@ -220,7 +220,7 @@ class _GraphLoop:
         return self.items.columns if isinstance(self.items, Records) else (self.items,)
 
     def _loop(self, buffers: Any) -> Any:
-        """Run all turns. For each list, `buffers` has a pair of tensors for each leaf, or `None` to measure only."""
+        """Run the loop. For each list, `buffers` has a pair of tensors for each leaf, or `None` to measure only."""
 
         def step(index: torch.Tensor, carried: Any, lists: Any) -> Any:
             values, added = self._run(self.items.at(index), carried)
@@ -338,7 +338,7 @@ def _empty_buffers(form: Form, sample: torch.Tensor, count: Any, size: Any) -> l
 
 
 def _gathered(state: Any, new: Sequence[Any]) -> Any:
-    """`(count, used, buffers)` of one list, after a turn has appended `new`."""
+    """`(count, used, buffers)` of one list, after an iteration has appended `new`."""
     count, used, buffers = state
     for present, _, leaves in new:
         sizes = [

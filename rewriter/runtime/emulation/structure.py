@@ -16,15 +16,15 @@ from rewriter.runtime.core.internals import example_size, has_unbacked_size, is_
 from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
 
 
-class StandIn:
+class Proxy:
     """Holds, inside a graph, what eager code holds as a Python object. It exists only while tracing."""
 
     def parts(self) -> tuple[Any, ...]:
-        """The constructor's arguments: tensors, constants, and containers or stand-ins of those."""
+        """The constructor's arguments: tensors, constants, and containers or proxies of those."""
         raise NotImplementedError
 
     def plain(self) -> Any:
-        """The nearest value that code which knows nothing of stand-ins can take."""
+        """The nearest value that code which knows nothing of proxies can take."""
         raise NotImplementedError
 
     def is_on_accelerator(self) -> bool:
@@ -40,14 +40,14 @@ class StandIn:
         return self.plain()
 
 
-class Changing(StandIn):
-    """A stand-in for an object that code changes in place. A branch works on a copy of it."""
+class Changing(Proxy):
+    """A proxy for an object that code changes in place. A branch works on a copy of it."""
 
     def become(self, other: Any) -> None:
         raise NotImplementedError
 
 
-class Flagged(StandIn):
+class Flagged(Proxy):
     """A value that counts only where the 0-d tensor `present` holds."""
 
     def __init__(self, present: torch.Tensor, value: Any) -> None:
@@ -130,7 +130,7 @@ def take_apart(value: Any, tensors: list[torch.Tensor], known: Sequence[Any] = (
         return ("constant", value)
     if isinstance(value, (int, torch.SymInt)):
         return ("size", describe_size(value, known))
-    if isinstance(value, StandIn):
+    if isinstance(value, Proxy):
         return ("spread", type(value), tuple([take_apart(part, tensors, known) for part in value.parts()]))
     if isinstance(value, (tuple, list)):
         style = "spread" if hasattr(type(value), "_fields") else "sequence"

@@ -13,13 +13,13 @@ import torch
 
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.padded import along, data_of, padded, size_product
-from rewriter.runtime.emulation.structure import Constant, StandIn
+from rewriter.runtime.emulation.structure import Constant, Proxy
 from rewriter.runtime.torchax.constants import placed
 
 Indices = Sequence[torch.Tensor]
 
 
-class Term(StandIn):
+class Term(Proxy):
     """The elements are `rule.value(term, indices, *operands)`. A size is an `int` or a `Number`."""
 
     def __init__(self, rule: Constant, shape: Sequence[Any], dtype: torch.dtype, operands: Sequence[Any]) -> None:

@@ -14,13 +14,13 @@ from rewriter.runtime.emulation.dispatch import (
     Deferred,
     Operation,
     captures_real_sizes,
-    holds_stand_in,
-    map_stand_ins,
+    holds_proxy,
+    map_proxies,
     perform,
     perform_method,
+    proxies_in,
     realize,
     require,
-    stand_ins_in,
 )
 from rewriter.runtime.emulation.number import Number
 from rewriter.runtime.emulation.padded import (
@@ -133,7 +133,7 @@ class Unsized(Boundless):
         return self.build(capacity)
 
     def settle(self, operation: Operation) -> Any:
-        for item in stand_ins_in((operation.args, operation.kwargs), Unsized):
+        for item in proxies_in((operation.args, operation.kwargs), Unsized):
             if item.realized is not None:
                 return DECLINED
             item._require_current()
@@ -171,7 +171,7 @@ class Unsized(Boundless):
             return max(others[0].shape) if not _has_wide_index(operation.args[1]) else others[0].numel()
         if name in ("view", "reshape", "view_as", "reshape_as") and operation.args[0] is self:
             sizes = list(others[0].shape) if others else operation.sizes(1)
-            if not holds_stand_in(sizes) and all([size > 0 for size in sizes]):
+            if not holds_proxy(sizes) and all([size > 0 for size in sizes]):
                 return size_product(sizes) // size_product([n for n in self.shape if not isinstance(n, Number)])
         if name == "pad" and operation.args[0] is self:
             lines = [n.line for n in operation.argument(1, "pad") if isinstance(n, Number)]
@@ -179,8 +179,8 @@ class Unsized(Boundless):
         return None
 
     def _postponed(self, operation: Operation) -> Any:
-        waiting = stand_ins_in(operation.args, Unsized)
-        if sum([item.cost for item in waiting]) >= _MAX_COST or holds_stand_in(operation.kwargs, Unsized):
+        waiting = proxies_in(operation.args, Unsized)
+        if sum([item.cost for item in waiting]) >= _MAX_COST or holds_proxy(operation.kwargs, Unsized):
             return DECLINED
         if any([item.count.tensor is not self.count.tensor for item in waiting]):
             return DECLINED
@@ -206,9 +206,7 @@ def frozen_copy(value: Any) -> Any:
 
 
 def _performed(operation: Operation, sized: Callable[[Unsized], Padded]) -> Any:
-    args, kwargs = map_stand_ins(
-        lambda v: sized(v) if isinstance(v, Unsized) else v, (operation.args, operation.kwargs)
-    )
+    args, kwargs = map_proxies(lambda v: sized(v) if isinstance(v, Unsized) else v, (operation.args, operation.kwargs))
     return perform(operation.name, operation.function, args, kwargs)
 
 

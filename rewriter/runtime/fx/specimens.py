@@ -17,7 +17,7 @@ _FX_SPECIMENS: weakref.WeakKeyDictionary[Any, FxSpecimens] = weakref.WeakKeyDict
 
 
 class FxSpecimens:
-    """The stand-in of each node of one graph. They are kept apart from it, so that it can be copied and saved."""
+    """The proxy of each node of one graph. They are kept apart from it, so that it can be copied and saved."""
 
     def __init__(self) -> None:
         self.mode = static_fake_mode()

@@ -1,4 +1,4 @@
-"""The rules for values and the stand-ins behind them, on many spellings of each kind."""
+"""The rules for values and the proxies behind them, on many spellings of each kind."""
 
 import json
 
