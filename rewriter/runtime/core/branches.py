@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,11 +32,9 @@ def tensor_cond(
 
         return _map_results(_branch_result, lifted_cond(taken, on_inputs(if_true), on_inputs(if_false)))
     if (environment := jax_environment()) is not None:
-
-        def on_arrays(branch: Callable[..., Any]) -> Any:
-            return lambda: _map_results(lambda tensor: as_jax_array(environment, tensor), branch(*operands))
-
-        return environment.j2t_iso(sys.modules["jax"].lax.cond(taken.jax(), on_arrays(if_true), on_arrays(if_false)))
+        as_array = functools.partial(as_jax_array, environment)
+        branches = [lambda branch=branch: _map_results(as_array, branch(*operands)) for branch in (if_true, if_false)]
+        return environment.j2t_iso(sys.modules["jax"].lax.cond(taken.jax(), *branches))
     # torch.fx and torch.jit.trace have no control flow. Unlike `torch.where`, stacking rejects unequal shapes.
     index = taken.long().reshape(1)
     return _map_results(

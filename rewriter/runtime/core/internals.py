@@ -22,7 +22,7 @@ def is_symbolic_tracing() -> bool:
 
 def is_exporting() -> bool:
     """Call `torch.compiler.is_exporting`. Older releases of torch.compile take that for true."""
-    return torch.compiler.is_exporting() if _IS_RECENT else torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def has_unbacked_size(tensor: torch.Tensor) -> bool:

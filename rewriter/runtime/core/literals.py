@@ -11,17 +11,15 @@ import torch
 
 from rewriter.runtime.core.internals import is_exporting, latest_subgraphs, outside_all_modes
 
-_LARGEST_LITERAL = 1024
 
-
-def spell_out_literals() -> None:
+def spell_out_literals(most_elements: int = 1024) -> None:
     """Build each literal in the `torch.cond` or `torch.while_loop` that export has just recorded from `torch.full`."""
     if torch.compiler.is_dynamo_compiling() or not is_exporting():
         return
     for module in latest_subgraphs():
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
             source = node.args[0]
-            if source.op == "get_attr" and 0 < getattr(module, source.target).numel() <= _LARGEST_LITERAL:
+            if source.op == "get_attr" and 0 < getattr(module, source.target).numel() <= most_elements:
                 _replace_literal(module, node, getattr(module, source.target))
                 module.recompile()
 
