@@ -66,8 +66,10 @@ def outside_state(subject: Subject) -> Outcomes:
 def _kept_by_others(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
     """Yield each write of carried state that no `forward` of the object that holds it can keep."""
     program, facts = subject.program, subject.facts
+    if not facts.stores:
+        return
+    parameters = {node.arg for node in ast.walk(subject.node) if isinstance(node, ast.arg)}
     for store in facts.stores.values():
-        parameters = {node.arg for node in ast.walk(subject.node) if isinstance(node, ast.arg)}
         owners = {target for target in facts.value(store.owner).references if isinstance(target, Instance)}
         if ast.unparse(store.owner) not in parameters and is_lasting(facts, store.owner):
             if store.name in state_of(program, owners).carried:

@@ -30,8 +30,10 @@ class PinnedBuffers:
             buffers[name] = tensor if tensor.is_meta or buffers[name].is_meta else tensor.to(buffers[name].device)
         # A number that is kept as a tensor moves too. The first compiled call would move it, and so compile again.
         for name, tensor in list(vars(self.module).items()):
-            if torch.is_tensor(tensor) and hasattr(tensor, "stands_for_number") and not convert(tensor).is_meta:
-                vars(self.module)[name] = moved = tensor.to(convert(tensor).device)
+            if not (torch.is_tensor(tensor) and hasattr(tensor, "stands_for_number")):
+                continue
+            if not (converted := convert(tensor)).is_meta:
+                vars(self.module)[name] = moved = tensor.to(converted.device)
                 moved.stands_for_number = True
         return result
 

@@ -299,8 +299,8 @@ def _contents(cell: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def _new_cell(like: Any, module: Any) -> tuple[torch.Tensor, torch.Tensor]:
     is_number = not isinstance(like, torch.Tensor) or hasattr(like, "stands_for_number")
     like = like if isinstance(like, torch.Tensor) else scalar_tensor(like, None)
-    shape, device = [int(size) for size in like.shape], _device_of(module) if is_number else like.device
-    device = "cpu" if like.is_meta and not is_number else device
+    shape = [int(size) for size in like.shape]
+    device = _device_of(module) if is_number else "cpu" if like.is_meta else like.device
     dtype = _CELL_DTYPES.get(like.dtype, like.dtype)
     with outside_all_modes():  # Real tensors, which export keeps as constants.
         return torch.zeros(shape, dtype=dtype, device=device), torch.zeros((), dtype=torch.bool, device=device)
