@@ -13,8 +13,8 @@ from harness import command, processes, rows
 from harness.judge import Judge
 
 import rewriter
-from rewriter.delivery.manual import options_for
 from rewriter.engine.registry import all_rules
+from rewriter.manual import options_for
 
 TRACERS = ("eager", "compile", "export")
 EXAMPLES = {

@@ -13,10 +13,10 @@ from harness import command, processes
 from harness.rows import Row
 
 import rewriter
-from rewriter.loading import catalog, tiny
-from rewriter.loading.cloning import clone
-from rewriter.loading.failures import MissingPackageError
-from rewriter.loading.inputs import infer_inputs
+from rewriter.models import catalog, tiny
+from rewriter.models.cloning import clone
+from rewriter.models.failures import MissingPackageError
+from rewriter.models.inputs import infer_inputs
 
 
 def main() -> int:

@@ -11,20 +11,21 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from rewriter.analysis.example_run import as_call, observe
-from rewriter.analysis.live_world import switches_of
-from rewriter.delivery.live.cache_trees import register_caches
+from rewriter.analysis.live_resolver import switches_of
 from rewriter.delivery.live.fx_entry import with_entries
 from rewriter.delivery.live.grafting import graft, plans_in, rolled_back_on_error, ungraft
-from rewriter.delivery.live.plan import Plan
 from rewriter.delivery.live.reuse import plan_for
 from rewriter.delivery.live.torch_releases import torch_release, warn_if_untested
 from rewriter.delivery.live.training import RewriteForTraining
+from rewriter.delivery.plans.cache_trees import register_caches
+from rewriter.delivery.plans.plan import Plan
 from rewriter.engine.options import Names, Options
 from rewriter.errors import MismatchError, RefusedError, RewriteWarning, UsageError
 from rewriter.findings import Finding
-from rewriter.loading.readable import readable
+from rewriter.models.readable import readable
 from rewriter.reporting import Report, warn_of
 from rewriter.runtime.core.fresh_state import forget_initial_state
+from rewriter.tracers import EXPORTERS
 
 Model = TypeVar("Model")
 _OPTIONS = ("example_inputs", "target", "only", "skip", "unsafe", "strict", "verify", "cache", "plain", "state")
@@ -88,7 +89,7 @@ def rewrite(
         original = copy.deepcopy(module) if verify else None
         trials = _trials(module, example_inputs, verify == "trace") if traces else None
         applied(plan, options)
-        if options.tracers & {"export", "onnx"}:
+        if options.tracers.intersection(EXPORTERS):
             register_caches(module)
         if original is not None:
             _verify(original, module, example_inputs)
@@ -162,7 +163,7 @@ def _loader_name(config: Any, trusted: bool) -> str:
     """Name the class that the configuration names, or else one with the same head."""
     import transformers
 
-    from rewriter.loading.catalog import head_of, with_same_head
+    from rewriter.models.catalog import head_of, with_same_head
 
     names = list(config.architectures or ())
     auto_map = (getattr(config, "auto_map", None) or {}) if trusted else {}

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from rewriter.checker.results import Cell
+from rewriter.checker.results import TracerResult
 from rewriter.checker.trials import Trials
-from rewriter.delivery.live.failures import refusal_for
-from rewriter.delivery.live.plan import Plan
+from rewriter.delivery.plans.failures import refusal_for
+from rewriter.delivery.plans.plan import Plan
 from rewriter.engine.options import Options
 from rewriter.findings import Finding
+from rewriter.tracers import CHECKED_BY_DEFAULT
 
 Rewrite = Callable[[Options], Plan]
 """Rewrites the model anew, and gives the plan."""
@@ -22,7 +23,7 @@ def tried(
     model: torch.nn.Module, plan: Plan, options: Options, trials: Trials, again: Rewrite
 ) -> tuple[Plan, Options]:
     """Give the plan to keep, with the results of the trials and a refusal for each failure, and its options."""
-    tracers = [options.target] if options.target else ["compile", "export"]
+    tracers = [options.target] if options.target else list(CHECKED_BY_DEFAULT)
     cells = {name: trials.run(name, model) for name in tracers}
     failed = [name for name in tracers if cells[name].failed]
     dropped: list[Finding] = []
@@ -44,6 +45,6 @@ def tried(
     return dataclasses.replace(plan, findings=(*plan.findings, *dropped, *refusals), trials=outcomes), options
 
 
-def _refusal(original: torch.nn.Module, plan: Plan, tracer: str, cell: Cell) -> Finding:
+def _refusal(original: torch.nn.Module, plan: Plan, tracer: str, cell: TracerResult) -> Finding:
     failure = f"{'gives other results' if cell.status == 'wrong' else 'fails'}: {cell.detail.rstrip('.')}"
     return refusal_for(original, plan, tracer, failure, cell.place)

@@ -8,8 +8,8 @@ from support.replay import assert_same, assert_same_gradients
 
 from rewriter import transforms
 from rewriter.delivery.files import one_pass
-from rewriter.delivery.manual import manual, options_for
 from rewriter.engine.registry import all_rules
+from rewriter.manual import manual, options_for
 from rewriter.sources.module import SourceModule
 
 RULES = all_rules().values()

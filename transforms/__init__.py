@@ -81,7 +81,7 @@ ORDER = (
     "forward-state",
     "fx-state",
     "jax-layer-jit",
-    # Stage.RESPELL
+    # Stage.WORKAROUND
     "switch-first",
     "cached-property",
     "float-remainder",
@@ -116,7 +116,7 @@ ORDER = (
     "static-bincount",
     "tensor-length",
     "tensor-stride",
-    # Stage.TIDY
+    # Stage.HOIST
     "config-lookup",
     "constant-cache",
     "device-move",

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis import staging
+from rewriter.analysis import data_dependence
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 
@@ -27,6 +27,6 @@ def unhandled(subject: Subject) -> Outcomes:
                 yield Refusal(test, "Python asks for the truth of an input.", "Compute both outcomes, and mask one.")
         return  # These tracers take most reads of values, and `unbacked-use` reports the rest.
     for node in subject.find(ast.Call):
-        if node in facts.calls and staging.reads_values(facts.calls[node]):
+        if node in facts.calls and data_dependence.reads_values(facts.calls[node]):
             reason = f"`{facts.calls[node].operation}` takes tensor values out of the graph."
             yield Refusal(node, reason, "Keep the value in a tensor of fixed shape.")

@@ -3,19 +3,18 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis import contracts, operators
+from rewriter.analysis.data_dependence import is_torch_layer, torch_layers
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.readers import is_of_tensor
-from rewriter.analysis.staging import is_torch_layer, torch_layers
+from rewriter.analysis.host_reads import is_of_tensor
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark, Value
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-
-_ALL = contracts.DEFAULT_TRACERS
+from rewriter.tracers import DEFAULT_TRACERS, EXPORTERS
 
 
 @rule(
     Stage.REPORT,
-    _ALL,
+    DEFAULT_TRACERS,
     refuses=[
         Example("memory = self.memory\nreturn memory(x)[0]", "self.memory = nn.LSTM(4, 4)"),
         Example("y = x.detach().clone()\ny.requires_grad = True\nreturn y * 2"),
@@ -56,26 +55,30 @@ def unsupported(subject: Subject) -> Outcomes:
             yield Refusal(site.node, "torch.compile does not trace torch's recurrent layers.", advice, ("compile",))
         elif site.operation in contracts.CONVERSIONS and site.receiver and torch_layers(site.receiver):
             advice = "Convert the input, or call the functional form with converted weights."
-            yield Refusal(
-                site.node, "The forward pass converts a layer's weights in place.", advice, ("export", "onnx")
-            )
+            yield Refusal(site.node, "The forward pass converts a layer's weights in place.", advice, EXPORTERS)
         elif is_of_tensor(site) and operators.needs_values(site):
             advice = "Pass sizes as Python numbers, or compute the result without this function."
-            yield Refusal(site.node, f"`{site.operation}` reads tensor values in Python.", advice, _ALL)
+            yield Refusal(site.node, f"`{site.operation}` reads tensor values in Python.", advice, DEFAULT_TRACERS)
         elif layers := torch_layers(subject.value(site.node.func)) & contracts.READING_LAYERS:
             advice = "Compute this loss outside the traced model."
-            yield Refusal(site.node, f"`{min(layers)}` reads tensor values in Python.", advice, _ALL)
+            yield Refusal(site.node, f"`{min(layers)}` reads tensor values in Python.", advice, DEFAULT_TRACERS)
         elif site.name == "torch.is_inference_mode_enabled":
             advice = "Test `torch.is_grad_enabled()` or `self.training`."
             yield Refusal(site.node, "torch.compile cannot ask for inference mode.", advice, ("compile",), True)
         elif site.name.startswith("torch.sparse.") or site.operation in contracts.SPARSE:
-            yield Refusal(site.node, "No tracer takes sparse tensors.", "Use a dense tensor, or `index_add`.", _ALL)
+            yield Refusal(
+                site.node, "No tracer takes sparse tensors.", "Use a dense tensor, or `index_add`.", DEFAULT_TRACERS
+            )
         elif _has_shape_from_tensor(subject, site):
             advice = "Build the shape from Python numbers."
-            yield Refusal(site.node, "The whole shape is read from a tensor, so that no size is known.", advice, _ALL)
+            yield Refusal(
+                site.node, "The whole shape is read from a tensor, so that no size is known.", advice, DEFAULT_TRACERS
+            )
         elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
             advice = "Pass the size as Python numbers, or sample with `grid_sample`."
-            yield Refusal(site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, _ALL)
+            yield Refusal(
+                site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, DEFAULT_TRACERS
+            )
         elif _is_for_onnx(subject, site.node) and operators.lacks_onnx(site):
             if subject.helper(getattr(site.node.func, "value", site.node.func)):
                 continue  # A helper computes it in another way.
@@ -85,7 +88,7 @@ def unsupported(subject: Subject) -> Outcomes:
 
 def _is_for_onnx(subject: Subject, node: ast.AST) -> bool:
     """A file is only held to ONNX's operations if that is its target. A loaded model's report always names them."""
-    is_asked = subject.options.target == "onnx" or subject.program.world.is_live
+    is_asked = subject.options.target == "onnx" or subject.program.resolver.is_live
     return is_asked and "onnx" in subject.options.tracers - subject.facts.excluded[node]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 
-from rewriter.analysis import contracts, libraries, proxies, staging
+from rewriter.analysis import contracts, data_dependence, fx_proxies, libraries
 from rewriter.analysis.capacities import is_capacity
 from rewriter.analysis.expressions import Evaluator, Path
 from rewriter.analysis.facts import Callee, CallSite, Store
@@ -101,7 +101,7 @@ class CallEvaluator(Evaluator):
         if not results or (callee.may_be(UNSURE) and owner is not None and owner.may_be(ARRAYS)):
             results.append(self._unread(site))
         result = join_all(results)
-        if (layer := layer_call(self.program.world, callee)) is not None and layer.aliases and args:
+        if (layer := layer_call(self.program.resolver, callee)) is not None and layer.aliases and args:
             result = result.but(storage=result.storage | args[0].storage)
         return result
 
@@ -128,10 +128,10 @@ class CallEvaluator(Evaluator):
 
     def _constructed(self, target: object, site: CallSite) -> Value | None:
         """Call a class. The fields of a record hold what its arguments do."""
-        result = self.program.world.construct(target)
-        given = dict(zip(self.program.world.fields(target), site.args, strict=False)) | site.keywords
+        result = self.program.resolver.construct(target)
+        given = dict(zip(self.program.resolver.fields(target), site.args, strict=False)) | site.keywords
         for instance in result.references if result is not None and not self.program.is_constructing else ():
-            for name in (name for name in self.program.world.fields(target) if given.get(name, NONE).holds(ARRAYS)):
+            for name in (name for name in self.program.resolver.fields(target) if given.get(name, NONE).holds(ARRAYS)):
                 self.program.store(self.unit, instance, Store(site.node, site.node, name, given[name], False, False))
         return result
 
@@ -158,7 +158,7 @@ class CallEvaluator(Evaluator):
             by_name = by_name and site.node not in self.facts.forwarded.values()
             return self._follow(site.node, target, site, "name" if by_name else "indirect")
         if isinstance(target, Instance):
-            return self._call_method(target, entry_method(self.program.world, target), site)
+            return self._call_method(target, entry_method(self.program.resolver, target), site)
         return self._constructed(target, site)
 
     def _call_method(self, target: Instance, name: str, site: CallSite) -> Value:
@@ -186,7 +186,7 @@ class CallEvaluator(Evaluator):
     def call_setters(self, node: ast.Attribute, owner: Value, name: str, value: Value) -> bool:
         """Follow an assignment into the setter of a property. Return whether there is one."""
         instances = [t for t in owner.references if isinstance(t, Instance) and not self.program.is_constructing]
-        members = join_all(self.program.world.attribute(target, name) or NOTHING for target in instances)
+        members = join_all(self.program.resolver.attribute(target, name) or NOTHING for target in instances)
         setters = [member.setter for member in members.references if isinstance(member, Function) and member.setter]
         site = CallSite(ast.Call(node, [], []), "", None, (value,), {}, False)
         for setter in setters:
@@ -266,7 +266,7 @@ class CallEvaluator(Evaluator):
             return None
         if package == "builtins":
             return self._builtin(operation, site) if site.args else None
-        if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.runs") and site.args:
+        if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.groupby") and site.args:
             return self._grouping(site)
         if site.name in contracts.LAZY_PIECES and site.args:
             return container_of(site.args[0])
@@ -290,15 +290,15 @@ class CallEvaluator(Evaluator):
         item = self.element(site.args[0])
         key = site.args[1] if len(site.args) > 1 else site.keywords.get("key")
         found = item if key is None else self.call_value(key, site, (item,))
-        return staging.groups_of(item, found) if item.holds(Kind.HOST) else None
+        return data_dependence.groups_of(item, found) if item.holds(Kind.HOST) else None
 
     def _container_method(self, site: CallSite, owner_node: ast.expr, receiver: Value) -> Value | None:
         operation = site.operation
         if operation in ("append", "insert", "add", "extend", "update") and site.args:
             added = self.element(site.args[-1]) if operation in ("extend", "update") else site.args[-1]
-            marks = site.args[-1].marks & staging.BOUNDLESS if operation == "extend" else NO_MARK
+            marks = site.args[-1].marks & data_dependence.BOUNDLESS if operation == "extend" else NO_MARK
             if self.path.decided and operation == "append":
-                marks = staging.BOUNDLESS if self.is_in_long_loop else Mark.UNEVEN
+                marks = data_dependence.BOUNDLESS if self.is_in_long_loop else Mark.UNEVEN
             self.grow(owner_node, added, marks)
             return NONE
         if operation in ("get", "pop", "setdefault") or (operation.startswith("get_") and self._is_table(receiver)):
@@ -318,7 +318,7 @@ class CallEvaluator(Evaluator):
         """Note a new item in a container."""
         container = self.facts.value(container_node)
         grown = container.but(items=None, head=(), element=container_of(join_all([*container.parts(), added])).element)
-        grown = staging.marked(grown, marks)
+        grown = data_dependence.marked(grown, marks)
         if isinstance(container_node, ast.Name) and container_node.id in self.path.variables:
             self.bind(container_node.id, grown)
         elif isinstance(container_node, ast.Attribute) and self.program.is_constructing:
@@ -336,7 +336,7 @@ class CallEvaluator(Evaluator):
         if operation == "sorted" and "key" in site.keywords:
             self.call_value(site.keywords["key"], site, (self.element(first),))
         if operation == "iter" and first.may_be(ARRAYS | Kind.CONTAINER):
-            return staging.marked(container_of(self.element(first)), Mark.ITERATOR)
+            return data_dependence.marked(container_of(self.element(first)), Mark.ITERATOR)
         if operation in ("list", "tuple", "reversed", "sorted", "set", "iter", "dict"):
             return container_of(self.element(first))
         if operation == "enumerate":
@@ -366,7 +366,7 @@ class CallEvaluator(Evaluator):
                 self.store(site.node, owner_node, name, site.args[-1])
             return NONE
         found = [self.attribute(site.node, owner_node, owner, name) for name in names]
-        is_exact = self.program.world.is_live and owner.only(Kind.STATIC) and bool(owner.references)
+        is_exact = self.program.resolver.is_live and owner.only(Kind.STATIC) and bool(owner.references)
         missing = [value is None or value.may_be(Kind.UNBOUND) or not is_exact for value in found]
         if operation == "hasattr":
             absent = is_exact and all(value is None for value in found)
@@ -384,9 +384,11 @@ class CallEvaluator(Evaluator):
     def _helper(self, operation: str, site: CallSite) -> Value | None:
         """The runtime's own helpers, in code that was rewritten already."""
         args, place = site.args, self.place(site.node)
-        if staged := staging.helper_result(site, self.element, lambda f, given: self.call_value(f, site, given)):
+        if staged := data_dependence.helper_result(
+            site, self.element, lambda f, given: self.call_value(f, site, given)
+        ):
             return staged
-        if proxied := proxies.helper_result(site, lambda f, given: self.call_value(f, site, given)):
+        if proxied := fx_proxies.helper_result(site, lambda f, given: self.call_value(f, site, given)):
             return proxied
         if operation == "strides":
             return container_of(SHAPE)
@@ -396,29 +398,29 @@ class CallEvaluator(Evaluator):
             return container_of(FLAG) if operation == "every_index" else FLAG
         if operation == "stacked":
             return reference(External("torch.nn.Linear", built=True))
-        if operation in ("truth", "opposite"):
+        if operation in ("truth", "negate_truth"):
             return FLAG
         if operation in ("negate", "contains", "identical", "is_none", "is_some", "is_unset"):
             return HOST
-        if operation in ("rejects", "assert_false"):
+        if operation in ("emulated_assert_false", "assert_false"):
             return STATIC.but(false_under=contracts.TRACERS)
-        if operation in ("holds", "assert_true"):
+        if operation in ("emulated_assert_true", "assert_true"):
             return STATIC.but(true_under=contracts.TRACERS)
-        if operation in ("gated", "unwrapped", "attention_mask", "underlying_data") and args:
+        if operation in ("detach_unless", "unwrapped", "attention_mask", "underlying_data") and args:
             return args[-1].but(optional=frozenset())
         if operation == "select" and len(args) == 3:
             return choose(args[1], args[2], place)
-        if operation in ("snapshot", "commit", "traced_check", "unfill"):
+        if operation in ("snapshot", "rollback_unless", "traced_check", "undo_caching"):
             return STATIC
-        if operation in ("cached", "recurrent") and len(args) == 2 and args[1].names():
+        if operation in ("read_cached_property", "recurrent") and len(args) == 2 and args[1].names():
             return self.attribute(site.node, site.node.args[0], args[0], args[1].names()[0])
-        if operation in ("converted", "counted_along", "through", "grouped") and args:
+        if operation in ("convert_to", "counted_along", "torchax_share_views", "grouped_product") and args:
             return args[0]
-        if operation == "total" and args:
+        if operation == "mask_sum" and args:
             return Value(Kind.TENSOR, fed=args[0].fed)
-        if operation == "quotient":
+        if operation == "divide_sizes":
             return HOST if any(value.may_be(DATA) for value in args) else SHAPE
-        if operation == "folded":
+        if operation == "fold_constant":
             return STATIC
         if operation in ("draw", "drop"):
             return FLAG
@@ -454,17 +456,31 @@ class CallEvaluator(Evaluator):
         self.is_in_long_loop = outer
         given = [keyword.value for keyword in site.node.keywords if keyword.arg == "grows"]
         grows = [place.value for node in given for place in ast.walk(node) if isinstance(place, ast.Constant)]
-        lists = [staging.marked(v, staging.BOUNDLESS) if i in grows else v for i, v in enumerate(carried.parts())]
+        lists = [
+            data_dependence.marked(v, data_dependence.BOUNDLESS) if i in grows else v
+            for i, v in enumerate(carried.parts())
+        ]
         return carried if carried.items is None else carried.but(items=tuple(lists))
 
     def _size_helper(self, operation: str, site: CallSite) -> Value | None:
         """Helpers that leave the decision to Python, for every tracer but one."""
         args = site.args
-        if operation in ("any_length", "compared", "portable", "placed", "solid", "converting") and args:
+        if (
+            operation
+            in (
+                "any_length",
+                "comparable_size",
+                "torchax_operation",
+                "torchax_tensor",
+                "torchax_indexable",
+                "torchax_converting",
+            )
+            and args
+        ):
             return args[0]
-        if operation in ("size_not", "same_sizes", "at_least"):
+        if operation in ("size_not", "same_sizes", "initial_capacity"):
             return SHAPE
-        if operation in ("size_and", "size_or", "room_for") and len(args) > 1:
+        if operation in ("size_and", "size_or", "capacity_for") and len(args) > 1:
             self.call_value(args[1], site, ())
             return SHAPE
         if operation == "build_for_longest" and len(args) > 2:

@@ -48,14 +48,16 @@ def decorated_by(decorator: SourceFunction, module: SourceModule) -> list[Source
     ]
 
 
-def is_buffer(world: Any, module: Instance, name: str) -> bool | None:
+def is_buffer(resolver: Any, module: Instance, name: str) -> bool | None:
     """Whether construction makes the attribute a buffer. `None` for a parameter, and where that is not known."""
-    if world.is_live:
-        answers = {name in own._buffers or (False if name in vars(own) else None) for own in world.instances(module)}
+    if resolver.is_live:
+        answers = {
+            name in own._buffers or (False if name in vars(own) else None) for own in resolver.instances(module)
+        }
         return answers.pop() if len(answers) == 1 else None
     if isinstance(module.cls, SourceFunction):
         return None
-    members = world.members(module.cls)
+    members = resolver.members(module.cls)
     for statement in members["__init__"].body if "__init__" in members else ():
         match statement:
             case ast.Expr(ast.Call(ast.Attribute(attr="register_buffer"), [ast.Constant(key), *_])) if key == name:
@@ -79,8 +81,8 @@ def _methods_named(cls: type, name: str) -> set[object]:
 
 def can_set_up(program: Program, unit: Unit) -> bool:
     receivers = unit.receivers()
-    if program.world.is_live:
-        built = program.world.modules  # type: ignore[attr-defined]
+    if program.resolver.is_live:
+        built = program.resolver.modules  # type: ignore[attr-defined]
         own = {layer.live for layer in unit.layers}
         # Every class that has the method gets its edited form, whether or not its forward pass calls it.
         holders = {

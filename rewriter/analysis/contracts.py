@@ -5,14 +5,15 @@ from __future__ import annotations
 import sys
 from typing import NamedTuple
 
+from rewriter.tracers import EVERY_TRACER, TORCH_COMPILERS
+
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-TRACERS = words("compile export onnx jax fx")
+TRACERS = frozenset(EVERY_TRACER)
 EAGER = words("eager")
-DEFAULT_TRACERS = ("compile", "export", "onnx", "jax")
 RUNTIME = "rewriter.runtime"
 
 # Code that is described by the tables below, and never read.
@@ -42,7 +43,7 @@ def is_opaque(module: str) -> bool:
 
 
 # Tests for a tracer, and the tracers under which each is true.
-COMPILING = words("compile export onnx")
+COMPILING = frozenset(TORCH_COMPILERS)
 EXPORTING = "torch.compiler.is_exporting"
 GUARDS = {
     "torch.compiler.is_compiling": COMPILING,

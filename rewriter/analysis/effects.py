@@ -8,7 +8,7 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rewriter.analysis import contracts, operators, staging
+from rewriter.analysis import contracts, data_dependence, operators
 from rewriter.analysis.borrowing import changed_through_containers, is_kept_by_module, lenders
 from rewriter.analysis.facts import CallSite, Facts, Store
 from rewriter.analysis.indirect_writes import indirect_write
@@ -22,9 +22,9 @@ from rewriter.analysis.signatures import argument_nodes, parameters_of
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark
 
 _HARMLESS_HELPERS = contracts.words(
-    "truth opposite negate contains both either select where gated snapshot commit is_none is_some is_unset "
-    "unwrapped attention_mask is_tracing under_jax underlying_data folded through total "
-    "quotient recurrent counted_along tensor_where"
+    "truth negate_truth negate contains both either select where detach_unless snapshot rollback_unless "
+    "unwrapped attention_mask is_tracing under_jax underlying_data fold_constant torchax_share_views mask_sum "
+    "is_none is_some is_unset divide_sizes recurrent counted_along tensor_where"
 )
 
 
@@ -180,7 +180,7 @@ class _Collector:
         if node in facts.tests and node not in facts.guesses:
             found.blockers.append(node)
         if isinstance(node, (ast.Call, ast.With, ast.AugAssign)):
-            found.obstacles += filter(None, [indirect_write(self.program.world, facts, node)])
+            found.obstacles += filter(None, [indirect_write(self.program.resolver, facts, node)])
         if isinstance(node, ast.Call) and node in facts.calls:
             self._call(facts.calls[node])
         elif isinstance(node, ast.Attribute):
@@ -244,11 +244,11 @@ class _Collector:
             self._call(facts.calls[facts.forwarded[site.node]])
             found.risky |= name in contracts.MAPS
             return
-        if staging.reads_values(site):
+        if data_dependence.reads_values(site):
             found.blockers.append(site.node)
-        if (layer := layer_call(self.program.world, facts.value(site.node.func))) is not None:
+        if (layer := layer_call(self.program.resolver, facts.value(site.node.func))) is not None:
             self._layer(site, layer)
-        elif hook := writing_hook(self.program.world, facts.value(site.node.func)):
+        elif hook := writing_hook(self.program.resolver, facts.value(site.node.func)):
             found.obstacles.append(f"calls `{ast.unparse(site.node.func)}`, where {hook} writes state")
         if name == "builtins.next" and self.is_whole and site.args and Mark.ITERATOR in site.args[0].marks:
             found.risky, found.mutated = True, [*found.mutated, site.node.args[0]]  # No caller sees a local one move.
@@ -337,7 +337,7 @@ class _Collector:
 
     def _inner_effects(self, layer: LayerCall) -> list[Effects]:
         """Return the effects of the modules that a container of torch's calls."""
-        methods = [self.program.world.attribute(module, "forward") for module in layer.inner]
+        methods = [self.program.resolver.attribute(module, "forward") for module in layer.inner]
         functions = [target for method in methods if method for target in method.references]
         sources = [own.source for function in functions if isinstance(function, Function) for own in function.layers]
         units = [unit for source in sources if (unit := self.program.unit_of(source)) is not None]

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from rewriter.analysis import contracts, libraries, proxies, staging
+from rewriter.analysis import contracts, data_dependence, fx_proxies, libraries
 from rewriter.analysis.facts import Facts, Variables
 from rewriter.analysis.references import Config, External, Function, Instance, Nested
 from rewriter.analysis.values import (
@@ -36,6 +36,7 @@ from rewriter.analysis.values import (
     reference,
     tuple_of,
 )
+from rewriter.runtime.aliases import current_name
 from rewriter.sources.module import mangled
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ class Evaluator:
 
     def evaluate(self, node: ast.expr) -> Value:
         handler = getattr(self, f"_{type(node).__name__}", self._other)
-        return self.record(node, staging.refined(node, handler(node), self.facts))
+        return self.record(node, data_dependence.refined(node, handler(node), self.facts))
 
     # Tests
 
@@ -145,7 +146,7 @@ class Evaluator:
 
     def split(self, node: ast.expr, value: Value) -> tuple[Path | None, Path | None]:
         """The ways on which the evaluated test `node` is true and false. `None` for one that cannot be taken."""
-        known = value.known_truth() if self.program.world.is_live or isinstance(node, ast.Constant) else None
+        known = value.known_truth() if self.program.resolver.is_live or isinstance(node, ast.Constant) else None
         decided = self.path.decided or self.decides(node, value)
         true, false = (
             Path(
@@ -260,9 +261,9 @@ class Evaluator:
 
     def element(self, container: Value, key: Value | None = None) -> Value:
         """An item of `container`."""
-        if key is None and (staged := staging.iteration_result(container)) is not None:
+        if key is None and (staged := data_dependence.iteration_result(container)) is not None:
             return staged
-        found = [self.program.world.item(target, key) for target in container.references]
+        found = [self.program.resolver.item(target, key) for target in container.references]
         values = [*container.parts(), *(value for value in found if value is not None)]
         values += [value for name, value in container.named if key is not None and name in key.names()]
         if kind := container.kind & (DATA | UNSURE):
@@ -310,7 +311,7 @@ class Evaluator:
         with self.along(self.path):
             for loop in node.generators:
                 items = self.evaluate(loop.iter)
-                self.assign(loop.target, staging.loop_element(items, self.element(items)))
+                self.assign(loop.target, data_dependence.loop_element(items, self.element(items)))
                 for test in loop.ifs:
                     self.path = self.split(test, self.test(test))[0] or self.path
             if isinstance(node, ast.DictComp):
@@ -447,8 +448,10 @@ class Evaluator:
 def _external_attribute(target: External, name: str) -> Value:
     if (target.name, name) == (contracts.RUNTIME, "UNBOUND"):
         return Value(Kind.UNBOUND)
-    if target.name == contracts.RUNTIME and name in proxies.ALIASES:
-        return reference(External(proxies.ALIASES[name]))
+    if target.name == contracts.RUNTIME and name in fx_proxies.ALIASES:
+        return reference(External(fx_proxies.ALIASES[name]))
+    if target.name == contracts.RUNTIME:
+        return reference(External(f"{target.name}.{current_name(name)}"))
     if not target.built:
         return reference(External(f"{target.name}.{name}"))
     return Value(Kind.TENSOR) if name in ("weight", "bias") else STATIC

@@ -18,15 +18,15 @@ _SWITCHES = ("inplace", "out")
 _FOLLOWED = (f"{contracts.RUNTIME}.", *contracts.TENSOR_BRANCHES, "torch.while_loop", contracts.CHECKPOINT)
 
 
-def indirect_write(world: Any, facts: Facts, node: ast.AST) -> str:
+def indirect_write(resolver: Any, facts: Facts, node: ast.AST) -> str:
     """Complete "The branch ...", if the node may change a tensor in a way that the analysis does not follow."""
     match node:
-        case ast.Call() if node in facts.calls and _may_write(world, facts, facts.calls[node]):
+        case ast.Call() if node in facts.calls and _may_write(resolver, facts, facts.calls[node]):
             return f"calls `{ast.unparse(node.func)}`, which may change a tensor in place"
         case ast.With(items):
             entered = [item.context_expr for item in items if _is_helper(facts, item.context_expr)]
             writing = [
-                manager for manager in entered if any(map(_writes, _methods(world, facts, manager, "__enter__")))
+                manager for manager in entered if any(map(_writes, _methods(resolver, facts, manager, "__enter__")))
             ]
             return f"enters `{ast.unparse(writing[0])}`, which may change a tensor in place" if writing else ""
         case ast.AugAssign(target) if _is_helper(facts, target) or _is_field(facts, target):
@@ -43,9 +43,9 @@ def _is_field(facts: Facts, node: ast.AST) -> bool:
     return is_field and facts.value(node).may_be(ARRAYS | UNSURE)
 
 
-def _methods(world: Any, facts: Facts, owner: ast.AST, name: str) -> Iterator[ast.AST]:
+def _methods(resolver: Any, facts: Facts, owner: ast.AST, name: str) -> Iterator[ast.AST]:
     for target in facts.value(owner).references:
-        if not isinstance(target, (External, Function, Nested)) and (method := world.attribute(target, name)):
+        if not isinstance(target, (External, Function, Nested)) and (method := resolver.attribute(target, name)):
             yield from definitions_in(method.references)
 
 
@@ -58,14 +58,14 @@ def definitions_in(references: frozenset[Any]) -> Iterator[ast.AST]:
             yield from (layer.source.node for layer in target.layers[-1:])
 
 
-def _may_write(world: Any, facts: Facts, site: CallSite) -> bool:
+def _may_write(resolver: Any, facts: Facts, site: CallSite) -> bool:
     node, callee = site.node, site.node.func
     if site.name.startswith(_FOLLOWED):
         return False
     is_followed = node in facts.callees
     if isinstance(callee, ast.Attribute) and not is_followed:
         if callee.attr == "__call__" or (
-            callee.attr == "apply" and any(map(_marks_dirty, _methods(world, facts, callee.value, "forward")))
+            callee.attr == "apply" and any(map(_marks_dirty, _methods(resolver, facts, callee.value, "forward")))
         ):
             return True
     given = [*node.args, *(keyword.value for keyword in node.keywords)]

@@ -10,7 +10,7 @@ from typing import Any
 
 from rewriter.analysis import contracts
 from rewriter.analysis.operators import TABLES
-from rewriter.analysis.references import External, Function, Instance, World
+from rewriter.analysis.references import External, Function, Instance, Resolver
 from rewriter.analysis.values import Value
 
 _WRITING_INSTRUCTIONS = contracts.words("STORE_ATTR STORE_SUBSCR STORE_GLOBAL STORE_DEREF")
@@ -31,21 +31,21 @@ class LayerCall:
     """The modules inside it whose source is read."""
 
 
-def layer_call(world: World, callee: Value) -> LayerCall | None:
+def layer_call(resolver: Resolver, callee: Value) -> LayerCall | None:
     """Describe a call of `callee`. Return `None` unless that may be one of torch's layers."""
-    built = getattr(world, "modules", {})
+    built = getattr(resolver, "modules", {})
     # A container is known by itself, which says more than its class does.
     objects = [target.target for target in callee.references if type(getattr(target, "target", None)) in built]
     classes = [target.cls for target in callee.references if isinstance(target, Instance) and target.cls in built]
     objects += [own for cls in set(classes) - set(map(type, objects)) for own in built[cls]]
     found = [_of_module(own) for own in objects if _is_torch_code(own)]
-    found += [_of_name(world, t, callee) for t in callee.references if isinstance(t, External) and t.built]
+    found += [_of_name(resolver, t, callee) for t in callee.references if isinstance(t, External) and t.built]
     return _either(found) if found else None
 
 
-def writing_hook(world: World, callee: Value) -> str:
+def writing_hook(resolver: Resolver, callee: Value) -> str:
     """Return the name of a hook that writes state, on any module that `callee` may be. Else an empty string."""
-    built = getattr(world, "modules", {})
+    built = getattr(resolver, "modules", {})
     modules = [own for target in callee.references for own in built.get(getattr(target, "cls", None), ())]
     return next(filter(None, map(_writing_hook, modules)), "")
 
@@ -101,14 +101,14 @@ def _of_module(module: Any) -> LayerCall:
     )
 
 
-def _of_name(world: World, layer: External, callee: Value) -> LayerCall:
+def _of_name(resolver: Resolver, layer: External, callee: Value) -> LayerCall:
     """Describe a layer that is known from the text of its construction."""
     kind = layer.name.rpartition(".")[2]
     if kind == "Sequential" and callee.element is not None:
         members = callee.element.references
-        inside = layer_call(world, callee.element) or LayerCall()
+        inside = layer_call(resolver, callee.element) or LayerCall()
         # Their order is not known. Most begin with a layer that makes a new tensor, if they have one.
-        allocates = any(isinstance(m, External) and not _of_name(world, m, Value()).aliases for m in members)
+        allocates = any(isinstance(m, External) and not _of_name(resolver, m, Value()).aliases for m in members)
         return dataclasses.replace(
             inside,
             aliases=not allocates,
@@ -138,10 +138,10 @@ def _writing_hook(module: Any) -> str:
     return ""
 
 
-def entry_method(world: World, target: Instance) -> str:
+def entry_method(resolver: Resolver, target: Instance) -> str:
     """Return the method that a call of the instance runs first. A `__call__` that names no argument only passes on."""
     if not target.is_module:
         return "__call__"
-    own = [r for r in (world.attribute(target, "__call__") or Value()).references if isinstance(r, Function)]
+    own = [r for r in (resolver.attribute(target, "__call__") or Value()).references if isinstance(r, Function)]
     has_arguments = any(len(r.layers[-1].source.node.args.args) > 1 for r in own if r.layers)
     return "__call__" if has_arguments else "forward"

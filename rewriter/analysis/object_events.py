@@ -14,13 +14,13 @@ from typing import Any, Literal
 
 from rewriter.analysis.construction import is_buffer
 from rewriter.analysis.contracts import EAGER
+from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.definitions import definitions_of
 from rewriter.analysis.effects import callee_units, passed_arguments
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import assigned_names, local_names
 from rewriter.analysis.program import Program, Unit, names_overlap
 from rewriter.analysis.signatures import defaults_of, parameters_of
-from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.state import modules_of
 from rewriter.analysis.values import ARRAYS, DATA, UNKNOWN, Kind, Place
 
@@ -283,7 +283,7 @@ class _Reader:
         if not isinstance(tensor, ast.Attribute) or any(self.facts.value(value).is_fed() for value in change.args):
             return False
         modules = modules_of(self.facts, tensor.value)
-        return any(is_buffer(self.program.world, module, tensor.attr) is False for module in modules)
+        return any(is_buffer(self.program.resolver, module, tensor.attr) is False for module in modules)
 
     def _container_method(self, node: ast.AST) -> str:
         if not isinstance(node, ast.Attribute) or node.attr not in _METHODS:

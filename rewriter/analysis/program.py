@@ -12,9 +12,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rewriter.analysis import contracts, libraries, staging
+from rewriter.analysis import contracts, data_dependence, libraries
 from rewriter.analysis.facts import CallSite, Facts, Store
-from rewriter.analysis.references import External, Function, Instance, Layer, World
+from rewriter.analysis.references import External, Function, Instance, Layer, Resolver
 from rewriter.analysis.signatures import bind_arguments, defaults_of, parameters_of
 from rewriter.analysis.statements import Interpreter
 from rewriter.analysis.values import (
@@ -111,12 +111,12 @@ class Program:
 
     def __init__(
         self,
-        world: World,
+        resolver: Resolver,
         evidence: Evidence | None = None,
         editable: Callable[[SourceFunction], bool] = lambda source: True,
         is_constructing: bool = False,
     ) -> None:
-        self.world, self.evidence, self.editable = world, evidence or Evidence(), editable
+        self.resolver, self.evidence, self.editable = resolver, evidence or Evidence(), editable
         self.is_constructing = is_constructing
         """Follow calls only into the methods of one instance, as is enough to learn what `__init__` sets."""
         self.units: dict[SourceFunction, Unit] = {}
@@ -175,7 +175,7 @@ class Program:
         try:
             unit.facts = self._interpret(unit, unit.source.node, None)
             result = plain = without_storage(unit.facts.result)
-            if staging.is_proxy(result) and any(map(staging.follows_values, unit.arguments.values())):
+            if data_dependence.is_proxy(result) and any(map(data_dependence.follows_values, unit.arguments.values())):
                 plain = without_storage(self._interpret(unit, unit.source.node, None, plain=True).result)
         except Exception as error:  # A fault in the analysis costs this function, and no more.
             if os.environ.get("REWRITER_DEBUG"):
@@ -201,7 +201,9 @@ class Program:
         return ((unit, unit.facts) for unit in list(self.units.values()) if unit.facts is not None)
 
     def _interpret(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None, plain: bool = False) -> Facts:
-        arguments = {name: staging.made_plain(value) if plain else value for name, value in unit.arguments.items()}
+        arguments = {
+            name: data_dependence.made_plain(value) if plain else value for name, value in unit.arguments.items()
+        }
         seen = self.evidence.arguments.get((unit.source.module.path, unit.source.first_line), {})
         for parameter in parameters_of(node.args):
             value = arguments.get(parameter.arg, UNKNOWN)
@@ -213,7 +215,7 @@ class Program:
             elif parameter.arg in seen and seen[parameter.arg].may_be(ARRAYS) and not value.may_be(ARRAYS):
                 value = join(value, seen[parameter.arg])
             if parameter.arg == contracts.CONFIG and value.may_be(UNSURE):  # It came through `**kwargs`.
-                value = self.world.any_config()
+                value = self.resolver.any_config()
             arguments[parameter.arg] = value.but(marks=value.marks | known.marks) if known.marks else value
         return Interpreter(self, unit, Facts(node), origins).run(arguments)
 
@@ -257,22 +259,24 @@ class Program:
         if unit is None:
             return UNKNOWN
         is_fed = any(value.is_fed() for value in arguments.values())
-        result = unit.result if any(map(staging.follows_values, arguments.values())) else unit.plain_result
+        result = unit.result if any(map(data_dependence.follows_values, arguments.values())) else unit.plain_result
         return _sharing(_at_call(result, is_fed), unit.facts.result if unit.facts else NOTHING, arguments)
 
     def free_variable(self, unit: Unit, name: str) -> Value | None:
-        found = [self.world.free_variable(layer, name) for layer in unit.layers]
+        found = [self.resolver.free_variable(layer, name) for layer in unit.layers]
         return join_all(value for value in found if value) if any(found) else self.aliases.get(name)
 
     def inherited(self, unit: Unit, name: str) -> Value:
-        found = [self.world.inherited(unit.layers[0], receiver, name) for receiver in unit.receivers()]
+        found = [self.resolver.inherited(unit.layers[0], receiver, name) for receiver in unit.receivers()]
         return join_all(found) if found else UNKNOWN
 
     def decorated_receiver(self, unit: Unit) -> Value:
         return unit.decorates if unit.decorates.kind else reference(Instance(unit.source, is_module=True))
 
     def attribute(self, reader: Unit, target: Any, name: str) -> Value | None:
-        initial = None if self.is_constructing and self._is_own(target, name) else self.world.attribute(target, name)
+        initial = (
+            None if self.is_constructing and self._is_own(target, name) else self.resolver.attribute(target, name)
+        )
         if not isinstance(target, Instance):
             return initial
         self._readers[target][reader, name] = None
@@ -288,7 +292,7 @@ class Program:
 
     def store(self, writer: Unit, target: Instance, store: Store) -> None:
         value = without_storage(store.value).but(optional=frozenset())
-        initial = None if self.is_constructing else self.world.attribute(target, store.name)
+        initial = None if self.is_constructing else self.resolver.attribute(target, store.name)
         if initial is not None and len(value.constants or ()) == 1 and value.constants == initial.constants:
             return
         if store.accumulates or value.may_be(Kind.HOST):

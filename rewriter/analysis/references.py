@@ -67,7 +67,7 @@ class Function:
 Route = Literal["dispatch", "name", "indirect"]
 
 
-class World(Protocol):
+class Resolver(Protocol):
     """What lies outside the function under analysis: text alone, or a live model."""
 
     is_live: bool

@@ -42,11 +42,11 @@ def _is_among(facts: Facts, owner: ast.AST, instances: set[Instance]) -> bool:
     return not instances.isdisjoint(facts.value(owner).references)
 
 
-def has_unseen_forward(world: Any, module: Instance) -> bool:
+def has_unseen_forward(resolver: Any, module: Instance) -> bool:
     """Whether `forward` is in another file: in a subclass, or inside a decorator."""
-    if world.is_live or not module.is_module:
+    if resolver.is_live or not module.is_module:
         return False
-    return is_unseen(module) or not world.method(module, "forward").references
+    return is_unseen(module) or not resolver.method(module, "forward").references
 
 
 def is_lasting(facts: Facts, node: ast.AST) -> bool:
@@ -133,7 +133,7 @@ def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | N
         return State()
     loads = {n for _, f in program.analysed() for (_, n), owner in f.loads.items() if _is_among(f, owner, modules)}
     exposed = _Exposure(program, modules).of_program()
-    if any(has_unseen_forward(program.world, module) for module in modules):  # That may read anything.
+    if any(has_unseen_forward(program.resolver, module) for module in modules):  # That may read anything.
         exposed.add("*")
     carried, tensors, cached = set(), set(), set()
     for facts, store in stores:
@@ -243,7 +243,7 @@ class _Exposure:
             blocks = [block for block in blocks_of(statement) if block[0] in facts.excluded]
             ends = [self._block(facts, block, written) for block in blocks]
             if isinstance(statement, ast.If):
-                is_certain = len(blocks) == 2 or (self.program.world.is_live and self._is_known(facts, statement))
+                is_certain = len(blocks) == 2 or (self.program.resolver.is_live and self._is_known(facts, statement))
                 written = frozenset.intersection(*ends) if ends and is_certain else written
             elif isinstance(statement, ast.With) and ends:
                 written = ends[0]

@@ -6,7 +6,7 @@ import ast
 import dataclasses
 from collections.abc import Iterable
 
-from rewriter.analysis import contracts, libraries, staging
+from rewriter.analysis import contracts, data_dependence, libraries
 from rewriter.analysis.calls import CallEvaluator
 from rewriter.analysis.expressions import Path
 from rewriter.analysis.facts import Facts, Variables
@@ -193,7 +193,7 @@ class Interpreter(CallEvaluator):
 
     def _Import(self, node: ast.Import | ast.ImportFrom) -> bool:
         for alias, name in self.unit.source.module.imported_by(node).items():
-            self.bind(alias, self.program.world.imported(name))
+            self.bind(alias, self.program.resolver.imported(name))
         return True
 
     _ImportFrom = _Import
@@ -240,7 +240,7 @@ class Interpreter(CallEvaluator):
         exits, start = self._exits, self.path
         outer = exits.breaks, exits.continues
         items = self.evaluate(node.iter) if isinstance(node, ast.For) else NOTHING
-        element = staging.loop_element(items, self.element(items))
+        element = data_dependence.loop_element(items, self.element(items))
         # Each pass of an outer loop runs this one again. Deep in a nest it goes on from where it settled.
         self._depth += 1
         if self._depth > FRESH_DEPTH and node in self._settled:
@@ -252,7 +252,7 @@ class Interpreter(CallEvaluator):
             if isinstance(node, ast.For):
                 done: Path | None = head
                 self.assign(node.target, element if element.kind else UNKNOWN)
-                decides = staging.is_uneven(items)
+                decides = data_dependence.is_uneven(items)
                 inside: Path | None = dataclasses.replace(self.path, decided=self.path.decided or decides)
             else:
                 test = self.test(node.test)

@@ -23,12 +23,12 @@ _SUMMARIES: dict[Any, TextProgram] = {}
 
 
 class TextProgram(Program):
-    """`world_for` makes the world in which a module of helpers is read."""
+    """`world_for` makes the resolver in which a module of helpers is read."""
 
     def __init__(
-        self, world: Any, editable: Callable[[SourceFunction], bool], world_for: Callable[[SourceModule], Any]
+        self, resolver: Any, editable: Callable[[SourceFunction], bool], world_for: Callable[[SourceModule], Any]
     ) -> None:
-        super().__init__(world, editable=editable)
+        super().__init__(resolver, editable=editable)
         self.borrowed: dict[TextProgram, None] = {}
         """The programs of the helpers that this one calls."""
         self.entry: Unit | None = None
@@ -96,8 +96,8 @@ class TextProgram(Program):
         if (helper := _SUMMARIES.get(key)) is None:
             if len(_SUMMARIES) >= MAX_SUMMARIES:
                 _SUMMARIES.clear()
-            world, layer = self._world_for(source.module), Layer(source)
-            helper = _SUMMARIES[key] = TextProgram(world, lambda other: other is source, self._world_for)
+            resolver, layer = self._world_for(source.module), Layer(source)
+            helper = _SUMMARIES[key] = TextProgram(resolver, lambda other: other is source, self._world_for)
             try:
                 entry = helper._enter(layer, Function((layer,)), arguments, excluded)
                 helper.settle()

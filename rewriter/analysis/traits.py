@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, TypeVar
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.definitions import Definitions, definitions_of
 from rewriter.analysis.facts import CallSite, Facts
-from rewriter.analysis.readers import is_of_tensor
-from rewriter.analysis.staging import torch_layers
+from rewriter.analysis.host_reads import is_of_tensor
 from rewriter.analysis.values import ARRAYS, NUMBERS, UNSURE, Kind, Mark
 
 Category = Literal["bool", "int", "float"]

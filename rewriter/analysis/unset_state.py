@@ -36,7 +36,9 @@ def other_absence_test(program: Program, facts: Facts, node: ast.AST) -> tuple[a
 
 
 def _starts_as(program: Program, facts: Facts, owner: ast.expr, name: str, kind: Kind) -> bool:
-    return any((program.world.attribute(module, name) or UNBOUND).may_be(kind) for module in modules_of(facts, owner))
+    return any(
+        (program.resolver.attribute(module, name) or UNBOUND).may_be(kind) for module in modules_of(facts, owner)
+    )
 
 
 def _only_asks_presence(program: Program, facts: Facts, call: ast.AST) -> bool:
@@ -48,7 +50,7 @@ def _only_asks_presence(program: Program, facts: Facts, call: ast.AST) -> bool:
 
 def unseen_absence(program: Program, modules: set[Instance], names: tuple[str, ...]) -> str:
     """Return the name of state that may be read while it is unset, with no test that a rule can see. Else empty."""
-    unset = [n for n in names if any((program.world.attribute(m, n) or UNBOUND).may_be(_UNSET) for m in modules)]
+    unset = [n for n in names if any((program.resolver.attribute(m, n) or UNBOUND).may_be(_UNSET) for m in modules)]
     for facts, node, name in early_reads(program, modules) if unset else ():
         if name in unset and "*" not in name and not _is_tested(program, facts, node, name):
             if _takes_unset(facts, node):

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from rewriter.checker.call_files import save_calls
+from rewriter.checker.call_results import perform
 from rewriter.checker.coverage import Hit
 from rewriter.checker.lockstep import Lockstep, Run, prepared
 from rewriter.checker.numbers import Leaves, compare, leaves_of
-from rewriter.checker.outcomes import perform
 from rewriter.checker.results import Mismatch
 from rewriter.checker.steps import Scenario
 

@@ -14,6 +14,7 @@ from rewriter.checker.results import CheckReport
 from rewriter.checker.settings import Settings
 from rewriter.checker.torch_models import check_models
 from rewriter.errors import UsageError
+from rewriter.tracers import CHECKED_BY_DEFAULT
 
 
 def check(
@@ -21,7 +22,7 @@ def check(
     rewritten: Any,
     calls: Sequence[Any] | str | os.PathLike[str] | None = None,
     *,
-    targets: Sequence[str] = ("compile", "export"),
+    targets: Sequence[str] = CHECKED_BY_DEFAULT,
     backend: str = "eager",
     timeout: float = 600,
     explore: bool = True,

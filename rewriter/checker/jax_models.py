@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from rewriter.checker.blame import blame
+from rewriter.checker.call_results import OutOfTime, cpu_limit
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import GRADIENT, HALF, TRACED, Leaves, compare
-from rewriter.checker.outcomes import OutOfTime, cpu_limit
 from rewriter.checker.results import CheckReport, Comparison, Mismatch
 from rewriter.checker.settings import Settings
 from rewriter.errors import UsageError
-from rewriter.loading.failures import one_line
+from rewriter.models.failures import one_line
 
 _VARIATIONS: dict[str, Callable[[Any], Any]] = {
     "set to zero": jnp.zeros_like,

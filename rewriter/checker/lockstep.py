@@ -8,14 +8,14 @@ from collections.abc import Iterable
 
 import torch
 
+from rewriter.checker.call_results import CallResult, OutOfTime, judge, perform, seed_all
 from rewriter.checker.coverage import Coverage
 from rewriter.checker.numbers import FULL, HALF, Tolerance, compare
-from rewriter.checker.outcomes import Outcome, OutOfTime, judge, perform, seed_all
 from rewriter.checker.results import Comparison
 from rewriter.checker.steps import Scenario, Step, forward
 from rewriter.errors import UsageError
-from rewriter.loading.cloning import clone
-from rewriter.loading.failures import one_line
+from rewriter.models.cloning import clone
+from rewriter.models.failures import one_line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Lockstep:
         taken: list[Step] = []
         calls = rejected = 0
         difference, detail, fault = 0.0, "", ""
-        earlier: tuple[Outcome, Outcome, Outcome | None] | None = None
+        earlier: tuple[CallResult, CallResult, CallResult | None] | None = None
         for seed, step in enumerate(steps):
             taken.append(step)
             with self.coverage.watching() as reached:
@@ -124,7 +124,7 @@ class Lockstep:
         return not judge(outcomes[0], outcomes[1], tolerance).fault
 
 
-def _overwritten(earlier: tuple[Outcome, Outcome, Outcome | None] | None, tolerance: Tolerance) -> str:
+def _overwritten(earlier: tuple[CallResult, CallResult, CallResult | None] | None, tolerance: Tolerance) -> str:
     """A model that hands out its own buffer changes, with each call, the result of the one before."""
     if earlier is None:
         return ""

@@ -12,9 +12,9 @@ import transformers
 
 from rewriter.checker.calls import Call
 from rewriter.errors import UsageError
-from rewriter.loading import ModelSpec
-from rewriter.loading.failures import one_line
-from rewriter.loading.inputs import Traits
+from rewriter.models import ModelSpec
+from rewriter.models.failures import one_line
+from rewriter.models.inputs import Traits
 
 
 def processed_call(

@@ -53,7 +53,7 @@ class Site:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cell:
+class TracerResult:
     """One model under one tracer. `pinned` is right, but had to be traced again for another size."""
 
     status: Literal["ok", "pinned", "fails", "wrong", "not run"]
@@ -73,8 +73,8 @@ class Cell:
 @dataclasses.dataclass(frozen=True)
 class TracerRow:
     tracer: str
-    original: Cell
-    rewritten: Cell
+    original: TracerResult
+    rewritten: TracerResult
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -13,17 +13,17 @@ from collections.abc import Iterator, Sequence
 import torch
 
 import rewriter
+from rewriter.checker.call_results import random_state_kept
 from rewriter.checker.calls import Call
 from rewriter.checker.coverage import Coverage
 from rewriter.checker.diagnosis import diagnose
 from rewriter.checker.lockstep import Lockstep
 from rewriter.checker.numbers import FULL, HALF, OTHER_RUNTIME, TRACED
-from rewriter.checker.outcomes import random_state_kept
+from rewriter.checker.plan.profile import SLOW, ModelProfile, profile_of
 from rewriter.checker.plan.scenarios import Plan
 from rewriter.checker.plan.search import search
-from rewriter.checker.plan.subject import SLOW, Subject, study
 from rewriter.checker.plan.traced_calls import traced_calls
-from rewriter.checker.results import Cell, CheckReport, Comparison, Mismatch, TracerRow
+from rewriter.checker.results import CheckReport, Comparison, Mismatch, TracerResult, TracerRow
 from rewriter.checker.settings import Settings
 from rewriter.checker.steps import Scenario
 from rewriter.checker.tracer_rows import trace_both
@@ -39,18 +39,18 @@ def check_models(
     coverage = Coverage(findings)
     with random_state_kept(), torch.inference_mode(False):
         with quiet():
-            subject = study(original, rewritten, given)
-        plan = Plan(subject, settings.explore, brief=subject.cost > SLOW and not settings.thorough)
-        seconds = 10 + 200 * subject.seconds
-        pair = Lockstep(original, rewritten, coverage, subject.precision, seconds, not settings.allow_rounding)
+            profile = profile_of(original, rewritten, given)
+        plan = Plan(profile, settings.explore, brief=profile.cost > SLOW and not settings.thorough)
+        seconds = 10 + 200 * profile.seconds
+        pair = Lockstep(original, rewritten, coverage, profile.precision, seconds, not settings.allow_rounding)
         comparisons, mismatches = _compare(plan, pair, settings)
         if mismatches and not settings.keep_going:
-            skipped = Cell("not run", "the models differ in eager mode")
+            skipped = TracerResult("not run", "the models differ in eager mode")
             rows = [TracerRow(target, skipped, skipped) for target in settings.targets]
         else:
             with quiet():
-                calls = traced_calls(subject, plan.brief) if settings.targets else []
-            rows = [trace_both(target, subject, rewritten, calls, settings) for target in settings.targets]
+                calls = traced_calls(profile, plan.brief) if settings.targets else []
+            rows = [trace_both(target, profile, rewritten, calls, settings) for target in settings.targets]
     tolerances = {"float32": FULL.limit, "float32 gradients": FULL.gradient_limit}
     tolerances |= {str(dtype).removeprefix("torch."): pair.tolerance(dtype).limit for dtype in HALF}
     if rows:
@@ -62,7 +62,7 @@ def check_models(
         tuple(rows),
         coverage.sites(),
         tuple(finding for finding in findings if finding.status != "fixed"),
-        tuple(_gaps(subject, plan, settings, stopped=bool(mismatches))),
+        tuple(_gaps(profile, plan, settings, stopped=bool(mismatches))),
         tolerances,
         {name: sys.modules[name].__version__ for name in ("torch", "transformers") if name in sys.modules},
     )
@@ -88,7 +88,7 @@ def _compare(plan: Plan, pair: Lockstep, settings: Settings) -> tuple[list[Compa
 
 def _search(plan: Plan, coverage: Coverage) -> Iterator[Scenario]:
     if plan.explore and not coverage.complete:
-        yield Scenario("search for unverified sites", search(plan.subject, coverage, 6 if plan.brief else 120))
+        yield Scenario("search for unverified sites", search(plan.profile, coverage, 6 if plan.brief else 120))
 
 
 def _merged(comparisons: Sequence[Comparison]) -> tuple[Comparison, ...]:
@@ -109,22 +109,22 @@ def _merged(comparisons: Sequence[Comparison]) -> tuple[Comparison, ...]:
     return tuple(rows)
 
 
-def _gaps(subject: Subject, plan: Plan, settings: Settings, stopped: bool) -> Iterator[str]:
+def _gaps(profile: ModelProfile, plan: Plan, settings: Settings, stopped: bool) -> Iterator[str]:
     if stopped and not settings.keep_going:
         yield "Everything after the first mismatch; keep_going (--keep-going) runs the rest."
     if plan.brief:
         yield "The whole plan: this model is large, and got the core calls. thorough (--thorough) runs them all."
-    if subject.given:
+    if profile.given:
         yield "Inputs unlike the given calls." if plan.explore else "Any input but the given calls."
     else:
-        beyond = [str(limit) for limit in subject.limits if limit + 2 > subject.longest]
-        if beyond and "input_ids" in subject.base.kwargs:
-            yield f"Sequences of more than {subject.longest} tokens, and so the full length of {', '.join(beyond)}."
-        if subject.inputs and subject.inputs.left_out:
-            yield f"Calls with {subject.inputs.left_out} input: no layout that was tried fits. Pass calls."
-    if not subject.shared_weights and any(True for _ in subject.original.parameters()):
+        beyond = [str(limit) for limit in profile.limits if limit + 2 > profile.longest]
+        if beyond and "input_ids" in profile.base.kwargs:
+            yield f"Sequences of more than {profile.longest} tokens, and so the full length of {', '.join(beyond)}."
+        if profile.inputs and profile.inputs.left_out:
+            yield f"Calls with {profile.inputs.left_out} input: no layout that was tried fits. Pass calls."
+    if not profile.shared_weights and any(True for _ in profile.original.parameters()):
         yield "Weights, their gradients and checkpoints: the models have no parameter name in common."
-    if settings.targets and subject.precision in HALF:
+    if settings.targets and profile.precision in HALF:
         yield "Tracing in half precision: the tracers ran on float32 copies."
 
 

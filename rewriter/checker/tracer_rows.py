@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Sequence
 
 import torch
 
 from rewriter.checker.calls import Call
-from rewriter.checker.plan.subject import Subject
+from rewriter.checker.plan.profile import ModelProfile
 from rewriter.checker.plan.traced_calls import rope_limit, traced_changes
-from rewriter.checker.results import Cell, TracerRow
+from rewriter.checker.results import TracerResult, TracerRow
 from rewriter.checker.settings import Settings
 from rewriter.checker.tracing.generation import GenerationJob
 from rewriter.checker.tracing.isolation import run_isolated
@@ -19,17 +18,17 @@ from rewriter.checker.tracing.tracers import TRACERS
 
 
 def trace_both(
-    name: str, subject: Subject, rewritten: torch.nn.Module, calls: Sequence[Call], settings: Settings
+    name: str, profile: ModelProfile, rewritten: torch.nn.Module, calls: Sequence[Call], settings: Settings
 ) -> TracerRow:
     tracer = TRACERS.get(name)
-    if tracer and (missing := [package for package in tracer.packages if importlib.util.find_spec(package) is None]):
-        cell = Cell("not run", f"{missing[0]} is not installed: pip install 'trace-rewriter[{tracer.extra}]'")
+    if tracer and (missing := tracer.missing_package):
+        cell = TracerResult("not run", f"{missing} is not installed: pip install 'trace-rewriter[{tracer.extra}]'")
         return TracerRow(name, cell, cell)
-    cells, changes = [], traced_changes(subject)
-    for role, model in (("original", subject.original), ("rewritten", rewritten)):
+    cells, changes = [], traced_changes(profile)
+    for role, model in (("original", profile.original), ("rewritten", rewritten)):
         settings.progress(f"{name}, {role}")
-        job: Callable[[], Cell] = Job(name, settings.backend, subject.original, model, calls, changes)
+        job: Callable[[], TracerResult] = Job(name, settings.backend, profile.original, model, calls, changes)
         if name == "generate":
-            job = GenerationJob(subject.original, model, changes, subject.traits.vocabulary, rope_limit(subject))
+            job = GenerationJob(profile.original, model, changes, profile.traits.vocabulary, rope_limit(profile))
         cells.append(run_isolated(job, settings.timeout))
     return TracerRow(name, *cells)

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from rewriter.checker.call_results import random_state_kept
 from rewriter.checker.calls import Call
-from rewriter.checker.outcomes import random_state_kept
-from rewriter.checker.plan.subject import SLOW, study
+from rewriter.checker.plan.profile import SLOW, profile_of
 from rewriter.checker.plan.traced_calls import accepts, traced_calls, traced_changes
 from rewriter.checker.plan.variations import other_values
-from rewriter.checker.results import Cell
+from rewriter.checker.results import TracerResult
 from rewriter.checker.steps import Change
 from rewriter.checker.torch_models import quiet
 from rewriter.checker.tracing.isolation import UNSENT, run_isolated
 from rewriter.checker.tracing.replay import Job
 from rewriter.checker.tracing.tracers import TRACERS
 from rewriter.errors import UsageError
-from rewriter.loading.cloning import clone
+from rewriter.models.cloning import clone
 
 TIMEOUT, _VARIATIONS = 1800, 8
 
@@ -42,17 +41,16 @@ class Trials:
                 self.variations = _variations(self.original, example) if example else []
                 with contextlib.suppress(UsageError) if example else contextlib.nullcontext():
                     if makes_calls:
-                        subject = study(self.original, self.original, None)
-                        self.own = traced_calls(subject, subject.cost > SLOW), traced_changes(subject)
+                        profile = profile_of(self.original, self.original, None)
+                        self.own = traced_calls(profile, profile.cost > SLOW), traced_changes(profile)
         except UsageError as error:
             self.obstacle = str(error).replace("pass calls", "pass example_inputs")
 
-    def run(self, name: str, model: torch.nn.Module) -> Cell:
+    def run(self, name: str, model: torch.nn.Module) -> TracerResult:
         """Judge `model` under one tracer, in a process of its own."""
         tracer = TRACERS[name]
-        missing = [package for package in tracer.packages if importlib.util.find_spec(package) is None]
-        if self.obstacle or missing:
-            return Cell("not run", self.obstacle or f"{missing[0]} is not installed")
+        if self.obstacle or tracer.missing_package:
+            return TracerResult("not run", self.obstacle or f"{tracer.missing_package} is not installed")
         batches: list[tuple[Sequence[Call], Sequence[Change]]] = []
         if self.example is not None:  # Other runtimes round in their own way, which extreme values would show.
             batches.append(([self.example, *(self.variations if tracer.in_torch else ())], ()))
@@ -61,7 +59,7 @@ class Trials:
             job = Job(name, "eager", self.original, model, calls, changes, names_fixed_sizes=True)
             cells.append(cell := run_isolated(job, TIMEOUT))
             if cell.failed:
-                return Cell("not run", cell.detail) if cell.detail.startswith(UNSENT) else cell
+                return TracerResult("not run", cell.detail) if cell.detail.startswith(UNSENT) else cell
         return cells[0]
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from rewriter.cli.selection import add_selection, selection
 from rewriter.errors import RewriteWarning, UsageError
-from rewriter.loading import ModelSpec, add_model_arguments, load_model
+from rewriter.models import ModelSpec, add_model_arguments, load_model
+from rewriter.tracers import CHECKED_BY_DEFAULT
 
 HELP = "rewrite a model, and compare it with the original in eager mode and under each tracer"
 
@@ -56,9 +57,9 @@ def run(args: argparse.Namespace) -> int:
     from rewriter.checker.processed import processed_call
     from rewriter.checker.settings import validate
     from rewriter.checker.tracing.tracers import TARGETS
-    from rewriter.loading.cloning import clone
+    from rewriter.models.cloning import clone
 
-    named = args.targets or ([args.target] if args.target else ["compile", "export"])
+    named = args.targets or ([args.target] if args.target else list(CHECKED_BY_DEFAULT))
     targets = {("all",): list(TARGETS), ("none",): []}.get(tuple(named), named)
     validate(targets, args.backend, args.timeout)
     calls = load_calls(args.inputs) if args.inputs else []

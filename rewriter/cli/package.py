@@ -8,7 +8,8 @@ from pathlib import Path
 
 from rewriter.cli.selection import add_selection, selection
 from rewriter.errors import UsageError
-from rewriter.loading import ModelSpec, add_model_arguments
+from rewriter.models import ModelSpec, add_model_arguments
+from rewriter.tracers import CHECKED_BY_DEFAULT
 
 HELP = "write a rewritten model as a folder for the Hub or a package for pip, and check it"
 _TRACERS = ("compile", "export", "saved", "aoti", "onnx")
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _targets(args: argparse.Namespace) -> tuple[str, ...]:
     if args.targets is None:
-        return tuple(name for name in ("compile", "export") if args.target in (None, name))
+        return tuple(name for name in CHECKED_BY_DEFAULT if args.target in (None, name))
     names = tuple(dict.fromkeys(name.strip() for name in args.targets.split(",")))
     if names != ("none",) and not set(names) <= set(_TRACERS):
         raise UsageError(f"--targets takes none, or some of {', '.join(_TRACERS)}, not {args.targets!r}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rewriter.cli.selection import add_selection, selection
+from rewriter.delivery.imports import with_absolute_imports
 from rewriter.errors import UsageError
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def _rewrite(path: str, output: str | None, options: Options) -> int:
     if output not in (None, "-", path):
         text = text if text == module.text else files.with_notice(text)
         if Path(os.path.realpath(output or "")).parent != Path(os.path.realpath(path)).parent:
-            text = files.with_absolute_imports(module, text)
+            text = with_absolute_imports(module, text)
     data = source.encode(source.text if text == module.text else with_newlines_of(source.text, text))
     if output is None or output == "-":
         sys.stdout.buffer.write(data)

@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rewriter.delivery.manual import explain, manual
     from rewriter.engine.options import Options
     from rewriter.engine.registry import all_rules
+    from rewriter.manual import explain, manual
 
     if args.markdown:
         print(manual(), end="")

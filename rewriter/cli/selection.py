@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from rewriter.tracers import EVERY_TRACER
+
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("choosing rules")
-    targets = ("compile", "export", "onnx", "jax", "fx")
-    group.add_argument("--target", choices=targets, help="serve this tracer alone (default: all but fx)")
+    group.add_argument("--target", choices=EVERY_TRACER, help="serve this tracer alone (default: all but fx)")
     group.add_argument("--only", action="append", metavar="RULE", help="apply these rules alone")
     group.add_argument("--skip", action="append", metavar="NAME", help="leave out a rule, a function or a class")
     group.add_argument("--unsafe", action="store_true", help="also make the edits that rest on an assumption")

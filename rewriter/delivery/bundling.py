@@ -7,17 +7,19 @@ import collections
 import dataclasses
 import functools
 import graphlib
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from rewriter.delivery.imports import import_groups, import_lines
+from rewriter.runtime.aliases import ALIASES
 from rewriter.runtime.names import is_emulated
 from rewriter.sources.module import SourceModule, flat_statements
 
 _PACKAGE = "rewriter.runtime"
+_OWN = "rewriter."
 _FOLDER = Path(__file__).parent.parent / "runtime"
 _DOCSTRING = '"""Helpers that rewritten code calls, from trace-rewriter. In eager mode each one is plain Python."""'
-_FUTURE = "from __future__ import annotations"
+_FUTURE = ("__future__", "annotations")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +34,7 @@ class Bundle:
     @property
     def text(self) -> str:
         """A whole module."""
-        groups = collections.defaultdict(list)
-        for line in self.imports:
-            groups[_section(line)].append(line)
-        head = "\n\n".join([self.docstring, *("\n".join(lines) for lines in groups.values())])
+        head = "\n\n".join([self.docstring, *import_groups(self.imports)])
         return f"{head}\n\n\n{self.definitions}" if self.definitions else f"{head}\n"
 
 
@@ -58,11 +57,12 @@ def bundle(names: Iterable[str] | None = None) -> Bundle:
     return _joined(_pieces() if names is None else _needed(set(names), _pieces()))
 
 
-def trimmed(path: Path, names: Iterable[str]) -> str:
-    """Cut a self-contained module down to its docstring, the given names, and all that they need."""
-    module = SourceModule(path.read_text(encoding="utf-8"), str(path), path.stem)
-    docstring = "\n".join(module.lines[: module.tree.body[0].end_lineno])
-    return dataclasses.replace(_joined(_needed(set(names), list(_pieces_of(module)))), docstring=docstring).text
+def trimmed(paths: Sequence[Path], names: Iterable[str]) -> str:
+    """Join modules into one that has the given names, all that they need, and the last module's docstring."""
+    modules = [SourceModule(path.read_text(encoding="utf-8"), str(path), path.stem) for path in paths]
+    docstring = "\n".join(modules[-1].lines[: modules[-1].tree.body[0].end_lineno])
+    pieces = [piece for module in modules for piece in _pieces_of(module)]
+    return dataclasses.replace(_joined(_needed(set(names), pieces)), docstring=docstring).text
 
 
 def extend(earlier: SourceModule, names: Iterable[str]) -> Bundle:
@@ -95,7 +95,7 @@ def _joined(ordered: list[_Piece]) -> Bundle:
     for index, piece in enumerate(ordered):
         gap = "\n\n" if piece.is_block or ordered[index - 1].is_block else ""
         text += f"{gap if index else ''}{piece.text}\n"
-    imports = _import_lines({entry for piece in ordered for entry in piece.imports})
+    imports = import_lines([_FUTURE, *(entry for piece in ordered for entry in piece.imports)])
     return Bundle(imports, text, frozenset(name for piece in ordered for name in piece.binds))
 
 
@@ -128,6 +128,9 @@ def _pieces() -> list[_Piece]:
     pieces: list[_Piece] = []
     for name in graphlib.TopologicalSorter(graph).static_order():
         pieces += _pieces_of(_apart_from(modules[name], {bound for piece in pieces for bound in piece.binds}))
+    aliases = "\n".join(f"{former} = {current}" for former, current in ALIASES.items())
+    for piece in _pieces_of(SourceModule(aliases, "<aliases>")):
+        pieces.append(dataclasses.replace(piece, uses=frozenset(ALIASES[name] for name in piece.binds)))
     return pieces
 
 
@@ -149,7 +152,7 @@ def _apart_from(module: SourceModule, taken: set[str]) -> SourceModule:
 def _pieces_of(module: SourceModule) -> Iterator[_Piece]:
     body = module.tree.body
     defined = {name for statement in body for name in _bound_by(statement)}
-    visible = defined | {name for name, origin in module.imports.items() if origin.startswith(f"{_PACKAGE}.")}
+    visible = defined | {name for name, origin in module.imports.items() if origin.startswith(_OWN)}
     external = list(_external_imports(module))
     floor = 0
     for index, statement in enumerate(body):
@@ -199,20 +202,6 @@ def _changed_by(statement: ast.stmt) -> set[str]:
 def _external_imports(module: SourceModule) -> Iterator[tuple[str, tuple[str, str]]]:
     for node in module.tree.body:
         origin = node.module or "" if isinstance(node, ast.ImportFrom) else ""
-        if isinstance(node, (ast.Import, ast.ImportFrom)) and not origin.startswith((_PACKAGE, "__future__")):
+        if isinstance(node, (ast.Import, ast.ImportFrom)) and not origin.startswith((_OWN, "__future__")):
             for alias in node.names:
                 yield alias.asname or alias.name.partition(".")[0], (origin, ast.unparse(alias))
-
-
-def _import_lines(entries: set[tuple[str, str]]) -> list[str]:
-    by_module = collections.defaultdict(list)
-    for origin, name in sorted(entries):
-        by_module[origin].append(name)
-    lines = [_FUTURE, *(f"import {name}" for name in by_module.pop("", []))]
-    lines += [f"from {origin} import {', '.join(names)}" for origin, names in by_module.items()]
-    return sorted(lines, key=_section)
-
-
-def _section(line: str) -> int:
-    package = line.split()[1].partition(".")[0]
-    return 0 if line == _FUTURE else 1 if package in sys.stdlib_module_names else 2

@@ -83,3 +83,8 @@ class Decorate:
 
 
 Change = Replace | InsertBefore | Decorate
+
+
+def chained(word: str, parts: list[Any]) -> Any:
+    slots = {f"part{index}": part for index, part in enumerate(parts)}
+    return expression(word.join(f"{{{slot}}}" for slot in slots), **slots)

@@ -6,14 +6,13 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+from rewriter.analysis.data_dependence import is_proxy
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.optionals import deciding_places
 from rewriter.analysis.program import Program, Unit
-from rewriter.analysis.staging import is_proxy
 from rewriter.analysis.values import Value
 from rewriter.engine.export_form import can_combine, combined
-from rewriter.engine.jax_driver import rewrite_jax_file
 from rewriter.engine.options import Options
 from rewriter.engine.run import Outcome, Run
 from rewriter.findings import Finding
@@ -37,7 +36,6 @@ def rewrite_program(program: Program, options: Options, export_apart: bool = Fal
         if export_apart and options.target is None:
             _add_export_forms(program, [unit for unit in units if unit in blocked], options, outcomes)
     yield from outcomes.values()
-    yield from jax_outcomes(program, options)
 
 
 def _attempt(program: Program, units: list[Unit], options: Options, outcomes: dict[Unit, Outcome]) -> None:
@@ -119,12 +117,6 @@ def _is_about(unit: Unit, facts: Facts, owners: set[object]) -> bool:
 
 def _needs_emulator(value: Value) -> bool:
     return is_proxy(value) or bool(value.named or deciding_places(value))
-
-
-def jax_outcomes(program: Program, options: Options) -> Iterator[Outcome]:
-    """An outcome for each file that holds JAX code."""
-    for module in program.jax_modules:
-        yield rewrite_jax_file(module, options, program)
 
 
 def survey(program: Program, unit: Unit, options: Options) -> list[Finding]:

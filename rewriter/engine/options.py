@@ -6,11 +6,12 @@ import dataclasses
 import difflib
 from collections.abc import Iterable
 
-from rewriter.analysis.contracts import COMPILING, DEFAULT_TRACERS
+from rewriter.analysis.contracts import COMPILING
 from rewriter.engine.registry import all_rules
-from rewriter.engine.rule import EVERY_TRACER, Rule
+from rewriter.engine.rule import Rule
 from rewriter.errors import UsageError
 from rewriter.sources.module import SourceFunction
+from rewriter.tracers import DEFAULT_TRACERS, EVERY_TRACER
 
 Names = Iterable[str] | str | None
 

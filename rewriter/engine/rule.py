@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from rewriter.engine.code import Change
+from rewriter.tracers import EVERY_TRACER
 
 if TYPE_CHECKING:
     from rewriter.engine.subject import Subject
-
-EVERY_TRACER = ("compile", "export", "onnx", "jax", "fx")
 
 
 class Stage(enum.IntEnum):
@@ -26,9 +25,12 @@ class Stage(enum.IntEnum):
     NORMALISE = 40
     LOWER = 50
     STATE = 60
-    RESPELL = 70
-    TIDY = 80
+    WORKAROUND = 70
+    HOIST = 80
     REPORT = 90
+    # Rules of other packages use these names of release 0.1.0.
+    RESPELL = WORKAROUND
+    TIDY = HOIST
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from rewriter.analysis.certainty import Certainty
+from rewriter.analysis.confidence import Certainty
 from rewriter.analysis.contracts import GUARDS, SCRIPTERS
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import assigned_names, local_names
@@ -21,11 +21,12 @@ from rewriter.analysis.program import Program, Unit
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.formatting import formatted
 from rewriter.engine.options import Options
-from rewriter.engine.rule import EVERY_TRACER, Edit, Outcomes, Refusal, Rule, Stage
+from rewriter.engine.rule import Edit, Outcomes, Refusal, Rule, Stage
 from rewriter.engine.subject import Subject
 from rewriter.findings import Finding, Status, Tier
 from rewriter.runtime.names import is_emulated
 from rewriter.sources.module import CARRIED_MODULE, SourceModule
+from rewriter.tracers import EVERY_TRACER
 
 MAX_ROUNDS = 400
 NEEDS_EMULATOR = "No rule has a plain form for it. Change it by hand, or leave out `--plain` to use the emulator."

@@ -132,6 +132,10 @@ class Subject:
         self._words.add(found)
         return found
 
+    def fresh_at(self, node: ast.AST, name: str) -> str:
+        """Return a name that is free at `node`. It differs from `fresh` only where the subject is a whole file."""
+        return self.fresh(name)
+
     def receiver_name(self, node: ast.AST) -> str | None:
         """The name of the module instance that code at `node` can see, as a rule `self`."""
         scopes = [outer for outer in (node, *self.ancestors(node)) if isinstance(outer, ast.FunctionDef)]

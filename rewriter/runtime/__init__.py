@@ -9,20 +9,22 @@ import sys
 import types
 from typing import Any
 
+from rewriter.runtime.aliases import ALIASES, PICKLED_CLASSES, current_name
 from rewriter.runtime.names import HOMES
 
-__all__ = sorted(HOMES)
+__all__ = sorted([*HOMES, *ALIASES])
 
 
 def __getattr__(name: str) -> Any:
-    if name not in HOMES:
+    current = current_name(name)
+    if current not in HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    helper = globals()[name] = getattr(importlib.import_module(f"{__name__}.{HOMES[name]}"), name)
+    helper = globals()[name] = getattr(importlib.import_module(f"{__name__}.{HOMES[current]}"), current)
     return helper
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *HOMES})
+    return sorted({*globals(), *__all__})
 
 
 class _FormerModule(types.ModuleType):
@@ -40,11 +42,5 @@ class _FormerModule(types.ModuleType):
 
 # These are not files: importing a submodule named `recurrent` would replace the helper of that name.
 sys.modules.update(
-    (module.__name__, module)
-    for module in (
-        _FormerModule("buffers", "core.buffers", "PinnedBuffers"),
-        _FormerModule("recurrent", "core.recurrent", "RecurrentWeights"),
-        _FormerModule("jax_constants", "torchax.constants", "_SetUnlessJax"),
-        _FormerModule("number", "emulation.number", "Number"),
-    )
+    {f"{__name__}.{former}": _FormerModule(former, *place) for former, place in PICKLED_CLASSES.items()}
 )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from rewriter.runtime.aliases import current_name
+
 _BY_MODULE = {
-    "core.attributes": "set_apart set_data underlying_data",
+    "core.attributes": "set_data unalias underlying_data",
     "core.branches": "tensor_cond",
     "core.selection": "tensor_where",
     "core.buffers": "pin_buffers",
@@ -12,39 +14,41 @@ _BY_MODULE = {
     "core.experts": "can_stack every_index stacked where_rows",
     "core.fresh_state": "stateless",
     "core.internals": "is_eager is_exporting",
-    "core.lengths": "any_length at_least room_for",
+    "core.lengths": "any_length capacity_for initial_capacity",
     "core.longest": "build_for_longest",
-    "core.onnx_operations": "grouped strides",
+    "core.onnx_operations": "grouped_product strides",
     "core.packed": "pack_padded_sequence packed_recurrent pad_packed_sequence",
     "core.pieces": "lazy_list lazy_split",
     "core.recurrent": "RecurrentWeights recurrent",
-    "core.size_branches": "by_size compared same_sizes size_and size_not size_or size_steps",
+    "core.size_branches": "by_size comparable_size same_sizes size_and size_not size_or size_steps",
     "core.stacks": "allow_stacking",
     "core.tracers": "is_tracing under_jax",
     "core.untraceable": "UNBOUND Untraceable",
-    "core.workarounds": "cached converted folded unfill",
+    "core.workarounds": "convert_to fold_constant read_cached_property undo_caching",
     "emulation.branches": "both cond draw drop either when where",
-    "emulation.checks": "holds rejects",
+    "emulation.checks": "emulated_assert_false emulated_assert_true",
     "emulation.cursors": "advance cursor",
-    "emulation.indexing": "bound counted_along total",
-    "emulation.iteration": "appended collect members steps",
+    "emulation.indexing": "as_slice_bound counted_along mask_sum",
+    "emulation.iteration": "appended collect masked_iter traced_range",
     "emulation.loops": "while_loop",
-    "emulation.predicates": "contains identical negate opposite truth",
-    "emulation.selection": "attention_mask gated is_none is_some select unwrapped",
-    "emulation.staged": "invert plain product quotient returned sparse staged view",
-    "emulation.state": "carry_state commit is_unset snapshot stateful",
-    "emulation.stream_loops": "extended for_each runs",
+    "emulation.predicates": "contains identical negate negate_truth truth",
+    "emulation.selection": "attention_mask detach_unless is_none is_some select unwrapped",
+    "emulation.proxy_calls": "as_output divide_sizes emulate index_as_view invert keep_real_size materialize matmul",
+    "emulation.state": "carry_state is_unset rollback_unless snapshot stateful",
+    "emulation.stream_loops": "extended for_each groupby",
     "emulation.streams": "long_list",
     "emulation.writing": "when_writing",
     "fx.choices": "fx_choice",
     "fx.operations": "fx_function fx_lifted fx_operand fx_operate fx_tuple",
     "fx.questions": (
-        "fx_and fx_bool fx_callable fx_getattr fx_hasattr fx_holds fx_is_tensor fx_isinstance "
-        "fx_items fx_known fx_not fx_or fx_rejects fx_value"
+        "fx_and fx_bool fx_callable fx_getattr fx_hasattr fx_holds fx_is_tensor fx_isinstance fx_items "
+        "fx_known fx_not fx_or fx_rejects fx_value"
     ),
-    "torchax.constants": "converting converts_constants keep_parametrizations placed solid",
-    "torchax.operations": "portable",
-    "torchax.views": "through",
+    "torchax.constants": (
+        "torchax_converting torchax_converts_constants torchax_indexable torchax_keep_parametrizations torchax_tensor"
+    ),
+    "torchax.operations": "torchax_operation",
+    "torchax.views": "torchax_share_views",
 }
 HOMES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}
 """Each name's module, relative to `rewriter.runtime`."""
@@ -52,4 +56,4 @@ HOMES = {name: module for module, names in _BY_MODULE.items() for name in names.
 
 def is_emulated(name: str) -> bool:
     """Whether the helper `name` needs `rewriter.runtime.emulation`."""
-    return HOMES.get(name, "").startswith("emulation.")
+    return HOMES.get(current_name(name), "").startswith("emulation.")

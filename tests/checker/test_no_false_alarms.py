@@ -11,7 +11,7 @@ from checker import rope_variants as rope
 from torch import nn
 
 import rewriter
-from rewriter.loading import ModelSpec, load_model
+from rewriter.models import ModelSpec, load_model
 
 
 def rows(report):

@@ -15,7 +15,7 @@ from rewriter.checker.reporting.page import DiffRow, side_by_side
 from rewriter.checker.results import Site
 from rewriter.cli import main
 from rewriter.errors import UsageError
-from rewriter.loading import ModelSpec, load_model
+from rewriter.models import ModelSpec, load_model
 
 
 class Gate(nn.Module):

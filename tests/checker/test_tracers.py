@@ -143,7 +143,7 @@ print(isolation.run_isolated(job, 600))
 def test_a_fresh_interpreter_gets_classes_from_main_and_from_a_path(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     result = subprocess.run([sys.executable, tmp_path / "script.py", __file__], capture_output=True, text=True)
-    assert result.stdout.startswith("Cell(status='ok'"), result.stdout + result.stderr
+    assert result.stdout.startswith("TracerResult(status='ok'"), result.stdout + result.stderr
 
 
 class Counting(Where):

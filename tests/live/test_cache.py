@@ -6,7 +6,8 @@ from support.replay import assert_same
 
 import rewriter
 from rewriter import cache
-from rewriter.delivery.live import planning, reuse
+from rewriter.delivery.live import reuse
+from rewriter.delivery.plans import planning
 
 
 @pytest.fixture

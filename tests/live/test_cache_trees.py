@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from transformers import cache_utils
 
 import rewriter
-from rewriter.delivery.live import cache_trees
+from rewriter.delivery.plans import cache_trees
 
 pytestmark = pytest.mark.releases
 EXECUTORCH = "transformers.integrations.executorch"

@@ -80,6 +80,17 @@ def test_a_setting_that_is_scaled_past_a_limit_exports_for_both_sides(define):
     assert_same(model, rewriter.rewrite(copy.deepcopy(model)), rows(4, 9, 2, 7), ("eager", "export"), dynamic=True)
 
 
+def test_an_infinite_number_on_the_side_not_taken_does_not_reach_the_result(define):
+    forward = (
+        "n = x.shape[1]\nif n % 3:\n    x, limit = F.pad(x, (0, 3 - n % 3)), 0.5\nelse:\n    limit = math.inf\n"
+        "return x.clamp(max=limit)"
+    )
+    model = define(Example(forward).source()).Model()
+    rewritten = rewriter.rewrite(copy.deepcopy(model))
+    assert [edit.rule for edit in rewriter.report(rewritten).edits] == ["length-branch"]
+    assert_same(model, rewritten, rows(4, 8), ("eager", "export"), dynamic=True)
+
+
 def test_with_fresh_state_that_table_is_built_for_each_call_alone(define):
     model = define(Example(GROWS.format(build="torch.arange(n) / n", read="self.table[:n]"), TABLE).source()).Model()
     rewritten = rewriter.rewrite(copy.deepcopy(model), state="fresh", strict=True)

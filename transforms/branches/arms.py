@@ -27,11 +27,13 @@ _LAZY = frozenset(f"builtins.{name}" for name in ("map", "zip", "filter", "enume
 class Unlowerable(Exception):
     """`what` completes the sentence "The branch ..."."""
 
+    values = "tensor values"
+
     def __init__(self, what: str, advice: str = MOVE_OUT) -> None:
         self.what, self.advice = what, advice
 
     def refusal(self, at: ast.AST, noun: str = "branch") -> Refusal:
-        return Refusal(at, f"The {noun} depends on tensor values and {self.what}.", self.advice)
+        return Refusal(at, f"The {noun} depends on {self.values} and {self.what}.", self.advice)
 
 
 def attribute_writes(subject: Subject, effects: Effects) -> list[Store]:

@@ -8,9 +8,8 @@ from typing import Any
 
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, Kind, Mark
-from rewriter.engine.code import Moved, expression
+from rewriter.engine.code import Moved, chained, expression
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.checks.mask_counts import as_mask_sum
 
 SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}

@@ -3,10 +3,18 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.liveness import always_leaves
-from rewriter.engine.code import Change, Moved, Replace, expression, statements
+from rewriter.engine.code import Change, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.exits import MAX_NESTED, Flattening, deciding_branch, ends_function, exits_in
+from rewriter.transforms.branches.exits import (
+    MAX_NESTED,
+    Flattening,
+    deciding_branch,
+    ends_function,
+    exits_in,
+    is_while_true,
+    with_rest_folded_in,
+)
 from rewriter.transforms.branches.predication import needs_predication
 
 REASON = "Tensor values decide whether the function returns here."
@@ -47,14 +55,7 @@ def early_return(subject: Subject) -> Outcomes:
             continue
         leaves = [always_leaves(arm, (ast.Return, ast.Raise)) for arm in (branch.body, branch.orelse)]
         if is_pure and any(leaves) and ends_function(subject, block[-1]):
-            body, orelse = (
-                [Moved(arm, {}), Moved([] if left else rest, {})]
-                for arm, left in zip((branch.body, branch.orelse), leaves, strict=True)
-            )
-            folded = statements(
-                "if {test}:\n    {body}\nelse:\n    {orelse}", test=branch.test, body=body, orelse=orelse
-            )
-            change: Change = Replace(code, folded)
+            change: Change = with_rest_folded_in(branch, rest)
         else:
             change = _with_flag(subject, scope, branch)
         yield Edit(branch, REASON, [change], prepares=[branch.test])
@@ -87,5 +88,4 @@ def _with_flag(subject: Subject, scope: ast.FunctionDef, branch: ast.stmt, is_fl
 def _never_falls_out(last: ast.stmt) -> bool:
     if not isinstance(last, (ast.For, ast.While)) or exits_in(last.body, ast.Break):
         return False
-    is_endless = isinstance(last, ast.While) and getattr(last.test, "value", None) is True
-    return is_endless or always_leaves(last.orelse, (ast.Return, ast.Raise))
+    return is_while_true(last) or always_leaves(last.orelse, (ast.Return, ast.Raise))

@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rewriter.analysis.liveness import always_leaves
-from rewriter.engine.code import Moved, statements
+from rewriter.analysis.liveness import always_leaves, assigned_names
+from rewriter.engine.code import Moved, Replace, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import blocks_of
 
@@ -126,6 +126,55 @@ class Flattening:
         if exits_in(loop.orelse, ast.Return):
             replacing[tuple(loop.orelse)] = self.block(loop.orelse, True)
         return replacing
+
+
+def with_rest_folded_in(branch: ast.If | ast.While, rest: Sequence[ast.stmt]) -> Replace:
+    """Move the statements that follow `branch` to the end of each arm that does not return or raise."""
+    body, orelse = (
+        [Moved(arm, {}), Moved([] if always_leaves(arm, (ast.Return, ast.Raise)) else rest, {})]
+        for arm in (branch.body, branch.orelse)
+    )
+    folded = statements("if {test}:\n    {body}\nelse:\n    {orelse}", test=branch.test, body=body, orelse=orelse)
+    return Replace([branch, *rest], folded)
+
+
+def without_continue(subject: Subject, loop: ast.For | ast.While) -> Replace:
+    """Put what a `continue` skips under a branch."""
+    flag = subject.fresh_at(loop, "in_step")
+    flattening = Flattening(ast.Continue, lambda jump: [], statements("{flag} = False", flag=flag), flag)
+    body = flattening.block(loop.body, flagged=False)
+    start = [statements("{flag} = True", flag=flag)] if flattening.needs_flag else []
+    return Replace(loop.body, [*start, *body])
+
+
+def without_break(subject: Subject, loop: ast.For | ast.While, leaves_when_eager: bool) -> list[Any]:
+    """Return the loop with a flag in the place of `break`.
+
+    With `leaves_when_eager`, a `for` loop still ends early where the flag is a Python bool.
+    """
+    flag = subject.fresh_at(loop, "running")
+    body = Flattening(ast.Break, lambda jump: [], statements("{flag} = False", flag=flag), flag).block(loop.body, True)
+    if isinstance(loop, ast.While):
+        test = flag if is_while_true(loop) else expression("{flag} and {test}", flag=flag, test=loop.test)
+        new = statements("while {test}:\n    {body}", test=test, body=body)
+    else:
+        target: Any = loop.target
+        if set(assigned_names([loop.target])) & subject.live_after(loop):  # It must keep the last iteration's item.
+            target = subject.fresh_at(loop, "item")
+            body.insert(0, statements("{own} = {item}", own=loop.target, item=target))
+        template = "for {target} in {items}:\n    if {flag}:\n        {body}"
+        if leaves_when_eager:
+            template += "\n    if {flag} is False:\n        break"
+        new = statements(template, target=target, items=loop.iter, flag=flag, body=body)
+    otherwise = [statements("if {flag}:\n    {body}", flag=flag, body=Moved(loop.orelse, {}))] if loop.orelse else []
+    return [statements("{flag} = True", flag=flag), new, *otherwise]
+
+
+def is_while_true(loop: ast.stmt) -> bool:
+    match loop:
+        case ast.While(test=ast.Constant(value=True)):
+            return True
+    return False
 
 
 def _moved(body: Sequence[ast.stmt]) -> list[Any]:

@@ -13,7 +13,7 @@ from rewriter.analysis.definitions import definitions_after, definitions_of
 from rewriter.analysis.effects import Effects
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, read_names
 from rewriter.analysis.values import NOTHING, Kind, Value
-from rewriter.engine.code import Change, Moved, Replace, call, expression, statements, tuple_of
+from rewriter.engine.code import Change, Moved, Replace, call, chained, expression, statements, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import assignment, variables_at
 from rewriter.transforms.branches.conditions import Condition, NoPlainForm, condition_of, split_settings
@@ -21,7 +21,6 @@ from rewriter.transforms.branches.inlining import Inlined, inlined, only_logs_ea
 from rewriter.transforms.branches.plain_numbers import Numbers
 from rewriter.transforms.branches.plain_operators import CondOperands, cond_guard, function, read_by, where_call
 from rewriter.transforms.branches.plain_results import COPY, Result, only_source, result_for
-from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.guards.traced import beside, if_chain, in_place_of, is_traced_only
 
 MAX_REPEATED_LINES = 12

@@ -11,9 +11,9 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.definitions import definitions_of
 from rewriter.analysis.liveness import assigned_names
-from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Change, Replace, expression, statements
 from rewriter.engine.subject import Subject

@@ -10,9 +10,9 @@ from typing import Any
 from rewriter.analysis.contracts import LITERALS, STEEP
 from rewriter.analysis.effects import Effects, is_log_call
 from rewriter.analysis.facts import Facts
+from rewriter.analysis.host_reads import index_parts
 from rewriter.analysis.liveness import Liveness, read_names
 from rewriter.analysis.program import Program
-from rewriter.analysis.readers import index_parts
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, storage_of
 from rewriter.engine.code import call, expression, statements, tuple_of
 from rewriter.engine.subject import Subject

@@ -68,7 +68,7 @@ def predicated(subject: Subject, node: ast.If, results: Sequence[str]) -> list[C
     if node.orelse:
         other = subject.fresh("not_taken")
         second = _Arm(subject, other, preamble).lowered(node.orelse, from_second)
-        template = "if {taken} is not True:\n    {other} = {rt}.opposite({taken})\n    {body}"
+        template = "if {taken} is not True:\n    {other} = {rt}.negate_truth({taken})\n    {body}"
         code.append(statements(template, taken=taken, other=other, body=second))
     return [*preamble, Replace(node, code)]
 
@@ -87,7 +87,7 @@ class _Arm:
         for owner, names in self._written(body).items():
             before = subject.fresh("before")
             opening.append(assignment([before], call("{rt}.snapshot", owner, *names.values(), taken=self.taken)))
-            closing.append(call("{rt}.commit", self.taken, owner, before))
+            closing.append(call("{rt}.rollback_unless", self.taken, owner, before))
         for name in shared:
             before = subject.fresh(f"{name}_before")
             opening.append(assignment([before], name))
@@ -161,7 +161,7 @@ class _Arm:
             for part in [*value.args, *(k.value for k in value.keywords)] if is_write else [value]:
                 self._expression(part, replacing)
                 if effects.stores and part not in replacing and self._is_attribute_alias(part):
-                    replacing[part] = call("{rt}.gated", self.taken, part)
+                    replacing[part] = call("{rt}.detach_unless", self.taken, part)
 
     def _is_attribute_alias(self, node: ast.expr) -> bool:
         value = self.subject.value(node)
@@ -216,14 +216,14 @@ class _Arm:
                     and subject.value(child).may_be(ARRAYS | UNSURE)
                 ):
                     inside = {n: replacing.pop(n) for n in list(replacing) if n in ast.walk(child)}
-                    replacing[child] = call("{rt}.gated", self.taken, Moved(child, inside))
+                    replacing[child] = call("{rt}.detach_unless", self.taken, Moved(child, inside))
         elif not effects.may_run_needlessly:
             operands = Operands.of(subject, node, [[node]], (), effects)
             draws = draws_keyword(subject, node, effects) if effects.draws is not Draws.NEVER else None
             replacing[node] = call("{rt}.when", self.taken, operands.lambda_of(node), *operands.passed(), draws=draws)
         elif effects.steep:
             for name in (n for n in in_scope([node]) if isinstance(n, ast.Name) and self._may_carry_gradient(n)):
-                replacing[name] = expression("{rt}.gated({taken}, {name})", taken=self.taken, name=name.id)
+                replacing[name] = expression("{rt}.detach_unless({taken}, {name})", taken=self.taken, name=name.id)
 
     def _may_carry_gradient(self, name: ast.Name) -> bool:
         value, parent = self.subject.value(name), self.subject.parent(name)

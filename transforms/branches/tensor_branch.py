@@ -2,32 +2,29 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 from rewriter.analysis.effects import Effects
-from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.values import NONE, UNBOUND, Kind, Value, join_all
-from rewriter.engine.code import Change, Moved, Replace, call, statements
+from rewriter.engine.code import Change, Moved, Replace, call, chained, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import (
     Operands,
     Unlowerable,
     assignment,
-    draws_keyword,
     require_traceable,
     variables_at,
 )
-from rewriter.transforms.branches.conditions import NoPlainForm, condition_of, is_layer_drop, may_always_run
+from rewriter.transforms.branches.conditions import NoPlainForm, is_layer_drop, may_always_run
 from rewriter.transforms.branches.copies import require_copies_do
+from rewriter.transforms.branches.dispatch import dispatch, is_at_hand
 from rewriter.transforms.branches.exits import ends_function, exits_in
 from rewriter.transforms.branches.one_sided import hoisted_definition
 from rewriter.transforms.branches.plain_branch import plain_if
-from rewriter.transforms.branches.plain_numbers import guards_on_unbacked_size
 from rewriter.transforms.branches.predication import changes_shared_memory, needs_predication, predicated
-from rewriter.transforms.branches.results import are_plain_tensors, require_same_form
-from rewriter.transforms.branches.tensor_logic import chained
+from rewriter.transforms.branches.results import require_same_form
 from rewriter.transforms.branches.undefined_values import is_tested_for_nan, read_on_one_side
 from rewriter.transforms.guards.traced import if_chain
 
@@ -156,52 +153,6 @@ def _only_expression(arm: list[ast.stmt], results: list[str], returns: bool) -> 
         case _:
             return None
     return value if value is not None and len(ast.unparse(value)) <= 40 and not assigned_names([value]) else None
-
-
-def dispatch(
-    subject: Subject, node: ast.If | ast.IfExp, arms: list[Any], operands: Operands, effects: Effects, pairs: Sequence
-) -> Any:
-    """The call that runs one of the arms."""
-    if subject.is_plain and (test := _tensor_test(subject, node, effects, pairs)) is not None:
-        helper = "{rt}.tensor_where" if effects.may_run_needlessly else "{rt}.tensor_cond"
-        return call(helper, test, *arms, *operands.passed())
-    arguments = [node.test, *arms, *operands.passed()]
-    if effects.may_run_needlessly:
-        return call("{rt}.where", *arguments, mutates=operands.mutates_keyword())
-    is_even = are_plain_tensors(pairs) and all(subject.value(target).only(Kind.TENSOR) for target in effects.mutated)
-    draws = draws_keyword(subject, node, effects)
-    mutates, is_in_loop = operands.mutates_keyword(), isinstance(subject.parent(node), ast.For)
-    void = "True" if mutates is not None and is_even and is_in_loop and not pairs else None
-    return call("{rt}.cond", *arguments, mutates=mutates, uneven=None if is_even else "True", draws=draws, void=void)
-
-
-def _tensor_test(subject: Subject, node: ast.If | ast.IfExp, effects: Effects, pairs: Sequence) -> Any:
-    """The test for a helper that takes tensors alone. `None` where the arms or the test need more."""
-    values = [value for pair in pairs for side in pair for value in side.items or [side]]
-    is_static = subject.is_torch_only or not any(subject.value(n).may_be(Kind.RAGGED) for n in ast.walk(node))
-    if not values or not all(value.only(Kind.TENSOR | Kind.INPUT) for value in values) or not is_static:
-        return None
-    if effects.draws or effects.writes or is_layer_drop(node.test) or subject.options.target == "fx":
-        return None
-    arms = [*node.body, *node.orelse] if isinstance(node, ast.If) else [node.body, node.orelse]
-    variables = variables_at(subject, node)
-    has_number = any(variables[name].holds(Kind.HOST) for name in read_names(arms) if name in variables)
-    if has_number or guards_on_unbacked_size(subject, node, arms):
-        return None
-    try:
-        condition = condition_of(subject, [node.test])
-    except NoPlainForm:
-        return None
-    return condition.code if condition.is_tensor else condition.as_tensor()
-
-
-def is_at_hand(subject: Subject, node: ast.expr) -> bool:
-    """Whether evaluating `node` on the side that is not taken is free, and cannot raise."""
-    value = subject.value(node)
-    if isinstance(node, ast.Attribute):
-        owner = node.value
-        return isinstance(owner, ast.Name) and subject.value(owner).only(Kind.STATIC) and value.only(Kind.TENSOR)
-    return isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and not value.may_be(Kind.UNBOUND))
 
 
 def _lone_assignments(node: ast.If) -> tuple[ast.expr, ast.expr, ast.expr] | None:

@@ -10,6 +10,7 @@ from rewriter.analysis.values import storage_of
 from rewriter.engine.code import Moved, Replace, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 from rewriter.transforms.guards.traced import in_place_of
 
 LEVEL = "self.level = nn.Parameter(torch.ones(4))"
@@ -59,7 +60,7 @@ def tensor_data(subject: Subject) -> Outcomes:
         if is_conditional:
             yield Edit(node, "A branch on tensor values would lose track of `.data`.", [change])
         else:
-            yield Edit(node, "torch.export takes `.data` for a constant.", [change], blocks=("export", "onnx"))
+            yield Edit(node, "torch.export takes `.data` for a constant.", [change], blocks=EXPORTERS)
 
 
 def _is_shared(subject: Subject, tensor: ast.expr, assignment: ast.Assign) -> bool:

@@ -4,12 +4,22 @@ import ast
 from typing import Any
 
 from rewriter.analysis.values import DATA, Kind
-from rewriter.engine.code import Moved, Replace, call, expression
+from rewriter.engine.code import Moved, Replace, call, chained, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import Unlowerable, explicit_super, require_traceable
 
-_TESTING_HELPERS = ("truth", "negate", "rejects", "holds", "cond", "where", "select", "both", "either")
+_TESTING_HELPERS = (
+    "truth",
+    "negate",
+    "emulated_assert_false",
+    "emulated_assert_true",
+    "cond",
+    "where",
+    "select",
+    "both",
+    "either",
+)
 _SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
 
 
@@ -91,11 +101,6 @@ def _short_circuit(subject: Subject, node: ast.BoolOp) -> Any:
     keywords = {"guarded": None if is_safe else "True", "value": "True" if wants_value else None}
     lowered = call(helper, node.values[index], expression("lambda: {later}", later=later), **keywords)
     return chained(word, [*node.values[:index], lowered])
-
-
-def chained(word: str, parts: list[Any]) -> Any:
-    slots = {f"part{index}": part for index, part in enumerate(parts)}
-    return expression(word.join(f"{{{slot}}}" for slot in slots), **slots)
 
 
 def _is_only_tested(subject: Subject, node: ast.AST) -> bool:

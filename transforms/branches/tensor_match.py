@@ -4,10 +4,9 @@ import ast
 from typing import Any
 
 from rewriter.analysis.values import DATA, Kind
-from rewriter.engine.code import Moved, Replace, expression, literal, statements
+from rewriter.engine.code import Moved, Replace, chained, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.tensor_logic import chained
 
 REASON = "The `match` statement depends on tensor values."
 

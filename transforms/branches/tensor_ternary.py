@@ -12,10 +12,10 @@ from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import Operands, Unlowerable, require_traceable
 from rewriter.transforms.branches.conditions import NoPlainForm
 from rewriter.transforms.branches.copies import require_copies_do
+from rewriter.transforms.branches.dispatch import dispatch, is_at_hand
 from rewriter.transforms.branches.plain_branch import plain_ternary
 from rewriter.transforms.branches.predication import needs_predication
 from rewriter.transforms.branches.results import require_same_form
-from rewriter.transforms.branches.tensor_branch import dispatch, is_at_hand
 
 REASON = "The conditional expression depends on tensor values."
 

@@ -6,10 +6,9 @@ import ast
 from typing import Any
 
 from rewriter.analysis import contracts
-from rewriter.engine.code import Moved, Replace, call, expression, statements
+from rewriter.engine.code import Moved, Replace, call, chained, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import Condition, NoPlainForm, condition_of, split_settings
-from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.guards.traced import beside, if_chain
 
 

@@ -26,7 +26,7 @@ def torch_check(subject: Subject) -> Outcomes:
         if subject.value(node.args[position]).may_be(DATA | (UNSURE if "tensor" in name else DATA)):
             wrapped = call("{rt}.traced_check", node.func, *[literal(position)] * bool(position))
             changes, condition = [Replace(node.func, wrapped)], node.args[position]
-            if subject.helper(condition) == "plain":  # The helper takes a proxy as it is.
+            if subject.helper(condition) == "materialize":  # The helper takes a proxy as it is.
                 changes.append(Replace(condition, condition.args[0]))  # type: ignore[attr-defined]
             blocks = ("jax",) if name.endswith("async") else None
             if blocks is None or "jax" in subject.options.tracers:

@@ -4,13 +4,14 @@ import ast
 from typing import Any
 
 from rewriter.analysis.effects import callee_units
-from rewriter.analysis.liveness import always_leaves, read_names
+from rewriter.analysis.liveness import read_names
 from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import is_in_try
 from rewriter.transforms.branches.exits import exits_in
 from rewriter.transforms.checks.plain_check import plain_check
+from rewriter.transforms.checks.raises import message_text, only_raises
 
 REASON = "The check depends on tensor values."
 NOTE = "Compiled and exported models reject the input with a RuntimeError. ONNX and jax drop the check."
@@ -67,27 +68,11 @@ def _errors(subject: Subject, arm: list[ast.stmt]) -> list[Any]:
     # An abstract method raises too. Only a live model shows that no subclass has replaced it.
     is_abstract = any("NotImplementedError" in read_names(unit.source.node.body) for unit in called)
     is_function = isinstance(getattr(arm[-1].value, "func", None), ast.Name)
-    is_known = subject.program.world.is_live or is_function or not is_abstract
+    is_known = subject.program.resolver.is_live or is_function or not is_abstract
     return [arm[-1].value] if is_known and called and all(only_raises(u.source.node.body) for u in called) else []
-
-
-def only_raises(arm: list[ast.stmt]) -> bool:
-    return always_leaves(arm, (ast.Raise,)) and not exits_in(arm, ast.Return, ast.Break, ast.Continue)
 
 
 def _checked(test: ast.expr, must_hold: bool, message: Any) -> Any:
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return expression("not {inner}", inner=_checked(test.operand, not must_hold, message))
-    return call("{rt}.holds" if must_hold else "{rt}.rejects", test, message)
-
-
-def message_text(node: ast.AST | None) -> str:
-    """The fixed part of a message."""
-    if isinstance(node, ast.Call):
-        is_format = isinstance(node.func, ast.Attribute) and node.func.attr == "format"
-        return message_text(node.func.value if is_format else next(iter(node.args), None))  # type: ignore[attr-defined]
-    if isinstance(node, ast.JoinedStr):
-        return "".join(message_text(part) or "..." for part in node.values)
-    if isinstance(node, ast.BinOp):
-        return message_text(node.left)
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+    return call("{rt}.emulated_assert_true" if must_hold else "{rt}.emulated_assert_false", test, message)

@@ -71,7 +71,7 @@ def boundless_loop(subject: Subject) -> Outcomes:
     advances keep their position in a tensor. Plain `torch.compile` breaks the graph there.
     """
     for loop in candidates(subject, ast.For):
-        if Mark.LONG not in subject.value(loop.iter).marks or subject.helper(loop.iter) == "members":
+        if Mark.LONG not in subject.value(loop.iter).marks or subject.helper(loop.iter) == "masked_iter":
             continue
         reason = f"Tensor values decide how often the loop over {excerpt(loop.iter)} runs."
         try:

@@ -8,8 +8,9 @@ from rewriter.analysis.liveness import in_scope
 from rewriter.engine.code import Moved, Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.emulated.private_lists import appends_to, is_private_list
-from rewriter.transforms.emulated.sites import BLOCKED, candidates
+from rewriter.transforms.emulated.sites import candidates
 
 _TEMPLATE = """
 {added}, {item} = False, {rt}.UNBOUND
@@ -20,7 +21,7 @@ _TEMPLATE = """
 
 @rule(
     Stage.NORMALISE,
-    BLOCKED,
+    DEFAULT_TRACERS,
     attempt="emulated",
     fixes=[
         Example(

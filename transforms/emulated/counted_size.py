@@ -3,8 +3,8 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from rewriter.analysis.host_reads import is_wrapped, makes_ragged
 from rewriter.analysis.liveness import assigned_names
-from rewriter.analysis.readers import is_wrapped, makes_ragged
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
@@ -40,7 +40,7 @@ def counted_size(subject: Subject) -> Outcomes:
     for statement in candidates(subject, ast.Assign):
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(mask, "sum"), [], [])) if name in sizes:
-                change = Replace(statement.value, call("{rt}.total", mask))
+                change = Replace(statement.value, call("{rt}.mask_sum", mask))
                 yield Edit(statement, "Tensor values decide a size.", [change], PADDED_NOTE)
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(counts, "max"), [], [])) if name in sizes:
                 if (source := _counted(subject, statement, counts)) is not None:

@@ -6,13 +6,14 @@ from rewriter.analysis.values import Mark
 from rewriter.engine.code import Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.emulated.private_lists import appends_to, has_one_name
-from rewriter.transforms.emulated.sites import BLOCKED, candidates
+from rewriter.transforms.emulated.sites import candidates
 
 
 @rule(
     Stage.VALUES,
-    BLOCKED,
+    DEFAULT_TRACERS,
     attempt="emulated",
     fixes=[Example("found = [0]\nfound.extend((x[0] > 0).nonzero().flatten().tolist())\nreturn x * found[-1]")],
     leaves=[Example("rows = [x[0]]\nrows.extend(x.unbind(0))\nreturn torch.stack(rows)")],

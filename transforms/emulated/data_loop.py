@@ -6,15 +6,16 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
+from rewriter.analysis.data_dependence import is_uneven
+from rewriter.analysis.host_reads import index_parts, is_wrapped
 from rewriter.analysis.liveness import assigned_names, in_scope, read_names
-from rewriter.analysis.readers import index_parts, is_wrapped
-from rewriter.analysis.staging import is_uneven
 from rewriter.analysis.values import ARRAYS, DATA, Kind, Mark
 from rewriter.engine.code import Replace, call, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.branches.arms import draws_keyword
-from rewriter.transforms.emulated.sites import BLOCKED, candidates, excerpt
+from rewriter.transforms.emulated.sites import candidates, excerpt
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 _NOTE = "The graph holds one guarded iteration for each possible item, and skips those of absent items."
@@ -22,7 +23,7 @@ _NOTE = "The graph holds one guarded iteration for each possible item, and skips
 
 @rule(
     Stage.VALUES,
-    BLOCKED,
+    DEFAULT_TRACERS,
     attempt="emulated",
     fixes=[
         Example(
@@ -46,14 +47,14 @@ _NOTE = "The graph holds one guarded iteration for each possible item, and skips
 def data_loop(subject: Subject) -> Outcomes:
     """Trace a loop whose number of iterations depends on tensor values, such as the dispatch of a mixture of experts.
 
-    The loop runs over `rt.members`, which in eager mode gives the items that are there. While tracing it gives every
-    item that could be there, each with a flag, and the body goes behind that flag: an expert that got no token costs
-    one test. `range(n)` with no static limit becomes a `while` loop.
+    The loop runs over `rt.masked_iter`, which in eager mode gives the items that are there. While tracing it gives
+    every item that could be there, each with a flag, and the body goes behind that flag: an expert that got no token
+    costs one test. `range(n)` with no static limit becomes a `while` loop.
     """
     for node in candidates(subject, ast.For, ast.ListComp, ast.GeneratorExp):
         if not isinstance(node, ast.For):
             yield from _comprehension(subject, node)
-        elif is_uneven(subject.value(node.iter)) and subject.helper(node.iter) != "members":
+        elif is_uneven(subject.value(node.iter)) and subject.helper(node.iter) != "masked_iter":
             yield _loop(subject, node)
 
 
@@ -76,7 +77,7 @@ def _loop(subject: Subject, node: ast.For) -> Edit | Refusal:
         template,
         present=present,
         target=target,
-        items=call("{rt}.members", *items[0], **items[1]),
+        items=call("{rt}.masked_iter", *items[0], **items[1]),
         body=node.body,
         orelse=node.orelse,
     )
@@ -95,7 +96,7 @@ def _is_range(subject: Subject, node: ast.expr) -> bool:
 def _members(subject: Subject, items: Any, within: tuple[Any, bool] | None) -> tuple[list[Any], dict[str, Any]]:
     limit = None if within is None else within[0]
     if _is_range(subject, items):
-        return [call("{rt}.steps", *items.args, within=limit)], {}
+        return [call("{rt}.traced_range", *items.args, within=limit)], {}
     finds_values = any(getattr(inner, "attr", "") == "unique" for inner in ast.walk(subject.scope_of(items)))
     return [items], {"within": limit if finds_values else None}
 

@@ -6,9 +6,9 @@ import ast
 import dataclasses
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import is_proxy
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.liveness import assigned_names
-from rewriter.analysis.readers import (
+from rewriter.analysis.host_reads import (
     has_value_bounds,
     index_parts,
     is_from_values,
@@ -18,13 +18,14 @@ from rewriter.analysis.readers import (
     size_arguments,
     subject_of,
 )
-from rewriter.analysis.staging import is_proxy
+from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, storage_of
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.emulated.sharing import must_be_view
-from rewriter.transforms.emulated.sites import BLOCKED, PADDED_NOTE, candidates, excerpt, operated_on, wrap
+from rewriter.transforms.emulated.sites import PADDED_NOTE, candidates, excerpt, operated_on, wrap
 from rewriter.transforms.emulated.windows import as_bounds
 
 _SPLIT = "y = x.abs()\nparts = y.tensor_split((x[0] > -9).cumsum(0)[:2])\n{}\nreturn parts[0].sum()"
@@ -36,7 +37,7 @@ _SPARSE_NOTE = (
 
 @rule(
     Stage.VALUES,
-    BLOCKED,
+    DEFAULT_TRACERS,
     attempt="emulated",
     fixes=[
         Example("positive = x[x > 0]\nreturn x - positive.sum() / (positive.numel() + 1)"),
@@ -73,7 +74,7 @@ def data_shape(subject: Subject) -> Outcomes:
             is_source = not any(value.holds(Kind.HOST) for value in size_arguments(site))
             reason = f"Tensor values decide the shape of {excerpt(node)}." * is_source
             is_sparse = site.operation in ("where", "nonzero") and _dispatches(subject, node)
-            helper, note = ("sparse", _SPARSE_NOTE) if is_sparse else ("staged", PADDED_NOTE)
+            helper, note = ("keep_real_size", _SPARSE_NOTE) if is_sparse else ("emulate", PADDED_NOTE)
             for edit in wrap(node, operated_on(subject, node), reason, helper, note):
                 hints = as_bounds(subject, *node.args[:2]) if site.operation == "arange" and node.args[1:] else []
                 yield dataclasses.replace(edit, changes=[*edit.changes, *hints])
@@ -122,9 +123,11 @@ def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
                 return  # Every tracer takes this as a masked fill.
     reason = f"Tensor values decide which part {excerpt(node)} is."
     if must_be_view(subject, node):
-        yield from wrap(node, node.value, reason, "view", "It is changed in place, so it keeps its real size.")
+        yield from wrap(
+            node, node.value, reason, "index_as_view", "It is changed in place, so it keeps its real size."
+        )
     elif has_mask and not has_bounds and _dispatches(subject, node):
-        yield from wrap(node, node.value, reason, "sparse", _SPARSE_NOTE)
+        yield from wrap(node, node.value, reason, "keep_real_size", _SPARSE_NOTE)
     else:
         hints = [
             hint
@@ -133,7 +136,7 @@ def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
             for hint in as_bounds(subject, part.lower, part.upper)
         ]
         note = PADDED_NOTE * isinstance(node.ctx, ast.Load)
-        yield Edit(node, reason, [Replace(node.value, call("{rt}.staged", node.value)), *hints], note)
+        yield Edit(node, reason, [Replace(node.value, call("{rt}.emulate", node.value)), *hints], note)
 
 
 def _dispatches(subject: Subject, node: ast.AST) -> bool:

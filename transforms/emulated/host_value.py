@@ -6,18 +6,19 @@ import ast
 import dataclasses
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import is_ranked_by_values
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.readers import is_of_tensor, reads_number
-from rewriter.analysis.staging import is_ranked_by_values
+from rewriter.analysis.host_reads import is_of_tensor, reads_number
 from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.emulated.sites import BLOCKED, candidates, escapes, excerpt, operated_on, wrap
+from rewriter.tracers import DEFAULT_TRACERS
+from rewriter.transforms.emulated.sites import candidates, escapes, excerpt, operated_on, wrap
 
 
 @rule(
     Stage.VALUES,
-    BLOCKED,
+    DEFAULT_TRACERS,
     attempt="emulated",
     fixes=[
         Example("scale = x.abs().max().item()\nreturn x / math.sqrt(scale + 1)"),
@@ -36,7 +37,7 @@ from rewriter.transforms.emulated.sites import BLOCKED, candidates, escapes, exc
 def host_value(subject: Subject) -> Outcomes:
     """Keep a value in the graph where `.item()`, `.tolist()`, `.numpy()` or a built-in would read it into Python.
 
-    `rt.staged(f)` is `f` itself in eager mode. While tracing, the result is a proxy that computes as the Python
+    `rt.emulate(f)` is `f` itself in eager mode. While tracing, the result is a proxy that computes as the Python
     number, the list or the NumPy array would, with tensor operations. This covers `int`, `float`, `bool`, `round`,
     `max`, `min`, `any`, `all`, `sorted`, the `math` module and NumPy's common functions.
 

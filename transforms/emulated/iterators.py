@@ -6,15 +6,15 @@ import ast
 from typing import Any
 
 from rewriter.analysis import contracts
+from rewriter.analysis.host_reads import is_wrapped
 from rewriter.analysis.liveness import assigned_names, in_scope
-from rewriter.analysis.readers import is_wrapped
 from rewriter.engine.code import Change, Replace, call, expression
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import Unlowerable
 
 
 def as_runs(subject: Subject, loop: ast.For) -> list[Change]:
-    """`rt.runs` in the place of `groupby`, over a list that stays one tensor."""
+    """`rt.groupby` in the place of `groupby`, over a list that stays one tensor."""
     grouping = loop.iter
     if not isinstance(grouping, ast.Call) or subject.facts.external(grouping.func) != contracts.GROUPING:
         return []
@@ -31,8 +31,8 @@ def as_runs(subject: Subject, loop: ast.For) -> list[Change]:
         case _:
             code = items
     if numbering is not None:
-        code = call("{rt}.staged(enumerate)", code, *numbering.args[1:], **_keywords(numbering))
-    return [Replace(grouping, call("{rt}.runs", code, *grouping.args[1:], **_keywords(grouping)))]
+        code = call("{rt}.emulate(enumerate)", code, *numbering.args[1:], **_keywords(numbering))
+    return [Replace(grouping, call("{rt}.groupby", code, *grouping.args[1:], **_keywords(grouping)))]
 
 
 def _keywords(node: ast.Call) -> dict[str, Any]:

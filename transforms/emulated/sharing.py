@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.host_reads import has_value_bounds, index_parts, may_be_mask
 from rewriter.analysis.liveness import assigned_names
-from rewriter.analysis.readers import has_value_bounds, index_parts, may_be_mask
 from rewriter.analysis.values import ARRAYS, Mark
 from rewriter.engine.subject import Subject
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from rewriter.analysis import contracts
 from rewriter.analysis.effects import is_log_call
-from rewriter.analysis.readers import is_wrapped
+from rewriter.analysis.host_reads import is_wrapped
 from rewriter.analysis.values import Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit
@@ -15,7 +15,6 @@ from rewriter.engine.subject import Subject
 
 Node = TypeVar("Node", bound=ast.AST)
 
-BLOCKED = ("compile", "export", "onnx", "jax")
 PADDED_NOTE = "Traced with static shapes, it is padded to the largest size that it can have, which does more work."
 
 
@@ -39,7 +38,7 @@ def candidates(subject: Subject, *types: type[Node]) -> list[Node]:
     return [node for node in nodes if not any(is_log_call(subject.facts, n) for n in (node, *subject.ancestors(node)))]
 
 
-def wrap(at: ast.AST, target: Any, reason: str, helper: str = "staged", note: str = "") -> list[Edit]:
+def wrap(at: ast.AST, target: Any, reason: str, helper: str = "emulate", note: str = "") -> list[Edit]:
     """The edit that puts `rt.helper(...)` around `target`, unless it has a wrapper already."""
     if is_wrapped(target) or getattr(getattr(target, "func", None), "attr", "") == helper:
         return []

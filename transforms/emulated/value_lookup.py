@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 
-from rewriter.analysis.readers import is_from_values
+from rewriter.analysis.host_reads import is_from_values
 from rewriter.analysis.values import ARRAYS, Kind, Mark
 from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.emulated.sites import BLOCKED, candidates, excerpt, wrap
+from rewriter.tracers import DEFAULT_TRACERS
+from rewriter.transforms.emulated.sites import candidates, excerpt, wrap
 from rewriter.transforms.emulated.windows import as_bounds
 
 _HEADS = "self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
@@ -18,7 +19,7 @@ _HEADS = "self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 
 @rule(
     Stage.VALUES,
-    BLOCKED,
+    DEFAULT_TRACERS,
     attempt="emulated",
     fixes=[
         Example("return self.heads[x[0].argmax()](x)", init=_HEADS),
@@ -65,7 +66,7 @@ def _numbered_name(subject: Subject, node: ast.JoinedStr) -> Outcomes:
     if Mark.TEXT in subject.value(node).marks and _is_key(subject, node):
         texts = [None if part in fields else ast.literal_eval(part) for part in node.values]
         pieces = ["{}" if text is None else text.replace("{", "{{").replace("}", "}}") for text in texts]
-        method = expression("{rt}.staged({text}).format", text=literal("".join(pieces)))
+        method = expression("{rt}.emulate({text}).format", text=literal("".join(pieces)))
         yield Edit(node, "", [Replace(node, call(method, fields[0].value))])
 
 

@@ -8,16 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import is_proxy, is_uneven, passes_proxies
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.readers import is_of_tensor, is_wrapped
+from rewriter.analysis.host_reads import is_of_tensor, is_wrapped
 from rewriter.analysis.references import Nested
-from rewriter.analysis.staging import is_proxy, is_uneven, passes_proxies
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
 from rewriter.engine.code import Replace, call, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.emulated.sharing import must_be_view
-from rewriter.transforms.emulated.sites import BLOCKED, candidates, operated_on, wrap
+from rewriter.transforms.emulated.sites import candidates, operated_on, wrap
 
 _REASON = "This function is handed a number or a shape that tensor values decide."
 _TYPE_TESTS = ("builtins.isinstance", "builtins.type", "torch.is_tensor")
@@ -26,7 +27,7 @@ _STAND_INS = Kind.HOST | Kind.RAGGED
 
 @rule(
     Stage.VALUES,
-    BLOCKED,
+    DEFAULT_TRACERS,
     attempt="emulated",
     fixes=[
         Example(
@@ -44,8 +45,8 @@ def value_use(subject: Subject) -> Outcomes:
     """Pass on a number, list or shape that stays in the graph, wherever code uses it.
 
     Operators and most tensor methods take such a value as it is. Constructors, subscripts, built-ins and layers get
-    `rt.staged`. What goes to code that is not rewritten gets `rt.plain`, and a model's results `rt.returned`: both
-    give the real number or size.
+    `rt.emulate`. What goes to code that is not rewritten gets `rt.materialize`, and a model's results `rt.as_output`:
+    both give the real number or size.
     """
     edits = [edit for node in candidates(subject, *_HANDLERS) for edit in _HANDLERS[type(node)](subject, node)]
     # Only where the value comes from is worth a finding, unless that is in another function.
@@ -71,7 +72,7 @@ def _call(subject: Subject, node: ast.Call) -> list[Edit]:
         return wrap(node, node.func.value if is_applied else node.func, "")  # type: ignore[attr-defined]
     if is_read:
         return []
-    helper = "returned" if isinstance(subject.parent(node), ast.Return) else "plain"
+    helper = "as_output" if isinstance(subject.parent(node), ast.Return) else "materialize"
     values = [
         getattr(a, "value", a) if isinstance(a, (ast.Starred, ast.keyword)) else a
         for a in (*node.args, *node.keywords)
@@ -142,7 +143,7 @@ def _subscript(subject: Subject, node: ast.Subscript) -> list[Edit]:
     stored = subject.value(node) if isinstance(node.ctx, ast.Store) else Value()
     if not is_proxy(key) and not is_proxy(stored):
         return []
-    return wrap(node, node.value, "", "view" if is_proxy(key) and must_be_view(subject, node) else "staged")
+    return wrap(node, node.value, "", "index_as_view" if is_proxy(key) and must_be_view(subject, node) else "emulate")
 
 
 def _attribute(subject: Subject, node: ast.Attribute) -> list[Edit]:
@@ -150,11 +151,11 @@ def _attribute(subject: Subject, node: ast.Attribute) -> list[Edit]:
         return []
     if node.attr in ("data", "real") and subject.value(node.value).may_be(Kind.RAGGED):
         # A proxy has members of its own by these names.
-        return [Edit(node, "", [Replace(node, call("{rt}.staged(getattr)", node.value, literal(node.attr)))])]
+        return [Edit(node, "", [Replace(node, call("{rt}.emulate(getattr)", node.value, literal(node.attr)))])]
     if node.attr == "shape" and subject.value(node.value).may_be(Kind.RAGGED):
         return wrap(node, node.value, "")
     if node.attr == "__class__" and subject.value(node.value).may_be(_STAND_INS):
-        return [Edit(node, "", [Replace(node, call("{rt}.staged(type)", node.value))])]
+        return [Edit(node, "", [Replace(node, call("{rt}.emulate(type)", node.value))])]
     return []
 
 
@@ -191,7 +192,7 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
         return _identity(subject, node)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and (is_proxy(left) or is_proxy(right)):
-        return [Edit(node, "", [Replace(node, call("{rt}.product", node.left, node.right))])]
+        return [Edit(node, "", [Replace(node, call("{rt}.matmul", node.left, node.right))])]
     if Mark.NUMPY in right.marks and not left.may_be(DATA) and not isinstance(node.left, ast.Constant):
         return wrap(node, node.left, "") if left.constants is None else []
     if isinstance(node, ast.BinOp):
@@ -246,7 +247,11 @@ def _is_more_than_numbers(value: Value) -> bool:
 def _assign(subject: Subject, node: ast.Assign) -> list[Edit]:
     """An attribute outlives the trace."""
     stores = any(isinstance(target, ast.Attribute) for target in node.targets)
-    return wrap(node, node.value, "", "plain") if stores and _is_more_than_numbers(subject.value(node.value)) else []
+    return (
+        wrap(node, node.value, "", "materialize")
+        if stores and _is_more_than_numbers(subject.value(node.value))
+        else []
+    )
 
 
 def _return(subject: Subject, node: ast.Return) -> list[Edit]:
@@ -255,7 +260,7 @@ def _return(subject: Subject, node: ast.Return) -> list[Edit]:
         return []
     parts = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
     values = [part.value if isinstance(part, ast.Starred) else part for part in parts]
-    return [edit for value in values if is_proxy(subject.value(value)) for edit in wrap(node, value, "", "returned")]
+    return [edit for value in values if is_proxy(subject.value(value)) for edit in wrap(node, value, "", "as_output")]
 
 
 _HANDLERS: dict[type, Callable[[Subject, Any], list[Edit]]] = {

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.host_reads import fixed_width
 from rewriter.analysis.liveness import read_names
-from rewriter.analysis.readers import fixed_width
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call
 from rewriter.engine.subject import Subject
@@ -15,9 +15,11 @@ def as_bounds(subject: Subject, lower: ast.expr | None, upper: ast.expr | None) 
     """Hand each bound that is a tensor to the runtime, with the distance between the two if that is fixed."""
     width = None if lower is None or upper is None else _width(subject, lower, upper)
     return [
-        Replace(end, call("{rt}.bound", end, width=width if end is upper else None))
+        Replace(end, call("{rt}.as_slice_bound", end, width=width if end is upper else None))
         for end in (lower, upper)
-        if end is not None and subject.value(end).may_be(ARRAYS | Kind.INPUT) and subject.helper(end) != "bound"
+        if end is not None
+        and subject.value(end).may_be(ARRAYS | Kind.INPUT)
+        and subject.helper(end) != "as_slice_bound"
     ]
 
 

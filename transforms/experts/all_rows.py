@@ -7,9 +7,9 @@ import enum
 from typing import Any
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import torch_layers
+from rewriter.analysis.host_reads import index_parts
 from rewriter.analysis.liveness import assigned_names, read_names
-from rewriter.analysis.readers import index_parts
-from rewriter.analysis.staging import torch_layers
 from rewriter.engine.code import Moved, call, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.sizes.origins import integer, is_only_joined, operation_of, origin

@@ -9,6 +9,7 @@ from rewriter.analysis.liveness import assigned_names, in_scope
 from rewriter.engine.code import Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.experts.known import ID, ZERO, MayMatter
 from rewriter.transforms.experts.no_rows import NoRows
 from rewriter.transforms.sizes.origins import (
@@ -33,7 +34,7 @@ return out
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx", "jax"),
+    DEFAULT_TRACERS,
     fixes=[Example(_RUNS.format("n"), _EXPERTS), Example(_RUNS.format("n"), _EXPERTS, target="export")],
     leaves=[Example(_RUNS.format("n + 1"), _EXPERTS)],
 )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import passes_proxies
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.libraries import is_given_inplace, is_in_place
 from rewriter.analysis.references import Nested
 from rewriter.analysis.signatures import argument_nodes
-from rewriter.analysis.staging import passes_proxies
 from rewriter.analysis.values import DATA, UNSURE, Kind
 from rewriter.transforms.experts.expressions import Expressions
 from rewriter.transforms.experts.known import EMPTY, FALSE, SPECIAL, STATISTIC, ZERO, ZEROS, Known, MayMatter

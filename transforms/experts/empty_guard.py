@@ -5,6 +5,7 @@ import ast
 from rewriter.engine.code import Change, InsertBefore, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.experts.emptiness import empty_guard_of
 
 _HEAD = "self.head = nn.Linear(4, 4)"
@@ -14,7 +15,7 @@ NOTE = "A traced model runs it on no rows, so its weights get zero gradients whe
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx"),
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("tensor-branch",),
     fixes=[

@@ -10,6 +10,7 @@ from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Moved, Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.experts.emptiness import at_guard
 from rewriter.transforms.experts.known import STATISTIC, MayMatter
 from rewriter.transforms.guards.traced import beside
@@ -22,7 +23,7 @@ _LOSS = "F.cross_entropy(self.head(x[rows]), labels[rows])"
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx"),
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("tensor-branch",),
     needs_torch=(2, 10),

@@ -3,13 +3,14 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from rewriter.analysis.data_dependence import is_uneven
+from rewriter.analysis.host_reads import index_parts
 from rewriter.analysis.liveness import assigned_names, in_scope
-from rewriter.analysis.readers import index_parts
-from rewriter.analysis.staging import is_uneven
 from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Change, InsertBefore, Replace, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.experts.hits import Hits, hits_of, rank_of
 from rewriter.transforms.experts.id_uses import AbsentId, as_scalar
 from rewriter.transforms.experts.known import ID, MayMatter
@@ -26,7 +27,7 @@ NOTE = "A traced model runs every expert, so one with no rows gets zero gradient
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx"),
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("data-loop",),
     fixes=[

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite, Facts
-from rewriter.analysis.readers import index_parts
+from rewriter.analysis.host_reads import index_parts
 from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.subject import Subject
 from rewriter.transforms.experts.known import EMPTY, FALSE, ID, SPECIAL, STATISTIC, ZERO, ZEROS, Known, MayMatter

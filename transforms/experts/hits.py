@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 
-from rewriter.analysis.readers import index_parts
+from rewriter.analysis.host_reads import index_parts
 from rewriter.engine.subject import Subject
 from rewriter.transforms.sizes.origins import integer, operation_of, origin
 

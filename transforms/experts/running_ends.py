@@ -6,6 +6,7 @@ from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.engine.code import Change, InsertBefore, Moved, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.branches.exits import exits_in
 from rewriter.transforms.sizes.origins import integer, is_nonnegative, operation_of, origin
 
@@ -26,7 +27,7 @@ return out{}
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx", "jax"),
+    DEFAULT_TRACERS,
     fixes=[Example(_RUNS.format(""), _EXPERTS, target="export"), Example(_RUNS.format(""), _EXPERTS)],
     leaves=[Example(_RUNS.format(" * ends[-1]"), _EXPERTS)],
 )

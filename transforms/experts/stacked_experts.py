@@ -7,13 +7,12 @@ import re
 from typing import Any
 
 from rewriter.analysis.construction import can_set_up
+from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.liveness import assigned_names, read_names
-from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import ARRAYS, Kind
-from rewriter.engine.code import Moved, Replace, call, expression, literal, statements
+from rewriter.engine.code import Moved, Replace, call, chained, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.experts.all_rows import AllRows, NotRowWise, Role, one_hot_ids
 from rewriter.transforms.experts.hits import Hits, hits_of
 from rewriter.transforms.guards.traced import if_chain

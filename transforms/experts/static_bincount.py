@@ -3,10 +3,11 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from rewriter.analysis.readers import is_of_tensor
+from rewriter.analysis.host_reads import is_of_tensor
 from rewriter.engine.code import Change, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.guards.traced import in_place_of, stands_alone
 from rewriter.transforms.sizes.origins import operation_of
 
@@ -18,8 +19,8 @@ NOTE = "A traced model rejects an id that is not below that length."
 
 
 @rule(
-    Stage.RESPELL,
-    ("compile", "export", "onnx"),
+    Stage.WORKAROUND,
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("data-shape",),
     fixes=[

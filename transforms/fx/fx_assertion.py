@@ -7,7 +7,7 @@ from rewriter.engine.code import Replace, call, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import is_in_try
-from rewriter.transforms.checks.value_check import message_text, only_raises
+from rewriter.transforms.checks.raises import message_text, only_raises
 from rewriter.transforms.fx.symbolic import FX, Symbolic
 
 REASON = "torch.fx cannot evaluate a check of sizes, ranks or dtypes."
@@ -15,7 +15,7 @@ NOTE = "The graph makes the check, and raises an AssertionError."
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[
         Example('if x.dim() != 2 or x.shape[1] != 4:\n    raise ValueError("expected rows of 4")\nreturn x + 1'),

@@ -17,7 +17,7 @@ NOTE = "The graph holds both arms, and runs one. If an arm calls a layer or give
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[
         Example("extra = -x.shape[1] % 3\nif extra > 0:\n    x = F.pad(x, (0, extra))\nreturn x"),

@@ -14,7 +14,7 @@ _TOTAL = 'self.register_buffer("total", torch.ones(()))'
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[Example("y = x * self.total.abs()\nself.total.add_(1)\nreturn y", _TOTAL)],
     leaves=[Example("return x * self.total.abs()", _TOTAL)],

@@ -16,7 +16,7 @@ def can_skip(mask, length):
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[Example("return x if can_skip(None, x.shape[1]) else x.tril(8)", outside=_MASK)],
     leaves=[Example("return x + 1 if torch.compiler.is_exporting() else 1 + x")],

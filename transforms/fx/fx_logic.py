@@ -15,7 +15,7 @@ _LOOKUPS = {ast.In: "in", ast.NotIn: "not in"}
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[
         Example("wide = x.shape[1] > 2 and not x.shape[0] == 1\nreturn x * wide"),

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from rewriter.analysis import contracts, proxies
+from rewriter.analysis import contracts, fx_proxies
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.libraries import is_in_place
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
@@ -27,7 +27,7 @@ _AUGMENTED = {
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[
         Example("return x + self.table[: x.shape[1]]", 'self.register_buffer("table", torch.arange(64.0))'),
@@ -86,7 +86,7 @@ def _call(subject: Subject, symbolic: Symbolic, site: CallSite, changed: set[str
     if name == "builtins.len":
         if node.args and (symbolic.sequence(node.args[0]) or symbolic.sure_proxy(node.args[0])):
             yield Edit(node, reason, [Replace(node.func, call("{rt}.fx_function", node.func))])
-    elif name in proxies.RECORDED_BUILTINS:
+    elif name in fx_proxies.RECORDED_BUILTINS:
         items = [getattr(argument, "elt", argument) for argument in arguments]
         is_traced = any(symbolic.size(item) or subject.value(item).holds(ARRAYS) for item in items)
         if is_traced and "key" not in site.keywords:
@@ -115,7 +115,7 @@ def _call(subject: Subject, symbolic: Symbolic, site: CallSite, changed: set[str
 
 def _is_changed_later(subject: Subject, node: ast.Call, changed: set[str]) -> bool:
     """Whether a new tensor is changed in place, at once or under the name that its statement gives it."""
-    if subject.facts.calls[node].operation not in proxies.NEW_TENSORS:
+    if subject.facts.calls[node].operation not in fx_proxies.NEW_TENSORS:
         return False
     targets = getattr(subject.statement_of(node), "targets", ())
     is_named = any(getattr(target, "id", None) in changed for target in targets)

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from rewriter.analysis import proxies
+from rewriter.analysis import fx_proxies
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call
@@ -16,7 +16,7 @@ _LAYER = "self.layer = nn.Linear(4, 4)"
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[
         Example("if self.layer.weight.dtype == torch.float32:\n    x = self.layer(x)\nreturn x", _LAYER),
@@ -70,7 +70,7 @@ def _asked_for_value(subject: Subject, symbolic: Symbolic) -> Iterator[ast.expr]
     for site, arguments in _calls(subject):
         if site.name == "builtins.range":
             yield from (a for a in arguments if symbolic.size(a) and not subject.value(a).may_be(ARRAYS))
-        elif site.name.startswith(proxies.TAKE_PYTHON_VALUES):
+        elif site.name.startswith(fx_proxies.TAKE_PYTHON_VALUES):
             yield from filter(symbolic.number, arguments)
 
 
@@ -90,7 +90,7 @@ def _handed_on(subject: Subject, symbolic: Symbolic) -> Iterator[ast.expr]:
         node for site, arguments in _calls(subject) if site.node in subject.facts.callees for node in arguments
     ]
     for node in leaving:
-        is_rank = getattr(getattr(node, "func", node), "attr", "") in proxies.RANKS
+        is_rank = getattr(getattr(node, "func", node), "attr", "") in fx_proxies.RANKS
         if (
             (is_rank or isinstance(node, ast.Compare))
             and subject.value(node).only(Kind.STATIC)

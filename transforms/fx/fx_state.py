@@ -5,7 +5,7 @@ import ast
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.fx.symbolic import FX
-from rewriter.transforms.state import forward_state as state
+from rewriter.transforms.state.decorating import keep_state
 
 
 @rule(
@@ -19,7 +19,7 @@ def fx_state(subject: Subject) -> Outcomes:
 
     The method gets a decorator that stops torch.fx with an error, and does nothing in eager mode.
     """
-    for answer in state.forward_state.run(subject):
+    for answer in keep_state(subject):
         if isinstance(answer, Refusal):
             yield Refusal(answer.at, answer.reason.replace("export", "torch.fx"), answer.advice)
         elif answer.blocks is None:

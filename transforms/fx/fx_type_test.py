@@ -2,18 +2,18 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis import proxies
+from rewriter.analysis import fx_proxies
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.fx.symbolic import FX, Symbolic, helper_name
 
-_HELPERS = {name: helper for helper, name in proxies.ALIASES.items()}
+_HELPERS = {name: helper for helper, name in fx_proxies.ALIASES.items()}
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[
         Example("return x + 1 if isinstance(x, torch.Tensor) else x[0]"),
@@ -53,4 +53,4 @@ def _may_match(subject: Subject, classes: ast.expr) -> bool:
     if isinstance(classes, (ast.Tuple, ast.BinOp)):
         return any(_may_match(subject, part) for part in ast.iter_child_nodes(classes) if isinstance(part, ast.expr))
     name = subject.facts.external(classes)
-    return name.rpartition(".")[2] in proxies.PROXIED_TYPES if name else not subject.value(classes).references
+    return name.rpartition(".")[2] in fx_proxies.PROXIED_TYPES if name else not subject.value(classes).references

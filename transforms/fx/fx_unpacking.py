@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from rewriter.analysis import proxies
+from rewriter.analysis import fx_proxies
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -17,7 +17,7 @@ NOTE = "The example inputs give the number of items. The graph checks it, and re
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     FX,
     fixes=[
         Example("pairs = (*x.shape[:-1], -1, 2)\nreturn x.view(pairs).sum(-1).reshape(*x.shape[:-1], -1)"),
@@ -36,7 +36,7 @@ def fx_unpacking(subject: Subject) -> Outcomes:
             continue
         if isinstance(node, ast.Tuple) and not isinstance(subject.parent(node), ast.Subscript):
             change = Replace(node, _tuple(parts))
-        elif isinstance(node, ast.Call) and subject.facts.calls[node].operation in proxies.TAKE_SIZES:
+        elif isinstance(node, ast.Call) and subject.facts.calls[node].operation in fx_proxies.TAKE_SIZES:
             if not all(keyword.arg for keyword in node.keywords) or node in subject.facts.callees:
                 continue
             named = {str(keyword.arg): keyword.value for keyword in node.keywords}
@@ -73,6 +73,6 @@ def _iterated(subject: Subject) -> Iterator[ast.expr]:
         if any(isinstance(part, ast.Starred) for part in getattr(assignment.targets[0], "elts", ())):
             yield from [assignment.value] * (len(assignment.targets) == 1)
     for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
-        if site.name in proxies.ITERATING_BUILTINS:
+        if site.name in fx_proxies.ITERATING_BUILTINS:
             iterables = site.node.args[site.operation == "map" :]
             yield from (arg for arg in iterables if not isinstance(arg, ast.Starred))

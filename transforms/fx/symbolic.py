@@ -7,7 +7,7 @@ import collections
 import functools
 from typing import Any
 
-from rewriter.analysis import contracts, proxies
+from rewriter.analysis import contracts, fx_proxies
 from rewriter.analysis.liveness import in_scope
 from rewriter.analysis.signatures import parameters_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
@@ -84,12 +84,12 @@ class Symbolic:
             named = any(word in node.id.split("_") for word in ("dtype", "device")) and not node.id.endswith("_type")
             return (is_passed and named) or self.defined_as(node, self.trait)
         if isinstance(node, ast.Attribute):
-            return (node.attr in proxies.TRAITS and self.tensor(node.value)) or self.trait(node.value)
+            return (node.attr in fx_proxies.TRAITS and self.tensor(node.value)) or self.trait(node.value)
         if isinstance(node, ast.Call):
             name = self.subject.facts.external(node.func)
             if name == "builtins.len":
                 return bool(node.args) and self.sequence(node.args[0]) and not self.tensor(node.args[0])
-            if name in proxies.TRAIT_FUNCTIONS:
+            if name in fx_proxies.TRAIT_FUNCTIONS:
                 return any(self.trait(arg) or self.tensor(arg) for arg in node.args)
             return isinstance(node.func, ast.Attribute) and self.trait(node.func)
         if isinstance(node, ast.IfExp):
@@ -99,7 +99,11 @@ class Symbolic:
     def number(self, node: ast.expr) -> bool:
         """Not a tensor, but something computed from the sizes or the traits of one."""
         value = self.subject.value(node)
-        if helper_name(node) in proxies.ANSWERS or len(value.constants or ()) == 1 or value.only(ARRAYS | Kind.NONE):
+        if (
+            helper_name(node) in fx_proxies.ANSWERS
+            or len(value.constants or ()) == 1
+            or value.only(ARRAYS | Kind.NONE)
+        ):
             return False
         if isinstance(node, ast.Compare):
             operands = [node.left, *node.comparators]
@@ -142,7 +146,7 @@ class Symbolic:
         value = self.subject.value(node)
         is_written_out = isinstance(node, (ast.Tuple, ast.List, ast.ListComp, ast.GeneratorExp))
         name = self.subject.facts.external(getattr(node, "func", node))
-        if is_written_out or helper_name(node) in proxies.ANSWERS or name.startswith("builtins."):
+        if is_written_out or helper_name(node) in fx_proxies.ANSWERS or name.startswith("builtins."):
             return False
         if (
             value.may_be(ARRAYS | Kind.INPUT)

@@ -2,16 +2,14 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.contracts import TRACERS
 from rewriter.analysis.liveness import always_leaves, in_scope
 from rewriter.analysis.values import DATA
-from rewriter.engine.code import Change, Moved, Replace
+from rewriter.engine.code import Change, Moved, Replace, chained
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.exits import exits_in
-from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.experts.emptiness import skips_idle_work
-from rewriter.transforms.guards.shortcuts import is_guard, is_shortcut, matters
+from rewriter.transforms.guards.shortcuts import hides_values, is_guard, is_shortcut, matters
 from rewriter.transforms.guards.traced import has_traced_form
 from rewriter.transforms.masks.uniformity import idle_test
 
@@ -54,12 +52,6 @@ def diverging_guard(subject: Subject) -> Outcomes:
         if found is not None:
             reason = "A tracer skips this test of tensor values, and so computes something else than eager mode."
             yield Edit(node, reason, [found[0]], prepares=found[1])
-
-
-def hides_values(subject: Subject, node: ast.AST) -> bool:
-    facts = subject.facts
-    hidden = [inner for inner in ast.walk(node) if facts.excluded.get(inner, TRACERS) - subject.unit.excluded]
-    return any(inner in facts.guarded_tests or inner in facts.tests for inner in hidden)
 
 
 def _calls_a_branch(subject: Subject, statement: ast.AST) -> bool:

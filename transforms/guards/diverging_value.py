@@ -5,12 +5,10 @@ from collections.abc import Iterator
 
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import DATA
-from rewriter.engine.code import Moved, Replace
+from rewriter.engine.code import Moved, Replace, chained
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.tensor_logic import chained
-from rewriter.transforms.guards.diverging_guard import hides_values, is_guard, matters
-from rewriter.transforms.guards.shortcuts import callers_skip_work
+from rewriter.transforms.guards.shortcuts import callers_skip_work, hides_values, is_guard, matters
 
 REASON = "A tracer takes a fixed answer here, where eager mode asks tensor values, and so computes something else."
 SHIFT = "\nif low:\n    x = x + 1\nreturn x"

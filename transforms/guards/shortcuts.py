@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from rewriter.analysis.contracts import COMPILING, EAGER
+from rewriter.analysis.contracts import COMPILING, EAGER, TRACERS
 from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.liveness import assigned_names, in_scope
 from rewriter.engine.code import expression
@@ -99,3 +99,9 @@ def callers_skip_work(subject: Subject) -> bool:
 
 def eager_only(subject: Subject, test: Any) -> Any:
     return expression("not {tracing} and {test}", tracing=subject.tracing, test=test)
+
+
+def hides_values(subject: Subject, node: ast.AST) -> bool:
+    facts = subject.facts
+    hidden = [inner for inner in ast.walk(node) if facts.excluded.get(inner, TRACERS) - subject.unit.excluded]
+    return any(inner in facts.guarded_tests or inner in facts.tests for inner in hidden)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rewriter.analysis.contracts import EXPORTING, GRAPH_CONTROL, RUNTIME
-from rewriter.analysis.staging import is_proxy
+from rewriter.analysis.data_dependence import is_proxy
 from rewriter.engine.code import Moved, Replace, Template, expression, statements
 from rewriter.engine.subject import Subject
 
@@ -42,7 +42,7 @@ def with_real_sizes(subject: Subject, names: Iterable[ast.Name]) -> tuple[Templa
     if subject.is_torch_only:
         return subject.tracing, []
     proxies = dict.fromkeys(name.id for name in names if is_proxy(subject.value(name)))
-    return expression("{rt}.captures_sizes()"), [statements("{x} = {rt}.plain({x})", x=name) for name in proxies]
+    return expression("{rt}.captures_sizes()"), [statements("{x} = {rt}.materialize({x})", x=name) for name in proxies]
 
 
 def has_traced_form(subject: Subject, node: ast.If | ast.IfExp) -> bool:

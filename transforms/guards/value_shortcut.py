@@ -4,16 +4,16 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from rewriter.analysis import staging
+from rewriter.analysis import data_dependence
 from rewriter.analysis.contracts import EXPORTING
 from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.optionals import escaping_optionals
 from rewriter.analysis.values import Kind
-from rewriter.engine.code import Moved, Replace, expression
-from rewriter.engine.rule import EVERY_TRACER, Edit, Example, Outcomes, Refusal, Stage, rule
+from rewriter.engine.code import Moved, Replace, chained, expression
+from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.tensor_logic import chained
+from rewriter.tracers import EVERY_TRACER
 
 NOTE = (
     "Every tracer now takes the path that the code already takes under torch.compile. Eager mode keeps the shortcut."
@@ -106,7 +106,7 @@ def _diverges(subject: Subject, node: Any) -> bool:
 
 def _reads(facts: Facts) -> Iterator[ast.AST]:
     yield from facts.guarded_tests
-    yield from (node for node, site in facts.calls.items() if staging.reads_values(site))
+    yield from (node for node, site in facts.calls.items() if data_dependence.reads_values(site))
 
 
 def _guarded_reads(subject: Subject) -> Iterator[frozenset[str]]:

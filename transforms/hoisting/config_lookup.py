@@ -9,7 +9,7 @@ from typing import Any
 from rewriter.analysis.construction import can_set_up, initialiser_of
 from rewriter.analysis.contracts import MUTABLE_CONFIG, PROBED_ATTRIBUTES
 from rewriter.analysis.liveness import assigned_names
-from rewriter.analysis.text_world import TextClass
+from rewriter.analysis.text_resolver import TextClass
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -21,7 +21,7 @@ IMPORT = "from types import SimpleNamespace"
 
 
 @rule(
-    Stage.TIDY,
+    Stage.HOIST,
     (),
     fixes=[
         Example("return x * self.config.scale", CONFIG, IMPORT),
@@ -109,7 +109,7 @@ def _is_whole_value(subject: Subject, lookup: _Lookup) -> bool:
 
 def _is_free(subject: Subject, lookup: _Lookup) -> bool:
     """Whether no other code has, sets or looks for an attribute of the short name, and one look-up alone wants it."""
-    name, world = lookup.short_name, subject.program.world
+    name, resolver = lookup.short_name, subject.program.resolver
     if name in PROBED_ATTRIBUTES or keyword.iskeyword(name):
         return False
     texts = [subject.unit.source.owner, *_relatives(subject)]
@@ -119,7 +119,7 @@ def _is_free(subject: Subject, lookup: _Lookup) -> bool:
                 return False
         elif name in _names_on_self(node):
             return False
-    instances = [own for r in subject.unit.receivers() for own in world.instances(r)] if world.is_live else []  # type: ignore[attr-defined]
+    instances = [own for r in subject.unit.receivers() for own in resolver.instances(r)] if resolver.is_live else []  # type: ignore[attr-defined]
     # Base classes in other files are not read here, and may give a missing field another default.
     is_default = "_or_" in lookup.attribute and not all(hasattr(own.config, name) for own in instances)
     return not is_default and not any(hasattr(instance, name) for instance in instances)
@@ -127,10 +127,10 @@ def _is_free(subject: Subject, lookup: _Lookup) -> bool:
 
 def _relatives(subject: Subject) -> list[ast.ClassDef]:
     """The subclasses in the file, and in text the base classes."""
-    source, world = subject.unit.source, subject.program.world
+    source, resolver = subject.unit.source, subject.program.resolver
     classes = {function.owner for function in source.module.functions.values() if function.owner is not None}
     found = [cls for cls in classes if source.owner and source.owner.name in map(ast.unparse, cls.bases)]
-    lineage = [] if world.is_live else [base for r in subject.unit.receivers() for base in world.lineage(r.cls)]  # type: ignore[attr-defined]
+    lineage = [] if resolver.is_live else [base for r in subject.unit.receivers() for base in resolver.lineage(r.cls)]  # type: ignore[attr-defined]
     return [*found, *(base.node for base in lineage if isinstance(base, TextClass))]
 
 
@@ -149,9 +149,9 @@ def _names_on_self(node: ast.AST) -> list[object]:
 
 def _is_safe_in_init(subject: Subject, lookup: _Lookup) -> bool:
     """Whether the look-up, moved to the end of `__init__`, cannot raise where `forward` would not have."""
-    world: Any = subject.program.world
-    if world.is_live:
-        modules = [module for receiver in subject.unit.receivers() for module in world.instances(receiver)]
+    resolver: Any = subject.program.resolver
+    if resolver.is_live:
+        modules = [module for receiver in subject.unit.receivers() for module in resolver.instances(receiver)]
         return all(_has_plain_field(getattr(module, "config", None), lookup) for module in modules)
     is_setting = subject.value(lookup.node).only(Kind.STATIC | Kind.NONE)
     return is_setting and _init_keeps_config(subject) and (lookup.allows_missing or _always_runs(subject, lookup.node))

@@ -15,7 +15,7 @@ _FILL = 'if not hasattr(self, "steps"):\n    self.steps = torch.arange({})\nx = 
 
 
 @rule(
-    Stage.TIDY,
+    Stage.HOIST,
     (),
     needs_torch=(2, 10),
     fixes=[Example(_FILL.format("4"))],
@@ -33,13 +33,13 @@ def constant_cache(subject: Subject) -> Outcomes:
         first, owner, name = found
         span = [statement for statement in block[block.index(first) :] if not isinstance(statement, ast.Return)]
         inside = {node for statement in span for node in ast.walk(statement)}
-        if any(subject.helper(node) == "unfill" or isinstance(node, ast.Return) for node in inside):
+        if any(subject.helper(node) == "undo_caching" or isinstance(node, ast.Return) for node in inside):
             continue
         if _is_constant(subject, branch.body) and _is_private(subject, owner, name, inside):
             if not set(read_names([name] if isinstance(name, ast.AST) else [])) & set(assigned_names(span)):
                 held, key = subject.fresh("held"), literal(name) if isinstance(name, str) else name
                 look = statements("{held} = getattr({owner}, {key}, {rt}.UNBOUND)", held=held, owner=owner, key=key)
-                last = Replace(span[-1], [Moved(span[-1:], {}), call("{rt}.unfill", owner, key, held)])
+                last = Replace(span[-1], [Moved(span[-1:], {}), call("{rt}.undo_caching", owner, key, held)])
                 reason = "A compiled model is compiled again once this is stored."
                 yield Edit(branch, reason, [InsertBefore(first, look), last])
                 return

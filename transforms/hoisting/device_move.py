@@ -14,7 +14,7 @@ from rewriter.engine.subject import Subject
 
 
 @rule(
-    Stage.TIDY,
+    Stage.HOIST,
     (),
     fixes=[
         Example("return x[:, self.order.to(x.device)]", "self.order = torch.tensor([3, 0, 1, 2])", target="export"),
@@ -55,7 +55,7 @@ def _registration(subject: Subject, name: str) -> Any:
         return pinned
     register = statements(REGISTRATION.format(name="{name}"), name=literal(name))
     imports = subject.unit.source.module.imports.values()
-    if not subject.program.world.is_live and not any(path.startswith(BUILDS_ON_META) for path in imports):
+    if not subject.program.resolver.is_live and not any(path.startswith(BUILDS_ON_META) for path in imports):
         return register
     guard = "if not torch.empty(0).is_meta:  # Loading would leave a buffer uninitialized.\n    {register}"
     return pinned or statements(guard, register=register)
@@ -63,9 +63,9 @@ def _registration(subject: Subject, name: str) -> Any:
 
 def _is_never_cast(subject: Subject, name: str) -> bool:
     """Whether the tensor holds integers or truth values, which `.to(dtype)` leaves as they are."""
-    world: Any = subject.program.world
-    if world.is_live:
-        tensors = [vars(own)[name] for receiver in subject.unit.receivers() for own in world.instances(receiver)]
+    resolver: Any = subject.program.resolver
+    if resolver.is_live:
+        tensors = [vars(own)[name] for receiver in subject.unit.receivers() for own in resolver.instances(receiver)]
         return not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
     return all(map(_makes_integers, _initial_values(subject, name)))
 
@@ -98,9 +98,9 @@ def _moves(subject: Subject, node: ast.Call) -> bool:
 
 
 def _is_plain_tensor(subject: Subject, name: str) -> bool:
-    world = subject.program.world
-    if world.is_live:
-        modules = [module for receiver in subject.unit.receivers() for module in world.instances(receiver)]  # type: ignore[attr-defined]
+    resolver = subject.program.resolver
+    if resolver.is_live:
+        modules = [module for receiver in subject.unit.receivers() for module in resolver.instances(receiver)]  # type: ignore[attr-defined]
         return all(type(vars(module).get(name)).__name__ == "Tensor" for module in modules)
     initialiser = initialiser_of(subject.unit.source)
     body = [] if initialiser is None else initialiser.node.body

@@ -12,21 +12,15 @@ from rewriter.analysis.liveness import Liveness, assigned_names, local_names, re
 from rewriter.analysis.signatures import parameters_of
 from rewriter.analysis.values import ARRAYS, Kind, Value
 from rewriter.engine.code import Moved, statements
-from rewriter.engine.jax_subject import JaxSubject
-from rewriter.engine.rule import Refusal
+from rewriter.jax_source.subject import JaxSubject
+from rewriter.transforms.branches.arms import Unlowerable
 from rewriter.transforms.jax_source.hazards import body_of, outer_names, python_read, writes_in
 
 SAME_FORM = "Give both sides the same structure and shapes, or make the decision a static argument."
 
 
-class Untraceable(Exception):
-    """`what` completes the sentence "The branch ..."."""
-
-    def __init__(self, what: str, advice: str) -> None:
-        self.what, self.advice = what, advice
-
-    def refusal(self, at: ast.AST, noun: str = "branch") -> Refusal:
-        return Refusal(at, f"The {noun} depends on array values and {self.what}.", self.advice)
+class UnlowerableInJax(Unlowerable):
+    values = "array values"
 
 
 def called_from(subject: JaxSubject, nodes: Sequence[ast.AST]) -> list[Any]:
@@ -40,30 +34,32 @@ def require_pure(subject: JaxSubject, at: ast.AST, nodes: Sequence[ast.AST], tes
     facts, scope = subject.program.all_facts, subject.program.scopes[at]
     for node in (inner for outer in nodes for inner in ast.walk(outer)):
         if isinstance(node, (ast.Raise, ast.Assert)):
-            raise Untraceable("raises an error", "Use `jax.experimental.checkify`, or check the result in the caller.")
+            raise UnlowerableInJax(
+                "raises an error", "Use `jax.experimental.checkify`, or check the result in the caller."
+            )
         if isinstance(node, (ast.Try, ast.Delete, ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)):
-            raise Untraceable(f"holds `{ast.unparse(node)[:30].splitlines()[0]}`", "Move that out of it.")
+            raise UnlowerableInJax(f"holds `{ast.unparse(node)[:30].splitlines()[0]}`", "Move that out of it.")
         if getattr(node, "id", "") == "super":
-            raise Untraceable("calls `super()`", "Call it through a method of this class.")
+            raise UnlowerableInJax("calls `super()`", "Call it through a method of this class.")
         if node not in tests and (node in facts.tests or python_read(facts, node)):
-            raise Untraceable(
+            raise UnlowerableInJax(
                 f"holds code, on line {subject.place(node)[1]}, that cannot be traced", "Fix that first."
             )
         if reason := _side_effect(subject, node):
-            raise Untraceable(*reason)
+            raise UnlowerableInJax(*reason)
     _require_no_writes(subject, nodes, outer_names(scope), _made_in(nodes), "")
     for function in called_from(subject, nodes):
         name, inside = f"calls `{getattr(function, 'name', 'lambda')}`, which ", list(ast.walk(function))
         if any((n in facts.tests or python_read(facts, n)) and "jax" not in facts.excluded[n] for n in inside):
-            raise Untraceable(f"{name}cannot be traced", "Fix that function first.")
+            raise UnlowerableInJax(f"{name}cannot be traced", "Fix that function first.")
         for what, advice in filter(None, (_side_effect(subject, node) for node in inside)):
-            raise Untraceable(name + what, advice)
+            raise UnlowerableInJax(name + what, advice)
         own = set(local_names(function)) - {parameter.arg for parameter in parameters_of(function.args)}
         _require_no_writes(subject, body_of(function), outer_names(function), own, name)
     if isinstance(scope, ast.FunctionDef):
         assigned = set(assigned_names(nodes))
         if stale := assigned & subject.liveness(at).captured(set(read_names(nodes)) - assigned):
-            raise Untraceable(f"sets `{min(stale)}`, which a closure reads", "Pass it to that function instead.")
+            raise UnlowerableInJax(f"sets `{min(stale)}`, which a closure reads", "Pass it to that function instead.")
 
 
 def _made_in(nodes: Sequence[ast.AST]) -> set[str]:
@@ -89,22 +85,24 @@ def _require_no_writes(
 ) -> None:
     for write in writes_in(subject.program.all_facts, nodes, outer):
         if write.root not in own and not (write.is_to_variable and subject.program.family_at(write.node)):
-            raise Untraceable(f"{who}changes `{ast.unparse(write.target)}`", "Compute a new value, and return it.")
+            raise UnlowerableInJax(
+                f"{who}changes `{ast.unparse(write.target)}`", "Compute a new value, and return it."
+            )
 
 
 def require_arrays(name: str, *values: Value, allow_none: bool = False) -> None:
     """Raise unless jax can choose among `values`."""
     if any(value.may_be(Kind.UNBOUND) for value in values):
-        raise Untraceable(f"does not always set {name}", "Give it a value of the right shape beforehand.")
+        raise UnlowerableInJax(f"does not always set {name}", "Give it a value of the right shape beforehand.")
     if len({value.only(Kind.NONE) for value in values}) > 1 and not allow_none:
-        raise Untraceable(f"decides whether {name} is None", SAME_FORM)
+        raise UnlowerableInJax(f"decides whether {name} is None", SAME_FORM)
     if any(value.names() or (value.references and not value.may_be(ARRAYS)) for value in values):
-        raise Untraceable(f"sets {name} to a string, a function or a module", "Choose between their results.")
+        raise UnlowerableInJax(f"sets {name} to a string, a function or a module", "Choose between their results.")
     if len({len(value.items) for value in values if value.items is not None}) > 1:
-        raise Untraceable(f"decides how many items {name} has", SAME_FORM)
+        raise UnlowerableInJax(f"decides how many items {name} has", SAME_FORM)
     if any(value.only(Kind.CONTAINER) for value in values) and any(value.only(ARRAYS) for value in values):
         if not any(value.only(ARRAYS) and value.fed for value in values) or any(v.items for v in values):
-            raise Untraceable(f"decides whether {name} is an array or a tuple", SAME_FORM)
+            raise UnlowerableInJax(f"decides whether {name} is an array or a tuple", SAME_FORM)
     if all(value.items is not None for value in values):
         for items in zip(*(value.items or () for value in values), strict=True):
             require_arrays(name, *items)

@@ -4,14 +4,14 @@ import ast
 import dataclasses
 from typing import Any
 
-from rewriter.analysis.jax import contracts
 from rewriter.analysis.liveness import Liveness, always_leaves, assigned_names
 from rewriter.analysis.values import ARRAYS, NONE, NUMBERS, UNBOUND, UNKNOWN, Kind, Value, join_all
 from rewriter.engine.code import Moved, Replace, call, expression, statements
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Edit, Outcomes, Stage
+from rewriter.jax_source import contracts
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.branches.exits import ends_function, exits_in
-from rewriter.transforms.jax_source.arms import SAME_FORM, Untraceable, function, require_arrays, require_pure
+from rewriter.transforms.jax_source.arms import SAME_FORM, UnlowerableInJax, function, require_arrays, require_pure
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.modules import ModuleUse, module_use
 from rewriter.transforms.jax_source.shapes import SCALAR, form_of, has_axes, is_gentle, shapes_differ
@@ -53,7 +53,7 @@ def jax_branch(subject: JaxSubject) -> Outcomes:
         if subject.decides(node.test):
             try:
                 yield _Lowering(subject, node).edit()
-            except Untraceable as error:
+            except UnlowerableInJax as error:
                 yield error.refusal(node)
 
 
@@ -79,12 +79,12 @@ class _Lowering:
     def edit(self) -> Edit:
         subject, node = self.subject, self.node
         if any(inner in subject.facts.tests for inner in ast.walk(node.test) if inner is not node.test):
-            raise Untraceable("its condition cannot be traced", "Combine the parts with `&` and `|`.")
+            raise UnlowerableInJax("its condition cannot be traced", "Combine the parts with `&` and `|`.")
         require_pure(subject, node, [node.test, *self.code], tests=[node.test])
         if self.is_statement and (
             exits_in(self.code, ast.Break, ast.Continue) or (self.returns and not ends_function(subject, node))
         ):
-            raise Untraceable("leaves a loop or the function in a way that cannot be restructured", "Use a flag.")
+            raise UnlowerableInJax("leaves a loop or the function in a way that cannot be restructured", "Use a flag.")
         use, outcomes = module_use(subject, node, self.arms), self._outcomes()
         for name, sides in outcomes.items():
             require_arrays(name, *sides, allow_none=self.starts_static and not use.family)
@@ -137,14 +137,14 @@ class _Lowering:
             kept = subject.facts.before[self.node].get(self.results[0], UNKNOWN)
             forms[1] = SCALAR if kept.only(NUMBERS | Kind.HOST) else target and form_of(subject, target, scalars)  # type: ignore[arg-type]
             if self.values[0] and target and forms[1] and shapes_differ(subject, self.values[0], target):  # type: ignore[arg-type]
-                raise Untraceable("its two sides give arrays of different shapes", SAME_FORM)
+                raise UnlowerableInJax("its two sides give arrays of different shapes", SAME_FORM)
         elif self.values[0] and self.values[1] and shapes_differ(subject, self.values[0], self.values[1]):
-            raise Untraceable("its two sides give arrays of different shapes", SAME_FORM)
+            raise UnlowerableInJax("its two sides give arrays of different shapes", SAME_FORM)
         if SCALAR in forms and not self._may_broadcast():
             if any(
                 form and has_axes(subject, form, self.node.test) and all(map(str.isidentifier, form)) for form in forms
             ):
-                raise Untraceable("one side gives a number where the other gives an array", SAME_FORM)
+                raise UnlowerableInJax("one side gives a number where the other gives an array", SAME_FORM)
         return forms
 
     def _may_broadcast(self) -> bool:
@@ -220,10 +220,10 @@ class _Lowering:
         self._forms()
         creates = use.family == contracts.LINEN and bool(use.calls)
         if creates and not self.is_statement:
-            raise Untraceable("calls a submodule inside an expression", "Write it as an `if` statement.")
+            raise UnlowerableInJax("calls a submodule inside an expression", "Write it as an `if` statement.")
         if creates and use.writes:
             what = "both calls submodules and writes variables, which `init` would then do twice"
-            raise Untraceable(what, "Write the variable after the branch, with `jnp.where`.")
+            raise UnlowerableInJax(what, "Write the variable after the branch, with `jnp.where`.")
         definitions, sides, operands = self._functions([use.receiver, *use.captured], use.replacing, named=creates)
         run = call(self.spelling.name(f"{use.family}cond"), self._test(), *sides, *operands)
         if not self.is_statement:
@@ -240,4 +240,4 @@ def _require_no_identity_test(subject: JaxSubject, node: ast.AST, results: list[
     for test in (inner for inner in ast.walk(subject.scope_of(node)) if isinstance(inner, ast.Compare)):
         is_identity = isinstance(test.ops[0], (ast.Is, ast.IsNot)) and getattr(test.left, "id", "") in names
         if is_identity and isinstance(getattr(test.comparators[0], "value", None), bool):
-            raise Untraceable(f"sets a flag that `{ast.unparse(test)}` tests", "Test the flag's truth instead.")
+            raise UnlowerableInJax(f"sets a flag that `{ast.unparse(test)}` tests", "Test the flag's truth instead.")

@@ -6,8 +6,8 @@ from typing import Any
 
 from rewriter.analysis.values import ARRAYS, Mark
 from rewriter.engine.code import Moved, Replace, call, expression, statements
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Edit, Outcomes, Stage
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.shapes import is_gentle
 from rewriter.transforms.jax_source.spelling import Spelling

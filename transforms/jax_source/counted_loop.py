@@ -6,8 +6,8 @@ from typing import Any
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Moved, Replace, expression, statements
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Edit, Outcomes, Stage
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.branches.exits import exits_in
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.hazards import python_read

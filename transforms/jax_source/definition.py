@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Example, Outcomes, Rule, Stage, rule
+from rewriter.jax_source.subject import JaxSubject
 
 _IMPORTS = {"jax.": "import jax", "jnp.": "import jax.numpy as jnp", "tl.": "from trax import layers as tl"}
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 
 from rewriter.analysis import contracts as common
 from rewriter.analysis.facts import Facts
-from rewriter.analysis.jax import contracts
 from rewriter.analysis.liveness import in_scope, root_name
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind, Mark, Value
+from rewriter.jax_source import contracts
 
 _COMPARING = ("builtins.bool", "builtins.max", "builtins.min", "builtins.sorted", "builtins.any", "builtins.all")
 

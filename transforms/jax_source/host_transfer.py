@@ -4,10 +4,10 @@ import ast
 
 from rewriter.analysis.contracts import READERS
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.jax import contracts
 from rewriter.analysis.values import ARRAYS
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Outcomes, Refusal, Stage
+from rewriter.jax_source import contracts
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 
 STEP = "gradient = jax.grad(lambda w: (w * w).sum())\n"

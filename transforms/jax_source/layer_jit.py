@@ -3,12 +3,12 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from rewriter.analysis.jax import contracts
-from rewriter.analysis.jax.callables import Site
-from rewriter.analysis.jax.interpreter import is_class
 from rewriter.engine.code import Replace, call
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Edit, Outcomes, Refusal, Stage
+from rewriter.jax_source import contracts
+from rewriter.jax_source.callables import Site
+from rewriter.jax_source.interpreter import is_class
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.spelling import Spelling
 
@@ -47,7 +47,7 @@ def jax_layer_jit(subject: JaxSubject) -> Outcomes:
 def _is_layer(subject: JaxSubject, site: Site, targets: dict[Any, None]) -> bool:
     known = [target for target in targets if target is not None]
     if known:
-        return all(subject.program.world.family(t) == contracts.TRAX and not is_class(t) for t in known)
+        return all(subject.program.resolver.family(t) == contracts.TRAX and not is_class(t) for t in known)
     # Of a parameter, only its use tells: it is given to Trax, or asked for what only layers have.
     assert site.call is not None
     text, scope = ast.unparse(site.call.args[0]), subject.scope_of(site.call)

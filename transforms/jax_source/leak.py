@@ -3,13 +3,13 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from rewriter.analysis.jax import contracts
-from rewriter.analysis.jax.interpreter import is_class
 from rewriter.analysis.liveness import local_names
 from rewriter.analysis.signatures import parameters_of
 from rewriter.analysis.values import ARRAYS
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Outcomes, Refusal, Stage
+from rewriter.jax_source import contracts
+from rewriter.jax_source.interpreter import is_class
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.hazards import Write, body_of, outer_names, writes_in
 
@@ -32,7 +32,7 @@ def jax_leaked_tracer(subject: JaxSubject) -> Outcomes:
                 yield Refusal(write.node, reason, "Return it, and store it in the caller.")
         for call in subject.reach.calls_in([function]):
             targets = facts.value(call.func).references
-            is_layer = any(program.world.family(t) == contracts.TRAX and not is_class(t) for t in targets)
+            is_layer = any(program.resolver.family(t) == contracts.TRAX and not is_class(t) for t in targets)
             is_own = isinstance(call.func, ast.Call) or getattr(call.func, "id", "") in _own_variables(function)
             if is_layer and not is_own and function in subject.reach.transformed and not _in_layer(subject, call):
                 reason = f"`{ast.unparse(call.func)}` is a Trax layer, which stores its traced state on itself."

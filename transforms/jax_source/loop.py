@@ -2,14 +2,14 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.jax import contracts
 from rewriter.analysis.liveness import Liveness, assigned_names, read_names
 from rewriter.analysis.values import UNBOUND, Kind
 from rewriter.engine.code import Moved, Replace, call, statements, tuple_of
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Edit, Outcomes, Stage
+from rewriter.jax_source import contracts
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.branches.exits import exits_in
-from rewriter.transforms.jax_source.arms import Untraceable, function, require_arrays, require_pure
+from rewriter.transforms.jax_source.arms import UnlowerableInJax, function, require_arrays, require_pure
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.modules import ModuleUse, module_use
 from rewriter.transforms.jax_source.shapes import shapes_differ
@@ -32,13 +32,13 @@ def jax_loop(subject: JaxSubject) -> Outcomes:
         if subject.decides(node.test):
             try:
                 yield _lowered(subject, node)
-            except Untraceable as error:
+            except UnlowerableInJax as error:
                 yield error.refusal(node, "loop")
 
 
 def _lowered(subject: JaxSubject, node: ast.While) -> Edit:
     if exits_in(node.body, ast.Return, ast.Break, ast.Continue):
-        raise Untraceable("is left in a way that cannot be restructured", "Use a flag in its condition.")
+        raise UnlowerableInJax("is left in a way that cannot be restructured", "Use a flag in its condition.")
     # A static part of the condition gives a Python bool, which the helper takes as well.
     tests = [node.test, *(node.test.values[-1:] if isinstance(node.test, ast.BoolOp) else ())]
     require_pure(subject, node, [node.test, *node.body], tests)
@@ -74,12 +74,12 @@ def _require_read_only(subject: JaxSubject, use: ModuleUse) -> None:
         or use.layers & {contracts.DRAWS, *contracts.DRAWING_LAYERS, *contracts.STATEFUL_LAYERS}
     ):
         what = "uses a module that may write variables or draw keys"
-        raise Untraceable(what, "Use Flax's `while_loop`, and say which collections it carries.")
+        raise UnlowerableInJax(what, "Use Flax's `while_loop`, and say which collections it carries.")
 
 
 def _require_one_form(subject: JaxSubject, node: ast.While, state: list[str]) -> None:
     if not state:
-        raise Untraceable("changes no variable that its condition reads", "Keep its state in local variables.")
+        raise UnlowerableInJax("changes no variable that its condition reads", "Keep its state in local variables.")
     start, end = subject.facts.before[node], subject.facts.after.get(node.body[-1], {})
     starts_static = isinstance(node.test, ast.Name) and start.get(node.test.id, UNBOUND).only(Kind.STATIC)
     for name in state:
@@ -89,4 +89,4 @@ def _require_one_form(subject: JaxSubject, node: ast.While, state: list[str]) ->
         is_only = sum(other.targets[0].id == statement.targets[0].id for other in assignments) == 1  # type: ignore[attr-defined]
         if is_only and shapes_differ(subject, statement.value, statement.targets[0]):
             what = f"changes the shape of `{ast.unparse(statement.targets[0])}`"
-            raise Untraceable(what, "Write into an array of the largest size, with `.at[i].set`.")
+            raise UnlowerableInJax(what, "Write into an array of the largest size, with `.at[i].set`.")

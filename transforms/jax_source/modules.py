@@ -8,13 +8,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
-from rewriter.analysis.jax import contracts
-from rewriter.analysis.jax.interpreter import VARIABLE, is_class
 from rewriter.analysis.liveness import assigned_names, local_names, read_names
 from rewriter.analysis.references import Function, Nested
 from rewriter.engine.code import statements
-from rewriter.engine.jax_subject import JaxSubject
-from rewriter.transforms.jax_source.arms import Untraceable, called_from
+from rewriter.jax_source import contracts
+from rewriter.jax_source.interpreter import VARIABLE, is_class
+from rewriter.jax_source.subject import JaxSubject
+from rewriter.transforms.jax_source.arms import UnlowerableInJax, called_from
 from rewriter.transforms.jax_source.hazards import body_of, writes_in
 
 BEFORE = "Create it above, once."
@@ -42,8 +42,10 @@ def module_use(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]]) 
     nodes = [node for arm in arms for node in arm]
     inside = [inner for node in nodes for inner in ast.walk(node)]
     calls = [node for node in inside if isinstance(node, ast.Call)]
-    if any(program.world.family(t) == contracts.TRAX for call in calls for t in subject.value(call.func).references):
-        raise Untraceable("calls a Trax layer, which stores its state on itself", "Use `tl.Cond`.")
+    if any(
+        program.resolver.family(t) == contracts.TRAX for call in calls for t in subject.value(call.func).references
+    ):
+        raise UnlowerableInJax("calls a Trax layer, which stores its state on itself", "Use `tl.Cond`.")
     if not (family := program.family_at(at)) or family == contracts.TRAX:
         return ModuleUse()
     method = next(
@@ -70,12 +72,12 @@ def module_use(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]]) 
 
 def _is_scoped(subject: JaxSubject, node: ast.expr) -> bool:
     targets = subject.value(node).references
-    return any(t == VARIABLE or (subject.program.world.family(t) and not is_class(t)) for t in targets)
+    return any(t == VARIABLE or (subject.program.resolver.family(t) and not is_class(t)) for t in targets)
 
 
 def _builds(node: Any, subject: JaxSubject) -> TypeGuard[ast.Call]:
     targets = subject.program.all_facts.value(node.func).references if isinstance(node, ast.Call) else ()
-    return any(is_class(t) and subject.program.world.family(t) == contracts.LINEN for t in targets)
+    return any(is_class(t) and subject.program.resolver.family(t) == contracts.LINEN for t in targets)
 
 
 def _runs_module(subject: JaxSubject, call: ast.Call, use: ModuleUse) -> bool:
@@ -103,7 +105,7 @@ def _require_no_creation(subject: JaxSubject, calls: list[ast.Call], receiver: s
         if (owner == receiver and getattr(call.func, "attr", "") in contracts.MAKES_VARIABLE) or (
             depth and _builds(call, subject)
         ):
-            raise Untraceable(f"creates a variable or a submodule with `{ast.unparse(call.func)}`", BEFORE)
+            raise UnlowerableInJax(f"creates a variable or a submodule with `{ast.unparse(call.func)}`", BEFORE)
         is_plain = any(
             isinstance(t, Nested) or isinstance(t, Function) and owner in ("", receiver)
             for t in facts.value(call.func).references
@@ -121,7 +123,7 @@ def _hoist(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]], use:
         for call in sorted((n for s in arm for n in ast.walk(s) if _builds(n, subject)), key=_position):
             cls, name = ast.unparse(call.func), next((k.value for k in call.keywords if k.arg == "name"), None)
             if isinstance(at, ast.While) or not _is_movable(subject, call, at, arm):
-                raise Untraceable(f"builds `{cls}` from its own variables, or repeatedly", BEFORE)
+                raise UnlowerableInJax(f"builds `{cls}` from its own variables, or repeatedly", BEFORE)
             counts[-1][cls] = counts[-1].get(cls, 0) + (name is None)
             key = ("", ast.unparse(name)) if name else (cls, str(counts[-1][cls]))
             if key not in known:
@@ -130,7 +132,7 @@ def _hoist(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]], use:
                 known[key] = subject.fresh_at(at, stem if stem.endswith("layer") else f"{stem}_layer"), ast.dump(call)
                 use.hoisted.append(statements("{name} = {call}", name=known[key][0], call=call))
             elif known[key][1] != ast.dump(call):
-                raise Untraceable(f"builds two different `{cls}` that Flax names alike", "Give each a `name`.")
+                raise UnlowerableInJax(f"builds two different `{cls}` that Flax names alike", "Give each a `name`.")
             use.replacing[call] = known[key][0]
     use.captured += [variable for variable, _ in known.values()]
     uneven = {cls for cls in {*counts[0], *counts[-1]} if counts[0].get(cls, 0) != counts[-1].get(cls, 0)}
@@ -138,7 +140,7 @@ def _hoist(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]], use:
     for call in (node for node in ast.walk(method) if _builds(node, subject)):
         is_later = is_repeated or (call not in use.replacing and _position(call) > _position(at))
         if is_later and ast.unparse(call.func) in uneven and not any(k.arg == "name" for k in call.keywords):
-            raise Untraceable(
+            raise UnlowerableInJax(
                 f"decides which name Flax gives a later `{ast.unparse(call.func)}`", "Give each a `name`."
             )
 
@@ -183,4 +185,4 @@ def _require_own_keys(subject: JaxSubject, at: ast.AST, use: ModuleUse, method: 
             is_inline = call.func in use.replacing
             if is_shared or (not is_inline and (is_repeated or spelled.count(ast.unparse(call.func)) > 1)):
                 what = f"decides how often `{ast.unparse(call.func)}` draws a key"
-                raise Untraceable(what, "Draw the key above the branch, and pass it in.")
+                raise UnlowerableInJax(what, "Draw the key above the branch, and pass it in.")

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Outcomes, Refusal, Stage
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.hazards import python_read
 

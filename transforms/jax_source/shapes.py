@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.jax import contracts
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.values import ARRAYS, NUMBERS, Kind
-from rewriter.engine.jax_subject import JaxSubject
+from rewriter.jax_source import contracts
+from rewriter.jax_source.subject import JaxSubject
 
 Form = frozenset[str]
 """The expressions whose shapes, broadcast together, give a shape. Empty for a scalar."""

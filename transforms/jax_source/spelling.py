@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rewriter.analysis.jax import contracts
-from rewriter.analysis.jax.world import helper_kind
 from rewriter.analysis.liveness import assigned_names, in_scope, local_names
 from rewriter.engine.code import Change, InsertBefore, statements
-from rewriter.engine.jax_subject import JaxSubject
+from rewriter.jax_source import contracts
+from rewriter.jax_source.resolver import helper_kind
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.sources.module import flat_statements
 from rewriter.transforms.jax_source import helpers
 

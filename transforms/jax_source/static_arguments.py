@@ -5,14 +5,14 @@ import dataclasses
 import json
 from typing import Any
 
-from rewriter.analysis.jax import contracts
-from rewriter.analysis.jax.callables import Signature, Site, alternatives, is_open_ended
 from rewriter.analysis.signatures import defaults_of
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Change, Replace, expression, literal
 from rewriter.engine.draft import Splice
-from rewriter.engine.jax_subject import JaxSubject
 from rewriter.engine.rule import Edit, Outcomes, Refusal, Stage
+from rewriter.jax_source import contracts
+from rewriter.jax_source.callables import Signature, Site, alternatives, is_open_ended
+from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.spelling import Spelling
 

@@ -1,14 +1,17 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
 
-from rewriter.analysis.liveness import assigned_names
-from rewriter.engine.code import Moved, Replace, expression, statements
+from rewriter.engine.code import Replace
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import NoPlainForm
-from rewriter.transforms.branches.exits import Flattening, deciding_branch, exits_in
+from rewriter.transforms.branches.exits import (
+    deciding_branch,
+    exits_in,
+    without_break,
+    without_continue,
+)
 from rewriter.transforms.loops.plain_loops import flagged_loop
 
 LAYERS = "self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
@@ -56,39 +59,14 @@ def loop_exit(subject: Subject) -> Outcomes:
         if isinstance(loop, ast.For) and _is_endless(subject, loop.iter):
             yield Refusal(branches[0], f"{reason} It has no last step to unroll to.", "Write it as a `while` loop.")
         elif exits_in(loop.body, ast.Continue):
-            yield Edit(branches[0], reason, [Replace(loop.body, _without_continue(subject, loop))], prepares=[loop])
+            yield Edit(branches[0], reason, [without_continue(subject, loop)], prepares=[loop])
         else:
             try:
                 changes = flagged_loop(subject, loop)
             except NoPlainForm:
-                changes = [Replace(loop, _without_break(subject, loop))]
+                changes = [Replace(loop, without_break(subject, loop, leaves_when_eager=True))]
             yield Edit(branches[0], reason, changes, prepares=[loop])
 
 
 def _is_endless(subject: Subject, items: ast.expr) -> bool:
     return subject.facts.external(getattr(items, "func", items)) in ("itertools.count", "itertools.cycle")
-
-
-def _without_continue(subject: Subject, loop: ast.For | ast.While) -> list[Any]:
-    flag = subject.fresh("in_step")
-    flattening = Flattening(ast.Continue, lambda jump: [], statements("{flag} = False", flag=flag), flag)
-    body = flattening.block(loop.body, flagged=False)
-    return [statements("{flag} = True", flag=flag)] * flattening.needs_flag + body
-
-
-def _without_break(subject: Subject, loop: ast.For | ast.While) -> list[Any]:
-    flag = subject.fresh("running")
-    body = Flattening(ast.Break, lambda jump: [], statements("{flag} = False", flag=flag), flag).block(loop.body, True)
-    if isinstance(loop, ast.While):
-        is_endless = getattr(loop.test, "value", None) is True
-        test = flag if is_endless else expression("{flag} and {test}", flag=flag, test=loop.test)
-        new = statements("while {test}:\n    {body}", test=test, body=body)
-    else:
-        target: Any = loop.target
-        if set(assigned_names([loop.target])) & subject.live_after(loop):  # It must keep the item of the last step.
-            target = subject.fresh("item")
-            body.insert(0, statements("{own} = {item}", own=loop.target, item=target))
-        template = "for {target} in {items}:\n    if {flag}:\n        {body}\n    if {flag} is False:\n        break"
-        new = statements(template, target=target, items=loop.iter, flag=flag, body=body)
-    otherwise = [statements("if {flag}:\n    {body}", flag=flag, body=Moved(loop.orelse, {}))] if loop.orelse else []
-    return [statements("{flag} = True", flag=flag), new, *otherwise]

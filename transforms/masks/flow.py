@@ -316,7 +316,7 @@ class _Walk:
                 yield target, callee.value if isinstance(callee, ast.Attribute) else None
                 continue
             is_module = isinstance(target, Instance) and target.is_module
-            forward = self.scope.program.world.attribute(target, "forward") if is_module else None
+            forward = self.scope.program.resolver.attribute(target, "forward") if is_module else None
             if forward is None or not forward.only(Kind.STATIC) or not forward.references:
                 raise Differs
             for function in forward.references:
@@ -349,8 +349,8 @@ class _Walk:
 
     def _is_instance(self, receiver: Any, cls: Any) -> bool | None:
         """`None` if that is not known."""
-        own, world = getattr(receiver, "cls", None), self.scope.program.world
+        own, resolver = getattr(receiver, "cls", None), self.scope.program.resolver
         if isinstance(own, type):
             live = getattr(cls, "cls", cls)
             return issubclass(own, live) if isinstance(live, type) else None
-        return cls in world.lineage(own) if hasattr(world, "lineage") and type(own) is type(cls) else None
+        return cls in resolver.lineage(own) if hasattr(resolver, "lineage") and type(own) is type(cls) else None

@@ -8,6 +8,7 @@ from rewriter.analysis.values import NUMBERS
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 from rewriter.transforms.guards.shortcuts import is_guard
 
 _WEIGHTED = """
@@ -21,7 +22,7 @@ _CALL = "return weighted(x, x if self.training else None, x.shape[1])"
 
 @rule(
     Stage.GUARD,
-    ("export", "onnx"),
+    EXPORTERS,
     attempt="plain",
     fixes=[Example(_CALL, outside=_WEIGHTED.format("torch.ones(width)"))],
     leaves=[Example(_CALL, outside=_WEIGHTED.format("torch.ones(int(x.abs().max() > -1))"))],

@@ -114,7 +114,7 @@ def _asked(run: Execution, node: ast.expr) -> tuple[Term, bool, bool] | None:
 
 def _has_half_precision(subject: Subject) -> bool:
     """Whether the live model has, or the file names, a dtype that a float32 mask would promote."""
-    built = getattr(subject.program.world, "modules", {})
+    built = getattr(subject.program.resolver, "modules", {})
     weights = (weight for modules in built.values() for module in modules for weight in module.parameters(False))
     names = "|".join(contracts.HALF_PRECISION)
     is_named = re.search(rf"\.({names})\b", subject.unit.source.module.text)

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.contracts import FLAG_KEYWORDS
-from rewriter.analysis.readers import reads_number
+from rewriter.analysis.host_reads import reads_number
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Moved, Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule

@@ -2,18 +2,19 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.data_dependence import is_proxy
+from rewriter.analysis.host_reads import index_parts, is_wrapped
 from rewriter.analysis.liveness import root_name
-from rewriter.analysis.readers import index_parts, is_wrapped
-from rewriter.analysis.staging import is_proxy
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Moved, Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx"),
+    TORCH_COMPILERS,
     fixes=[
         Example("return x[x[:, 0].argmax()] + x[:, x[0].argmin() - 1].sum()", target="compile"),
         Example(

@@ -12,6 +12,7 @@ from rewriter.analysis.liveness import assigned_names, read_names, root_name
 from rewriter.engine.code import Change, Moved, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.guards.traced import if_chain, is_fallback, with_real_sizes
 from rewriter.transforms.segments.graph import Condition, Graph, Term, Unsupported
 from rewriter.transforms.segments.lists import Grown
@@ -29,7 +30,7 @@ NOTE = "While tracing, one check with one message stands for each error that the
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx"),
+    TORCH_COMPILERS,
     fixes=[
         Example(
             _GRID + "    pieces.append(torch.arange(h).unsqueeze(1).expand(-1, w).flatten())" + _JOIN, target="export"

@@ -7,6 +7,7 @@ from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Moved, Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 from rewriter.transforms.guards.traced import if_chain, is_fallback
 from rewriter.transforms.sizes.origins import integer, operation_of
 
@@ -17,7 +18,7 @@ _ROWS = "def rows(x):\n    features = torch.relu(x)[:, None]\n    return list(fe
 
 @rule(
     Stage.GUARD,
-    ("export", "onnx"),
+    EXPORTERS,
     fixes=[Example("return torch.cat(rows(x))", outside=_ROWS, target="export")],
     leaves=[Example("return sum(list(torch.relu(x)))", target="export")],
 )

@@ -16,11 +16,12 @@ from rewriter.analysis.program import Program
 from rewriter.engine.code import Change, Replace, call, literal, statements, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import blocks_of
+from rewriter.tracers import EXPORTERS
 from rewriter.transforms.branches.arms import Operands, Unlowerable, assignment, require_traceable
 from rewriter.transforms.branches.exits import exits_in
-from rewriter.transforms.shapes.sizes import BLOCKS, Sizes, reached
+from rewriter.transforms.shapes.sizes import Sizes, reached
 
-_CHECKS = ("holds", "rejects", "traced_check")
+_CHECKS = ("emulated_assert_true", "emulated_assert_false", "traced_check")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +92,7 @@ def branches_in(program: Program, sizes: Sizes) -> Iterator[Branch]:
     chains = [node for node in facts.excluded if isinstance(node, ast.If) and node.orelse]
     static = {node.orelse[0] for node in chains if isinstance(node.test, ast.BoolOp) and _asks_for_symbol(node.test)}
     for node, excluded in facts.excluded.items():
-        if isinstance(node, (ast.If, ast.IfExp, ast.While)) and not set(BLOCKS) <= excluded and node not in static:
+        if isinstance(node, (ast.If, ast.IfExp, ast.While)) and not set(EXPORTERS) <= excluded and node not in static:
             if sizes.is_size(node.test) and node.test not in facts.tests and not assigned_names([node.test]):
                 yield Branch(program, sizes, node)
 

@@ -7,10 +7,11 @@ from typing import Any
 from rewriter.engine.code import Moved, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 from rewriter.transforms.shapes.both_sides import Branch, branches_in, lowered
 from rewriter.transforms.shapes.longest_length import from_longest, with_rescaling
 from rewriter.transforms.shapes.plain_tables import plain_tables
-from rewriter.transforms.shapes.sizes import BLOCKS, Sizes
+from rewriter.transforms.shapes.sizes import Sizes
 from rewriter.transforms.shapes.tables import grows_table, why_state
 
 REASON = "A table is rebuilt when the length outgrows it, which pins an export to one side of that test."
@@ -21,8 +22,8 @@ GROWS = "n = x.shape[1]\nif n > self.ramp.shape[0]:\n    self.ramp = {}\nreturn 
 
 
 @rule(
-    Stage.RESPELL,
-    BLOCKS,
+    Stage.WORKAROUND,
+    EXPORTERS,
     fixes=[
         Example(GROWS.format("torch.arange(n, device=x.device).float()"), TABLE, target="export"),
         Example(GROWS.format("torch.arange(2 * n, device=x.device).float()"), TABLE),
@@ -70,7 +71,7 @@ def _capacities(branch: Branch) -> Iterator[tuple[ast.AST, Any]]:
             step = node.body[0]
             target = step.targets[0] if isinstance(step, ast.Assign) else getattr(step, "target", None)
             if target is not None and ast.unparse(target) == ast.unparse(ends[0]):
-                template = "{short} = {rt}.at_least({short}, {needed})\n{loop}"
+                template = "{short} = {rt}.initial_capacity({short}, {needed})\n{loop}"
                 yield node, statements(template, short=ast.unparse(target), needed=ends[1], loop=Moved([node], {}))
         elif (needed := _rounded_to_power(node)) is not None:
             yield node, _room_for(needed, node)
@@ -81,7 +82,7 @@ def _capacities(branch: Branch) -> Iterator[tuple[ast.AST, Any]]:
 
 
 def _room_for(needed: ast.expr, capacity: Any) -> Any:
-    return call("{rt}.room_for", needed, expression("lambda: {capacity}", capacity=Moved(capacity, {})))
+    return call("{rt}.capacity_for", needed, expression("lambda: {capacity}", capacity=Moved(capacity, {})))
 
 
 def _short_and_needed(test: ast.expr) -> tuple[ast.expr, ast.expr] | None:

@@ -5,25 +5,26 @@ import ast
 from rewriter.analysis import contracts
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts
+from rewriter.analysis.host_reads import index_parts
 from rewriter.analysis.program import Program
-from rewriter.analysis.readers import index_parts
 from rewriter.analysis.references import Nested
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 from rewriter.transforms.shapes.both_sides import branches_in
-from rewriter.transforms.shapes.length_branch import is_length_branch
+from rewriter.transforms.shapes.length_tests import is_length_branch
 from rewriter.transforms.shapes.longest_length import limits_of
-from rewriter.transforms.shapes.sizes import BLOCKS, NEEDS_HELPERS, Sizes, bounds_of, reached
+from rewriter.transforms.shapes.sizes import NEEDS_HELPERS, Sizes, bounds_of, reached
 from rewriter.transforms.shapes.tables import grows_table, why_state
 
 _READ_SIZES = ("builtins.int", "builtins.float", "builtins.len", "builtins.divmod", "math.sqrt", "math.isqrt")
 
 
 @rule(
-    Stage.RESPELL,
-    BLOCKS,
+    Stage.WORKAROUND,
+    EXPORTERS,
     fixes=[
         Example("n = x.shape[1]\ny = F.pad(x, (0, -n % 3)).view(3, -1, 3).softmax(2)\nreturn y.flatten(1)[:, :n]"),
         Example("n = min(x.shape[1], 3)\nreturn x[:, :n] + 1"),
@@ -43,7 +44,7 @@ def length_slice(subject: Subject) -> Outcomes:
     mutated, in_arms = subject.effects(subject.node.body).mutated, _in_arms(subject)
     for node in subject.find(ast.Subscript, ast.Call, guarded=True):
         target = node.value if isinstance(node, ast.Subscript) else node.func
-        if subject.helper(target) or set(BLOCKS) <= subject.facts.excluded[node]:
+        if subject.helper(target) or set(EXPORTERS) <= subject.facts.excluded[node]:
             continue
         if isinstance(node, ast.Call) and _reads_size(subject.facts.external(target), node):
             pins = bool(sizes.sources(node))

@@ -34,11 +34,11 @@ def plain_tables(subject: Subject, branch: Branch) -> Change | None:
     modules = {module for facts, store in branch.stores for module in modules_of(facts, store.owner)}
     names = sorted({store.name for _, store in branch.stores if store.value.may_be(ARRAYS)})
     axis = _common_axis(subject, branch, modules, names, length.id)
-    world = subject.program.world
+    resolver = subject.program.resolver
     registered = {store.name for _, store in branch.stores if isinstance(store.node, ast.Call)}
-    if axis is None or not all(name in registered or is_buffer(world, m, name) for name in names for m in modules):
+    if axis is None or not all(name in registered or is_buffer(resolver, m, name) for name in names for m in modules):
         return None
-    if not all(_starts_with_rows(world, module, name) for name in names for module in modules):
+    if not all(_starts_with_rows(resolver, module, name) for name in names for module in modules):
         return None
     if not _is_only_size(subject, branch, length.id):
         return None
@@ -71,13 +71,13 @@ def _is_only_size(subject: Subject, branch: Branch, length: str) -> bool:
     return sizes == {length} and not any(n.id == length and n.lineno > branch.node.lineno for n in stores)
 
 
-def _starts_with_rows(world: Any, module: Instance, name: str) -> bool:
+def _starts_with_rows(resolver: Any, module: Instance, name: str) -> bool:
     """Whether the table is a tensor from the start, and nothing shows that it is empty."""
-    if not (start := world.attribute(module, name)) or not start.only(ARRAYS):
+    if not (start := resolver.attribute(module, name)) or not start.only(ARRAYS):
         return False
-    if world.is_live:
-        return all(getattr(instance, name).numel() for instance in world.instances(module))
-    initialiser = world.members(module.cls).get("__init__")
+    if resolver.is_live:
+        return all(getattr(instance, name).numel() for instance in resolver.instances(module))
+    initialiser = resolver.members(module.cls).get("__init__")
     calls = [node for node in ast.walk(initialiser) if isinstance(node, ast.Call)] if initialiser else []
     makers = [call for call in calls if call.args and not ast.unparse(call.func).endswith(("arange", "linspace"))]
     return bool(calls) and not any(ast.unparse(call.args[0]).startswith(("0", "(0", "[]")) for call in makers)

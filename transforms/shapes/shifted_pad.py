@@ -5,6 +5,7 @@ import ast
 from rewriter.engine.code import Moved, Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 from rewriter.transforms.sizes.origins import integer
 
 _EITHER = "{{padded}}[{}] if torch.compiler.is_exporting() and {{tensor}}.numel() > 0 else {{node}}"
@@ -12,7 +13,7 @@ _EITHER = "{{padded}}[{}] if torch.compiler.is_exporting() and {{tensor}}.numel(
 
 @rule(
     Stage.GUARD,
-    ("export", "onnx"),
+    EXPORTERS,
     fixes=[Example("return F.pad(x.sum(1).cumsum(0)[:-1], (1, 0))", target="export")],
     leaves=[Example("return F.pad(x.sum(1)[:-1], (0, 1))", target="export")],
 )

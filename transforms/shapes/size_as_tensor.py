@@ -6,11 +6,12 @@ from rewriter.analysis.values import NUMBERS, Kind
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 
 
 @rule(
-    Stage.RESPELL,
-    ("export", "onnx"),
+    Stage.WORKAROUND,
+    EXPORTERS,
     fixes=[Example("return x * torch.as_tensor(x.shape[1] / 3).ceil()", target="export")],
     leaves=[Example("return x * torch.as_tensor(4 / 3).ceil()", target="export")],
 )

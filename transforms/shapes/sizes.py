@@ -14,7 +14,6 @@ from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
 from rewriter.engine.code import Moved, call, expression
 from rewriter.engine.subject import Subject
 
-BLOCKS = ("export", "onnx")
 EXPORTS = expression("torch.compiler.is_exporting()")
 DYNAMIC_LENGTH = "torch.compiler.is_exporting() and isinstance({length}, torch.SymInt)"
 NEEDS_HELPERS = "Export for one length, or leave out `--plain` to use the helpers for a dynamic length."
@@ -174,7 +173,7 @@ class Sizes:
                     same = call("{rt}.same_sizes", left, right)
                     return same if isinstance(op, ast.Eq) else call("{rt}.size_not", same)
         if isinstance(test, ast.Compare) and len(test.ops) == 1 and self.is_size(test):
-            return Moved(test, {test.left: call("{rt}.compared", test.left)})
+            return Moved(test, {test.left: call("{rt}.comparable_size", test.left)})
         return test
 
 

@@ -3,18 +3,18 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.values import NUMBERS, Kind
-from rewriter.engine.code import Replace
+from rewriter.engine.code import Replace, chained
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.tensor_logic import chained
-from rewriter.transforms.shapes.sizes import BLOCKS, Sizes
+from rewriter.tracers import EXPORTERS
+from rewriter.transforms.shapes.sizes import Sizes
 
 _SCALED = "if {}:\n    x = x * 2\nreturn x + 1"
 
 
 @rule(
-    Stage.RESPELL,
-    BLOCKS,
+    Stage.WORKAROUND,
+    EXPORTERS,
     fixes=[
         Example(_SCALED.format("x.shape[1] > 6 and self.scales and not self.training"), "self.scales = False"),
         Example(_SCALED.format("x.shape[1] <= 6 or not self.scales"), "self.scales = False"),
@@ -53,4 +53,4 @@ def _is_switch(subject: Subject, node: ast.expr, ending: bool) -> bool:
         return False
     value = subject.value(read)
     is_setting = value.only(NUMBERS | Kind.NONE) and not value.may_be(Kind.SHAPE)
-    return is_setting and (not subject.program.world.is_live or subject.value(node).known_truth() is ending)
+    return is_setting and (not subject.program.resolver.is_live or subject.value(node).known_truth() is ending)

@@ -6,11 +6,12 @@ from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 
 
 @rule(
-    Stage.RESPELL,
-    ("export", "onnx"),
+    Stage.WORKAROUND,
+    EXPORTERS,
     fixes=[Example("y = torch.relu(x)\nreturn y / len(y)", target="export")],
     leaves=[Example("y = torch.relu(x)\nreturn sum(y[row] for row in range(len(y)))", target="export")],
 )

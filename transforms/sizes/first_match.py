@@ -7,6 +7,7 @@ from rewriter.analysis.values import Kind, Mark
 from rewriter.engine.code import Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.sizes.origins import compared_with_zero, integer, measured, operation_of
 
 _FOUND = "found = (x[:, 0] > 0).nonzero()\n"
@@ -14,7 +15,7 @@ _FOUND = "found = (x[:, 0] > 0).nonzero()\n"
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx"),
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("tensor-branch", "tensor-ternary"),
     needs_torch=(2, 10),

@@ -6,14 +6,15 @@ from rewriter.analysis.values import ARRAYS, Mark
 from rewriter.engine.code import Change, Moved, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.sizes.origins import integer, operation_of
 
 _GROWN = "ends = [0]\nfor row in x:\n    ends.extend(((row > 0).nonzero()[:, 0] + ends[-1]).tolist())\n"
 
 
 @rule(
-    Stage.RESPELL,
-    ("compile", "export", "onnx"),
+    Stage.WORKAROUND,
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("data-extend",),
     fixes=[Example(_GROWN + "return x * torch.tensor(ends, dtype=torch.int32).sum()")],

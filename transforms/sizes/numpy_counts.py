@@ -6,14 +6,15 @@ from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.sizes.origins import operation_of, sole_loop_over
 
 _COUNTS = "counts = (x > 0).sum(1).cpu().numpy()\n"
 
 
 @rule(
-    Stage.RESPELL,
-    ("compile", "export", "onnx"),
+    Stage.WORKAROUND,
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("host-value",),
     needs_torch=(2, 10),

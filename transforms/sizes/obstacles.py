@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import is_ranked_by_values, is_uneven, passes_proxies, torch_layers
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.readers import (
+from rewriter.analysis.host_reads import (
     index_parts,
     is_from_values,
     is_of_tensor,
@@ -18,7 +19,6 @@ from rewriter.analysis.readers import (
     subject_of,
 )
 from rewriter.analysis.references import External, Nested
-from rewriter.analysis.staging import is_ranked_by_values, is_uneven, passes_proxies, torch_layers
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
 from rewriter.engine.subject import Subject
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.liveness import assigned_names
-from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.subject import Subject
 

@@ -3,10 +3,10 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from rewriter.engine.code import Change, Moved, Replace, expression, statements
+from rewriter.engine.code import Change, Moved, Replace, chained, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.tensor_logic import chained
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.guards.traced import if_chain, with_real_sizes
 from rewriter.transforms.sizes.attention_calls import Piecewise, piecewise_attention
 from rewriter.transforms.sizes.origins import integer, operation_of, origin
@@ -26,7 +26,7 @@ NOTE = "A traced model attends over all the pieces at once, so its mask grows wi
 
 @rule(
     Stage.GUARD,
-    ("compile", "export", "onnx"),
+    TORCH_COMPILERS,
     instead_of=("boundless-loop",),
     needs_torch=(2, 10),
     fixes=[Example(_SPLIT + "pieces = [F.scaled_dot_product_attention(q, k, v)" + _JOIN)],

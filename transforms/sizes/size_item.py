@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from rewriter.analysis import contracts
-from rewriter.analysis.readers import index_parts, reads_number, size_arguments
-from rewriter.analysis.staging import torch_layers
+from rewriter.analysis.data_dependence import torch_layers
+from rewriter.analysis.host_reads import index_parts, reads_number, size_arguments
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.sizes.obstacles import tensor_bounds
 from rewriter.transforms.sizes.origins import operation_of, origin
 
@@ -18,8 +19,8 @@ _COUNT = "count = (x[:, 0] > 0).sum()\n"
 
 
 @rule(
-    Stage.RESPELL,
-    ("compile", "export", "onnx"),
+    Stage.WORKAROUND,
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("host-value", "data-shape"),
     fixes=[

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.sizes.obstacles import obstacles_in
 
 _HEADS = "self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
@@ -9,7 +10,7 @@ _HEADS = "self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 
 @rule(
     Stage.REPORT,
-    ("compile", "export", "onnx"),
+    TORCH_COMPILERS,
     attempt="plain",
     instead_of=("unhandled",),
     refuses=[

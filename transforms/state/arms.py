@@ -56,10 +56,11 @@ def set_for_this_call(subject: Subject, writes: Sequence[Write], value: Any) -> 
     """A write that export does not take for a change of the buffer, which may share its memory with another table."""
     store = writes[0].store
     kinds = {
-        is_buffer(subject.program.world, module, stem(store.name)) for module in modules_of(subject.facts, store.owner)
+        is_buffer(subject.program.resolver, module, stem(store.name))
+        for module in modules_of(subject.facts, store.owner)
     }
     registers = any(write.registers for write in writes)
-    if registers and False not in kinds and not subject.program.world.is_live:
+    if registers and False not in kinds and not subject.program.resolver.is_live:
         kinds = {True}
     if kinds != {True} and (registers or kinds != {False}):
         raise NoPlainForm
@@ -134,7 +135,7 @@ class Arm:
         program, own = self.subject.program, {stem(store.name) for store in effects.stores}
         uses = [use for use in uses_in(program, self.subject.facts, self.body) if use.name not in own]
         tensors = [use for use in uses if use.facts.value(use.node).may_be(ARRAYS)]
-        return any(is_buffer(program.world, module, use.name) is None for use in tensors for module in use.modules)
+        return any(is_buffer(program.resolver, module, use.name) is None for use in tensors for module in use.modules)
 
     def _is_setting(self, name: str) -> bool:
         facts = self.subject.facts
@@ -228,7 +229,7 @@ class Arm:
         if write is None or not when_unset or write.store.value.is_fed():
             raise NoPlainForm
         modules, inside = modules_of(subject.facts, write.store.owner), set(in_scope(self.body))
-        starts = [subject.program.world.attribute(module, name) for module in modules]
+        starts = [subject.program.resolver.attribute(module, name) for module in modules]
         uses = [use for use in uses_of(subject.program, subject.unit, subject.facts, modules) if use.name == name]
         if any(start and start.may_be(DATA) for start in starts) or any(use.node not in inside for use in uses):
             raise NoPlainForm

@@ -109,7 +109,7 @@ def _is_kept_buffer(subject: Subject, store: Store) -> bool:
     program, modules = subject.program, modules_of(subject.facts, store.owner)
     if not modules or not store.value.only(Kind.TENSOR) or not isinstance(store.owner, ast.Name):
         return False
-    if not all(is_buffer(program.world, module, store.name) for module in modules):
+    if not all(is_buffer(program.resolver, module, store.name) for module in modules):
         return False
     changed = subject.effects(subject.node.body).mutated
     if any(store.value.storage & subject.value(target).storage for target in changed):
@@ -118,7 +118,7 @@ def _is_kept_buffer(subject: Subject, store: Store) -> bool:
     if not all(use.store is not None or _is_used_up(use) for use in uses):
         return False
     is_state = store.name in state_of(program, modules).carried
-    return is_state and all(_starts_alone(program.world, module, store.name) for module in modules)
+    return is_state and all(_starts_alone(program.resolver, module, store.name) for module in modules)
 
 
 def _is_used_up(use: Use) -> bool:
@@ -132,17 +132,17 @@ def _is_used_up(use: Use) -> bool:
     return isinstance(parent, ast.expr) and traits.is_new(parent)
 
 
-def _starts_alone(world: Any, module: Instance, name: str) -> bool:
+def _starts_alone(resolver: Any, module: Instance, name: str) -> bool:
     """Whether construction gives the buffer memory of its own."""
-    if world.is_live:
+    if resolver.is_live:
         tables = [
-            (own._buffers[name], [*vars(own).values(), *own._buffers.values()]) for own in world.instances(module)
+            (own._buffers[name], [*vars(own).values(), *own._buffers.values()]) for own in resolver.instances(module)
         ]
         return all(
             buffer is not None and buffer.is_contiguous() and sum(other is buffer for other in others) == 1
             for buffer, others in tables
         )
-    nodes = list(ast.walk(world.members(module.cls)["__init__"]))
+    nodes = list(ast.walk(resolver.members(module.cls)["__init__"]))
     reads = [n for n in nodes if isinstance(n, ast.Attribute) and n.attr == name and isinstance(n.ctx, ast.Load)]
     values = [
         n.args[1] for n in nodes if isinstance(n, ast.Call) and n.args[1:] and ast.unparse(n.args[0]) == repr(name)

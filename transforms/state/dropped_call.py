@@ -3,17 +3,18 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis import contracts
+from rewriter.analysis.data_dependence import is_torch_layer
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.references import Instance
-from rewriter.analysis.staging import is_torch_layer
 from rewriter.analysis.state import is_lasting
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 
 
 @rule(
     Stage.REPORT,
-    contracts.DEFAULT_TRACERS,
+    DEFAULT_TRACERS,
     refuses=[
         Example("torch.manual_seed(0)\nreturn x + torch.randn(4)"),
         Example("with torch.random.fork_rng():\n    noise = torch.randn(4)\nreturn x + noise + torch.randn(4)"),

@@ -51,8 +51,8 @@ def is_entry(subject: Subject, scope: ast.FunctionDef, own: str) -> bool:
 
 def holds_container(subject: Subject, modules: set[Instance], names: tuple[str, ...]) -> bool:
     """Return whether one of these attributes may be a list, a tuple or a NumPy array."""
-    world: Any = subject.program.world
-    instances = [instance for module in modules if world.is_live for instance in world.instances(module)]
+    resolver: Any = subject.program.resolver
+    instances = [instance for module in modules if resolver.is_live for instance in resolver.instances(module)]
     if any(type(getattr(instance, name, None)).__name__ == "ndarray" for instance in instances for name in names):
         return True
     values = [subject.program.attribute(subject.unit, m, name) for m in modules for name in names if "*" not in name]

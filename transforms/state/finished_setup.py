@@ -7,6 +7,7 @@ from rewriter.analysis.state import modules_of
 from rewriter.engine.code import InsertBefore, Replace, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 
 _BUFFERS = 'self.register_buffer("ready", torch.tensor(True))\nself.register_buffer("centre", torch.zeros(4))'
 _SETUP = """
@@ -21,7 +22,7 @@ NOTE = "A traced model rejects a call once that flag is cleared again. ONNX and 
 
 @rule(
     Stage.LOWER,
-    ("compile", "export", "onnx", "jax"),
+    DEFAULT_TRACERS,
     attempt="emulated",
     fixes=[Example(_SETUP, _BUFFERS, unsafe=True)],
     leaves=[Example(_SETUP.replace("return", "self.ready.fill_(False)\nreturn"), _BUFFERS)],
@@ -65,9 +66,9 @@ def _flag_in(test: ast.expr) -> tuple[ast.Attribute, bool] | None:
 
 
 def _is_set(subject: Subject, flag: ast.Attribute) -> bool:
-    world: Any = subject.program.world
-    modules = modules_of(subject.facts, flag.value) if world.is_live else set()
-    instances = [found for module in modules for found in world.instances(module)]
+    resolver: Any = subject.program.resolver
+    modules = modules_of(subject.facts, flag.value) if resolver.is_live else set()
+    instances = [found for module in modules for found in resolver.instances(module)]
     buffers = [instance._buffers.get(flag.attr) for instance in instances]
     return bool(buffers) and all(b is not None and b.numel() == 1 and not b.is_meta and bool(b) for b in buffers)
 

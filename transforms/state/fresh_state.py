@@ -15,6 +15,7 @@ from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Decorate, call, literal, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.state.callers import USED_AGAIN, second_uses
 from rewriter.transforms.state.entries import (
     has_state_decorator,
@@ -31,7 +32,7 @@ _ADVICE = "Keep it in a buffer of its own, and change it in that module's `forwa
 
 @rule(
     Stage.STATE,
-    ("compile", "export", "onnx", "jax"),
+    DEFAULT_TRACERS,
     fixes=[
         Example("self.calls += 1\nreturn x * self.calls", "self.calls = 0", state="fresh"),
         Example(
@@ -95,8 +96,8 @@ def _changed_in_place(facts: Facts, effects: Effects, own: str) -> Iterator[tupl
 
 def _shares_memory(subject: Subject, modules: set[Instance], name: str) -> bool:
     """Return whether the tensor is a parameter, or another attribute is a view of it. No copy can replace it."""
-    world = subject.program.world
-    for instance in (found for module in modules if world.is_live for found in world.instances(module)):  # type: ignore[attr-defined]
+    resolver = subject.program.resolver
+    for instance in (found for module in modules if resolver.is_live for found in resolver.instances(module)):  # type: ignore[attr-defined]
         tensors = {key: t for key, t in (vars(instance) | instance._buffers).items() if hasattr(t, "untyped_storage")}
         storages = [tensor.untyped_storage() for tensor in tensors.values()]
         if name in instance._parameters or (name in tensors and storages.count(tensors[name].untyped_storage()) > 1):

@@ -7,11 +7,10 @@ from typing import Any
 
 from rewriter.analysis.construction import can_set_up, initialisers_for
 from rewriter.analysis.state import is_unseen
-from rewriter.engine.code import Moved, call, expression, literal, statements
+from rewriter.engine.code import Moved, call, chained, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import NoPlainForm
-from rewriter.transforms.branches.tensor_logic import chained
 from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.state.arms import beside_span, plain_guard, set_for_this_call
 from rewriter.transforms.state.entries import NOT_SHARED
@@ -75,7 +74,7 @@ def _has_buffer(subject: Subject) -> bool:
 
 def _setup(subject: Subject, mark: Mark) -> list[Any]:
     name, unit = f"{mark.name}_state", subject.unit
-    if subject.program.world.is_live or unit.source.owner is not None:
+    if subject.program.resolver.is_live or unit.source.owner is not None:
         is_possible = can_set_up(subject.program, unit)
     elif any(map(is_unseen, mark.modules)):
         is_possible = subject.options.edits_users

@@ -13,6 +13,7 @@ from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
 from rewriter.engine.code import Change, Replace, Template, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 
 REASON = "Results are remembered under a key that a tracer does not know."
 NOTE = "A traced model computes the result in each call, and remembers nothing."
@@ -82,7 +83,7 @@ def _is_traced_key(subject: Subject, key: ast.expr) -> bool:
 
 def _blocks(subject: Subject, key: ast.expr) -> tuple[str, ...] | None:
     """A size stops only an export in which it is dynamic."""
-    return None if subject.value(key).holds(Kind.HOST) else ("export", "onnx")
+    return None if subject.value(key).holds(Kind.HOST) else EXPORTERS
 
 
 def _is_memoized(unit: Unit) -> bool:

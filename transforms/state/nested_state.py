@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DROPPING_STATE
 from rewriter.transforms.state.entries import kept_here
 
 _COUNTING = "def count(x, calls=[0]):\n    calls[0] += 1\n    return x * calls[0]"
@@ -9,7 +10,7 @@ _COUNTING = "def count(x, calls=[0]):\n    calls[0] += 1\n    return x * calls[0
 
 @rule(
     Stage.REPORT,
-    ("export", "onnx", "jax"),
+    DROPPING_STATE,
     refuses=[
         Example("self.counts['calls'] += 1\nreturn x * self.counts['calls']", "self.counts = {'calls': 0}"),
         Example("self.sums[0] = self.sums[0] + x.sum()\nreturn x + self.sums[0]", "self.sums = [0.0]"),

@@ -4,14 +4,15 @@ import ast
 from collections.abc import Iterator
 
 from rewriter.analysis.contracts import GRAPH_CONTROL, RUNTIME
+from rewriter.analysis.data_dependence import is_torch_layer
 from rewriter.analysis.effects import unit_effects
 from rewriter.analysis.indirect_writes import definitions_in
 from rewriter.analysis.references import Instance
-from rewriter.analysis.staging import is_torch_layer
 from rewriter.analysis.state import has_unseen_forward, is_lasting, is_unseen, modules_of, state_of
 from rewriter.analysis.values import DATA, UNKNOWN, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DROPPING_STATE
 from rewriter.transforms.state.entries import kept_here
 
 _METER = """
@@ -26,7 +27,7 @@ class Meter:
 
 @rule(
     Stage.REPORT,
-    ("export", "onnx", "jax"),
+    DROPPING_STATE,
     refuses=[
         Example("return x + self.meter.add(x)", "self.meter = Meter()", _METER),
         Example(
@@ -130,18 +131,20 @@ def _first_calls(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
         for name, owner in tested if learns or (effects and effects[0].called_changes) else ():
             values = {value for store in stores if store.name == name for value in store.value.constants or ()}
             modules = modules_of(facts, owner)
-            starts = {c for m in modules for c in (program.world.attribute(m, name) or UNKNOWN).constants or [None]}
+            starts = {c for m in modules for c in (program.resolver.attribute(m, name) or UNKNOWN).constants or [None]}
             if values - {None} and starts != values and name not in state_of(program, modules).carried:
                 yield branch, f"{ast.unparse(owner)}.{name}"
 
 
 def _kept_by_unseen(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
     """Yield the writes of a lowered branch to a module whose `forward`, which would keep them, is in another file."""
-    world, unit = subject.program.world, subject.unit
-    lowered = {ast.unparse(node.args[1]) for node in subject.find(ast.Call) if subject.helper(node) == "commit"}
-    for store in subject.facts.stores.values() if lowered and not world.is_live else ():
+    resolver, unit = subject.program.resolver, subject.unit
+    lowered = {
+        ast.unparse(node.args[1]) for node in subject.find(ast.Call) if subject.helper(node) == "rollback_unless"
+    }
+    for store in subject.facts.stores.values() if lowered and not resolver.is_live else ():
         modules = modules_of(subject.facts, store.owner)
-        is_base = any(has_unseen_forward(world, module) and not is_unseen(module) for module in modules)
+        is_base = any(has_unseen_forward(resolver, module) and not is_unseen(module) for module in modules)
         is_argument = unit.source.owner is None and not unit.callers and not subject.value(store.owner).references
         if ast.unparse(store.owner) in lowered and (is_base or is_argument):
             yield store.node, f"{ast.unparse(store.owner)}.{store.name}"

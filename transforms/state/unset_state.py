@@ -5,6 +5,7 @@ from rewriter.analysis.unset_state import unseen_absence
 from rewriter.analysis.values import Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 
 _KEEP = "\nself.last = x.detach()\nreturn y"
 
@@ -32,10 +33,10 @@ def unset_state(subject: Subject) -> Outcomes:
             continue
         reported.add(store.name)
         if unseen_absence(program, modules, (store.name,)):
-            is_missing = any(program.world.attribute(module, store.name) is None for module in modules)
+            is_missing = any(program.resolver.attribute(module, store.name) is None for module in modules)
             reason = f"`{store.name}` starts unset, and a traced model would take each call for the first."
             advice = "Test it with `is None` where it is read, or give it a first value."
             yield Refusal(store.node, reason, advice, ("compile", "export") if is_missing else ("export",))
         elif store.name in resets:
             reason = f"Tensor values decide whether `{store.name}` is set to `None`."
-            yield Refusal(store.node, reason, "Reset it to a tensor.", ("compile", "export", "onnx", "jax"))
+            yield Refusal(store.node, reason, "Reset it to a tensor.", DEFAULT_TRACERS)

@@ -19,7 +19,7 @@ REASON = "torchax leaves a tensor that is made without a device on the host, and
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     BLOCKS,
     fixes=[
         Example("return x + torch.arange(x.shape[1])"),
@@ -35,7 +35,8 @@ def jax_constant(subject: Subject) -> Outcomes:
     """Tensors that are made without a device, or held in a global, reach jax.
 
     torchax converts a module's own tensors, and no others. Under jax alone, a decorator converts each where it first
-    meets a converted one. One that the input is written into goes through `rt.placed`, and is converted at once.
+    meets a converted one. One that the input is written into goes through `rt.torchax_tensor`, and is converted at
+    once.
     """
     constants = [
         node
@@ -43,9 +44,9 @@ def jax_constant(subject: Subject) -> Outcomes:
         if not any(ast.unparse(mark).endswith("converts_constants") for mark in _runner(subject, node).decorator_list)
     ]
     if written := [node for node in constants if _takes_input(subject, node)]:
-        yield from (Edit(node, REASON, [Replace(node, call("{rt}.placed", node))]) for node in written)
+        yield from (Edit(node, REASON, [Replace(node, call("{rt}.torchax_tensor", node))]) for node in written)
     elif constants:
-        decorator = Decorate(_runner(subject, constants[0]), expression("{rt}.converts_constants"))
+        decorator = Decorate(_runner(subject, constants[0]), expression("{rt}.torchax_converts_constants"))
         yield Edit(constants[0], REASON, [decorator])
 
 
@@ -75,7 +76,7 @@ def _host_tensors(program: Program, facts: Facts) -> Iterator[ast.expr]:
 
 def _moved_by(facts: Facts, site: CallSite) -> ast.AST | None:
     """The call that begins a chain of methods, where `site` ends it with a move to a device."""
-    if site.operation == "placed" and site.args:
+    if site.operation == "torchax_tensor" and site.args:
         return site.node.args[0]
     targets = [*site.node.args, *(keyword.value for keyword in site.node.keywords)]
     if site.operation != "to" or not any("device" in ast.unparse(n) or facts.value(n).may_be(ARRAYS) for n in targets):

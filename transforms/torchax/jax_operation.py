@@ -4,7 +4,7 @@ import ast
 import inspect
 from typing import Any
 
-from rewriter.analysis.readers import is_wrapped, may_be_mask
+from rewriter.analysis.host_reads import is_wrapped, may_be_mask
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -13,7 +13,7 @@ from rewriter.transforms.torchax.gaps import BLOCKS, OPERATIONS, POSITIONAL, SLI
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     BLOCKS,
     fixes=[
         Example("return torch.searchsorted(x.sort().values, x, right=True)"),
@@ -25,7 +25,8 @@ from rewriter.transforms.torchax.gaps import BLOCKS, OPERATIONS, POSITIONAL, SLI
 def jax_operation(subject: Subject) -> Outcomes:
     """Operations that torchax lacks, or spells otherwise, get a spelling that it can run.
 
-    `rt.portable` gives back the function that it is given, and `rt.solid` the tensor, except under jax.
+    `rt.torchax_operation` gives back the function that it is given, and `rt.torchax_indexable` the tensor, except
+    under jax.
     """
     for node in subject.find(ast.Call, ast.Subscript, guarded=True):
         if "jax" in subject.facts.excluded[node]:
@@ -33,10 +34,10 @@ def jax_operation(subject: Subject) -> Outcomes:
         if isinstance(node, ast.Subscript):
             if isinstance(node.ctx, ast.Store) and may_be_mask(node.slice, subject.facts):
                 if _is_slice(subject, node.value):
-                    staged = Replace(node.value, call("{rt}.staged", node.value))
+                    staged = Replace(node.value, call("{rt}.emulate", node.value))
                     yield Edit(node, "torchax cannot write to a slice through a mask.", [staged])
             elif _is_advanced(subject, node.slice) and _is_slice(subject, node.value) and type(node.ctx) is ast.Load:
-                solid = Replace(node.value, call("{rt}.solid", node.value))
+                solid = Replace(node.value, call("{rt}.torchax_indexable", node.value))
                 yield Edit(node, "torchax cannot index a slice by a tensor or a list.", [solid])
         elif (edit := _respelled(subject, node) or _by_position(subject, node) or _copied(subject, node)) is not None:
             yield edit
@@ -45,10 +46,10 @@ def jax_operation(subject: Subject) -> Outcomes:
 def _copied(subject: Subject, node: ast.Call) -> Edit | None:
     method, reason = getattr(node.func, "attr", ""), "torchax cannot copy from a slice."
     if method == "copy_" and node.args and _is_slice(subject, node.args[0]):
-        return Edit(node, reason, [Replace(node.args[0], call("{rt}.solid", node.args[0]))])
+        return Edit(node, reason, [Replace(node.args[0], call("{rt}.torchax_indexable", node.args[0]))])
     names = {method}.union(*map(_names_in_kernel, subject.value(node.func).references))
     if names & SLICE_COPIERS and node not in subject.facts.callees and not isinstance(node.func, ast.Call):
-        return Edit(node, reason, [Replace(node.func, call("{rt}.converting", node.func))])
+        return Edit(node, reason, [Replace(node.func, call("{rt}.torchax_converting", node.func))])
     return None
 
 
@@ -66,7 +67,7 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     function = node.func.args[0] if is_wrapped(node.func) else node.func  # type: ignore[attr-defined]
     if site is None or node in subject.facts.callees or isinstance(function, ast.Call):
         return None
-    if any(subject.helper(inner) == "through" for inner in ast.walk(function)):
+    if any(subject.helper(inner) == "torchax_share_views" for inner in ast.walk(function)):
         return None
     gap = OPERATIONS.get(site.operation.lstrip("_"))
     is_method = not site.name and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
@@ -79,7 +80,7 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     reason = f"For `{site.operation}`, torchax {gap.fault}."
     if site.operation.endswith("_") and isinstance(getattr(function, "value", None), ast.Subscript):
         return None  # `jax-view-write` takes it.
-    return Edit(node, reason, [Replace(function, call("{rt}.portable", function))])
+    return Edit(node, reason, [Replace(function, call("{rt}.torchax_operation", function))])
 
 
 def _by_position(subject: Subject, node: ast.Call) -> Edit | None:

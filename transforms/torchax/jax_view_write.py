@@ -25,11 +25,11 @@ class _View:
     base: ast.expr
     steps: frozenset[str]
     wrapped: tuple[ast.expr, ...]
-    """What needs `rt.through`: the base, and torch's functions among the steps."""
+    """What needs `rt.torchax_share_views`: the base, and torch's functions among the steps."""
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     BLOCKS,
     fixes=[
         Example("y = x * 2\ny[0].zero_()\nreturn y"),
@@ -44,7 +44,7 @@ class _View:
 def jax_view_write(subject: Subject) -> Outcomes:
     """Under jax, a view and its base share their values wherever one of them is changed in place.
 
-    `rt.through` gives back the tensor, except under jax.
+    `rt.torchax_share_views` gives back the tensor, except under jax.
     """
     statements = subject.find(ast.Assign, ast.For, guarded=True)
     held = [(statement, view) for statement in statements for view in _held_views(subject, statement)]
@@ -70,7 +70,7 @@ def jax_view_write(subject: Subject) -> Outcomes:
     for target, view in lost:
         if parts := [part for part in view.wrapped if part not in done]:
             done.update(parts)
-            changes = [Replace(part, call("{rt}.through", part)) for part in parts]
+            changes = [Replace(part, call("{rt}.torchax_share_views", part)) for part in parts]
             yield Edit(subject.statement_of(target), _REASON, changes)
 
 

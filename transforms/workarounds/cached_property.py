@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.contracts import DEFAULT_TRACERS
 from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.program import Unit
 from rewriter.analysis.state import modules_of
@@ -10,6 +9,7 @@ from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.code import Replace, call, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 
 _SETTINGS = """
 from functools import cached_property
@@ -23,7 +23,7 @@ class Settings:
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     ("compile",),
     fixes=[
         Example(
@@ -51,7 +51,7 @@ def cached_property(subject: Subject) -> Outcomes:
         elif (
             getters and isinstance(node.ctx, ast.Load) and not any(e.draws or e.stores or e.obstacles for e in effects)
         ):
-            code = call("{rt}.cached", node.value, literal(node.attr))
+            code = call("{rt}.read_cached_property", node.value, literal(node.attr))
             yield Edit(node, f"The first read of `{node.attr}` takes a lock.", [Replace(node, code)])
 
 

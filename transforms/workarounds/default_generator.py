@@ -6,14 +6,15 @@ from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import TORCH_COMPILERS
 
 _SAMPLERS = ("torch.rand", "torch.randn", "torch.randint")
 _NOISE = "def noise(shape, generator=None):\n    return torch.randn(shape, generator=generator)"
 
 
 @rule(
-    Stage.RESPELL,
-    ("compile", "export", "onnx"),
+    Stage.WORKAROUND,
+    TORCH_COMPILERS,
     fixes=[Example("return x + noise(x.shape) * 0", outside=_NOISE)],
     leaves=[
         Example("return x + torch.randn(x.shape) * 0"),

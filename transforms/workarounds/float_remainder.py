@@ -7,11 +7,12 @@ from rewriter.analysis.values import NUMBERS, Kind
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 
 
 @rule(
-    Stage.RESPELL,
-    ("export", "onnx"),
+    Stage.WORKAROUND,
+    EXPORTERS,
     fixes=[Example("if x.shape[1] % 0.5 != 0:\n    raise ValueError('uneven')\nreturn x + 1", target="export")],
     leaves=[Example("return x + x.shape[1] % 2", target="export")],
 )

@@ -11,7 +11,7 @@ _SAME = {"amax": "max", "amin": "min"}
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     ("onnx",),
     fixes=[Example("return x / x.abs().amax()")],
     leaves=[Example("return x / x.abs().amax(-1, keepdim=True)")],

@@ -17,7 +17,7 @@ _INIT = "self.experts, self.ends = torch.randn(2, 4, 4), torch.tensor([1, 3])"
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     ("onnx",),
     fixes=[
         Example("return x + torch.ops.example.grouped_mm(x.detach(), self.experts, offs=self.ends)", _INIT, _OPERATOR)
@@ -29,5 +29,5 @@ def grouped_product(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Call, guarded=True):
         has_form = len(node.args) == 2 and [keyword.arg for keyword in node.keywords] == ["offs"]
         if has_form and re.fullmatch(contracts.GROUPED_OPERATORS, ast.unparse(node.func)):
-            change = Replace(node.func, call("{rt}.grouped", node.func))
+            change = Replace(node.func, call("{rt}.grouped_product", node.func))
             yield Edit(node, "ONNX has no form of this custom operator.", [change])

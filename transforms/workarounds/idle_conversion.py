@@ -4,17 +4,18 @@ import ast
 
 from rewriter.analysis.construction import initialiser_of
 from rewriter.analysis.contracts import FLOATING_LAYERS
-from rewriter.analysis.staging import is_torch_layer, torch_layers
+from rewriter.analysis.data_dependence import is_torch_layer, torch_layers
 from rewriter.engine.code import Replace, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS, TORCH_COMPILERS
 
 _NOTE = "Export still fails if the layer does have another dtype: convert it before."
 
 
 @rule(
-    Stage.RESPELL,
-    ("compile", "export", "onnx"),
+    Stage.WORKAROUND,
+    TORCH_COMPILERS,
     fixes=[
         Example("return self.dense.to(x.dtype)(x)", "self.dense = nn.Linear(4, 4)"),
         Example("return self.dense.to(x.dtype)(x)", "self.dense = nn.Linear(4, 4)", target="export"),
@@ -39,14 +40,14 @@ def idle_conversion(subject: Subject) -> Outcomes:
         target, keywords = node.func.value, {keyword.arg or "": keyword.value for keyword in node.keywords}
         if "" in keywords or any(isinstance(argument, ast.Starred) for argument in node.args):
             continue
-        change = Replace(node, call("{rt}.converted", target, *node.args, **keywords))
+        change = Replace(node, call("{rt}.convert_to", target, *node.args, **keywords))
         if any(map(is_torch_layer, subject.value(target).references)) and "device" not in ast.unparse(node):
             reason = "The forward pass converts a layer's weights in place."
             if subject.is_torch_only and len(node.args) == 1 and not keywords:
                 if _is_guarded(subject, node):
                     continue
                 change = _unless_idle(subject, node, target) or change
-            yield Edit(node, reason, [change], _NOTE, blocks=("export", "onnx"))
+            yield Edit(node, reason, [change], _NOTE, blocks=EXPORTERS)
         elif _replaces_buffer(subject, node, target):
             yield Edit(node, "An `nn.Buffer` object is assigned to the module.", [change], blocks=("compile",))
 

@@ -10,7 +10,7 @@ from rewriter.engine.subject import Subject
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     ("compile",),
     fixes=[Example("return x * 2 if x.shape[1] % np.lcm(self.window, 4) else x", "self.window = 6")],
     leaves=[Example("return x / np.sqrt(self.window)", "self.window = 6")],
@@ -28,5 +28,5 @@ def numpy_constant(subject: Subject) -> Outcomes:
         if all(value.only(Kind.STATIC) for value in site.args) and not any(
             isinstance(a, ast.Starred) for a in node.args
         ):
-            code = call("{rt}.folded", node.func, literal(site.operation), *node.args)
+            code = call("{rt}.fold_constant", node.func, literal(site.operation), *node.args)
             yield Edit(node, f"torch.compile makes a tensor of NumPy's `{site.operation}`.", [Replace(node, code)])

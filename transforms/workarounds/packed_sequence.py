@@ -7,12 +7,13 @@ from typing import Any
 
 from rewriter.analysis import contracts
 from rewriter.analysis.construction import can_set_up
+from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.liveness import assigned_names
-from rewriter.analysis.staging import torch_layers
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Change, Replace, call, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import DEFAULT_TRACERS
 
 REASON = "The lengths of a packed sequence decide its shape."
 NOTE = "A traced model runs the layer over the padding too."
@@ -51,7 +52,7 @@ class _Flow:
 
 @rule(
     Stage.GUARD,
-    contracts.DEFAULT_TRACERS,
+    DEFAULT_TRACERS,
     needs_torch=(2, 12),
     fixes=[
         Example(_PACKED.format("lengths", _BOTH_WAYS), "self.memory = nn.LSTM(1, 2, 2, bidirectional=True)"),

@@ -4,14 +4,14 @@ import ast
 
 from rewriter.analysis import contracts
 from rewriter.analysis.construction import can_set_up
-from rewriter.analysis.staging import torch_layers
+from rewriter.analysis.data_dependence import torch_layers
 from rewriter.engine.code import Replace, call, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     ("compile",),
     needs_torch=(2, 12),
     fixes=[

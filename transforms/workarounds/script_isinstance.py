@@ -10,7 +10,7 @@ _PLAIN_TYPES = ("builtins.str", "builtins.bool", "builtins.int", "builtins.float
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     ("compile",),
     fixes=[Example("return x + 1 if torch.jit.isinstance(self.mode, str) else x", "self.mode = 'same'")],
     leaves=[Example("return x + 1 if isinstance(self.mode, str) else x", "self.mode = 'same'")],

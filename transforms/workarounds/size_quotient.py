@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.readers import is_of_tensor
+from rewriter.analysis.host_reads import is_of_tensor
 from rewriter.analysis.values import ARRAYS, UNSURE
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -24,7 +24,7 @@ def size_quotient(subject: Subject) -> Outcomes:
             case ast.Call(function, [left, right], [ast.keyword("rounding_mode", ast.Constant(str()) as mode)]):
                 is_size = not subject.value(left).may_be(ARRAYS | UNSURE) and not subject.value(right).may_be(ARRAYS)
                 if subject.facts.external(function) == "torch.div" and is_size and _acts_as_number(subject, node):
-                    code = call("{rt}.quotient", left, right, mode)
+                    code = call("{rt}.divide_sizes", left, right, mode)
                     yield Edit(node, "A size is computed as a tensor.", [Replace(node, code)])
 
 

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.readers import is_of_tensor
+from rewriter.analysis.host_reads import is_of_tensor
 from rewriter.engine.code import Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
@@ -11,7 +11,7 @@ _IN_ONNX = "torch.onnx.is_in_onnx_export()"
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     ("onnx",),
     fixes=[Example("return x.gather(1, (x > 0).long().argsort(dim=1, stable=True))", target="onnx")],
     leaves=[Example("return x.sort(dim=1).values", target="onnx")],

@@ -7,12 +7,13 @@ from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Moved, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.tracers import EXPORTERS
 from rewriter.transforms.guards.traced import in_place_of
 
 
 @rule(
     Stage.GUARD,
-    ("export", "onnx"),
+    EXPORTERS,
     attempt="plain",
     fixes=[Example("return x + torch.as_tensor([x.sum(), 1, 2, x.argmax()], dtype=x.dtype)")],
     leaves=[Example("return x + torch.tensor([x.shape[0]], dtype=x.dtype)")],

@@ -9,7 +9,7 @@ from rewriter.engine.subject import Subject
 
 
 @rule(
-    Stage.RESPELL,
+    Stage.WORKAROUND,
     ("onnx",),
     fixes=[Example("y = x.clone()\nreturn y.as_strided((2, 2, 4), (y.stride()[0], *y.stride()))")],
     leaves=[Example("return x.clone().as_strided((2, 2), (4, 1))")],

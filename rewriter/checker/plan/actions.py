@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from rewriter.checker.call_results import seed_all
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import GRADIENT, Named, leaves_of
-from rewriter.checker.outcomes import seed_all
 from rewriter.checker.plan.variations import named_tensors
 from rewriter.checker.steps import Change, forward
 

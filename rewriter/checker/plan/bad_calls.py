@@ -9,22 +9,22 @@ import torch
 from rewriter.checker.calls import Call
 from rewriter.checker.plan import sequences as seq
 from rewriter.checker.plan.options import embedded
-from rewriter.checker.plan.subject import Subject
+from rewriter.checker.plan.profile import ModelProfile
 from rewriter.checker.plan.variations import named_tensors, replaced, with_element
 from rewriter.checker.steps import Step
 
 
-def bad_calls(subject: Subject, call: Call) -> Iterator[Step]:
+def bad_calls(profile: ModelProfile, call: Call) -> Iterator[Step]:
     """`call` should be padded: a mask of ones is often dropped unread, whatever its shape."""
-    yield from _spoiled(subject, call)
-    if (embeddings := embedded(subject, call)) is not None:
+    yield from _spoiled(profile, call)
+    if (embeddings := embedded(profile, call)) is not None:
         yield Step("both ids and embeddings", embeddings.given(input_ids=call.kwargs["input_ids"]), core=True)
-        yield from _spoiled(subject, embeddings, only="inputs_embeds")
+        yield from _spoiled(profile, embeddings, only="inputs_embeds")
     for name in call.kwargs:
         yield Step(f"no {name}", call.without(name))
-    if seq.takes_positions(subject) and seq.tokens_of(call) is not None and "position_ids" not in call.kwargs:
-        yield from _spoiled(subject, seq.positioned(call), only="position_ids")
-    if subject.inputs and subject.inputs.placeholders:
+    if seq.takes_positions(profile) and seq.tokens_of(call) is not None and "position_ids" not in call.kwargs:
+        yield from _spoiled(profile, seq.positioned(call), only="position_ids")
+    if profile.inputs and profile.inputs.placeholders:
         ids = call.kwargs["input_ids"]
         token = ids[0].mode().values
         yield Step("a placeholder too many", call.given(input_ids=with_element(ids, int(token))), core=True)
@@ -34,20 +34,20 @@ def bad_calls(subject: Subject, call: Call) -> Iterator[Step]:
     yield Step("an ordinary call after the bad ones", call)
 
 
-def _spoiled(subject: Subject, call: Call, only: str = "") -> Iterator[Step]:
+def _spoiled(profile: ModelProfile, call: Call, only: str = "") -> Iterator[Step]:
     for index, (name, tensor) in enumerate(named_tensors(call)):
         if tensor.numel() and name == (only or name):
-            for label, variant in _spoil(subject, name, tensor):
+            for label, variant in _spoil(profile, name, tensor):
                 yield Step(f"{name} {label}", replaced(call, index, variant), core=label == "out of range")
 
 
-def _spoil(subject: Subject, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+def _spoil(profile: ModelProfile, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     is_mask = "mask" in name or tensor.dtype == torch.bool
     if tensor.is_floating_point():
         for value in (float("nan"), float("inf"), -float("inf"), -1e4, 1e4):
             yield f"with {value:g} in it", with_element(tensor, value)
     elif not is_mask and not tensor.is_complex():
-        beyond = subject.traits.vocabulary if name.endswith("input_ids") else int(tensor.max()) + 1000
+        beyond = profile.traits.vocabulary if name.endswith("input_ids") else int(tensor.max()) + 1000
         yield "out of range", with_element(tensor, min(beyond, torch.iinfo(tensor.dtype).max))
         if tensor.dtype.is_signed:
             yield "with -1 in it", with_element(tensor, -1)

@@ -11,7 +11,7 @@ import torch
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import Named
 from rewriter.checker.plan import sequences as seq
-from rewriter.checker.plan.subject import Subject
+from rewriter.checker.plan.profile import ModelProfile
 from rewriter.checker.steps import Step
 
 _RECURRENT = ("cache_params", "state", "mems")
@@ -26,38 +26,38 @@ _STRATEGIES: dict[str, dict[str, Any]] = {
 }
 
 
-def prompts(subject: Subject, call: Call, longest_limit: int = 600) -> Iterator[tuple[str, Call]]:
+def prompts(profile: ModelProfile, call: Call, longest_limit: int = 600) -> Iterator[tuple[str, Call]]:
     """Prompts that end just short of each limit, so that decoding crosses it."""
     yield "a short prompt", call
-    if subject.inputs is None:
+    if profile.inputs is None:
         return
     if seq.mask_name(call):
-        yield "a left-padded prompt", seq.padded(subject, call, left=(3, 0))
+        yield "a left-padded prompt", seq.padded(profile, call, left=(3, 0))
     if seq.tokens_of(call) is not None and "decoder_input_ids" not in call.kwargs:
-        for limit in subject.limits:
-            if limit <= min(longest_limit, subject.longest):
-                yield f"a prompt just short of {limit}", seq.of_length(subject, limit - 2)
-            elif seq.takes_positions(subject):
-                yield f"positions just short of {limit}", seq.ending_at(subject, limit - 2)
+        for limit in profile.limits:
+            if limit <= min(longest_limit, profile.longest):
+                yield f"a prompt just short of {limit}", seq.of_length(profile, limit - 2)
+            elif seq.takes_positions(profile):
+                yield f"positions just short of {limit}", seq.ending_at(profile, limit - 2)
 
 
-def cached_decoding(subject: Subject, call: Call, longest_limit: int = 600) -> Iterator[Step]:
-    if any(map(subject.traits.takes, _CACHES)) and (
+def cached_decoding(profile: ModelProfile, call: Call, longest_limit: int = 600) -> Iterator[Step]:
+    if any(map(profile.traits.takes, _CACHES)) and (
         seq.tokens_of(call) is not None or "decoder_input_ids" in call.kwargs
     ):
-        action = functools.partial(_decode, subject)
-        for index, (label, prompt) in enumerate(prompts(subject, call, longest_limit)):
+        action = functools.partial(_decode, profile)
+        for index, (label, prompt) in enumerate(prompts(profile, call, longest_limit)):
             yield Step(f"decoding after {label}", prompt, action, core=index == 0, needs="original")
 
 
-def generation(subject: Subject, call: Call) -> Iterator[Step]:
-    can_generate = getattr(subject.original, "can_generate", None)
+def generation(profile: ModelProfile, call: Call) -> Iterator[Step]:
+    can_generate = getattr(profile.original, "can_generate", None)
     if not (can_generate and can_generate()) or call.args:
         return
-    tokens = {"pad_token_id": subject.pad_token or 0}
-    if "decoder_input_ids" in call.kwargs and subject.traits.setting("decoder_start_token_id") is None:
+    tokens = {"pad_token_id": profile.pad_token or 0}
+    if "decoder_input_ids" in call.kwargs and profile.traits.setting("decoder_start_token_id") is None:
         tokens["decoder_start_token_id"] = 0
-    for index, (label, prompt) in enumerate(prompts(subject, call, 64)):
+    for index, (label, prompt) in enumerate(prompts(profile, call, 64)):
         if "position_ids" in prompt.kwargs and index:
             continue
         for name, settings in list(_STRATEGIES.items())[: 1 if index else None]:
@@ -66,10 +66,10 @@ def generation(subject: Subject, call: Call) -> Iterator[Step]:
             yield Step(f"{name} after {label}", prompt, action, core=core, needs="original")
 
 
-def _decode(subject: Subject, model: torch.nn.Module, call: Call) -> Named:
+def _decode(profile: ModelProfile, model: torch.nn.Module, call: Call) -> Named:
     """Feed fixed tokens, one at a time and then several at once."""
     output = call.given(use_cache=True).on(model)
-    cache = next(name for name in _CACHES if subject.traits.takes(name) and getattr(output, name, None) is not None)
+    cache = next(name for name in _CACHES if profile.traits.takes(name) and getattr(output, name, None) is not None)
     prefix = "decoder_" if "decoder_input_ids" in call.kwargs else ""
     ids = call.kwargs[f"{prefix}input_ids"]
     later = (
@@ -79,18 +79,18 @@ def _decode(subject: Subject, model: torch.nn.Module, call: Call) -> Named:
     )
     if (encoded := getattr(output, "encoder_last_hidden_state", None)) is not None and prefix:
         later["encoder_outputs"] = (encoded,)
-    if subject.inputs and subject.inputs.placeholders and bool(later["attention_mask"].all()):
+    if profile.inputs and profile.inputs.placeholders and bool(later["attention_mask"].all()):
         del later["attention_mask"]  # some count their positions from it, as if the whole prompt came again
     results = Named({"the prompt's output": output[0]})
     done = ids.shape[1]
     for number, size in enumerate(_CHUNKS, 1):
         steps = torch.arange(size, device=ids.device)
-        later[f"{prefix}input_ids"] = ((steps + 5 + number) % subject.traits.vocabulary).repeat(len(ids), 1)
+        later[f"{prefix}input_ids"] = ((steps + 5 + number) % profile.traits.vocabulary).repeat(len(ids), 1)
         if (mask := later.get(f"{prefix}attention_mask")) is not None:
             later[f"{prefix}attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), size)], dim=1)
         if "position_ids" in later:
             later["position_ids"] = later["position_ids"][..., -1:] + 1 + steps
-        if cache in _RECURRENT and subject.traits.takes("cache_position"):
+        if cache in _RECURRENT and profile.traits.takes("cache_position"):
             later["cache_position"] = done + steps
         try:
             output = model(**later, **{cache: getattr(output, cache)}, use_cache=True)

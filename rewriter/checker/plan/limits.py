@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rewriter.loading.inputs import Traits
+from rewriter.models.inputs import Traits
 
 _LIMIT = re.compile(
     r"positions$|position_embeddings$|window|max_.*(len|length|distance|seq)|chunk_(size|len)|block_size|"

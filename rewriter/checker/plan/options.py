@@ -8,14 +8,14 @@ import torch
 
 from rewriter.checker.calls import Call
 from rewriter.checker.plan import sequences as seq
-from rewriter.checker.plan.subject import Subject
+from rewriter.checker.plan.profile import ModelProfile
 from rewriter.checker.steps import Step
 
 _SWITCHES = ("output_hidden_states", "output_attentions", "use_cache", "return_dict")
 
 
-def options(subject: Subject, call: Call) -> Iterator[Step]:
-    traits = subject.traits
+def options(profile: ModelProfile, call: Call) -> Iterator[Step]:
+    traits = profile.traits
     in_library = hasattr(traits.config, "to_dict") and traits.takes_any_keyword
     for name, parameter in traits.parameters.items():
         if name not in _SWITCHES and ("bool" in str(parameter.annotation) or isinstance(parameter.default, bool)):
@@ -34,16 +34,16 @@ def options(subject: Subject, call: Call) -> Iterator[Step]:
     if "pixel_values" in call.kwargs and traits.takes("interpolate_pos_encoding"):
         wide = torch.cat([call.kwargs["pixel_values"]] * 2, dim=-1)
         yield Step("a wider image, interpolated", call.given(pixel_values=wide, interpolate_pos_encoding=True))
-    yield from labelled(subject, call)
+    yield from labelled(profile, call)
 
 
-def labelled(subject: Subject, call: Call) -> Iterator[Step]:
+def labelled(profile: ModelProfile, call: Call) -> Iterator[Step]:
     """Labels in each usual layout. Both models must reject the layouts that are not theirs."""
-    if not subject.traits.takes("labels") or "labels" in call.kwargs or not call.tensors:
+    if not profile.traits.takes("labels") or "labels" in call.kwargs or not call.tensors:
         return
     first = call.tensors[0]
     ids = call.kwargs.get("decoder_input_ids", seq.tokens_of(call))
-    classes = subject.traits.setting("num_labels", 2)
+    classes = profile.traits.setting("num_labels", 2)
     if ids is not None:
         ignored = ids.clone()
         ignored[-1, -2:] = -100
@@ -56,14 +56,14 @@ def labelled(subject: Subject, call: Call) -> Iterator[Step]:
     yield Step("a class for each row", call.given(labels=rows))
 
 
-def embedded(subject: Subject, call: Call) -> Call | None:
+def embedded(profile: ModelProfile, call: Call) -> Call | None:
     """The call with embeddings in place of ids. Unlike ids, they can be zero, huge or NaN, and have a gradient."""
     ids = seq.tokens_of(call)
-    if ids is None or not subject.traits.takes("inputs_embeds"):
+    if ids is None or not profile.traits.takes("inputs_embeds"):
         return None
     try:
-        width = subject.original.get_input_embeddings().weight.shape[-1]
+        width = profile.original.get_input_embeddings().weight.shape[-1]
     except (AttributeError, NotImplementedError):
         return None
     values = torch.randn(*ids.shape, width, generator=torch.Generator().manual_seed(0))
-    return call.without("input_ids").given(inputs_embeds=values.to(ids.device, subject.precision))
+    return call.without("input_ids").given(inputs_embeds=values.to(ids.device, profile.precision))

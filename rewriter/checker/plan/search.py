@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from rewriter.checker.calls import Call
 from rewriter.checker.coverage import Coverage
 from rewriter.checker.plan import options, own_calls, variations
-from rewriter.checker.plan.subject import Subject
+from rewriter.checker.plan.profile import ModelProfile
 from rewriter.checker.steps import Step
 from rewriter.errors import UsageError
-from rewriter.loading.inputs import infer_inputs
+from rewriter.models.inputs import infer_inputs
 
 
-def search(subject: Subject, coverage: Coverage, tries: int) -> Iterator[Step]:
+def search(profile: ModelProfile, coverage: Coverage, tries: int) -> Iterator[Step]:
     """Stack random variations, since a condition may join tests of several arguments. Ends once all is covered."""
     chooser = random.Random(0)
-    pool = [*subject.given, subject.base]
-    directed = list(_own_steps(subject)) if subject.given else []
-    if (embeddings := options.embedded(subject, subject.base)) is not None:
+    pool = [*profile.given, profile.base]
+    directed = list(_own_steps(profile)) if profile.given else []
+    if (embeddings := options.embedded(profile, profile.base)) is not None:
         pool.append(embeddings)
     for number in range(tries):
         if coverage.complete:
@@ -28,26 +28,26 @@ def search(subject: Subject, coverage: Coverage, tries: int) -> Iterator[Step]:
         if directed:
             yield directed.pop(0)
         else:
-            yield Step(f"search call {number}", _mutated(subject, chooser.choice(pool), chooser))
+            yield Step(f"search call {number}", _mutated(profile, chooser.choice(pool), chooser))
 
 
-def _own_steps(subject: Subject) -> Iterator[Step]:
+def _own_steps(profile: ModelProfile) -> Iterator[Step]:
     """The user's calls were too tame. The checker's own cross every limit."""
     try:
-        inputs = infer_inputs(subject.original)
+        inputs = infer_inputs(profile.original)
     except UsageError:
         return
-    subject = dataclasses.replace(subject, inputs=inputs, base=Call((), inputs.make()))
-    steps = [*own_calls.padding(subject), *own_calls.positions(subject)]
-    steps += [step for limit in subject.limits for series in own_calls.around(subject, limit) for step in series]
+    profile = dataclasses.replace(profile, inputs=inputs, base=Call((), inputs.make()))
+    steps = [*own_calls.padding(profile), *own_calls.positions(profile)]
+    steps += [step for limit in profile.limits for series in own_calls.around(profile, limit) for step in series]
     yield from (step for step in steps if step.core)
 
 
-def _mutated(subject: Subject, call: Call, chooser: random.Random) -> Call:
+def _mutated(profile: ModelProfile, call: Call, chooser: random.Random) -> Call:
     for _ in range(chooser.randint(1, 3)):
         # Integers of the checker's own calls include sizes, and a wild size can exhaust memory.
         steps = [
-            *variations.other_values(call, subject.limits if subject.given else ()),
+            *variations.other_values(call, profile.limits if profile.given else ()),
             *variations.other_flags(call),
         ]
         call = chooser.choice(steps).call if steps else call

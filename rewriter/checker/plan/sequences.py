@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from rewriter.checker.calls import Call
-from rewriter.checker.plan.subject import Subject
+from rewriter.checker.plan.profile import ModelProfile
 
 MASKS = ("attention_mask", "input_features_mask", "feature_attention_mask", "padding_mask")
 
@@ -21,11 +21,11 @@ def mask_name(call: Call) -> str | None:
     return next((name for name in MASKS if getattr(call.kwargs.get(name), "ndim", 0) == 2), None)
 
 
-def takes_positions(subject: Subject) -> bool:
-    return subject.traits.takes("position_ids") and tokens_of(subject.base) is not None
+def takes_positions(profile: ModelProfile) -> bool:
+    return profile.traits.takes("position_ids") and tokens_of(profile.base) is not None
 
 
-def padded(subject: Subject, call: Call, left: Sequence[int] = (0,), right: Sequence[int] = (0,)) -> Call:
+def padded(profile: ModelProfile, call: Call, left: Sequence[int] = (0,), right: Sequence[int] = (0,)) -> Call:
     """Mask that many steps at each end. The counts are repeated down the rows."""
     name = mask_name(call)
     if name is None:
@@ -35,15 +35,15 @@ def padded(subject: Subject, call: Call, left: Sequence[int] = (0,), right: Sequ
     for row, values in enumerate(mask):
         values[: unit * left[row % len(left)]] = 0
         values[max(0, len(values) - unit * right[row % len(right)]) :] = 0
-    return masked(subject, call, mask)
+    return masked(profile, call, mask)
 
 
-def masked(subject: Subject, call: Call, mask: torch.Tensor) -> Call:
+def masked(profile: ModelProfile, call: Call, mask: torch.Tensor) -> Call:
     call = call.given(**{mask_name(call) or MASKS[0]: mask})
     ids = tokens_of(call)
-    if ids is None or ids.shape != mask.shape or subject.pad_token is None:
+    if ids is None or ids.shape != mask.shape or profile.pad_token is None:
         return call
-    return call.given(input_ids=ids.masked_fill(mask == 0, subject.pad_token))
+    return call.given(input_ids=ids.masked_fill(mask == 0, profile.pad_token))
 
 
 def positioned(call: Call, starts: Sequence[int] = (0,)) -> Call:
@@ -56,15 +56,15 @@ def positioned_by_mask(call: Call) -> Call:
     return call.given(position_ids=(call.kwargs["attention_mask"].long().cumsum(-1) - 1).clamp(min=0))
 
 
-def ending_at(subject: Subject, end: int, seed: int = 0) -> Call:
+def ending_at(profile: ModelProfile, end: int, seed: int = 0) -> Call:
     """A short call whose largest position is `end - 1`."""
-    call = subject.make(length=min(end, 12), seed=seed)
+    call = profile.make(length=min(end, 12), seed=seed)
     return positioned(call, [max(0, end - call.kwargs["input_ids"].shape[1])])
 
 
-def of_length(subject: Subject, length: int, seed: int = 0) -> Call:
+def of_length(profile: ModelProfile, length: int, seed: int = 0) -> Call:
     """A call of that many tokens in all, placeholders for images included."""
-    assert subject.inputs is not None
-    ids = tokens_of(subject.base)
-    extra = 0 if ids is None else ids.shape[1] - subject.inputs.length
-    return subject.make(1 if length > 64 else 0, max(1, length - extra), seed)
+    assert profile.inputs is not None
+    ids = tokens_of(profile.base)
+    extra = 0 if ids is None else ids.shape[1] - profile.inputs.length
+    return profile.make(1 if length > 64 else 0, max(1, length - extra), seed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rewriter.checker.results import Cell, CheckReport, Comparison, Site
+    from rewriter.checker.results import CheckReport, Comparison, Site, TracerResult
 
 
 def verdict(report: CheckReport) -> str:
@@ -19,7 +19,7 @@ def verdict(report: CheckReport) -> str:
     return f"OK, with {unverified} of {len(report.sites)} edits unverified" if unverified else "OK"
 
 
-def cell_text(cell: Cell) -> str:
+def cell_text(cell: TracerResult) -> str:
     parts: list[str] = [cell.status]
     if cell.graphs is not None:
         parts.append(_counted(cell.graphs, "graph"))

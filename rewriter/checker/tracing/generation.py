@@ -12,11 +12,11 @@ import torch
 from rewriter.checker.blame import blame, summary
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import OTHER_RUNTIME, TRACED, compare, leaves_of
-from rewriter.checker.results import Cell
+from rewriter.checker.results import TracerResult
 from rewriter.checker.steps import Change
 from rewriter.checker.tracing.flat import Flat
 from rewriter.checker.tracing.tracers import TRACERS, Program, Session
-from rewriter.loading.cloning import clone
+from rewriter.models.cloning import clone
 
 _NEW_TOKENS = 4
 _REQUESTS = ((2, 9, 30), (3, 5, 10), (2, 12, -_NEW_TOKENS - 1))
@@ -70,7 +70,7 @@ class GenerationJob:
     vocabulary: int
     rope_limit: int | None
 
-    def __call__(self) -> Cell:
+    def __call__(self) -> TracerResult:
         """Each request has to give the logits of an unused original, or of one that has had the same requests."""
         with torch.no_grad():
             try:
@@ -78,7 +78,9 @@ class GenerationJob:
                 in_order = [request.logits(served, served) for request in requests]
                 alone = [request.logits(fresh := self._copy(self.reference), fresh) for request in requests]
             except Exception as error:
-                return Cell("not run", f"it is no decoder with a cache of keys and values alone: {summary(error)}")
+                return TracerResult(
+                    "not run", f"it is no decoder with a cache of keys and values alone: {summary(error)}"
+                )
             has_onnx = all(map(importlib.util.find_spec, TRACERS["onnx"].packages))
             difference = 0.0
             for name, tolerance in [("export", TRACED), *[("onnx", OTHER_RUNTIME)] * has_onnx]:
@@ -86,14 +88,16 @@ class GenerationJob:
                     programs = self._traced(TRACERS[name].trace, requests[-1])
                     results = [request.logits(*programs) for request in requests]
                 except Exception as error:
-                    return Cell("fails", f"{name}: {summary(error)}", blame(error))
+                    return TracerResult("fails", f"{name}: {summary(error)}", blame(error))
                 for number, got in enumerate(results):
                     wanted = [leaves_of(logits[number], "logits") for logits in (alone, in_order)]
                     verdicts = [compare(expected, leaves_of(got, "logits"), tolerance) for expected in wanted]
                     if all(verdict.fault for verdict in verdicts):
-                        return Cell("wrong", f"{name}, request {number}: {verdicts[0].fault}")
+                        return TracerResult("wrong", f"{name}, request {number}: {verdicts[0].fault}")
                     difference = max(difference, min(verdict.difference for verdict in verdicts))
-        return Cell("ok", "" if has_onnx else "export alone: onnxruntime is not installed", difference=difference)
+        return TracerResult(
+            "ok", "" if has_onnx else "export alone: onnxruntime is not installed", difference=difference
+        )
 
     def _requests(self) -> Iterator[_Request]:
         generator = torch.Generator().manual_seed(0)

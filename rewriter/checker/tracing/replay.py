@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from rewriter.checker.blame import blame, summary
+from rewriter.checker.call_results import seed_all
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import HALF, OTHER_RUNTIME, TRACED, Leaves, compare, leaves_of
-from rewriter.checker.outcomes import seed_all
 from rewriter.checker.plan.variations import named_tensors
-from rewriter.checker.results import Cell
+from rewriter.checker.results import TracerResult
 from rewriter.checker.steps import Change
 from rewriter.checker.tracing.flat import Flat, signature
 from rewriter.checker.tracing.tracers import TRACERS, Program, Session, count_graphs
-from rewriter.loading.cloning import clone
+from rewriter.models.cloning import clone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Job:
     as_it_is: bool = False
     """Trace as users do by default: in the model's own precision, at fixed sizes, and with its own outputs."""
 
-    def __call__(self) -> Cell:
+    def __call__(self) -> TracerResult:
         with torch.no_grad():
             return _Replay(self).cell()
 
@@ -61,9 +61,9 @@ class _Replay:
         # Before any tracer is imported: torchax changes how torch behaves.
         self.alone = {number: self._eager(self._copy(job.reference), call) for number, call in self.calls}
 
-    def cell(self) -> Cell:
+    def cell(self) -> TracerResult:
         if not self.same_kernels and self._is_random():
-            return Cell("not run", "the model draws random numbers, which this tracer draws in its own way")
+            return TracerResult("not run", "the model draws random numbers, which this tracer draws in its own way")
         note = "" if self.tracer.in_torch else self._what_is_dropped()
         groups: dict[str, list[tuple[int, Call]]] = {}
         for number, call in self.calls:
@@ -74,11 +74,11 @@ class _Replay:
                 while calls:
                     calls = self._trace_and_replay(calls)
             note = self._fixed_sizes() or note
-            cell = Cell("pinned" if self.pinned else "ok", self.pinned or note, difference=self.difference)
+            cell = TracerResult("pinned" if self.pinned else "ok", self.pinned or note, difference=self.difference)
         except _Wrong as error:
-            cell = Cell("wrong", str(error), difference=self.difference)
+            cell = TracerResult("wrong", str(error), difference=self.difference)
         except Exception as error:
-            cell = Cell("fails", summary(error), blame(error))
+            cell = TracerResult("fails", summary(error), blame(error))
         return self._with_counts(cell) if self.job.tracer == "compile" and not self.job.as_it_is else cell
 
     def _trace_and_replay(self, calls: list[tuple[int, Call]]) -> list[tuple[int, Call]]:
@@ -134,14 +134,14 @@ class _Replay:
         fixed = [f"dimension {' and '.join(map(str, dims))} of {name}" for name, dims in pairs if dims]
         return f"pins {', '.join(fixed) or 'no dimension'}"
 
-    def _with_counts(self, cell: Cell) -> Cell:
+    def _with_counts(self, cell: TracerResult) -> TracerResult:
         first = next(call for number, call in self.calls if self.alone[number] is not None)
         if not cell.failed:
             cell = dataclasses.replace(cell, recompiles=max(0, self.session.compilations - self.traces))
         try:
             graphs, breaks = count_graphs(Flat(self._copy(self.job.model), first), first.fresh().tensors)
         except Exception as error:
-            return cell if cell.failed else Cell("fails", f"without fullgraph: {summary(error)}", blame(error))
+            return cell if cell.failed else TracerResult("fails", f"without fullgraph: {summary(error)}", blame(error))
         return dataclasses.replace(cell, graphs=graphs, breaks=breaks)
 
     def _is_random(self) -> bool:

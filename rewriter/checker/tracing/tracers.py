@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,6 +50,10 @@ class Tracer:
     @property
     def same_kernels(self) -> bool:
         return self.in_torch and not self.own_kernels
+
+    @property
+    def missing_package(self) -> str | None:
+        return next((package for package in self.packages if importlib.util.find_spec(package) is None), None)
 
 
 def _compile(flat: Flat, first: Tensors, session: Session) -> Program:

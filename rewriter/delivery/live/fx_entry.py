@@ -20,8 +20,8 @@ import torch
 
 from rewriter.analysis.example_run import as_call
 from rewriter.analysis.undoing import trial
-from rewriter.delivery.live.cloning import ORIGINAL
-from rewriter.delivery.live.plan import Plan, address_of
+from rewriter.delivery.plans.cloning import ORIGINAL
+from rewriter.delivery.plans.plan import Plan, address_of
 from rewriter.errors import UsageError
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.fx.recording import fx_is_running, fx_tracer_in
@@ -44,7 +44,7 @@ def with_entries(plan: Plan, model: torch.nn.Module, example: Any) -> Plan:
 
 
 def _made_up(model: torch.nn.Module) -> Examples:
-    from rewriter.loading.inputs import infer_inputs
+    from rewriter.models.inputs import infer_inputs
 
     try:
         with trial(model):

@@ -15,12 +15,12 @@ import torch
 
 from rewriter import runtime
 from rewriter.analysis import contracts
-from rewriter.delivery.live.cloning import ORIGINAL, STOCK, Cloner
 from rewriter.delivery.live.fx_entry import entry
-from rewriter.delivery.live.fx_hooks import rebind_hooks
 from rewriter.delivery.live.patched_methods import unless_patched
-from rewriter.delivery.live.plan import Plan, address_of, at_address, plan_from_json
-from rewriter.delivery.live.settings import SETTINGS, settings_of
+from rewriter.delivery.plans.cloning import ORIGINAL, STOCK, Cloner
+from rewriter.delivery.plans.fx_hooks import rebind_hooks
+from rewriter.delivery.plans.plan import Plan, address_of, at_address, plan_from_json
+from rewriter.delivery.plans.settings import SETTINGS, settings_of
 from rewriter.errors import RewriteWarning
 from rewriter.runtime.core.stacks import STACKS
 

@@ -7,7 +7,7 @@ import inspect
 import types
 from typing import Any
 
-from rewriter.analysis.live_world import closure_of
+from rewriter.analysis.live_resolver import closure_of
 
 _P = inspect.Parameter
 _NAMES = ("stock_class_", "stock_method_", "rewritten_method_", "call_patched_")

@@ -13,8 +13,8 @@ import torch
 from rewriter import cache
 from rewriter.analysis.program import Evidence
 from rewriter.analysis.values import Value
-from rewriter.delivery.live.hook_state import hook_functions
-from rewriter.delivery.live.plan import Plan, address_of, digest, plan_from_json
+from rewriter.delivery.plans.hook_state import hook_functions
+from rewriter.delivery.plans.plan import Plan, address_of, digest, plan_from_json
 from rewriter.engine.options import Options
 
 _KEPT = 64
@@ -41,7 +41,7 @@ def plan_for(model: torch.nn.Module, evidence: Evidence | None, options: Options
 
 
 def _planned(model: torch.nn.Module, evidence: Evidence | None, options: Options) -> tuple[Plan, set[str]]:
-    from rewriter.delivery.live.planning import make_plan  # A hit needs neither the engine nor the rules.
+    from rewriter.delivery.plans.planning import make_plan  # A hit needs neither the engine nor the rules.
 
     return make_plan(model, evidence, options)
 

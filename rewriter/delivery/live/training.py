@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from rewriter.analysis.live_world import switches_of
+from rewriter.analysis.live_resolver import switches_of
 from rewriter.analysis.program import Evidence
 from rewriter.delivery.live.grafting import graft, rolled_back_on_error
 from rewriter.delivery.live.reuse import plan_for
+from rewriter.delivery.live.torch_releases import torch_release
 from rewriter.engine.options import Options
 from rewriter.reporting import Report, warn_of
 
@@ -40,9 +41,11 @@ class RewriteForTraining:
     def __reduce__(self) -> tuple[Any, ...]:
         """Keep plain data only, which leaves out the kinds of arguments that the example run showed."""
         seen = self.evidence and dataclasses.astuple(dataclasses.replace(self.evidence, arguments={}))[1:]
-        return from_data, (dataclasses.asdict(self.options), seen, self.cache, self.switches)
+        options = dataclasses.asdict(dataclasses.replace(self.options, torch=None))
+        return from_data, (options, seen, self.cache, self.switches)
 
 
 def from_data(options: dict[str, Any], seen: Any, cache: bool, switches: frozenset[str]) -> RewriteForTraining:
     """Pickles name this function, so its module and its name are part of the format."""
-    return RewriteForTraining(Options(**options), seen and Evidence({}, *seen), cache, switches)
+    current = dataclasses.replace(Options(**options), torch=torch_release())
+    return RewriteForTraining(current, seen and Evidence({}, *seen), cache, switches)

@@ -16,7 +16,7 @@ import transformers
 import rewriter
 from rewriter.checker.call_files import load_calls
 from rewriter.checker.calls import Call
-from rewriter.checker.plan.subject import Subject, study
+from rewriter.checker.plan.profile import ModelProfile, profile_of
 from rewriter.delivery.package import folder
 from rewriter.delivery.package.checking import Location, Result, check_package
 from rewriter.delivery.package.checkpoint import Checkpoint, gather
@@ -25,7 +25,7 @@ from rewriter.delivery.package.entries import auto_classes, usual_loader
 from rewriter.delivery.package.request import Request
 from rewriter.delivery.rendering import render
 from rewriter.errors import UsageError
-from rewriter.loading import load_model
+from rewriter.models import load_model
 from rewriter.reporting import Report
 
 _LARGE = 64 << 20
@@ -49,12 +49,12 @@ def build_package(request: Request, destination: Path, notify: Callable[[str], N
             raise UsageError(f"{request.spec.name!r} is a package already: name the model that it was made from")
         checkpoint = gather(request.spec, model, scratch, notify)
         notify("rewriting")
-        autos, subject = auto_classes(model), _studied(model, given)
-        code = write_code(model, subject.base, autos, request)
+        autos, profile = auto_classes(model), _studied(model, given)
+        code = write_code(model, profile.base, autos, request)
         layout = _for_hub if request.format == "hub" else _for_pip
         files, location = layout(request, code, checkpoint, autos, scratch / "check")
         notify("checking the package in a fresh process")
-        results = check_package(subject, location, request.targets, scratch, request.timeout)
+        results = check_package(profile, location, request.targets, scratch, request.timeout)
         values = _template_values(request, code, checkpoint, autos, results)
         files["README.md"] = render("package/README.md", usage=render("package/usage.py", **values), **values).encode()
         files[folder.MANIFEST] = render("package/manifest.json", files=_listing(files), **values).encode()
@@ -62,9 +62,9 @@ def build_package(request: Request, destination: Path, notify: Callable[[str], N
     return Package(values["report"], results, render("package/usage.py", **values | {"folder": str(destination)}))
 
 
-def _studied(model: Any, given: list[Call] | None) -> Subject:
+def _studied(model: Any, given: list[Call] | None) -> ModelProfile:
     try:
-        return study(model, model, given)
+        return profile_of(model, model, given)
     except UsageError as error:
         raise UsageError(str(error).replace("pass calls", "pass --inputs")) from error
 

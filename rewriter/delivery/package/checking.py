@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import subprocess
-import sys
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from rewriter.checker.call_results import random_state_kept
 from rewriter.checker.calls import Call
 from rewriter.checker.numbers import FULL, HALF, Tolerance, compare, leaves_of
-from rewriter.checker.plan.subject import SLOW, Subject
+from rewriter.checker.plan.profile import SLOW, ModelProfile
 from rewriter.checker.plan.traced_calls import traced_calls
-from rewriter.checker.results import Cell
+from rewriter.checker.results import TracerResult
 from rewriter.delivery.package import probe
 from rewriter.delivery.package.code import ENTRY
 from rewriter.errors import MismatchError
-from rewriter.loading.cloning import clone
+from rewriter.models.cloning import clone
+from rewriter.processes import ProcessError, ProcessTimeout, run_fresh
 
 _NEW_TOKENS = 6
 
@@ -45,52 +43,48 @@ class Result:
 
 
 def check_package(
-    subject: Subject, location: Location, targets: Sequence[str], scratch: Path, timeout: float
+    profile: ModelProfile, location: Location, targets: Sequence[str], scratch: Path, timeout: float
 ) -> list[Result]:
     """Raises `MismatchError` unless the package loads and agrees in eager mode. A tracer's failure is a result."""
-    model, calls = subject.original, traced_calls(subject, brief=subject.cost > SLOW)
+    model, calls = profile.original, traced_calls(profile, brief=profile.cost > SLOW)
     # Users export with the default arguments, and so get a cache among the outputs.
-    traced = {"export": calls if subject.given else [call.without("use_cache") for call in calls]}
+    traced = {"export": calls if profile.given else [call.without("use_cache") for call in calls]}
     job: dict[str, Any] = {
         "folder": str(location.folder),
         "module": location.module,
         "loaders": location.loaders,
         "path": [str(path) for path in location.path],
         "entry": ENTRY,
-        "calls": _plain(calls),
-        "recorded": _plain([calls[0].given(output_hidden_states=True)]),
-        "prompts": _plain(_prompts(subject)),
-        "traced": {name: _plain(traced.get(name, calls)) for name in targets},
+        "calls": calls,
+        "recorded": [calls[0].given(output_hidden_states=True)],
+        "prompts": _prompts(profile),
+        "traced": {name: traced.get(name, calls) for name in targets},
     }
     found = _run_probe(job, scratch, timeout)
     if found["missing"]:
         raise MismatchError(f"the checkpoint lacks {len(found['missing'])} weight(s), such as {found['missing'][0]}")
     results = []
-    with torch.random.fork_rng(devices=[]):
+    with random_state_kept():
         for name, expected in probe.observe(clone(model, share_weights=True), job).items():
             if expected and not isinstance(expected, str):
-                results.append(_judged(name, expected, found[name], HALF.get(subject.precision, FULL)))
+                results.append(_judged(name, expected, found[name], HALF.get(profile.precision, FULL)))
             elif name == "outputs":
                 raise MismatchError(f"the original fails on the inputs of the check: {expected}")
         if fault := next((result for result in results if not result.passed), None):
             raise MismatchError(f"the package differs from the original in its {fault.name}: {fault.detail}")
     for name in targets:
-        cell = Cell(**found[name])
+        cell = TracerResult(**found[name])
         is_compared = cell.status in ("ok", "pinned")
         detail = _agreement(len(calls), "call", cell.difference or 0.0) if is_compared else cell.detail
         results.append(Result(name, not cell.failed, detail))
     return [dataclasses.replace(result, detail=result.detail.replace(str(scratch), "")) for result in results]
 
 
-def _plain(calls: Sequence[Call]) -> list[probe.Arguments]:
-    return [(call.args, dict(call.kwargs)) for call in calls]
-
-
-def _prompts(subject: Subject) -> list[Call]:
-    if subject.base.args or not subject.original.can_generate():
+def _prompts(profile: ModelProfile) -> list[Call]:
+    if profile.base.args or not profile.original.can_generate():
         return []
-    settings = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "pad_token_id": subject.pad_token or 0}
-    return [subject.base.without("decoder_input_ids", "decoder_attention_mask", "position_ids").given(**settings)]
+    settings = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "pad_token_id": profile.pad_token or 0}
+    return [profile.base.without("decoder_input_ids", "decoder_attention_mask", "position_ids").given(**settings)]
 
 
 def _judged(name: str, expected: Any, got: Any, tolerance: Tolerance) -> Result:
@@ -107,20 +101,13 @@ def _agreement(count: int, noun: str, difference: float) -> str:
 
 
 def _run_probe(job: dict[str, Any], scratch: Path, timeout: float) -> dict[str, Any]:
-    job_file, result_file = scratch / "job.pt", scratch / "result.pt"
-    torch.save(job, job_file)
-    command = [sys.executable, "-P", "-m", probe.__name__, str(job_file), str(result_file)]
-    environment = os.environ | {"HF_MODULES_CACHE": str(scratch / "modules"), "HF_HUB_OFFLINE": "1"}
+    environment = {"HF_MODULES_CACHE": str(scratch / "modules"), "HF_HUB_OFFLINE": "1"}
     try:
-        ended = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
-        )
-    except subprocess.TimeoutExpired as error:
+        found = run_fresh(functools.partial(probe.load_and_observe, job), timeout, environment=environment)
+    except ProcessTimeout as error:
         raise MismatchError(f"the check of the package took more than {timeout:g} s: raise --timeout") from error
-    log = ended.stderr.decode(errors="replace").strip()
-    if os.environ.get("REWRITER_DEBUG"):
-        print(log, file=sys.stderr)
-    found = torch.load(result_file) if result_file.exists() else f"status {ended.returncode}, {log[-240:]}"
+    except ProcessError as error:
+        found = f"it {error}"
     if isinstance(found, str):
         raise MismatchError(f"the package does not load in a fresh process: {found}")
     return found

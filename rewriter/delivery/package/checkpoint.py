@@ -15,8 +15,8 @@ import transformers
 
 from rewriter.delivery.package.folder import MANIFEST
 from rewriter.errors import UsageError
-from rewriter.loading import ModelSpec, catalog
-from rewriter.loading.failures import one_line
+from rewriter.models import ModelSpec, catalog
+from rewriter.models.failures import one_line
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # A package is made to be published, so it takes no hidden files and no training state, at any depth.

@@ -14,16 +14,17 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from rewriter.checker.calls import Call
 from rewriter.delivery.bundling import bundle, trimmed
-from rewriter.delivery.live import cache_trees
-from rewriter.delivery.live.planning import make_plan
 from rewriter.delivery.package.contents import Contents, Excerpt
 from rewriter.delivery.package.copying import REMOTE
 from rewriter.delivery.package.hooks import hook_setups
 from rewriter.delivery.package.overlay import CACHES, RUNTIME, SUPPORT, licence_header, public_name, write_overlay
 from rewriter.delivery.package.request import Request
+from rewriter.delivery.plans import cache_trees, callees
+from rewriter.delivery.plans.planning import make_plan
 from rewriter.delivery.rendering import render
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
+from rewriter.tracers import EXPORTERS
 
 ENTRY = "traceable_model"
 _SELF_NAME = """
@@ -54,8 +55,8 @@ def write_code(model: Any, call: Call, autos: dict[str, type], request: Request)
     overlays = {stems[excerpt.source.name]: write_overlay(excerpt, contents, stems) for excerpt in excerpts}
     texts = {stem: overlay.text for stem, overlay in overlays.items()}
     support = {"Traceable", *(name for overlay in overlays.values() for name in overlay.support)}
-    texts[SUPPORT] = trimmed(Path(__file__).with_name("support.py"), support)
-    if options.tracers & {"export", "onnx"} and _takes_cache(model):
+    texts[SUPPORT] = trimmed([Path(callees.__file__), Path(__file__).with_name("support.py")], support)
+    if options.tracers.intersection(EXPORTERS) and _takes_cache(model):
         texts[CACHES] = Path(cache_trees.__file__).read_text(encoding="utf-8")
     if helpers := {name for overlay in overlays.values() for name in overlay.helpers}:
         runtime = bundle(helpers)

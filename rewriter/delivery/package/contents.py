@@ -15,16 +15,16 @@ from typing import Any
 import torch
 
 from rewriter.analysis import contracts
-from rewriter.analysis.live_world import closure_of, wrapped_chain
-from rewriter.delivery.live.cloning import Cloner
-from rewriter.delivery.live.plan import FunctionPlan, Plan, address_of, at_address
-from rewriter.delivery.live.settings import settings_of
-from rewriter.engine.rule import EVERY_TRACER
+from rewriter.analysis.live_resolver import closure_of, wrapped_chain
+from rewriter.delivery.plans.cloning import Cloner
+from rewriter.delivery.plans.plan import FunctionPlan, Plan, address_of, at_address
+from rewriter.delivery.plans.settings import settings_of
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
 from rewriter.sources.files import plain_newlines
 from rewriter.sources.live import source_of
 from rewriter.sources.module import SourceModule
+from rewriter.tracers import EVERY_TRACER
 
 _DECORATOR_DEPTH = 3
 Settings = dict[str, tuple[Any, ...]]

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rewriter.analysis.introspection import class_reads
-from rewriter.delivery.live.plan import FunctionPlan
 from rewriter.delivery.package.contents import Contents, Excerpt, Settings
 from rewriter.delivery.package.scopes import global_names
+from rewriter.delivery.plans.plan import FunctionPlan
 from rewriter.engine.draft import Draft, Splice
 from rewriter.engine.formatting import formatted
 from rewriter.engine.run import runtime_alias

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 
 from rewriter.checker.calls import Call
-from rewriter.loading.cloning import clone
+from rewriter.models.cloning import clone
 
 _FLAG = "_output_capturing_hooks_installed"
 _SETUP = """from transformers.utils.output_capturing import maybe_install_capturing_hooks

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import collections
 import itertools
-import sys
 import textwrap
 import types
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from rewriter.analysis.live_world import wrapped_chain
+from rewriter.analysis.live_resolver import wrapped_chain
+from rewriter.delivery.imports import import_groups, import_lines
 from rewriter.delivery.package.contents import ClassExcerpt, Contents, Excerpt, definitions_of, function_in
 from rewriter.delivery.package.copying import REMOTE, WIDTH, Copier
 from rewriter.sources.module import SourceModule
@@ -100,7 +100,6 @@ def _wrapping_decorators(copier: Copier, cls: type, found: ClassExcerpt) -> Iter
 def _imports(copier: Copier, stems: Mapping[str, str], uses_stock: bool) -> list[str]:
     """In groups: the future, the standard library, other libraries, and the package itself."""
     source, wanted = copier.source, set(copier.from_stock)
-    plain: set[str] = set()
     names: dict[str, set[str]] = collections.defaultdict(set)
     for node in source.tree.body:
         for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
@@ -111,40 +110,26 @@ def _imports(copier: Copier, stems: Mapping[str, str], uses_stock: bool) -> list
             if isinstance(node, ast.ImportFrom):
                 names[copier.origin_of(node)].add(ast.unparse(alias))
             else:
-                plain.add(f"import {ast.unparse(alias)}")
+                names[""].add(ast.unparse(alias))
     own = "." * source.name.startswith(REMOTE) + public_name(source.name)
     for name in wanted:
         value = vars(copier.excerpt.module).get(name, torch)
         if isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] == "torch":
-            plain.add(f"import {_aliased(value.__name__, name)}")
+            names[""].add(_aliased(value.__name__, name))
         else:
             names[own].add(name)
     parent, dot, last = own.rpartition(".")
     if uses_stock and dot:
         names[parent or "."].add(f"{last} as {copier.free('stock')}")
     elif uses_stock:
-        plain.add(f"import {own} as {copier.free('stock')}")
+        names[""].add(f"{own} as {copier.free('stock')}")
     for bound, (home, name) in copier.from_package.items():
         if home is not copier.excerpt:
             names[f".{stems[home.source.name]}"].add(_aliased(name, bound))
     names[f".{SUPPORT}"] = {_aliased(name, copier.free(name)) for name in copier.from_support}
     names[f".{RUNTIME}"] = {_aliased("rt", copier.runtime)} if copier.helpers else set()
-    lines = [
-        *sorted(plain),
-        *(_from_import(origin, sorted(found)) for origin, found in sorted(names.items()) if found),
-    ]
-    return ["\n".join(group) for _, group in itertools.groupby(sorted(lines, key=_section), key=_section)]
+    return import_groups(import_lines([(origin, name) for origin in names for name in names[origin]], WIDTH))
 
 
 def _aliased(name: str, alias: str) -> str:
     return name if name == alias else f"{name} as {alias}"
-
-
-def _from_import(origin: str, names: list[str]) -> str:
-    line = f"from {origin} import {', '.join(names)}"
-    return line if len(line) <= WIDTH else "\n".join([f"from {origin} import (", *(f"    {n}," for n in names), ")"])
-
-
-def _section(line: str) -> int:
-    package = line.split()[1].partition(".")[0]
-    return 0 if package == "__future__" else 1 if package in sys.stdlib_module_names else 2 if package else 3

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import os
 import sys
 import traceback
 import types
@@ -17,29 +18,18 @@ from typing import Any
 
 import torch
 
-from rewriter.checker.calls import Call
-from rewriter.checker.tracing.flat import Flat, tensors_in
+from rewriter.checker.recording import record
+from rewriter.checker.tracing.flat import Flat
 from rewriter.checker.tracing.replay import Job
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def replay(function: Callable[..., Any], calls: list[Arguments]) -> list[list[torch.Tensor]]:
-    results = []
-    with torch.no_grad():
-        for call in calls:
-            torch.manual_seed(0)
-            results.append([tensor.clone() for tensor in tensors_in(Call(*call).fresh().on(function))])
-    return results
 
 
 def observe(model: Any, job: dict[str, Any]) -> dict[str, Any]:
     """For each step, its result, or the error as text. The steps share the model's state, so their order matters."""
     steps: dict[str, Callable[[], Any]] = {
         "weights": lambda: {name: _checksum(tensor) for name, tensor in model.state_dict().items()},
-        "outputs": lambda: replay(model, job["calls"]),
-        "hidden states": lambda: replay(model, job["recorded"]),
-        "generate": lambda: job["prompts"] and replay(model.generate, job["prompts"]),
+        "outputs": lambda: record(model, job["calls"]),
+        "hidden states": lambda: record(model, job["recorded"]),
+        "generate": lambda: job["prompts"] and record(model.generate, job["prompts"]),
     }
     return {name: _attempt(step) for name, step in steps.items()}
 
@@ -53,7 +43,7 @@ def _attempt(step: Callable[[], Any]) -> Any:
     try:
         return step()
     except Exception as error:
-        if __name__ == "__main__":
+        if os.environ.get("REWRITER_DEBUG"):
             traceback.print_exc()
         return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:240]
 
@@ -112,18 +102,14 @@ def _run(job: dict[str, Any]) -> dict[str, Any]:
     del model
     for name, calls in job["traced"].items():
         model = _load(job, job["loaders"][0])[0]
-        cell = Job(name, "eager", model, model, [Call(*call) for call in calls], as_it_is=True)()
+        cell = Job(name, "eager", model, model, calls, as_it_is=True)()
         found[name] = dataclasses.asdict(cell)
     return found
 
 
-def main(job_path: str, result_path: str) -> None:
+def load_and_observe(job: dict[str, Any]) -> dict[str, Any] | str:
+    """Return what the package does, or why it does not load. It leaves the process unable to import `rewriter`."""
     # Dynamo imports the module of each function that it traces.
     hidden = [name for name in sys.modules if name.partition(".")[0] == "rewriter" and name != Flat.__module__]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    job = torch.load(job_path)
-    torch.save(_attempt(lambda: _run(job)), result_path)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return _attempt(lambda: _run(job))

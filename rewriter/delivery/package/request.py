@@ -11,7 +11,8 @@ import unicodedata
 from pathlib import Path
 
 from rewriter.engine.options import Options
-from rewriter.loading import ModelSpec
+from rewriter.models import ModelSpec
+from rewriter.tracers import CHECKED_BY_DEFAULT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Request:
     options: Options = Options()
     format: str = "hub"
     weights: bool = True
-    targets: tuple[str, ...] = ("compile", "export")
+    targets: tuple[str, ...] = CHECKED_BY_DEFAULT
     inputs: str | None = None
     timeout: float = 1800
 

@@ -5,14 +5,14 @@ Nothing outside the package is changed, so other models in the process keep thei
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import transformers.modeling_utils
 import transformers.models.auto.modeling_auto
+
+from rewriter.delivery.plans.callees import inherited_replacement, replacement_for
 
 _CLASSES: dict[type, type] = {}
 _FUNCTIONS: list[tuple[Any, Any]] = []
@@ -63,30 +63,13 @@ def redirect(original: Any, replacement: Any) -> None:
 
 
 def rewritten(callee: Callable[..., Any]) -> Callable[..., Any]:
-    """The package's version of a function that comes from a table, an argument or a helper object, if it has one."""
-    function = callee.__func__ if isinstance(callee, types.MethodType) else callee
-    if isinstance(function, types.FunctionType):
-        for original, replacement in _FUNCTIONS:
-            if function is original:
-                is_method = isinstance(callee, types.MethodType)
-                return functools.partial(replacement, callee.__self__) if is_method else replacement  # type: ignore[attr-defined]
-    elif not isinstance(callee, (torch.nn.Module, type)):
-        for original, replacement in _FUNCTIONS:
-            if original.__name__ == "__call__" and getattr(type(callee), "__call__", None) is original:  # noqa: B004
-                return functools.partial(replacement, callee)
-    return callee
+    """Return the package's version of a function that comes from a table, an argument or a helper object."""
+    return replacement_for(callee, _FUNCTIONS)
 
 
 def inherited(home: type, instance: Any, name: str) -> Callable[..., Any]:
-    """`rewritten(super(home, instance).name)`. Dynamo would call that method without ever showing which it is."""
-    is_past = False
-    for cls in type(instance).__mro__ if not isinstance(instance, type) else ():
-        if is_past and name in cls.__dict__:
-            if isinstance(cls.__dict__[name], types.FunctionType):
-                return functools.partial(rewritten(cls.__dict__[name]), instance)
-            break
-        is_past = is_past or cls is home
-    return rewritten(getattr(super(home, instance), name))
+    """Return the package's version of `super(home, instance).name`."""
+    return inherited_replacement(rewritten, home, instance, name)
 
 
 class Traceable:

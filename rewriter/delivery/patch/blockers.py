@@ -8,15 +8,16 @@ from collections.abc import Callable
 
 from rewriter.analysis.contracts import UPSTREAM_HELPERS
 from rewriter.analysis.program import Evidence
-from rewriter.analysis.text_world import analyse_text
-from rewriter.delivery.files import edited_text
+from rewriter.analysis.text_resolver import analyse_text
+from rewriter.delivery.module_text import edited_text
 from rewriter.delivery.patch.repository import Repository
 from rewriter.engine.draft import Draft
-from rewriter.engine.driver import jax_outcomes, rewrite_program, sharing_with, survey
+from rewriter.engine.driver import rewrite_program, sharing_with, survey
 from rewriter.engine.options import Options
 from rewriter.engine.run import Outcome
 from rewriter.errors import UsageError
 from rewriter.findings import Finding
+from rewriter.jax_source.driver import jax_outcomes
 from rewriter.sources.discovery import Importers
 from rewriter.sources.library import read_module
 from rewriter.sources.module import SourceFunction, SourceModule
@@ -48,7 +49,7 @@ def edit_file(
     program = analyse_text([module], everything=True, editable=editable, evidence=evidence.about(module.path))
     units = [unit for unit in program.units.values() if editable(unit.source)]
     blocked = {unit for unit in units if survey(program, unit, options)}
-    of_jax, program.jax_modules = list(jax_outcomes(program, options)), []
+    of_jax = list(jax_outcomes(program, options))
     outcomes = list(rewrite_program(program, options)) if blocked or options.tidy else []
     needed = sharing_with(program, blocked)
     kept = [outcome for outcome in outcomes if options.tidy or outcome.unit in needed]

@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable, Sequence
 
 from rewriter.analysis.program import Evidence
-from rewriter.analysis.text_world import holds_models
-from rewriter.delivery.files import extended, with_functions
+from rewriter.analysis.text_resolver import holds_models
+from rewriter.delivery.module_text import extended, with_functions
 from rewriter.delivery.patch.blockers import FileEdits, Reach, edit_file
-from rewriter.delivery.patch.family import Family, family_of
+from rewriter.delivery.patch.copies.find import Relatives
+from rewriter.delivery.patch.copies.propagate import Family, family_of
 from rewriter.delivery.patch.helpers import Helpers, with_helpers
-from rewriter.delivery.patch.relatives import Relatives
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import kept_formatted, rewrapped
 from rewriter.delivery.patch.users import initialisers_of

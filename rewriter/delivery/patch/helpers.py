@@ -11,8 +11,7 @@ from pathlib import Path
 
 from rewriter.analysis import contracts
 from rewriter.delivery.bundling import Bundle, bundle, extend
-from rewriter.delivery.files import gains_name
-from rewriter.delivery.patch.imports import import_from, opening_imports, with_import
+from rewriter.delivery.imports import gains_name, import_from, opening_imports, with_import
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import as_new_code, rewrapped
 from rewriter.engine.run import runtime_alias

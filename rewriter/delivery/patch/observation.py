@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
-import pickle
-import sys
-from pathlib import Path
 from typing import Any
 
 from rewriter.analysis.example_run import observe
@@ -21,9 +17,3 @@ def watch(code: str) -> Evidence:
     names = inspect.signature(model.forward).parameters
     examples = [dict(zip(names, args, strict=False)) | kwargs if kwargs else args for args, kwargs in scope["calls"]()]
     return functools.reduce(Evidence.joined, (observe(model, example) for example in examples), Evidence())
-
-
-if __name__ == "__main__":
-    request = json.load(sys.stdin)
-    Path(request["evidence"]).write_bytes(pickle.dumps(watch(request["code"])))
-    print("\n{}")

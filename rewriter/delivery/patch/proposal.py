@@ -16,8 +16,8 @@ from rewriter.delivery.patch.verification import Results
 from rewriter.delivery.rendering import render
 from rewriter.engine.options import Options
 from rewriter.engine.registry import all_rules
-from rewriter.engine.rule import EVERY_TRACER
 from rewriter.errors import UsageError
+from rewriter.tracers import CHECKED_BY_DEFAULT, EVERY_TRACER
 
 _NAMES = {"compile": "torch.compile", "export": "torch.export", "onnx": "ONNX export", "jax": "JAX", "fx": "torch.fx"}
 
@@ -47,7 +47,7 @@ def description(
 
 def regression_test(patch: Patch, example: Reproduction, results: Results | None, options: Options) -> Contents:
     """A new file, with a test for each of torch's own tracers that the patched model passes."""
-    passed = [way for way in ("compile", "export") if results and results.after.get(way, "").startswith("ok")]
+    passed = [way for way in CHECKED_BY_DEFAULT if results and results.after.get(way, "").startswith("ok")]
     if not passed:
         raise UsageError("--with-test: the patched model passes neither torch.compile nor torch.export")
     root, name = patch.repository.root, re.sub(r"(?<=[a-z0-9])(?=[A-Z])|\W", "_", example.name).lower()

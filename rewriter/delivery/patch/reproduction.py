@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import json
+import functools
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +15,8 @@ from rewriter.delivery.patch.style import as_new_code
 from rewriter.delivery.rendering import render
 from rewriter.engine.options import Options
 from rewriter.errors import UsageError
-from rewriter.loading.spec import parse_override
+from rewriter.models.spec import parse_override
+from rewriter.processes import ProcessError, Result, run_fresh
 from rewriter.sources.library import package_root
 
 TIMEOUT = 900
@@ -36,6 +33,8 @@ class Reproduction:
 
 def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], options: Options) -> Reproduction | None:
     """Runs the repository's code, in another process. `None` where no model was named, and none is found."""
+    from rewriter.delivery.patch.sampling import sample  # It imports torch, which a plain `diff` does not.
+
     roots = dict.fromkeys(package_root(path)[0] for path in patch.texts or patch.inputs)
     request: dict[str, Any] = {"overrides": dict(map(parse_override, config)), "types": [], "sources": []}
     file, colon, name = (model or "").rpartition(":")
@@ -50,7 +49,10 @@ def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], opt
         modules = [package_root(path)[1] for path in patch.entries or patch.inputs]
         request["types"] = [name.split(".")[-2] for name in modules if name.startswith("transformers.models.")][:3]
         request["sources"] = [[name, ""] for name in modules if not name.startswith("transformers.")]
-    found = run_module("sampling", request, list(roots))
+    try:
+        found = run_in_repository(functools.partial(sample, request), list(roots))
+    except ProcessError as error:
+        found = {"error": f"it {error}"}
     if "error" in found:
         if model is not None:
             raise UsageError(f"--model {model}: {found['error']}")
@@ -62,25 +64,14 @@ def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], opt
 
 def evidence_from(example: Reproduction) -> Evidence:
     """Run the example's calls on the unpatched code, in another process, and return what they showed."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "evidence")
-        answer = run_module("observation", {"code": example.code, "evidence": str(file)}, example.roots)
-        if "error" in answer:
-            raise UsageError(f"--model: {example.name} does not run: {answer['error']}")
-        return pickle.loads(file.read_bytes())
+    from rewriter.delivery.patch.observation import watch
 
-
-def run_module(name: str, request: dict[str, Any], roots: Sequence[Path]) -> dict[str, Any]:
-    """Run a module of this folder with `roots` first on the import path. It answers with its last line of output."""
-    path = os.pathsep.join([*map(str, roots), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
-    command = [sys.executable, "-P", "-m", f"{__package__}.{name}"]
     try:
-        done = subprocess.run(
-            command, input=json.dumps(request), capture_output=True, text=True, env=environment, timeout=TIMEOUT
-        )
-    except subprocess.TimeoutExpired:
-        return {"error": f"it took more than {TIMEOUT} s"}
-    if done.returncode:
-        return {"error": (done.stderr.strip().splitlines() or [f"it ended with status {done.returncode}"])[-1]}
-    return json.loads(done.stdout.splitlines()[-1])
+        return run_in_repository(functools.partial(watch, example.code), example.roots)
+    except ProcessError as error:
+        raise UsageError(f"--model: {example.name} does not run: it {error}") from error
+
+
+def run_in_repository(job: Callable[[], Result], roots: Sequence[Path]) -> Result:
+    """Run `job` in a new interpreter that imports from `roots` first, and writes no bytecode there."""
+    return run_fresh(job, TIMEOUT, roots, {"PYTHONDONTWRITEBYTECODE": "1"})

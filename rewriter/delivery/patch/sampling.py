@@ -8,15 +8,14 @@ import importlib
 import inspect
 import json
 import math
-import sys
 from typing import Any
 
 import torch
 
 from rewriter.checker.calls import Call, parse_calls
-from rewriter.checker.plan.subject import study
+from rewriter.checker.plan.profile import profile_of
 from rewriter.checker.plan.traced_calls import traced_calls
-from rewriter.loading.failures import one_line
+from rewriter.models.failures import one_line
 
 MAX_CALLS, MAX_SPELLED_FLOATS = 4, 64
 
@@ -34,7 +33,7 @@ def sample(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_type(model_type: str, overrides: dict[str, Any]) -> dict[str, Any]:
-    from rewriter.loading import catalog, tiny
+    from rewriter.models import catalog, tiny
 
     known = [name for name in catalog.model_types() if name.replace("-", "_") == model_type.replace("-", "_")]
     if not known:
@@ -74,7 +73,7 @@ def _takes_nothing(cls: type) -> bool:
 
 def _calls(model: torch.nn.Module) -> list[Call]:
     """The checker's, which pad their inputs and cross the model's limits. One exported program must serve all."""
-    calls = traced_calls(study(model, model, None), brief=True)
+    calls = traced_calls(profile_of(model, model, None), brief=True)
     shapes = [[tensor.shape for tensor in call.tensors] for call in calls]
     return [call for call, own in zip(calls, shapes, strict=True) if own == shapes[0]][-MAX_CALLS:]
 
@@ -103,7 +102,3 @@ def _code(value: Any) -> str:
     if value is None or isinstance(value, (bool, int, str)):
         return repr(value)
     raise ValueError(f"a {type(value).__name__} among the arguments cannot be written as source")
-
-
-if __name__ == "__main__":
-    print("\n" + json.dumps(sample(json.load(sys.stdin))))

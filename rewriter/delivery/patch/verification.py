@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
+import functools
 import os
 import shutil
 import subprocess
@@ -11,15 +11,16 @@ import tempfile
 from pathlib import Path
 
 from rewriter.delivery.patch.repository import Repository
-from rewriter.delivery.patch.reproduction import Reproduction, run_module
+from rewriter.delivery.patch.reproduction import Reproduction, run_in_repository
 from rewriter.delivery.patch.unified import Contents, git_diff
 from rewriter.engine.options import Options
 from rewriter.errors import RewriterError, UsageError
+from rewriter.processes import ProcessError
+from rewriter.tracers import DEFAULT_TRACERS
 
 _INSTALLED = ("site-packages", "dist-packages")
 _NOT_COPIED = ("__pycache__", "node_modules", *_INSTALLED)
 _LARGE = 5_000_000
-_PACKAGES = {"jax": "torchax", "onnx": "onnxruntime"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +55,17 @@ class Results:
 
 
 def _tracers(options: Options) -> list[str]:
-    package = _PACKAGES.get(options.target or "")
-    if package and not importlib.util.find_spec(package):
-        raise UsageError(f"--check needs {package} for this target: pip install 'trace-rewriter[{options.target}]'")
+    from rewriter.checker.tracing.tracers import TRACERS  # It imports torch, which a plain `diff` does not.
+
+    if options.target:
+        if package := TRACERS[options.target].missing_package:
+            raise UsageError(
+                f"--check needs {package} for this target: pip install 'trace-rewriter[{options.target}]'"
+            )
+        return [options.target]
     # The ONNX exporter has gaps of its own, so it runs only where it is the target.
-    usual = ["compile", "export", *["jax"] * bool(importlib.util.find_spec("torchax"))]
-    return [options.target] if options.target else [tracer for tracer in usual if tracer in options.tracers]
+    usual = [name for name in DEFAULT_TRACERS if name != "onnx" and not TRACERS[name].missing_package]
+    return [name for name in usual if name in options.tracers]
 
 
 def verify(repository: Repository, files: Contents, example: Reproduction, options: Options) -> Results:
@@ -81,8 +87,12 @@ def _passes(verdict: str) -> bool:
 
 
 def _verdicts(example: Reproduction, tracers: list[str], roots: list[Path], expected: str) -> dict[str, str]:
-    answer = run_module("probe", {"code": example.code, "expected": expected, "tracers": tracers}, roots)
-    return dict.fromkeys(["eager", *tracers], f"fails: {answer['error']}") if "error" in answer else answer
+    from rewriter.delivery.patch.probe import probe
+
+    try:
+        return run_in_repository(functools.partial(probe, example.code, tracers, expected), roots)
+    except ProcessError as error:
+        return dict.fromkeys(["eager", *tracers], f"fails: it {error}")
 
 
 def _copied(root: Path, top: Path, scratch: Path, files: Contents) -> Path:

@@ -8,9 +8,9 @@ import os
 from collections.abc import Iterable
 
 from rewriter.engine.draft import Draft
-from rewriter.engine.rule import EVERY_TRACER
 from rewriter.findings import Finding
 from rewriter.sources.module import SourceFunction
+from rewriter.tracers import EVERY_TRACER
 
 FIXES = {"fixed": "fixable", "unsafe": "unsafe", "refused": "manual"}
 _EFFORT = list(FIXES.values())

@@ -6,11 +6,12 @@ import dataclasses
 import re
 
 from rewriter.analysis.text_program import TextProgram
-from rewriter.analysis.text_world import analyse_text
+from rewriter.analysis.text_resolver import analyse_text
 from rewriter.delivery.scan.diagnostic import Diagnostic
-from rewriter.engine.driver import jax_outcomes, survey
+from rewriter.engine.driver import survey
 from rewriter.engine.options import Options
 from rewriter.errors import UsageError
+from rewriter.jax_source.driver import jax_outcomes
 from rewriter.sources.library import read_module
 
 _MAY_HOLD_MODELS = re.compile(r"\b(?:forward|torch|jax|flax|trax)\b")
@@ -39,7 +40,7 @@ def scan_file(path: str, options: Options, everything: bool) -> FileScan:
     programs = list(program.with_borrowed())
     found = {diagnostic for part in programs for diagnostic in _diagnostics(part, options)}
     found |= {Diagnostic.of(f, o.unit.source) for o in jax_outcomes(program, options) for f in o.findings}
-    consulted = {path for part in programs for path in part.world.library.consulted}  # type: ignore[attr-defined]
+    consulted = {path for part in programs for path in part.resolver.library.consulted}  # type: ignore[attr-defined]
     return FileScan(tuple(sorted(found)), bool(program.units or program.jax_modules), tuple(sorted(consulted)))
 
 

@@ -11,7 +11,7 @@ from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 
 
-def set_apart(module: Any, *names: str) -> None:
+def unalias(module: Any, *names: str) -> None:
     """Make each of these tensors an object of its own. Dynamo compiles again when two attributes stop being one."""
     for name in names:
         table = module._buffers if name in module._buffers else vars(module)

@@ -235,11 +235,11 @@ def any_length(target: Any) -> Any:
     return run
 
 
-def at_least(capacity: Any, needed: Any) -> Any:
+def initial_capacity(capacity: Any, needed: Any) -> Any:
     """`capacity`, ahead of a loop that doubles it up to `needed`. An exported program takes just what it needs."""
     return torch.sym_max(capacity, needed) if is_open(needed) else capacity
 
 
-def room_for(needed: Any, capacity: Callable[[], Any]) -> Any:
+def capacity_for(needed: Any, capacity: Callable[[], Any]) -> Any:
     """`capacity()`, which rounds `needed` up. An exported program takes just what it needs."""
     return needed if is_open(needed) else capacity()

@@ -29,7 +29,7 @@ def _product_by_groups(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Te
     return result
 
 
-def grouped(product: Any) -> Any:
+def grouped_product(product: Any) -> Any:
     """`product`, an operator that multiplies runs of rows each by its own matrix. For ONNX, a product for each."""
     return _product_by_groups if under_onnx() else product
 

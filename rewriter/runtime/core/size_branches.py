@@ -5,6 +5,7 @@ There both sides run and the test picks. `torch.cond` would hide the sizes of it
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ class _OpenSize:
         return size_not(self != other)
 
 
-def compared(size: Any) -> Any:
+def comparable_size(size: Any) -> Any:
     """`size`, as the left side of a comparison."""
     return _OpenSize(size) if exports_sizes() and isinstance(size, (int, torch.SymInt)) else size
 
@@ -88,7 +89,7 @@ def same_sizes(first: Any, second: Any) -> Any:
     """`first == second`, for tuples of sizes."""
     if not (exports_sizes() and isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second)):
         return first == second
-    return size_not(sum(_size_flag(compared(a) != b) for a, b in zip(first, second, strict=True)))
+    return size_not(sum(_size_flag(comparable_size(a) != b) for a, b in zip(first, second, strict=True)))
 
 
 def by_size(
@@ -161,6 +162,8 @@ def _leaf_by_size(taken: Any, a: Any, b: Any) -> Any:
     if type(a) in (int, torch.SymInt) and type(b) in (int, torch.SymInt):
         return size_if(taken, a, b)
     if type(a) in _NUMBERS and type(b) in _NUMBERS and not (type(a) is type(b) is float and a == b):
+        if any(type(side) is float and not math.isfinite(side) for side in (a, b)):  # Zero times that is NaN.
+            raise Untraceable("sizes choose between numbers of which one is not finite")
         return torch.sym_float(taken) * a + torch.sym_float(1 - taken) * b
     if type(a) is bool and type(b) is bool:
         return a if a == b else taken == (1 if a else 0)

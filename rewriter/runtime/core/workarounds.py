@@ -13,7 +13,7 @@ from rewriter.runtime.core.untraceable import UNBOUND
 _SMALL_CONSTANT = 4096
 
 
-def cached(owner: Any, name: str) -> Any:
+def read_cached_property(owner: Any, name: str) -> Any:
     """A `functools.cached_property`. While tracing it is computed if need be, and not stored."""
     if not is_tracing() or name in owner.__dict__:
         return getattr(owner, name)
@@ -25,7 +25,7 @@ def cached(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def unfill(owner: Any, name: str, held: Any) -> None:
+def undo_caching(owner: Any, name: str, held: Any) -> None:
     """Under torch.compile, take back a small constant that was just stored. `held` is what the attribute had."""
     if torch.compiler.is_dynamo_compiling() and (held is None or held is UNBOUND):
         value = getattr(owner, name, None)
@@ -33,7 +33,7 @@ def unfill(owner: Any, name: str, held: Any) -> None:
             setattr(owner, name, None) if held is None else delattr(owner, name)
 
 
-def converted(target: Any, *args: Any, **kwargs: Any) -> Any:
+def convert_to(target: Any, *args: Any, **kwargs: Any) -> Any:
     """`target.to(...)`, for a layer or a buffer."""
     given = [*args, *kwargs.values()]
     if isinstance(target, torch.nn.Module) and is_tracing() and len(given) == 1 and isinstance(given[0], torch.dtype):
@@ -51,7 +51,7 @@ def _numpy_result(name: str, *numbers: Any) -> Any:
     return getattr(__import__("numpy"), name)(*numbers).item()
 
 
-def folded(function: Callable[..., Any], name: str, *numbers: Any) -> Any:
+def fold_constant(function: Callable[..., Any], name: str, *numbers: Any) -> Any:
     """NumPy's `function(*numbers)`. Dynamo would make a tensor of it, so there it is the equal Python number."""
     if torch.compiler.is_dynamo_compiling() and all([type(number) in (int, float) for number in numbers]):
         return _numpy_result(name, *[torch.fx.experimental.symbolic_shapes.guard_scalar(n) for n in numbers])

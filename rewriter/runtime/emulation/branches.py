@@ -15,8 +15,8 @@ from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.control import Arm, can_run_lean, run_either, run_if, run_lean
 from rewriter.runtime.emulation.number import Number
-from rewriter.runtime.emulation.predicates import opposite, truth
-from rewriter.runtime.emulation.selection import gated, select
+from rewriter.runtime.emulation.predicates import negate_truth, truth
+from rewriter.runtime.emulation.selection import detach_unless, select
 from rewriter.runtime.emulation.structure import Changing
 from rewriter.runtime.fx.choices import fx_both_arms
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_is_running
@@ -47,7 +47,7 @@ def cond(
         return written_back((None, run_lean(taken, if_true, if_false, operands, mutates)), operands, mutates)
     if_true, if_false = on_copies(if_true, mutates, draws), on_copies(if_false, mutates, draws)
     if uneven or not (torch.compiler.is_compiling() or under_jax()):
-        result = select(taken, run_if(taken, if_true, operands), run_if(opposite(taken), if_false, operands))
+        result = select(taken, run_if(taken, if_true, operands), run_if(negate_truth(taken), if_false, operands))
     else:
         result = run_either(taken, if_true, if_false, operands)
     return written_back(result, operands, mutates)
@@ -60,8 +60,8 @@ def where(test: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any] = (), 
         return if_true(*operands) if taken else if_false(*operands)
     if mutates and fx_is_proxy(taken) and (results := fx_both_arms(taken, if_true, if_false, operands, mutates)):
         return results[0]
-    first = on_copies(if_true, mutates)(*gated(taken, tuple(operands)))
-    second = on_copies(if_false, mutates)(*gated(opposite(taken), tuple(operands)))
+    first = on_copies(if_true, mutates)(*detach_unless(taken, tuple(operands)))
+    second = on_copies(if_false, mutates)(*detach_unless(negate_truth(taken), tuple(operands)))
     return written_back(select(taken, first, second), operands, mutates)
 
 
@@ -112,7 +112,7 @@ def either(first: Any, second: Arm, *, guarded: bool = False, value: bool = Fals
     taken = truth(first)
     if isinstance(taken, bool):
         return first if taken else second()
-    other = _second_operand(opposite(taken), second, guarded, value)
+    other = _second_operand(negate_truth(taken), second, guarded, value)
     if value:
         return select(taken, first, other)
     return True if other is True else Number(taken if other is False else taken | other)

@@ -15,13 +15,13 @@ from rewriter.runtime.emulation.constructors import device_in, stacked_numbers
 from rewriter.runtime.emulation.discovery import distinct
 from rewriter.runtime.emulation.dispatch import DECLINED, Operand, holds_proxy, require
 from rewriter.runtime.emulation.indexing import as_size
-from rewriter.runtime.emulation.iteration import enumerated, steps, zipped
+from rewriter.runtime.emulation.iteration import enumerated, traced_range, zipped
 from rewriter.runtime.emulation.lists import RaggedList, are_numbers, entries_of, is_ragged_sequence, listed
 from rewriter.runtime.emulation.lookups import attribute_of, formatted, picked
 from rewriter.runtime.emulation.number import MixedNumber, Number, at_widest, common_dtype, in_doubles, read_number
 from rewriter.runtime.emulation.ordering import sorted_along
 from rewriter.runtime.emulation.padded import Padded, is_tensor_like
-from rewriter.runtime.emulation.predicates import opposite, truth
+from rewriter.runtime.emulation.predicates import negate_truth, truth
 from rewriter.runtime.emulation.selection import select
 from rewriter.runtime.emulation.sizes import shape_of
 from rewriter.runtime.emulation.streams import Stream
@@ -112,7 +112,7 @@ def _extreme(largest: bool) -> Callable[..., Any]:
             rank = item if key is None else key(item)
             # As in Python, a later item wins only if it compares strictly better: that settles ties and NaN.
             wins = True if seen is False else truth(_beats(rank, best_rank, largest))
-            wins = _all_of(present, _any_of(opposite(seen), wins))
+            wins = _all_of(present, _any_of(negate_truth(seen), wins))
             best_rank = rank if seen is False else _either(wins, rank, best_rank)
             best = best_rank if key is None else item if seen is False else _either(wins, item, best)
             seen = _any_of(seen, present)
@@ -152,7 +152,7 @@ def _all_of(first: Any, second: Any) -> Any:
 
 
 def _any_of(first: Any, second: Any) -> Any:
-    return opposite(_all_of(opposite(first), opposite(second)))
+    return negate_truth(_all_of(negate_truth(first), negate_truth(second)))
 
 
 def _minimum(*given: Any, **options: Any) -> Any:
@@ -189,10 +189,10 @@ def _quantifier(wanted: bool) -> Callable[..., Any]:
             return Number((vector != 0).any() if wanted else (vector != 0).all())
         found: Any = False
         for present, item in presence_pairs(items) if is_ragged_sequence(items) else ((True, item) for item in items):
-            found = _any_of(found, _all_of(present, truth(item) if wanted else opposite(truth(item))))
+            found = _any_of(found, _all_of(present, truth(item) if wanted else negate_truth(truth(item))))
             if found is True:
                 break
-        return _as_bool(found if wanted else opposite(found))
+        return _as_bool(found if wanted else negate_truth(found))
 
     return run
 
@@ -314,7 +314,7 @@ BUILTIN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "map": _map,
     "zip": zipped,
     "enumerate": enumerated,
-    "range": steps,
+    "range": traced_range,
     "slice": lambda *bounds: slice(*bounds),
     "isinstance": _isinstance,
     "type": _type,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from rewriter.runtime.core.tracers import under_jax
-from rewriter.runtime.emulation.predicates import opposite, truth
+from rewriter.runtime.emulation.predicates import negate_truth, truth
 
 
-def holds(test: Any, message: str) -> bool:
+def emulated_assert_true(test: Any, message: str) -> bool:
     """`bool(test)`. Where that cannot be read, the graph asserts it, and the answer is `True`."""
     taken = truth(test)
     if isinstance(taken, bool):
@@ -20,7 +20,7 @@ def holds(test: Any, message: str) -> bool:
     return True
 
 
-def rejects(test: Any, message: str) -> bool:
+def emulated_assert_false(test: Any, message: str) -> bool:
     """`bool(test)`. Where that cannot be read, the graph asserts the opposite, and the answer is `False`."""
     taken = truth(test)
-    return taken if isinstance(taken, bool) else not holds(opposite(taken), message)
+    return taken if isinstance(taken, bool) else not emulated_assert_true(negate_truth(taken), message)

@@ -61,7 +61,7 @@ def counted_along(count: Any, mask: Any, axis: int) -> Any:
     return count
 
 
-def total(mask: Any) -> Any:
+def mask_sum(mask: Any) -> Any:
     """`mask.sum()`. Where sizes are padded, its capacity as a size is that of the mask."""
     count = mask.sum()
     return counted_along(count, mask.flatten(), 0) if is_abstract(count) else count
@@ -86,7 +86,7 @@ class Ahead(Proxy):
         return self.stop.item()
 
 
-def bound(value: Any, width: Any = None) -> Any:
+def as_slice_bound(value: Any, width: Any = None) -> Any:
     """`value` as the bound of a slice: dynamo reads a tensor as soon as Python puts it into one."""
     if not is_abstract(value):
         return value

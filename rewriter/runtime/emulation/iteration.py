@@ -23,7 +23,7 @@ from rewriter.runtime.emulation.streams import Records, Rows, Stream, as_stream,
 _MAX_TURNS = 128
 
 
-def members(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
+def masked_iter(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
     """Pairs `(present, item)` for a loop over `items`. In eager mode every item is present.
 
     `within` is a container that each item indexes, or its size. It bounds the values that `unique` can have found.
@@ -107,7 +107,7 @@ def collect(
     if isinstance(items, Stream):
         return for_each(items, turn, ([],), grows=(0,), draws=draws)[0]
     collected: Any = []
-    for present, item in members(items, within):
+    for present, item in masked_iter(items, within):
         (collected,) = turn(item, collected, present)
     return collected
 
@@ -160,7 +160,7 @@ def enumerated(items: Any, start: Any = 0) -> Any:
     return RaggedList([Entry(e.present, (start + place, e.value)) for place, e in zip(places, entries, strict=True)])
 
 
-def steps(*bounds: Any, within: Any = None) -> Any:
+def traced_range(*bounds: Any, within: Any = None) -> Any:
     """`range(*bounds)`. It needs a static limit: a known width, the bound of a size, or the container `within`."""
     bounds = tuple([as_size(bound) for bound in bounds])
     if not holds_proxy(bounds):

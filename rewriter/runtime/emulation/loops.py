@@ -12,7 +12,7 @@ from rewriter.runtime.emulation.branches import on_copies, when
 from rewriter.runtime.emulation.control import Arm, run_while
 from rewriter.runtime.emulation.number import MixedNumber, Number, scalar_tensor
 from rewriter.runtime.emulation.predicates import truth
-from rewriter.runtime.emulation.selection import Maybe, gated, select
+from rewriter.runtime.emulation.selection import Maybe, detach_unless, select
 
 
 def while_loop(
@@ -38,7 +38,7 @@ def while_loop(
         return carried_like(truth(test(*stepped)), taken), stepped
 
     # torch.while_loop gives the gradient of one step even if it takes none, so that case is selected around it.
-    last = list(select(going, run_while(going, step, gated(going, tuple(first))), tuple(first)))
+    last = list(select(going, run_while(going, step, detach_unless(going, tuple(first))), tuple(first)))
     for index in mutates:
         if isinstance(carried[index], torch.Tensor):
             last[index] = carried[index].copy_(last[index])

@@ -27,14 +27,14 @@ def truth(test: Any) -> Any:
     return test if test.dim() == 0 else test.reshape(())
 
 
-def opposite(taken: Any) -> Any:
+def negate_truth(taken: Any) -> Any:
     """The negation of a result of `truth`."""
     return not taken if isinstance(taken, bool) else torch.logical_not(taken)
 
 
 def negate(test: Any) -> Any:
     """`not test`."""
-    taken = opposite(truth(test))
+    taken = negate_truth(truth(test))
     return taken if isinstance(taken, bool) else Number(taken)
 
 

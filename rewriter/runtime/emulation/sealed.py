@@ -40,15 +40,15 @@ class Part(Padded):
     def plain(self) -> torch.Tensor:
         if self.place is None:
             return super().plain()
-        torchax_tensor: Any = type(self.data.clone())
-        sealed = _sealed_type(torchax_tensor)(self.data.jax(), jax_environment())
+        base: Any = type(self.data.clone())
+        sealed = _sealed_type(base)(self.data.jax(), jax_environment())
         sealed.place, sealed.share = self.place, self.place[0].share(self.place[1])
         return sealed
 
 
 @functools.cache
-def _sealed_type(torchax_tensor: Any) -> Any:
-    class Sealed(torchax_tensor):
+def _sealed_type(base: Any) -> Any:
+    class Sealed(base):
         @property
         def _elem(self) -> Any:
             """Where torchax reads the values and the shape. It unwraps a model's results outside its environment."""

@@ -15,7 +15,7 @@ from rewriter.runtime.emulation.control import run_if
 from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operand, require
 from rewriter.runtime.emulation.number import Number, one_of, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded
-from rewriter.runtime.emulation.predicates import opposite, truth
+from rewriter.runtime.emulation.predicates import negate_truth, truth
 from rewriter.runtime.emulation.structure import Flagged, Proxy
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_pick
 
@@ -39,7 +39,7 @@ class Choice:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         first = run_if(self.taken, lambda *args: self.if_true(*args, **kwargs), args)
-        second = run_if(opposite(self.taken), lambda *args: self.if_false(*args, **kwargs), args)
+        second = run_if(negate_truth(self.taken), lambda *args: self.if_false(*args, **kwargs), args)
         return _merge(self.taken, first, second)
 
 
@@ -79,20 +79,20 @@ def attention_mask(mask: Any, *, causal: Any = False, query: Any = None, key: An
     if isinstance(causal, bool):
         return mask
     rows, columns = [torch.arange(side.shape[-2], device=causal.device) for side in (query, key)]
-    visible = (columns <= rows[:, None]) | opposite(causal)
+    visible = (columns <= rows[:, None]) | negate_truth(causal)
     if mask is None:
         return visible
     return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, float("-inf"))
 
 
-def gated(taken: Any, value: Any) -> Any:
+def detach_unless(taken: Any, value: Any) -> Any:
     """`value`, cut off from gradients where `taken` is false: an unused result may send back NaN."""
     if isinstance(taken, bool):
         return value
     if type(value) in (tuple, list):
-        return type(value)([gated(taken, item) for item in value])
+        return type(value)([detach_unless(taken, item) for item in value])
     if type(value) is dict:
-        return {key: gated(taken, item) for key, item in value.items()}
+        return {key: detach_unless(taken, item) for key, item in value.items()}
     if isinstance(value, torch.Tensor) and is_differentiable(value) and (value.requires_grad or under_jax()):
         return choose_tensor(taken, value, torch.ones_like(value))
     # Dynamo cannot follow the assignment of an `nn.Buffer` object to an attribute. A view of it is an ordinary tensor.
@@ -116,7 +116,7 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         value = where_of_any_dtype(taken, first.to(dtype), second.to(dtype))
         return one_of(value, (a, b), lambda *pair: torch.where(taken, *pair))
     if _is_blank_for(b, a) or _is_blank_for(a, b):
-        require(taken if _is_blank_for(b, a) else opposite(taken), "an empty tensor has another rank than usual")
+        require(taken if _is_blank_for(b, a) else negate_truth(taken), "an empty tensor has another rank than usual")
         return a if _is_blank_for(b, a) else b
     if isinstance(a, torch.Tensor) and isinstance(b, _NUMBERS):
         return _tensor_or_number(taken, *_as_tensors(a, b))

@@ -20,14 +20,14 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from rewriter.runtime.core.attributes import set_apart
+from rewriter.runtime.core.attributes import unalias
 from rewriter.runtime.core.buffers import pin_buffers
 from rewriter.runtime.core.internals import current_shape_env, is_exporting, outside_all_modes
 from rewriter.runtime.core.tracers import is_tracing
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.dispatch import realize
 from rewriter.runtime.emulation.number import Number, scalar_tensor
-from rewriter.runtime.emulation.predicates import opposite, truth
+from rewriter.runtime.emulation.predicates import negate_truth, truth
 from rewriter.runtime.emulation.selection import select
 from rewriter.runtime.emulation.structure import Proxy
 from rewriter.runtime.fx.recording import fx_is_running
@@ -99,7 +99,7 @@ def stateful(
     """Decorate a method that writes attributes. Those that match `patterns` matter to the next call.
 
     While tracing, the attributes stay on the module until the outermost method with this decorator returns.
-    `lazy` says that one of them may be unset at first. After an eager call, those in `apart` go through `set_apart`,
+    `lazy` says that one of them may be unset at first. After an eager call, those in `apart` go through `unalias`,
     and numbers in `tensors` become tensors again, so that a compiled call finds them as it left them.
     `reads_submodule` says that the method reads what a submodule has just written, which strict export cannot keep.
     """
@@ -122,7 +122,7 @@ def stateful(
             if not is_tracing():
                 _read_numbers(vars(self))
                 result = method(self, *args, **kwargs)
-                set_apart(self, *apart)
+                unalias(self, *apart)
                 _make_tensors(self, tensors)
                 return result
             if _SESSION in vars(self):
@@ -331,7 +331,7 @@ def is_unset(module: Any, name: str) -> Any:
         else:
             setattr(module, name, value)
     cell = session.cells.get(name)
-    return opposite(cell.present) if cell is not None and value is cell.loaded else value is None
+    return negate_truth(cell.present) if cell is not None and value is cell.loaded else value is None
 
 
 def may_be_unset(owner: Any, name: str) -> bool:
@@ -340,7 +340,7 @@ def may_be_unset(owner: Any, name: str) -> bool:
 
 
 def snapshot(owner: Any, *names: str, taken: Any = None) -> dict[str, Any]:
-    """The attributes that a branch is about to write, for `commit`. `taken` is the branch's result of `truth`."""
+    """Save the attributes that a branch is about to write, for `rollback_unless`. `taken` is a result of `truth`."""
     if not torch.compiler.is_dynamo_compiling() and _endings and _SESSION not in vars(owner):
         if any(name.startswith(_CELL) or name in names for name in getattr(owner, "_buffers", ())):
             kept = [name for name in names if _is_persistent(owner, name)]
@@ -350,7 +350,7 @@ def snapshot(owner: Any, *names: str, taken: Any = None) -> dict[str, Any]:
     return {name: _held(owner, name) for name in names}
 
 
-def commit(taken: Any, owner: Any, before: dict[str, Any]) -> None:
+def rollback_unless(taken: Any, owner: Any, before: dict[str, Any]) -> None:
     """Undo the writes since `snapshot` where `taken`, a result of `truth`, does not hold."""
     if taken is True:
         return

@@ -92,7 +92,7 @@ def _guarded_turn(
     return tuple(results)
 
 
-def runs(items: Any, key: Callable[[Any], Any] | None = None) -> Any:
+def groupby(items: Any, key: Callable[[Any], Any] | None = None) -> Any:
     """`itertools.groupby(items, key)`."""
     if not isinstance(items, Stream):
         return itertools.groupby(realize(items), key)

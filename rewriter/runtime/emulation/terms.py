@@ -14,7 +14,7 @@ import torch
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.padded import along, data_of, padded, size_product
 from rewriter.runtime.emulation.structure import Constant, Proxy
-from rewriter.runtime.torchax.constants import placed
+from rewriter.runtime.torchax.constants import torchax_tensor
 
 Indices = Sequence[torch.Tensor]
 
@@ -60,7 +60,7 @@ def has_no_bound(size: Any) -> bool:
 
 
 def extent(size: Any) -> torch.Tensor:
-    return placed(scalar_tensor(size, "jax"))
+    return torchax_tensor(scalar_tensor(size, "jax"))
 
 
 def first_places(count: int) -> torch.Tensor:
@@ -91,7 +91,7 @@ def _stored_at(term: Term, indices: Indices, data: torch.Tensor) -> torch.Tensor
 
 def stored_term(tensor: Any) -> Term:
     """A tensor or a `Padded`, as it is now."""
-    data = placed(data_of(tensor)).clone()
+    data = torchax_tensor(data_of(tensor)).clone()
     if data.numel() == 0:  # No index is in range, and no element is used.
         data = data.new_zeros([max(size, 1) for size in data.shape])
     return new_term(_stored_at, tensor.shape, data.dtype, data)
@@ -172,7 +172,7 @@ def _owner_at(term: Term, indices: Indices, ends: torch.Tensor) -> torch.Tensor:
 
 def owners_term(ends: torch.Tensor, total: Number) -> Term:
     """For runs that end at `ends`, the number of the run that each place is in."""
-    return new_term(_owner_at, [total], ends.dtype, placed(ends))
+    return new_term(_owner_at, [total], ends.dtype, torchax_tensor(ends))
 
 
 def laid_over(values: torch.Tensor, indices: Indices, piece: Term, axis: int, start: torch.Tensor) -> torch.Tensor:

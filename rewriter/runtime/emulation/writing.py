@@ -61,7 +61,7 @@ def when_writing(
         if copy:
             written_back((None, [select(taken, new, old)]), [target], [0])
         else:
-            put_attribute(owner, name, new)  # `commit` takes this back where the branch is not taken.
+            put_attribute(owner, name, new)  # `rollback_unless` takes this back where the branch is not taken.
     return result
 
 

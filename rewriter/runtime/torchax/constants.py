@@ -20,7 +20,7 @@ def _is_on_host(tensor: torch.Tensor) -> bool:
     return not is_wrapped
 
 
-def placed(tensor: Any) -> Any:
+def torchax_tensor(tensor: Any) -> Any:
     """`tensor`. Under jax, a tensor that is on the host becomes one of torchax's."""
     environment = jax_environment()
     if environment is None or not isinstance(tensor, torch.Tensor) or not _is_on_host(tensor):
@@ -28,7 +28,7 @@ def placed(tensor: Any) -> Any:
     return environment.j2t_iso(environment.t2j_copy(tensor))
 
 
-def solid(tensor: Any) -> Any:
+def torchax_indexable(tensor: Any) -> Any:
     """`tensor`, about to be indexed by a tensor or a list. Under jax, a slice cannot be, and becomes a copy."""
     return tensor.torch() if jax_environment() is not None and hasattr(type(tensor), "source_jax") else tensor
 
@@ -51,12 +51,12 @@ class JaxConstants(torch.overrides.TorchFunctionMode):
             if is_vmapped(args[0]):
                 args = (args[0], torch.tensor(args[1]))
         if name == "copy_":
-            args = (args[0], *[solid(source) for source in args[1:]])
-        args, kwargs = pytrees().tree_map_only(torch.Tensor, placed, (args, kwargs))
+            args = (args[0], *[torchax_indexable(source) for source in args[1:]])
+        args, kwargs = pytrees().tree_map_only(torch.Tensor, torchax_tensor, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def converts_constants(function: Callable[..., Any]) -> Callable[..., Any]:
+def torchax_converts_constants(function: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a function that holds tensors on the host. Under jax, each is converted where it is needed."""
 
     @functools.wraps(function)
@@ -69,9 +69,9 @@ def converts_constants(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def converting(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which is not rewritten. Under jax it gets what `converts_constants` does."""
-    return function if jax_environment() is None else converts_constants(functools.partial(function))
+def torchax_converting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which is not rewritten. Under jax it gets what `torchax_converts_constants` does."""
+    return function if jax_environment() is None else torchax_converts_constants(functools.partial(function))
 
 
 class _SetUnlessJax:
@@ -85,7 +85,7 @@ class _SetUnlessJax:
             type(self.parametrizations).right_inverse(self.parametrizations, value)
 
 
-def keep_parametrizations(module: torch.nn.Module) -> None:
+def torchax_keep_parametrizations(module: torch.nn.Module) -> None:
     """torchax takes a computed weight, such as `weight_norm` gives, for a buffer, and fails to assign it.
 
     It passes the parameters behind that weight as well, so under jax the assignment is left out.

@@ -13,7 +13,7 @@ import torch
 from rewriter.runtime.core.internals import is_exporting, outside_all_modes
 from rewriter.runtime.core.tracers import jax_environment
 from rewriter.runtime.core.vmaps import BroadcastVmap
-from rewriter.runtime.torchax.constants import JaxConstants, placed
+from rewriter.runtime.torchax.constants import JaxConstants, torchax_tensor
 from rewriter.runtime.torchax.ties import jax_top_places
 
 
@@ -30,8 +30,10 @@ def _jax_grouped_mm(
     if offs is None or bias is not None or (rows.dim(), weights.dim()) != (2, 3):
         return original(rows, weights, offs=offs, bias=bias, out_dtype=out_dtype)
     jax = sys.modules["jax"]
-    sizes = jax.numpy.diff(placed(offs).jax(), prepend=0).astype("int32")
-    product = jax_environment().j2t_iso(jax.lax.ragged_dot(placed(rows).jax(), placed(weights).jax(), sizes))
+    sizes = jax.numpy.diff(torchax_tensor(offs).jax(), prepend=0).astype("int32")
+    product = jax_environment().j2t_iso(
+        jax.lax.ragged_dot(torchax_tensor(rows).jax(), torchax_tensor(weights).jax(), sizes)
+    )
     return product.to(out_dtype or rows.dtype)
 
 
@@ -47,8 +49,8 @@ def _jax_searchsorted(
 ) -> Any:
     """Ignores `out_int32`: jax picks the width of integers."""
     jax = sys.modules["jax"]
-    ordered = placed(sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)).jax()
-    values = placed(input).jax() if isinstance(input, torch.Tensor) else input
+    ordered = torchax_tensor(sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)).jax()
+    values = torchax_tensor(input).jax() if isinstance(input, torch.Tensor) else input
 
     def search(row: Any, wanted: Any) -> Any:
         return jax.numpy.searchsorted(row, wanted, side=side or ("right" if right else "left"))
@@ -64,7 +66,7 @@ def _jax_attention(
     """torch gives zeros for a query that may see no key. Here it sees all, which keeps gradients finite."""
     if attn_mask is None:
         return original(query, key, value, None, *args, **kwargs)
-    mask = placed(attn_mask)
+    mask = torchax_tensor(attn_mask)
     is_flag = mask.dtype == torch.bool
     blind = (mask if is_flag else mask != float("-inf")).any(-1, keepdim=True).logical_not()
     mask = mask | blind if is_flag else mask.masked_fill(blind, 0.0)
@@ -72,14 +74,14 @@ def _jax_attention(
 
 
 def _jax_take_along_dim(original: Any, input: Any, indices: Any, dim: int | None = None) -> Any:
-    taken = sys.modules["jax"].numpy.take_along_axis(placed(input).jax(), placed(indices).jax(), dim)
+    taken = sys.modules["jax"].numpy.take_along_axis(torchax_tensor(input).jax(), torchax_tensor(indices).jax(), dim)
     return jax_environment().j2t_iso(taken)
 
 
 def _jax_topk(original: Any, input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if input.dim() == 0 or input.numel() == 0 or not 0 < k <= input.shape[dim]:
         return original(input, k, dim, largest, sorted)
-    jnp, scores = sys.modules["jax"].numpy, placed(input).jax()
+    jnp, scores = sys.modules["jax"].numpy, torchax_tensor(input).jax()
     places = jnp.moveaxis(jax_top_places(jnp.moveaxis(scores, dim, -1), k, largest, sorted), -1, dim)
     return torch.return_types.topk(jax_environment().j2t_iso((jnp.take_along_axis(scores, places, dim), places)))
 
@@ -89,7 +91,7 @@ def _jax_type_as(original: Any, tensor: Any, other: Any) -> Any:
 
 
 def _jax_new_tensor(original: Any, like: Any, data: Any, *, dtype: Any = None, **_: Any) -> Any:
-    return placed(
+    return torchax_tensor(
         data.detach() if isinstance(data, torch.Tensor) else torch.tensor(data, dtype=dtype or like.dtype)
     ).to(dtype or like.dtype)
 
@@ -114,7 +116,7 @@ def _jax_interpolate(
             matrix = original(
                 identity, *[None if n is None else (type(n)(1), n) for n in wanted], mode, *rest, **kwargs
             )
-        input = (input.movedim(axis, -1) @ placed(matrix[0, :, 0]).to(input.dtype)).movedim(-1, axis)
+        input = (input.movedim(axis, -1) @ torchax_tensor(matrix[0, :, 0]).to(input.dtype)).movedim(-1, axis)
     return input
 
 
@@ -140,7 +142,7 @@ _JAX_SPELLINGS: dict[str, Callable[..., Any]] = {
 }
 
 
-def portable(function: Any) -> Any:
+def torchax_operation(function: Any) -> Any:
     """`function`, one of torch's or a tensor's method. Under jax, a spelling of it that torchax can run.
 
     Under export, `torch.vmap` gets a spelling that can be saved.

@@ -13,8 +13,8 @@ import torch
 
 from rewriter.runtime.core.internals import outside_all_modes, pytrees
 from rewriter.runtime.core.tracers import jax_environment
-from rewriter.runtime.torchax.constants import placed
-from rewriter.runtime.torchax.operations import portable
+from rewriter.runtime.torchax.constants import torchax_tensor
+from rewriter.runtime.torchax.operations import torchax_operation
 
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real")
 _RESHAPING_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
@@ -101,8 +101,8 @@ def _jax_follow(view: Any, name: str, function: Any, fallback: Callable[[], Any]
 
 
 @functools.cache
-def _jax_view_type(torchax_tensor: Any) -> Any:
-    class JaxView(torchax_tensor):
+def _jax_view_type(base: Any) -> Any:
+    class JaxView(base):
         """torchax reads a tensor's values from `_elem`, and changes a tensor in place by assigning that."""
 
         _elem = property(lambda self: self.link.read(), lambda self, values: self.link.write(values))
@@ -114,7 +114,7 @@ def _jax_view_type(torchax_tensor: Any) -> Any:
                 return _jax_follow(self, name, lambda tensor: getattr(tensor, name), inherited, self)
             if name.startswith("_") or not callable(getattr(torch.Tensor, name, None)):
                 return inherited()
-            return functools.partial(self._run, name, portable(inherited()))
+            return functools.partial(self._run, name, torchax_operation(inherited()))
 
         def _run(self, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
             if name in _RESHAPING_IN_PLACE:
@@ -140,13 +140,13 @@ def _jax_view_type(torchax_tensor: Any) -> Any:
     return JaxView
 
 
-def through(base: Any) -> Any:
+def torchax_share_views(base: Any) -> Any:
     """Return `base`. Under jax, views that are taken of this tensor, or by this function, share their values."""
     if jax_environment() is None:
         return base
     if not isinstance(base, torch.Tensor):
         return functools.partial(_jax_view_by, base) if callable(base) else base
-    if placed(base) is not base or "link" in vars(base):
+    if torchax_tensor(base) is not base or "link" in vars(base):
         return base
     return _as_jax_view(_JaxLink(base, _meta_like(base.shape, base.dtype)))
 
@@ -154,8 +154,8 @@ def through(base: Any) -> Any:
 def _jax_view_by(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     fallback = functools.partial(function, *args, **kwargs)
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if not tensors or placed(tensors[0]) is not tensors[0]:
+    if not tensors or torchax_tensor(tensors[0]) is not tensors[0]:
         return fallback()
-    view = through(tensors[0])
+    view = torchax_share_views(tensors[0])
     args = tuple(view if arg is tensors[0] else arg for arg in args)
     return _jax_follow(view, function.__name__, function, fallback, *args, **kwargs)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from rewriter.delivery.package.folder import MANIFEST
-from rewriter.loading import ModelSpec, load_model
+from rewriter.models import ModelSpec, load_model
 
 DYNAMIC = {
     "max_position_embeddings": 16,

@@ -171,7 +171,7 @@ def test_the_check_finds_a_blocker_that_the_text_does_not_show(patched):
 def test_the_check_runs_onnx_and_fx(tmp_path):
     calls = "lambda: [((torch.ones(2) * n,), {'scale': 3}) for n in (1, -2)]"
     code = model("return {'y': x.relu() * scale}", signature="x, scale") + f"build, calls = Model, {calls}"
-    verdicts = probe({"code": code, "expected": tmp_path / "expected.pt", "tracers": ["onnx", "fx"]})
+    verdicts = probe(code, ["onnx", "fx"], tmp_path / "expected.pt")
     assert verdicts == dict.fromkeys(["eager", "onnx", "fx"], "ok: differs by 0")
 
 

@@ -14,7 +14,7 @@ START = "n = (x.abs().sum() + 2).long()\nframes = torch.zeros((2, n, 4))\n"
 def compiled_pair(define, forward):
     model = define(Example(START + forward).source()).Model
     rewritten = rewriter.rewrite(model())
-    assert "rt.staged(torch.zeros)" in str(rewriter.report(rewritten))
+    assert "rt.emulate(torch.zeros)" in str(rewriter.report(rewritten))
     torch._dynamo.reset()
     return model(), torch.compile(rewritten, backend="eager")
 

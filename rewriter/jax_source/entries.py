@@ -1,0 +1,72 @@
+"""Which parameters jax hands tracers to."""
+
+from __future__ import annotations
+
+import ast
+from typing import TYPE_CHECKING
+
+from rewriter.analysis.signatures import defaults_of
+from rewriter.jax_source import contracts
+from rewriter.jax_source.callables import Signature, Site, alternatives
+
+if TYPE_CHECKING:
+    from rewriter.jax_source.parameters import Roles
+    from rewriter.jax_source.program import JaxProgram
+
+
+def traced_parameters(program: JaxProgram, roles: Roles) -> set[ast.arg]:
+    """Flags are left out where a transform can be told that they are static."""
+    found: set[ast.arg] = set()
+    for site in program.transformed:
+        for target in program.targets_of(site):
+            traced = {target.parameters[name] for name in _traced_by(program, site, target)}
+            found |= traced if site.transform.maps else traced - roles.flags
+    for call, signatures in program.handed.items():
+        if (modules := contracts.CONTROL_FLOW.get(program.all_facts.external(call.func))) is not None:
+            found.update(s.parameters[name] for s in signatures for name in _required(s)[modules:])
+    for source in program.module.functions.values():
+        if contracts.ENTRIES.get(program.resolver.family(program.instance_of(source))) == source.node.name:
+            signature = Signature.of(source.node, is_bound=True)
+            found |= {signature.parameters[name] for name in _required(signature)[:1]} - roles.flags
+    return {parameter for parameter in found if parameter.arg not in ("self", "cls")}
+
+
+def _required(signature: Signature) -> list[str]:
+    optional = defaults_of(signature.node.args)
+    return [name for name in signature.positional if name in signature.parameters and name not in optional]
+
+
+def _traced_by(program: JaxProgram, site: Site, target: Signature) -> list[str]:
+    transform = site.transform
+    if transform.differentiates:
+        return [name for name in _at(program, site.option("argnums"), target, 0, [0]) if name in target.parameters]
+    if transform.maps:
+        return _mapped(program, site, target)
+    if not transform.numbers:
+        return []
+    static = _at(program, site.option(transform.numbers), target, target.first_position(transform), [])
+    static += [name for _, names in alternatives(site.option(transform.names), {}) for name in names or ()]
+    options = [site.option(transform.numbers), site.option(transform.names)]
+    if any(items is None for option in options for _, items in alternatives(option, program.module.definitions)):
+        return []
+    calls, optional = program.calls_through(site, target), defaults_of(target.node.args)
+    passed = {name for call, signature in calls for name in signature.passed_by(call)}
+    module = target.positional[: transform.self_at is not None and not target.is_bound]
+    names = [name for name in target.parameters if name not in (*static, *module)]
+    return [name for name in names if name not in optional or name in passed or not calls]
+
+
+def _at(program: JaxProgram, option: ast.expr | None, target: Signature, first: int, default: list[int]) -> list[str]:
+    """The parameters at the positions that `option` gives."""
+    given = [items or [] for _, items in alternatives(option, program.module.definitions)] or [default]
+    positions = [item - first for items in given for item in items if isinstance(item, int) and item >= first]
+    return [target.positional[position] for position in positions if position < len(target.positional)]
+
+
+def _mapped(program: JaxProgram, site: Site, target: Signature) -> list[str]:
+    is_positional = site.call is not None and len(site.call.args) > 1
+    axes = site.call.args[1] if site.call and is_positional else site.option("in_axes")
+    if axes is None or isinstance(getattr(axes, "value", None), int):
+        return _required(target)
+    pairs = zip(target.positional, getattr(axes, "elts", ()), strict=False)
+    return [name for name, axis in pairs if name in target.parameters and getattr(axis, "value", None) is not None]

@@ -1,6 +1,0 @@
-"""Inputs for a model, worked out from its forward signature and its configuration."""
-
-from rewriter.loading.inputs.infer import Inputs, infer_inputs
-from rewriter.loading.inputs.traits import Traits
-
-__all__ = ["Inputs", "Traits", "infer_inputs"]
