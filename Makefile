@@ -146,4 +146,4 @@ docs: $(READY)
 FUZZ_PROGRAMS ?= 2000
 FUZZ_SEED ?= 1
 fuzz: $(READY)
-	FUZZ_PROGRAMS=$(FUZZ_PROGRAMS) FUZZ_SEED=$(FUZZ_SEED) $(BIN)/pytest -q -s tests/test_fuzz.py
+	FUZZ_PROGRAMS=$(FUZZ_PROGRAMS) FUZZ_SEED=$(FUZZ_SEED) $(BIN)/pytest -q -s tests/end_to_end/test_fuzz.py

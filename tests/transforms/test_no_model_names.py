@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers.models.auto import configuration_auto, modeling_auto
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # Model types that are also ordinary words, or the names of torch operations.
 WORDS = {
     "clip",

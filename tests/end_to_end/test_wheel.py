@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.commands import git
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HOMES = {"rewriter": "rewriter", "transforms": "rewriter/transforms", "templates": "rewriter/templates"}
 MODEL = "class Gate:\n    def forward(self, x):\n        return x / 255 if x.max() > 1 else x\n"
 

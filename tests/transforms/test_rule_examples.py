@@ -71,4 +71,4 @@ def test_each_rule_has_its_place_in_the_order():
 
 
 def test_the_page_of_rules_is_current():
-    assert Path(__file__).parents[1].joinpath("docs/rules.md").read_text() == manual(), "run `make docs`"
+    assert Path(__file__).parents[2].joinpath("docs/rules.md").read_text() == manual(), "run `make docs`"

@@ -1,6 +1,6 @@
 """One architecture for each cause that stops stock models, on the release where it occurs.
 
-`test_jax_gaps.py` has the causes that only jax meets, and `tests/live/test_real_models.py` those of RoPE.
+`test_jax_gaps.py` has the causes that only jax meets, and `tests/delivery/live/test_real_models.py` those of RoPE.
 """
 
 import copy

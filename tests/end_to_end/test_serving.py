@@ -11,7 +11,7 @@ import torch
 
 pytestmark = pytest.mark.serving
 EXPORT, MODELS, SERVE, IMAGES, AHEAD = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/serving.md").read_text(), re.DOTALL
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text(), re.DOTALL
 )
 NEW_TOKENS = 6
 
