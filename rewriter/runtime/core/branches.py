@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rewriter.runtime.core.internals import is_exporting, repair_dynamo_branches
-from rewriter.runtime.core.literals import spell_out_literals
+from rewriter.runtime.core.literals import rebuild_literals
 from rewriter.runtime.core.tracers import as_predicate, is_abstract, jax_environment
 
 
@@ -127,5 +127,5 @@ def keeping_writes(function: Callable[..., Any]) -> Callable[..., Any]:
 def lifted_cond(taken: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """Call `torch.cond` on two closures."""
     result = keeping_writes(torch.cond)(taken, keeping_writes(if_true), keeping_writes(if_false), ())
-    spell_out_literals()
+    rebuild_literals()
     return result

@@ -14,9 +14,9 @@ from rewriter.runtime.core.internals import dynamo_shape_env, is_exporting
 from rewriter.runtime.core.like_experts import StackedExpert
 from rewriter.runtime.core.stacks import STACKS, stack_all
 
-_CHEAP = 1 << 22
+_MAX_ROW_BY_ROW = 1 << 22
 """Below this many multiplications, a loop costs more than reading the weights once for each row."""
-_FEW = 16
+_MAX_SEPARATE_LOOPS = 16
 """Up to this many experts, the graph may hold a loop for each."""
 
 
@@ -66,7 +66,7 @@ def stacked(experts: Any, ids: torch.Tensor) -> Callable[[torch.Tensor], torch.T
         torch._check(rows.dim() == 2 and rows.shape[0] == ids.shape[0])
         weights = [weight for weight, _ in layers.values()]
         _require_shared(experts[0], *next(iter(layers.items())))
-        if len(ids) <= len(experts) or len(ids) * sum([weight[0].numel() for weight in weights]) <= _CHEAP:
+        if len(ids) <= len(experts) or len(ids) * sum([weight[0].numel() for weight in weights]) <= _MAX_ROW_BY_ROW:
             return expert(rows, lambda x, weight, bias: _row_by_row(x, weight, bias, ids))
         ordered, order = ids.sort()
         ends = (ids[:, None] <= torch.arange(len(experts), device=ids.device)).sum(0)
@@ -78,7 +78,7 @@ def stacked(experts: Any, ids: torch.Tensor) -> Callable[[torch.Tensor], torch.T
             return torch.empty_like(result).index_copy(0, order, result)
         like = expert(rows[:1], lambda x, weight, _: F.linear(x, weight[0]))
         result = like.new_zeros(len(ids) + 1, like.shape[1])  # The last row takes the padding.
-        static = _in_blocks if len(experts) <= _FEW else _in_rounds
+        static = _loop_per_expert if len(experts) <= _MAX_SEPARATE_LOOPS else _batched_loop
         loop = _expert_by_expert if dynamo_captures_sizes() else static
         return loop(expert, rows, result, ordered, order, ends)[:-1]
 
@@ -129,7 +129,7 @@ def _expert_by_expert(
     return torch.while_loop(lambda start, _: start < ends[-1], step, (ids.new_zeros(()), result))[1]
 
 
-def _in_blocks(
+def _loop_per_expert(
     expert: Any, rows: torch.Tensor, result: torch.Tensor, ids: torch.Tensor, order: torch.Tensor, ends: torch.Tensor
 ) -> torch.Tensor:
     """With static shapes: each expert has a loop of its own, which takes its rows a block at a time."""
@@ -150,7 +150,7 @@ def _in_blocks(
     return result
 
 
-def _in_rounds(
+def _batched_loop(
     expert: Any, rows: torch.Tensor, result: torch.Tensor, ids: torch.Tensor, order: torch.Tensor, ends: torch.Tensor
 ) -> torch.Tensor:
     """With static shapes: in each iteration every expert takes its next few rows, in one batched product."""

@@ -39,7 +39,7 @@ def stateless(*state: str, caches: Sequence[str] = ()) -> Callable[..., Any]:
                 return function(*args, **kwargs)
             finally:
                 while is_outermost and _entered:
-                    _put_back(*_entered.pop())
+                    _restore(*_entered.pop())
 
         run.is_stateless = True  # type: ignore[attr-defined]
         return run
@@ -89,10 +89,10 @@ def _reset(module: Any, state: Sequence[str]) -> None:
     if remembered is not None:
         values = {name: value for name, value in values.items() if _is_saved(module, name)}
         values.update({name: getattr(module, _INITIAL + name) for name in remembered})
-    _put_back(module, state, {name: _own_copy(value) for name, value in values.items()})
+    _restore(module, state, {name: _own_copy(value) for name, value in values.items()})
 
 
-def _put_back(module: Any, patterns: Sequence[str], values: dict[str, Any]) -> None:
+def _restore(module: Any, patterns: Sequence[str], values: dict[str, Any]) -> None:
     for name in _matching(module, patterns):
         if name not in values:
             del _table_of(module, name)[name]

@@ -19,18 +19,18 @@ from torch.fx.experimental.symbolic_shapes import has_static_value, statically_k
 from rewriter.runtime.core.internals import is_exporting, pytrees
 
 _TRUE_SHAPE = "_true_shape"
-_FILLERS = ("zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full", "expand", "repeat")
-_JOINERS = ("cat", "concat", "concatenate")
+_FACTORIES = ("zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full", "expand", "repeat")
+_CONCATENATIONS = ("cat", "concat", "concatenate")
 _ARITHMETIC = ("add", "sub", "mul")
 
 
-def exports_sizes() -> bool:
+def is_nonstrict_export() -> bool:
     return is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
-def is_open(number: Any) -> bool:
+def is_dynamic(number: Any) -> bool:
     """Whether `number` is a size, or a test of sizes, that the exported program will learn only when it is called."""
-    return exports_sizes() and isinstance(number, (torch.SymInt, torch.SymBool)) and not has_static_value(number)
+    return is_nonstrict_export() and isinstance(number, (torch.SymInt, torch.SymBool)) and not has_static_value(number)
 
 
 def one_if_positive(number: Any) -> Any:
@@ -63,15 +63,15 @@ def rows_of(tensor: torch.Tensor, axis: int, count: Any, start: Any = 0, step: i
 def true_shape(tensor: torch.Tensor) -> list[Any]:
     """The shape in terms of the inputs' sizes, also for a tensor whose own sizes were hidden from export."""
     shape = getattr(tensor, _TRUE_SHAPE, tensor.shape)
-    return [_hidden_sizes(size).get(size.node.expr, size) if is_open(size) else size for size in shape]
+    return [_backed_sizes(size).get(size.node.expr, size) if is_dynamic(size) else size for size in shape]
 
 
-def _hidden_sizes(size: torch.SymInt) -> dict[Any, Any]:
-    """Return the size that each symbol from `_hidden` stands for, in the export that `size` belongs to."""
+def _backed_sizes(size: torch.SymInt) -> dict[Any, Any]:
+    """Return the size that each symbol from `_as_unbacked` stands for, in the export that `size` belongs to."""
     return vars(size.node.shape_env).setdefault("hidden_sizes", {})
 
 
-def fitted(tensor: torch.Tensor, shape: list[Any]) -> torch.Tensor:
+def resized_to(tensor: torch.Tensor, shape: list[Any]) -> torch.Tensor:
     for axis, size in enumerate(shape):
         if not statically_known_true(tensor.shape[axis] == size):
             tensor = rows_of(tensor, axis, size)
@@ -99,16 +99,20 @@ class AnyLength(torch.overrides.TorchFunctionMode):
             return self._sliced(tensor, axis, slice(start, start + count))
         if name == "chunk":
             return _chunks(*args, **kwargs)
-        if name in _FILLERS:
+        if name in _FACTORIES:
             return self._filled(func, args, kwargs)
-        if name in _JOINERS and args:
+        if name in _CONCATENATIONS and args:
             return self._joined(func, args, kwargs)
         if name == "pad" and len(args) > 1:
-            amounts = [size_if(self.taken, amount, 0) if is_open(amount) else amount for amount in args[1]]
+            amounts = [size_if(self.taken, amount, 0) if is_dynamic(amount) else amount for amount in args[1]]
             return func(args[0], amounts, *args[2:], **kwargs)
-        if name == "arange" and len(args) == 2 and is_open(self.taken) and is_open(args[1] - args[0]):
-            return func(args[0], args[0] + _hidden(_larger(args[1] - args[0], 0)), **kwargs)
-        if name in _ARITHMETIC and is_open(self.taken) and [isinstance(a, torch.Tensor) for a in args] == [True] * 2:
+        if name == "arange" and len(args) == 2 and is_dynamic(self.taken) and is_dynamic(args[1] - args[0]):
+            return func(args[0], args[0] + _as_unbacked(_larger(args[1] - args[0], 0)), **kwargs)
+        if (
+            name in _ARITHMETIC
+            and is_dynamic(self.taken)
+            and [isinstance(a, torch.Tensor) for a in args] == [True] * 2
+        ):
             args = self._broadcast(*args)
         return func(*args, **kwargs)
 
@@ -132,7 +136,7 @@ class AnyLength(torch.overrides.TorchFunctionMode):
         is_plain = type(step) is int and step > 0 and not any(isinstance(end, torch.Tensor) for end in ends)
         if part.step is None and all(end is None for end in ends):
             return tensor
-        if not is_plain or not any(is_open(number) for number in (size, *ends)):
+        if not is_plain or not any(is_dynamic(number) for number in (size, *ends)):
             return tensor[(*[slice(None)] * (axis % tensor.dim()), part)]
         start, stop = (
             default if end is None else size_if(one_if_positive(-end), _larger(end + size, 0), _smaller(end, size))
@@ -141,24 +145,24 @@ class AnyLength(torch.overrides.TorchFunctionMode):
         count = (_larger(stop - start, 0) + step - 1) // step
         # Export takes every size for two or more, and would reject an input for which an unused one is less.
         result = rows_of(tensor, axis, self._at_least_two(count), start, step)
-        if is_open(self.taken):  # Export's time grows with the length of the expression for a size.
+        if is_dynamic(self.taken):  # Export's time grows with the length of the expression for a size.
             shape = true_shape(tensor)
             shape[axis] = count
             setattr(result, _TRUE_SHAPE, shape)
         return result
 
     def _at_least_two(self, count: Any) -> Any:
-        return _larger(count, 2 - 2 * self.taken) if is_open(count) else count
+        return _larger(count, 2 - 2 * self.taken) if is_dynamic(count) else count
 
     def _filled(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
         """Hides each computed size from export, which then cannot guard on it."""
 
         def hide(size: Any) -> Any:
-            if not is_open(size) or size.node.expr.is_Symbol or statically_known_true(size >= 2):
+            if not is_dynamic(size) or size.node.expr.is_Symbol or statically_known_true(size >= 2):
                 return size
-            size = _larger(size, 0) if is_open(self.taken) else size
-            hidden = _hidden(size)
-            _hidden_sizes(hidden)[hidden.node.expr] = size
+            size = _larger(size, 0) if is_dynamic(self.taken) else size
+            hidden = _as_unbacked(size)
+            _backed_sizes(hidden)[hidden.node.expr] = size
             return hidden
 
         count = {"full": 1, "new_full": 2}.get(func.__name__, len(args))
@@ -185,13 +189,13 @@ def _chunks(input: torch.Tensor, chunks: int, dim: int = 0) -> Any:
     """ONNX's optimizer fails on a split whose size is dynamic."""
     size = input.shape[dim]
     step = (size + chunks - 1) // chunks
-    if not is_open(size) or (chunks - 1) * step >= size:
+    if not is_dynamic(size) or (chunks - 1) * step >= size:
         return input.chunk(chunks, dim)
     ends = [*(step * index for index in range(chunks)), size]
     return tuple(input.narrow(dim, start, end - start) for start, end in itertools.pairwise(ends))
 
 
-def _hidden(size: Any) -> Any:
+def _as_unbacked(size: Any) -> Any:
     hidden = torch.scalar_tensor(size, dtype=torch.int64).item()
     torch._check(hidden >= 0)
     return hidden
@@ -208,7 +212,7 @@ class _AnySlice:
 
 def _symbolic(function: Any) -> Any:
     """Python's own functions turn a symbolic size into the example's."""
-    spellings = {
+    replacements = {
         int: torch.sym_int,
         float: torch.sym_float,
         math.sqrt: lambda size: size**0.5,  # ONNX cannot convert `torch.sym_sqrt`.
@@ -218,12 +222,12 @@ def _symbolic(function: Any) -> Any:
         max: lambda *sizes: functools.reduce(torch.sym_max, sizes),
         min: lambda *sizes: functools.reduce(torch.sym_min, sizes),
     }
-    return spellings.get(function, function)
+    return replacements.get(function, function)
 
 
 def any_length(target: Any) -> Any:
     """`target`, a tensor that is about to be sliced or a function that is about to be called."""
-    if not exports_sizes():
+    if not is_nonstrict_export():
         return target
     if not isinstance(target, (types.FunctionType, types.BuiltinFunctionType, functools.partial, type)):
         return _AnySlice(target) if isinstance(target, torch.Tensor) else target
@@ -237,9 +241,9 @@ def any_length(target: Any) -> Any:
 
 def initial_capacity(capacity: Any, needed: Any) -> Any:
     """`capacity`, ahead of a loop that doubles it up to `needed`. An exported program takes just what it needs."""
-    return torch.sym_max(capacity, needed) if is_open(needed) else capacity
+    return torch.sym_max(capacity, needed) if is_dynamic(needed) else capacity
 
 
 def capacity_for(needed: Any, capacity: Callable[[], Any]) -> Any:
     """`capacity()`, which rounds `needed` up. An exported program takes just what it needs."""
-    return needed if is_open(needed) else capacity()
+    return needed if is_dynamic(needed) else capacity()

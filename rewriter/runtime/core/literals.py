@@ -12,7 +12,7 @@ import torch
 from rewriter.runtime.core.internals import is_exporting, latest_subgraphs, outside_all_modes
 
 
-def spell_out_literals(most_elements: int = 1024) -> None:
+def rebuild_literals(most_elements: int = 1024) -> None:
     """Build each literal in the `torch.cond` or `torch.while_loop` that export has just recorded from `torch.full`."""
     if torch.compiler.is_dynamo_compiling() or not is_exporting():
         return

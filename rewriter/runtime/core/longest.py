@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rewriter.runtime.core.lengths import is_open, rows_of
+from rewriter.runtime.core.lengths import is_dynamic, rows_of
 from rewriter.runtime.core.size_branches import set_tables
 from rewriter.runtime.core.untraceable import Untraceable
 
@@ -29,7 +29,7 @@ def build_for_longest(
     """
     module, *names = sets
     before = {name: getattr(module, name, None) for name in names}
-    if not is_open(capacity()):  # It is, where a module runs twice and its capacity is the size of a table.
+    if not is_dynamic(capacity()):  # It is, where a module runs twice and its capacity is the size of a table.
         vars(module)["_first_capacity"] = capacity() or 0  # `None` says that no table counts yet.
     first = vars(module)["_first_capacity"]
     longest = torch.scalar_tensor(length, dtype=torch.long, device=None if state is None else state.device)
@@ -49,7 +49,7 @@ def build_for_longest(
             raise Untraceable("a table is rebuilt for another length than that of the input")
         for name, table in ((name, getattr(module, name, None)) for name in names):
             if isinstance(table, torch.Tensor) and table is not before[name]:
-                tables[name] = _chosen(longest > start, table, tables.get(name), rows)
+                tables[name] = _choose_table(longest > start, table, tables.get(name), rows)
         set_tables(module, before)
     set_tables(module, tables)
 
@@ -60,9 +60,9 @@ def _count(number: torch.Tensor) -> Any:
     return count
 
 
-def _chosen(is_new: torch.Tensor, new: torch.Tensor, old: torch.Tensor | None, rows: Any) -> torch.Tensor:
+def _choose_table(is_new: torch.Tensor, new: torch.Tensor, old: torch.Tensor | None, rows: Any) -> torch.Tensor:
     """Pick one of two tables. Both get `rows` places along each axis that follows the length."""
-    old = None if old is None or any(not is_open(size) and size == 0 for size in old.shape) else old
-    for axis in (axis for axis, size in enumerate(new.shape) if is_open(size)):
+    old = None if old is None or any(not is_dynamic(size) and size == 0 for size in old.shape) else old
+    for axis in (axis for axis, size in enumerate(new.shape) if is_dynamic(size)):
         new, old = rows_of(new, axis, rows), None if old is None else rows_of(old, axis, rows)
     return new if old is None else torch.where(is_new.to(new.device), new, old.to(new.device))

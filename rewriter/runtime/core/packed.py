@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.utils import rnn
 
 from rewriter.runtime.core.checks import assert_true
-from rewriter.runtime.core.lengths import is_open
+from rewriter.runtime.core.lengths import is_dynamic
 from rewriter.runtime.core.recurrent import recurrent, recurrent_settings
 from rewriter.runtime.core.tracers import is_tracing, under_jax
 from rewriter.runtime.core.untraceable import Untraceable
@@ -91,7 +91,9 @@ def packed_recurrent(owner: Any, name: str) -> Any:
             for row in range(layer * directions, (layer + 1) * directions):
                 weights = {key.partition("_l")[0]: parameters[key] for key in names[row * share : (row + 1) * share]}
                 is_reversed, start = row % directions == 1, [state[row : row + 1] for state in starts]
-                output, end = _one_way(mode, _reversed(data, counts) if is_reversed else data, counts, start, weights)
+                output, end = _run_layer(
+                    mode, _reversed(data, counts) if is_reversed else data, counts, start, weights
+                )
                 outputs.append(_reversed(output, counts) if is_reversed else output)
                 ends.append(end)
             data = _masked(torch.cat(outputs, -1), counts, 0.0)
@@ -101,14 +103,14 @@ def packed_recurrent(owner: Any, name: str) -> Any:
     return run
 
 
-def _one_way(mode: str, data: torch.Tensor, counts: torch.Tensor, start: list[Any], weights: dict[str, Any]) -> Any:
+def _run_layer(mode: str, data: torch.Tensor, counts: torch.Tensor, start: list[Any], weights: dict[str, Any]) -> Any:
     """Run one direction of one layer. Return its outputs, and its states after the last step of each sequence."""
-    if is_open(data.shape[0]):
+    if is_dynamic(data.shape[0]):
         return _step_by_step(mode, data, counts, start if mode == "lstm" else start[:1], weights)
     options = ("bias_ih" in weights, 1, 0.0, False, False, False)
     output = getattr(torch, mode)(data, start if mode == "lstm" else start[0], list(weights.values()), *options)[0]
     last = output.gather(0, (counts - 1)[None, :, None].expand(1, -1, output.shape[2]))
-    return output, [last, _last_cell(data, output, counts, start, weights)] if mode == "lstm" else [last]
+    return output, [last, _last_cell_state(data, output, counts, start, weights)] if mode == "lstm" else [last]
 
 
 def _step_by_step(
@@ -118,7 +120,7 @@ def _step_by_step(
     inputs = F.linear(data, weights["weight_ih"], weights.get("bias_ih"))
 
     def step(time: torch.Tensor, outputs: torch.Tensor, *states: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        following = _cell(mode, inputs.index_select(0, time[None])[0], states, weights)
+        following = _step_cell(mode, inputs.index_select(0, time[None])[0], states, weights)
         kept = [torch.where((time < counts)[:, None], new, old) for new, old in zip(following, states)]  # noqa: B905
         return time + 1, outputs.index_copy(0, time[None], kept[0][None]), *kept
 
@@ -128,7 +130,7 @@ def _step_by_step(
     return outputs, [end[None] for end in ends]
 
 
-def _cell(mode: str, input: torch.Tensor, states: tuple[torch.Tensor, ...], weights: dict[str, Any]) -> list[Any]:
+def _step_cell(mode: str, input: torch.Tensor, states: tuple[torch.Tensor, ...], weights: dict[str, Any]) -> list[Any]:
     """Compute one step, from an input that has been through its linear layer."""
     hidden = F.linear(states[0], weights["weight_hh"], weights.get("bias_hh"))
     if mode == "gru":
@@ -137,22 +139,22 @@ def _cell(mode: str, input: torch.Tensor, states: tuple[torch.Tensor, ...], weig
         return [candidate + (update + old_update).sigmoid() * (states[0] - candidate)]
     if mode != "lstm":
         return [(input + hidden).relu() if mode == "rnn_relu" else (input + hidden).tanh()]
-    admitted, kept, candidate, shown = (input + hidden).chunk(4, 1)
-    cell = kept.sigmoid() * states[1] + admitted.sigmoid() * candidate.tanh()
-    output = shown.sigmoid() * cell.tanh()
+    input_gate, forget_gate, candidate, output_gate = (input + hidden).chunk(4, 1)
+    cell = forget_gate.sigmoid() * states[1] + input_gate.sigmoid() * candidate.tanh()
+    output = output_gate.sigmoid() * cell.tanh()
     return [F.linear(output, weights["weight_hr"]) if "weight_hr" in weights else output, cell]
 
 
-def _last_cell(
+def _last_cell_state(
     data: torch.Tensor, output: torch.Tensor, counts: torch.Tensor, start: list[Any], weights: dict[str, Any]
 ) -> torch.Tensor:
     """An LSTM gives its cell state only after the padding. The gates of all steps follow from its outputs."""
     before = torch.cat([start[0], output])[:-1]
     gates = F.linear(data, weights["weight_ih"], weights.get("bias_ih"))
     gates = gates + F.linear(before, weights["weight_hh"], weights.get("bias_hh"))
-    admitted, kept, candidate, _ = gates.unflatten(-1, (4, -1)).unbind(-2)
-    added = torch.cat([start[1], _masked(admitted.sigmoid() * candidate.tanh(), counts, 0.0)])
-    decays = torch.cat([_masked(F.logsigmoid(kept), counts, 0.0), torch.zeros_like(start[1])])
+    input_gate, forget_gate, candidate, _ = gates.unflatten(-1, (4, -1)).unbind(-2)
+    added = torch.cat([start[1], _masked(input_gate.sigmoid() * candidate.tanh(), counts, 0.0)])
+    decays = torch.cat([_masked(F.logsigmoid(forget_gate), counts, 0.0), torch.zeros_like(start[1])])
     return (added * decays.flip(0).cumsum(0).flip(0).exp()).sum(0, keepdim=True)
 
 

@@ -65,7 +65,7 @@ class LazyRows(LazyPieces):
         del self.pieces()[key]
 
 
-def _has_free_length(value: Any) -> bool:
+def _has_dynamic_length(value: Any) -> bool:
     if torch.compiler.is_dynamo_compiling() or not isinstance(value, torch.Tensor):
         return False
     return value.dim() > 0 and isinstance(value.shape[0], torch.SymInt)
@@ -73,14 +73,14 @@ def _has_free_length(value: Any) -> bool:
 
 def lazy_list(tensor: Any) -> Any:
     """Return `list(tensor)`."""
-    if not _has_free_length(tensor) or tensor.dim() < 2:
+    if not _has_dynamic_length(tensor) or tensor.dim() < 2:
         return list(tensor)
     return LazyRows(lambda: tensor.flatten(0, 1).clone(), lambda: list(tensor))
 
 
 def lazy_split(tensor: torch.Tensor, lengths: torch.Tensor) -> Any:
     """Return `torch.split(tensor, lengths.tolist())`."""
-    if not _has_free_length(lengths):
+    if not _has_dynamic_length(lengths):
         return torch.split(tensor, lengths.tolist())
     lengths = lengths.clone()
     fits = (lengths.sum() == tensor.shape[0]) & (lengths >= 0).all()

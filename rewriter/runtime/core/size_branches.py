@@ -15,10 +15,10 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from rewriter.runtime.core.internals import is_operator_with_results, pytrees
 from rewriter.runtime.core.lengths import (
     AnyLength,
-    exports_sizes,
-    fitted,
-    is_open,
+    is_dynamic,
+    is_nonstrict_export,
     one_if_positive,
+    resized_to,
     size_if,
     true_shape,
 )
@@ -27,7 +27,7 @@ from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
-class _OpenSize:
+class _ComparableSize:
     """Compares as a number does, and answers with the size 1 or 0."""
 
     def __init__(self, size: Any) -> None:
@@ -58,12 +58,12 @@ class _OpenSize:
 
 def comparable_size(size: Any) -> Any:
     """`size`, as the left side of a comparison."""
-    return _OpenSize(size) if exports_sizes() and isinstance(size, (int, torch.SymInt)) else size
+    return _ComparableSize(size) if is_nonstrict_export() and isinstance(size, (int, torch.SymInt)) else size
 
 
 def _size_flag(test: Any) -> Any:
     """The truth of `test`, as 1 or 0."""
-    if not is_open(test):
+    if not is_dynamic(test):
         return 1 if test else 0
     if isinstance(test, torch.SymBool):
         return torch.sym_ite(test, 1, 0)
@@ -72,22 +72,24 @@ def _size_flag(test: Any) -> Any:
 
 def size_not(test: Any) -> Any:
     """`not test`."""
-    return 1 - _size_flag(test) if is_open(test) else not test
+    return 1 - _size_flag(test) if is_dynamic(test) else not test
 
 
 def size_and(first: Any, second: Callable[[], Any]) -> Any:
     """The truth of `first and second()`."""
-    return torch.sym_min(_size_flag(first), _size_flag(second())) if is_open(first) else first and second()
+    return torch.sym_min(_size_flag(first), _size_flag(second())) if is_dynamic(first) else first and second()
 
 
 def size_or(first: Any, second: Callable[[], Any]) -> Any:
     """The truth of `first or second()`."""
-    return torch.sym_max(_size_flag(first), _size_flag(second())) if is_open(first) else first or second()
+    return torch.sym_max(_size_flag(first), _size_flag(second())) if is_dynamic(first) else first or second()
 
 
 def same_sizes(first: Any, second: Any) -> Any:
     """`first == second`, for tuples of sizes."""
-    if not (exports_sizes() and isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second)):
+    if not (
+        is_nonstrict_export() and isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second)
+    ):
         return first == second
     return size_not(sum(_size_flag(comparable_size(a) != b) for a, b in zip(first, second, strict=True)))
 
@@ -106,7 +108,7 @@ def by_size(
     `sets` holds a module, and the names of the cached tables that an arm sets on it. An exported program keeps no
     table from call to call: it builds one in each. `views` says that an arm changes a slice in place.
     """
-    if is_open(test):
+    if is_dynamic(test):
         taken, (module, *names) = _size_flag(test), sets
         before = {name: getattr(module, name, None) for name in names}
         try:
@@ -115,26 +117,26 @@ def by_size(
                 with AnyLength(runs, views):
                     outcomes.append((arm(*operands), {name: getattr(module, name, None) for name in names}))
                 set_tables(module, before)
-            result, tables = _by_size(taken, *outcomes)
+            result, tables = _merge_by_size(taken, *outcomes)
             set_tables(module, tables)
             return result
         except (RuntimeError, ValueError, AssertionError, IndexError, ArithmeticError):
             # One side cannot run at the example's size. The `if` below makes export guard on the test.
             set_tables(module, before)
-            _forget_failed_operation()
+            _erase_failed_operation()
     return if_true(*operands) if test else if_false(*operands)
 
 
 def size_steps(test: Callable[[], Any]) -> Iterator[None]:
     """The steps of `while test():`. An exported program takes one, which must be enough."""
-    while is_open(going := test()) or going:
+    while is_dynamic(going := test()) or going:
         yield
-        if is_open(going):
+        if is_dynamic(going):
             torch._check(_size_flag(test()) == 0)
             return
 
 
-def _forget_failed_operation() -> None:
+def _erase_failed_operation() -> None:
     """Export records an operation before it tries it."""
     if (mode := get_proxy_mode()) is not None:
         for node in list(mode.tracer.graph.nodes):
@@ -149,7 +151,7 @@ def set_tables(module: Any, tables: dict[str, Any]) -> None:
         (module._buffers if name in module._buffers else vars(module))[name] = table
 
 
-def _by_size(taken: Any, first: Any, second: Any) -> Any:
+def _merge_by_size(taken: Any, first: Any, second: Any) -> Any:
     (firsts, layout), (seconds, other_layout) = pytrees().tree_flatten(first), pytrees().tree_flatten(second)
     if layout != other_layout:
         raise Untraceable("sizes choose between results of different structure")
@@ -170,7 +172,7 @@ def _leaf_by_size(taken: Any, a: Any, b: Any) -> Any:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and (a.dtype, a.dim()) == (b.dtype, b.dim()):
         shape = [size_if(taken, m, n) for m, n in zip(true_shape(a), true_shape(b), strict=True)]
         flag = torch.scalar_tensor(taken, dtype=torch.int64, device=a.device)
-        a, b = _filled_out(a, shape), _filled_out(b, shape)
+        a, b = _resized_or_zeros(a, shape), _resized_or_zeros(b, shape)
         if a.dtype == torch.bool:  # onnxruntime has no `where` for these.
             return (a & (flag == 1)) | (b & (flag == 0))
         return torch.where(flag == 1, a, b)
@@ -179,7 +181,7 @@ def _leaf_by_size(taken: Any, a: Any, b: Any) -> Any:
     raise Untraceable(f"sizes choose between a {type(a).__name__} and a {type(b).__name__} that differ")
 
 
-def _filled_out(tensor: torch.Tensor, shape: list[Any]) -> torch.Tensor:
+def _resized_or_zeros(tensor: torch.Tensor, shape: list[Any]) -> torch.Tensor:
     """A table may start empty, and then has no row to repeat."""
-    is_empty = any(not is_open(size) and size == 0 for size in tensor.shape)
-    return tensor.new_zeros(shape) if is_empty else fitted(tensor, shape)
+    is_empty = any(not is_dynamic(size) and size == 0 for size in tensor.shape)
+    return tensor.new_zeros(shape) if is_empty else resized_to(tensor, shape)

@@ -58,7 +58,7 @@ class Array(Operand):
             return self.tolist()
         return RaggedList([Entry(row.present, Array(row.value)) for row in row_entries(self.values)])
 
-    def specimen(self) -> Any:
+    def type_example(self) -> Any:
         array = sys.modules["numpy"].zeros(1, str(self.values.dtype).removeprefix("torch."))
         return array if self.values.dim() else array[0]
 
@@ -148,7 +148,7 @@ class Array(Operand):
             return tuple(
                 [
                     scalar_tensor(p, self.device).reshape(1)
-                    if isinstance(p, (int, Number)) and _is_apart(parts)
+                    if isinstance(p, (int, Number)) and _has_separated_indices(parts)
                     else p
                     for p in parts
                 ]
@@ -193,7 +193,7 @@ def _takes_one_axis(part: Any) -> bool:
     return isinstance(part, (slice, int))
 
 
-def _is_apart(parts: list[Any]) -> bool:
+def _has_separated_indices(parts: list[Any]) -> bool:
     places = [place for place, part in enumerate(parts) if is_tensor_like(part) or isinstance(part, (int, Number))]
     return places[-1] - places[0] != len(places) - 1
 

@@ -13,11 +13,11 @@ import torch
 from rewriter.runtime.core.internals import is_exporting
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
-from rewriter.runtime.emulation.control import Arm, can_run_lean, run_either, run_if, run_lean
+from rewriter.runtime.emulation.control import Arm, can_run_in_place_arms, run_either, run_if, run_in_place_arms
 from rewriter.runtime.emulation.number import Number
 from rewriter.runtime.emulation.predicates import negate_truth, truth
 from rewriter.runtime.emulation.selection import detach_unless, select
-from rewriter.runtime.emulation.structure import Changing
+from rewriter.runtime.emulation.structure import MutableProxy
 from rewriter.runtime.fx.choices import fx_both_arms
 from rewriter.runtime.fx.recording import fx_is_proxy, fx_is_running
 
@@ -43,8 +43,8 @@ def cond(
         return if_true(*operands) if taken else if_false(*operands)
     if fx_is_proxy(taken) and (results := fx_both_arms(taken, if_true, if_false, operands, mutates)):
         return results[0]
-    if void and mutates and not uneven and can_run_lean(operands, mutates):
-        return written_back((None, run_lean(taken, if_true, if_false, operands, mutates)), operands, mutates)
+    if void and mutates and not uneven and can_run_in_place_arms(operands, mutates):
+        return written_back((None, run_in_place_arms(taken, if_true, if_false, operands, mutates)), operands, mutates)
     if_true, if_false = on_copies(if_true, mutates, draws), on_copies(if_false, mutates, draws)
     if uneven or not (torch.compiler.is_compiling() or under_jax()):
         result = select(taken, run_if(taken, if_true, operands), run_if(negate_truth(taken), if_false, operands))
@@ -141,10 +141,10 @@ def on_copies(arm: Arm, mutates: Sequence[int], draws: bool = False) -> Arm:
 def _writable_copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
-    if isinstance(value, Changing):
+    if isinstance(value, MutableProxy):
         return type(value)(*value.parts())
     if type(value) is dict:
-        return {key: _writable_copy(item) if isinstance(item, Changing) else item for key, item in value.items()}
+        return {key: _writable_copy(item) if isinstance(item, MutableProxy) else item for key, item in value.items()}
     if type(value) is list:
         return value.copy()
     if value is None or isinstance(value, (bool, int, float, str, tuple, Number)):
@@ -165,6 +165,6 @@ def written_back(outcome: Any, operands: Sequence[Any], mutates: Sequence[int]) 
             target[:] = value
         elif isinstance(target, dict):
             target.update(value)
-        elif isinstance(target, Changing):
+        elif isinstance(target, MutableProxy):
             target.become(value)
     return result

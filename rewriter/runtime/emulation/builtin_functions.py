@@ -100,7 +100,7 @@ def _vector(items: Any) -> Any:
     )
 
 
-def _extreme(largest: bool) -> Callable[..., Any]:
+def _min_or_max(largest: bool) -> Callable[..., Any]:
     def run(*given: Any, key: Any = None, **options: Any) -> Any:
         items = finite_sequence(given[0]) if len(given) == 1 else list(given)
         vector = _vector(items)
@@ -112,10 +112,10 @@ def _extreme(largest: bool) -> Callable[..., Any]:
             rank = item if key is None else key(item)
             # As in Python, a later item wins only if it compares strictly better: that settles ties and NaN.
             wins = True if seen is False else truth(_beats(rank, best_rank, largest))
-            wins = _all_of(present, _any_of(negate_truth(seen), wins))
-            best_rank = rank if seen is False else _either(wins, rank, best_rank)
-            best = best_rank if key is None else item if seen is False else _either(wins, item, best)
-            seen = _any_of(seen, present)
+            wins = _and(present, _or(negate_truth(seen), wins))
+            best_rank = rank if seen is False else _choose(wins, rank, best_rank)
+            best = best_rank if key is None else item if seen is False else _choose(wins, item, best)
+            seen = _or(seen, present)
         if "default" in options:
             return select(seen, best, options["default"])
         if seen is False:
@@ -134,7 +134,7 @@ def _beats(rank: Any, best: Any, largest: bool) -> Any:
     return function(rank, best) if is_plain else numbers[0].combine(name, function, (rank, best))
 
 
-def _either(taken: Any, first: Any, second: Any) -> Any:
+def _choose(taken: Any, first: Any, second: Any) -> Any:
     if isinstance(taken, bool):
         return first if taken else second
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and first.dtype != second.dtype:
@@ -145,19 +145,19 @@ def _either(taken: Any, first: Any, second: Any) -> Any:
     return picked([second, first], taken.to(torch.int64))
 
 
-def _all_of(first: Any, second: Any) -> Any:
+def _and(first: Any, second: Any) -> Any:
     if isinstance(first, bool):
         return second if first else False
     return (first if second else False) if isinstance(second, bool) else first & second
 
 
-def _any_of(first: Any, second: Any) -> Any:
-    return negate_truth(_all_of(negate_truth(first), negate_truth(second)))
+def _or(first: Any, second: Any) -> Any:
+    return negate_truth(_and(negate_truth(first), negate_truth(second)))
 
 
 def _minimum(*given: Any, **options: Any) -> Any:
     """`min`, which also passes on what bounds its result: `min(n, 8)` is at most 8."""
-    best = _extreme(False)(*given, **options)
+    best = _min_or_max(False)(*given, **options)
     if not isinstance(best, Number) or options or len(given) < 2 or not are_numbers(given) or best.is_float():
         return best
     bounds: list[Any] = [item.bound if isinstance(item, Number) else item if item >= 0 else None for item in given]
@@ -181,7 +181,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
     return start
 
 
-def _quantifier(wanted: bool) -> Callable[..., Any]:
+def _any_or_all(wanted: bool) -> Callable[..., Any]:
     def run(items: Any) -> Any:
         items = items.as_sequence() if isinstance(items, Operand) else items
         vector = _vector(items)
@@ -189,7 +189,7 @@ def _quantifier(wanted: bool) -> Callable[..., Any]:
             return Number((vector != 0).any() if wanted else (vector != 0).all())
         found: Any = False
         for present, item in presence_pairs(items) if is_ragged_sequence(items) else ((True, item) for item in items):
-            found = _any_of(found, _all_of(present, truth(item) if wanted else negate_truth(truth(item))))
+            found = _or(found, _and(present, truth(item) if wanted else negate_truth(truth(item))))
             if found is True:
                 break
         return _as_bool(found if wanted else negate_truth(found))
@@ -246,7 +246,7 @@ def _next(items: Any, *default: Any) -> Any:
         raise StopIteration
     first, found = pairs[-1][1], pairs[-1][0]
     for present, item in pairs[-2::-1]:
-        first, found = _either(present, item, first), _any_of(found, present)
+        first, found = _choose(present, item, first), _or(found, present)
     require(found, "no item passes the filter")
     return first
 
@@ -264,7 +264,7 @@ def _isinstance(value: Any, kinds: Any) -> Any:
         return answers.pop() if len(answers) == 1 else DECLINED
     if _may_be_number(value) and len({issubclass(kind, kinds) for kind in (torch.Tensor, int, float)}) > 1:
         raise Untraceable(_TENSOR_OR_NUMBER)
-    return isinstance(value.specimen() if isinstance(value, Operand) else value, kinds)
+    return isinstance(value.type_example() if isinstance(value, Operand) else value, kinds)
 
 
 def _may_be_number(value: Any) -> bool:
@@ -276,7 +276,7 @@ def _type(value: Any, *rest: Any) -> Any:
         raise Untraceable(_TENSOR_OR_NUMBER)
     if isinstance(value, Number):
         return value.types()[0] if len(value.types()) == 1 else DECLINED
-    return type(value.specimen()) if isinstance(value, Operand) else DECLINED if rest else type(value)
+    return type(value.type_example()) if isinstance(value, Operand) else DECLINED if rest else type(value)
 
 
 def _string(value: Any = "") -> Any:
@@ -300,11 +300,11 @@ BUILTIN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pow": lambda base, exponent, *modulus: DECLINED if modulus else base**exponent,
     "divmod": lambda left, right: (left // right, left % right),
     "len": _length,
-    "max": _extreme(True),
+    "max": _min_or_max(True),
     "min": _minimum,
     "sum": _sum,
-    "any": _quantifier(True),
-    "all": _quantifier(False),
+    "any": _any_or_all(True),
+    "all": _any_or_all(False),
     "sorted": _sorted,
     "set": _set,
     "list": _container(list),

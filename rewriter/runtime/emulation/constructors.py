@@ -9,12 +9,12 @@ import torch
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.emulation.dispatch import DECLINED, Operand, Operation, holds_proxy, require
 from rewriter.runtime.emulation.formulas import Formula
-from rewriter.runtime.emulation.indexing import Ahead, as_size
+from rewriter.runtime.emulation.indexing import RelativeStop, as_size
 from rewriter.runtime.emulation.number import (
     Number,
     common_dtype,
     distance,
-    has_open_dtype,
+    has_data_dependent_dtype,
     is_fractional,
     moved,
     scalar_tensor,
@@ -63,7 +63,7 @@ def _default_dtype(values: Any) -> torch.dtype:
 def from_numbers(operation: Operation, source: Any) -> Any:
     """`torch.tensor(source)` and its kin, for Python numbers and lists of them."""
     dtype, device = _options(operation, source)
-    if dtype is None and operation.name != "scalar_tensor" and has_open_dtype(source):
+    if dtype is None and operation.name != "scalar_tensor" and has_data_dependent_dtype(source):
         return operation.run_for_real()
     values = stacked_numbers(source, device_in(source))
     typed = holds_proxy(source, torch.Tensor) and not holds_proxy(source)
@@ -84,9 +84,9 @@ def _filled(operation: Operation) -> Any:
     dtype, device = _options(operation, [sizes, fill])
     value = scalar_tensor(fill, device)
     value = value.to(device=device, dtype=dtype or _default_dtype(value))
-    loose = [axis for axis, size in enumerate(sizes) if isinstance(size, Number) and size.bound is None]
+    unbounded = [axis for axis, size in enumerate(sizes) if isinstance(size, Number) and size.bound is None]
     counts = [size if isinstance(size, Number) else None for size in sizes]
-    if not loose:
+    if not unbounded:
         return padded(
             value.expand([size.bound if isinstance(size, Number) else size for size in sizes]).clone(), counts
         )
@@ -98,12 +98,12 @@ def _filled(operation: Operation) -> Any:
     def data_at(capacity: Any) -> torch.Tensor:
         return value.expand([capacity if isinstance(size, Number) else size for size in sizes])
 
-    return unsized(sizes[loose[0]], loose[0], data_at, operation.run_for_real)
+    return unsized(sizes[unbounded[0]], unbounded[0], data_at, operation.run_for_real)
 
 
 def _arange(operation: Operation) -> Any:
     given = [as_size(item) for item in operation.args]
-    if len(given) > 1 and isinstance(given[1], Ahead):
+    if len(given) > 1 and isinstance(given[1], RelativeStop):
         given[1] = given[0] + given[1].width
     if "end" in operation.kwargs or "step" in operation.kwargs or not holds_proxy(given):
         return DECLINED

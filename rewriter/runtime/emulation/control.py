@@ -21,55 +21,55 @@ from rewriter.runtime.core.branches import (
     private_copy,
 )
 from rewriter.runtime.core.internals import is_exporting
-from rewriter.runtime.core.lengths import exports_sizes
-from rewriter.runtime.core.literals import spell_out_literals
+from rewriter.runtime.core.lengths import is_nonstrict_export
+from rewriter.runtime.core.literals import rebuild_literals
 from rewriter.runtime.core.tracers import jax_environment
 from rewriter.runtime.core.untraceable import Untraceable
-from rewriter.runtime.emulation.structure import describe_size, is_decided_size, put_together, resolve_size, take_apart
+from rewriter.runtime.emulation.structure import describe_size, is_unbacked_dim, put_together, resolve_size, take_apart
 
 Arm = Callable[..., Any]
 
 # Only tensors leave an arm, and dynamo discards an arm's side effects. It does run the functions below for real, under
 # its own lock, so constants about a result are filed here and travel as a ticket.
-_TICKETS: dict[str, str] = {}
-_LAST_TICKET = [""]
+_KEYS: dict[str, str] = {}
+_LAST_KEY = [""]
 _JAX_BRANCHES = itertools.count()
 
 
-class _Filed:
+class _Descriptions:
     """Holds each description under its ticket. Dynamo reads attributes afresh, where it would snapshot a dict."""
 
 
 @torch.compiler.assume_constant_result
-def _file_away(description: tuple[Any, ...]) -> str:
-    ticket = _LAST_TICKET[0] = _TICKETS.setdefault(f"{description!r} {hash(description)}", f"result{len(_TICKETS)}")
-    if not hasattr(_Filed, ticket):
-        setattr(_Filed, ticket, description)
-    return ticket
+def _register(description: tuple[Any, ...]) -> str:
+    key = _LAST_KEY[0] = _KEYS.setdefault(f"{description!r} {hash(description)}", f"result{len(_KEYS)}")
+    if not hasattr(_Descriptions, key):
+        setattr(_Descriptions, key, description)
+    return key
 
 
 @torch.compiler.assume_constant_result
-def _last_ticket() -> str:
-    return _LAST_TICKET[0]
+def _last_key() -> str:
+    return _LAST_KEY[0]
 
 
-def _leaving(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _as_arm_outputs(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The tensors, as they can leave an arm."""
     if has_backward() and any([is_differentiable(tensor) for tensor in tensors]):
         tensors = [as_floats(tensor) for tensor in tensors]
     return tuple([private_copy(tensor) for tensor in tensors or [taken]])
 
 
-def _file_gradients(tensors: list[torch.Tensor], other_arm: str | None = None) -> None:
+def _register_gradients(tensors: list[torch.Tensor], other_arm: str | None = None) -> None:
     """File which results need gradients in either arm: `torch.cond` makes all of them require one."""
     needed = [tensor.requires_grad for tensor in tensors]
-    others = () if other_arm is None else getattr(_Filed, other_arm)
-    _file_away(tuple([own or place < len(others) and others[place] for place, own in enumerate(needed)]))
+    others = () if other_arm is None else getattr(_Descriptions, other_arm)
+    _register(tuple([own or place < len(others) and others[place] for place, own in enumerate(needed)]))
 
 
-def _arrived(result: dict[Any, Any], operands: Sequence[Any], needs_gradient: Sequence[bool] | None) -> Any:
-    ((ticket, arrived),) = result.items()
-    layout, dtypes, axes = getattr(_Filed, ticket)[:3]
+def _from_arm_outputs(result: dict[Any, Any], operands: Sequence[Any], needs_gradient: Sequence[bool] | None) -> Any:
+    ((key, arrived),) = result.items()
+    layout, dtypes, axes = getattr(_Descriptions, key)[:3]
     tensors = [from_floats(tensor, dtype) for tensor, dtype in zip(arrived[: len(dtypes)], dtypes, strict=True)]
     if needs_gradient is not None:  # A result may be kept as state, which must not join the autograd graph.
         tensors = [t if needed else t.detach() for t, needed in zip(tensors, needs_gradient, strict=True)]
@@ -78,14 +78,14 @@ def _arrived(result: dict[Any, Any], operands: Sequence[Any], needs_gradient: Se
     return put_together(layout, tensors, operands)
 
 
-def _handed_over(operands: Sequence[Any]) -> Callable[[], list[Any]]:
+def _arm_inputs(operands: Sequence[Any]) -> Callable[[], list[Any]]:
     """A function that gives the operands inside an arm.
 
     `torch.cond` rejects operands that share memory, and those that it keeps for backward must not change. Inductor
     compiles an arm for the strides of the trace, but may give its operands others. So they enter as vectors.
     """
     tensors = {place: item for place, item in enumerate(operands) if isinstance(item, torch.Tensor)}
-    shapes = {place: tuple(tensor.shape) for place, tensor in tensors.items() if _may_be_laid_out_anew(tensor)}
+    shapes = {place: tuple(tensor.shape) for place, tensor in tensors.items() if _may_get_other_strides(tensor)}
     for place, tensor in list(tensors.items()):
         if place in shapes or has_backward():
             tensors[place] = private_copy(tensor).flatten() if place in shapes else private_copy(tensor)
@@ -94,27 +94,30 @@ def _handed_over(operands: Sequence[Any]) -> Callable[[], list[Any]]:
     # Inside an arm export takes even static sizes for dynamic.
     shapes |= {place: tuple(t.shape) for place, t in tensors.items() if is_static(tuple(t.shape))}
     # Nor does it know there which dynamic sizes are equal.
-    dynamic = [place for place in tensors if place not in shapes] if exports_sizes() else []
-    sizes = [_file_away(tuple([describe_size(n, operands) for n in operands[place].shape])) for place in dynamic]
+    dynamic = [place for place in tensors if place not in shapes] if is_nonstrict_export() else []
+    sizes = [_register(tuple([describe_size(n, operands) for n in operands[place].shape])) for place in dynamic]
 
     def inside() -> list[Any]:
-        for place, ticket in zip(dynamic, sizes, strict=True):
-            for axis, description in enumerate(getattr(_Filed, ticket)):
+        for place, key in zip(dynamic, sizes, strict=True):
+            for axis, description in enumerate(getattr(_Descriptions, key)):
                 for tensor in (operands[place], tensors[place]):
                     torch._check(tensor.shape[axis] == resolve_size(description, operands))
         given = [tensors.get(place, item) for place, item in enumerate(operands)]
-        return [_entering(item.view(shapes[place]) if place in shapes else item) for place, item in enumerate(given)]
+        return [
+            _with_contiguous_gradient(item.view(shapes[place]) if place in shapes else item)
+            for place, item in enumerate(given)
+        ]
 
     return inside
 
 
-def _may_be_laid_out_anew(tensor: torch.Tensor) -> bool:
+def _may_get_other_strides(tensor: torch.Tensor) -> bool:
     if tensor.dim() < 2 or not torch.compiler.is_dynamo_compiling() or is_exporting():
         return False
-    return not any([is_decided_size(tensor, axis) for axis in range(tensor.dim())])
+    return not any([is_unbacked_dim(tensor, axis) for axis in range(tensor.dim())])
 
 
-def _entering(item: Any) -> Any:
+def _with_contiguous_gradient(item: Any) -> Any:
     """An operand whose gradient is contiguous: `torch.cond` needs the same strides from both arms."""
     if isinstance(item, torch.Tensor) and item.requires_grad and has_backward():
         return (item.flatten() * 1).view(item.shape)
@@ -125,23 +128,23 @@ def run_either(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any])
     """Run one of two arms whose results have the same structure, dtypes and ranks."""
     if (environment := jax_environment()) is not None:
         return _jax_cond(environment, taken, if_true, if_false, operands)
-    inside = _handed_over(operands)
+    inside = _arm_inputs(operands)
 
     def run(arm: Arm, other_arm: str | None = None) -> dict[Any, Any]:
         tensors: list[torch.Tensor] = []
         layout = take_apart(arm(*inside()), tensors, operands)
-        # The ticket is a dictionary key, so torch.cond itself rejects arms that disagree on the layout.
-        ticket = _file_away((layout, tuple([tensor.dtype for tensor in tensors]), ()))
+        # With the key in a dict, torch.cond itself rejects arms that disagree on the layout.
+        key = _register((layout, tuple([tensor.dtype for tensor in tensors]), ()))
         if has_backward():
-            _file_gradients(tensors, other_arm)
-        return {ticket: _leaving(tensors, taken)}
+            _register_gradients(tensors, other_arm)
+        return {key: _as_arm_outputs(tensors, taken)}
 
-    result = lifted_cond(taken, lambda: run(if_true), lambda: run(if_false, _last_ticket()))
-    return _arrived(result, operands, getattr(_Filed, _last_ticket()) if has_backward() else None)
+    result = lifted_cond(taken, lambda: run(if_true), lambda: run(if_false, _last_key()))
+    return _from_arm_outputs(result, operands, getattr(_Descriptions, _last_key()) if has_backward() else None)
 
 
-def can_run_lean(operands: Sequence[Any], mutates: Sequence[int]) -> bool:
-    """Whether `run_lean` can take these operands: nothing needs gradients, and no two are views of one tensor."""
+def can_run_in_place_arms(operands: Sequence[Any], mutates: Sequence[int]) -> bool:
+    """Return whether `run_in_place_arms` applies: nothing needs gradients, and no two are views of one tensor."""
     if not torch.compiler.is_compiling() or torch.is_grad_enabled():
         return False
     roots = [item if item._base is None else item._base for item in operands if isinstance(item, torch.Tensor)]
@@ -150,7 +153,7 @@ def can_run_lean(operands: Sequence[Any], mutates: Sequence[int]) -> bool:
     return not shared and not nested and all([isinstance(operands[place], torch.Tensor) for place in mutates])
 
 
-def run_lean(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any], mutates: Sequence[int]) -> Any:
+def run_in_place_arms(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any], mutates: Sequence[int]) -> Any:
     """For arms that only change tensors in place: gives their new values, and copies each just once.
 
     A loop over experts runs one such branch for each, and further copies would cost as much as the experts do.
@@ -170,38 +173,40 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
         return _jax_cond(environment, taken, arm, None, operands)
     if not torch.compiler.is_compiling():
         return arm(*operands)  # torch.fx and torch.jit.trace have no control flow.
-    inside = _handed_over(operands)
+    inside = _arm_inputs(operands)
 
     def run() -> dict[Any, Any]:
         tensors: list[torch.Tensor] = []
         layout = take_apart(arm(*inside()), tensors, operands)
         shapes = [_placeholder_shape(tensor, operands) for tensor in tensors]
-        tensors = [_respelled(tensor, shape, operands) for tensor, shape in zip(tensors, shapes, strict=True)]
+        tensors = [
+            _with_placeholder_sizes(tensor, shape, operands) for tensor, shape in zip(tensors, shapes, strict=True)
+        ]
         axes = tuple([_leading_axis(tensor, shape) for tensor, shape in zip(tensors, shapes, strict=True)])
         tensors = [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in zip(tensors, axes, strict=True)]
         places = tuple([(tensor.device, _placeholder_shape(tensor, operands)) for tensor in tensors])
         dtypes = tuple([tensor.dtype for tensor in tensors])
         needs_gradient = tuple([tensor.requires_grad for tensor in tensors]) if has_backward() else None
         tensors = [t.flatten() if _leaves_flat(shape) else t for t, (_, shape) in zip(tensors, places, strict=True)]
-        return {_file_away((layout, dtypes, axes, places, needs_gradient)): _leaving(tensors, taken)}
+        return {_register((layout, dtypes, axes, places, needs_gradient)): _as_arm_outputs(tensors, taken)}
 
     def fill_in() -> dict[Any, Any]:
-        ticket = _last_ticket()  # torch.cond has just traced `run`.
-        _, dtypes, _, places, _ = getattr(_Filed, ticket)
+        key = _last_key()  # torch.cond has just traced `run`.
+        _, dtypes, _, places, _ = getattr(_Descriptions, key)
         tensors = [
             torch.ones([2 if n is None else resolve_size(n, operands) for n in shape], dtype=dtype, device=device)
             for dtype, (device, shape) in zip(dtypes, places, strict=True)
         ]
         tensors = [t.flatten() if _leaves_flat(shape) else t for t, (_, shape) in zip(tensors, places, strict=True)]
-        return {ticket: _leaving(tensors, taken)}
+        return {key: _as_arm_outputs(tensors, taken)}
 
-    ((ticket, arrived),) = lifted_cond(taken, run, fill_in).items()
-    places, needs_gradient = getattr(_Filed, ticket)[3:]
+    ((key, arrived),) = lifted_cond(taken, run, fill_in).items()
+    places, needs_gradient = getattr(_Descriptions, key)[3:]
     tensors = [
         tensor.view([resolve_size(n, operands) for n in shape]) if _leaves_flat(shape) else tensor
         for tensor, (_, shape) in zip(arrived[: len(places)], places, strict=True)
     ]
-    return _arrived({ticket: tensors}, operands, needs_gradient)
+    return _from_arm_outputs({key: tensors}, operands, needs_gradient)
 
 
 def _leaves_flat(shape: tuple[Any, ...]) -> bool:
@@ -211,11 +216,11 @@ def _leaves_flat(shape: tuple[Any, ...]) -> bool:
 
 def _leading_axis(tensor: torch.Tensor, shape: tuple[Any, ...]) -> int:
     """torch.cond cannot merge strides that hold a size which tensor values decide, so that axis leaves first."""
-    decided = [axis for axis in range(tensor.dim()) if is_decided_size(tensor, axis)]
+    decided = [axis for axis in range(tensor.dim()) if is_unbacked_dim(tensor, axis)]
     return shape.index(None) if None in shape else decided[0] if decided else 0
 
 
-def _respelled(tensor: torch.Tensor, shape: tuple[Any, ...], operands: Sequence[Any]) -> torch.Tensor:
+def _with_placeholder_sizes(tensor: torch.Tensor, shape: tuple[Any, ...], operands: Sequence[Any]) -> torch.Tensor:
     """`tensor` with the size symbols of its placeholder: to torch.cond, `2 * (n // 2)` is not `n`, even if equal."""
     if None in shape or all([isinstance(size, int) for size in shape]):
         return tensor
@@ -224,7 +229,7 @@ def _respelled(tensor: torch.Tensor, shape: tuple[Any, ...], operands: Sequence[
 
 def _placeholder_shape(tensor: torch.Tensor, operands: Sequence[Any]) -> tuple[Any, ...]:
     """With `None` for a size that values decide inside an arm, and that does not exist outside it."""
-    return tuple([describe_size(size, operands, is_decided_size(tensor, a)) for a, size in enumerate(tensor.shape)])
+    return tuple([describe_size(size, operands, is_unbacked_dim(tensor, a)) for a, size in enumerate(tensor.shape)])
 
 
 def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
@@ -248,7 +253,7 @@ def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
     elif torch.compiler.is_compiling():
         test, copies = lambda *tensors: tensors[0].clone(), tuple([private_copy(tensor) for tensor in start])
         end = keeping_writes(torch.while_loop)(test, keeping_writes(body), copies)
-        spell_out_literals()
+        rebuild_literals()
     else:
         raise Untraceable("torch.fx and torch.jit.trace cannot record a loop that depends on tensor values")
     return put_together(layout, list(end), carried)[1]
@@ -267,9 +272,9 @@ def _jax_while(environment: Any, body: Arm, start: Sequence[torch.Tensor]) -> An
     jax, key = sys.modules["jax"], _jax_key(environment)
 
     def step(state: Any) -> Any:
-        arrays, turn = state
-        with environment.override_property(prng=jax.random.fold_in(key, turn)):
-            return _jax_arrays(environment, body(*environment.j2t_iso(arrays))), turn + 1
+        arrays, iteration = state
+        with environment.override_property(prng=jax.random.fold_in(key, iteration)):
+            return _jax_arrays(environment, body(*environment.j2t_iso(arrays))), iteration + 1
 
     arrays, _ = jax.lax.while_loop(lambda state: state[0][0], step, (_jax_arrays(environment, start), 0))
     return environment.j2t_iso(arrays)

@@ -8,17 +8,17 @@ import torch
 
 from rewriter.runtime.core.tracers import is_tracing, under_jax
 from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
-from rewriter.runtime.emulation.dispatch import captures_real_sizes, realize, require
+from rewriter.runtime.emulation.dispatch import allows_real_sizes, realize, require
 from rewriter.runtime.emulation.formulas import is_array_like
 from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.predicates import truth
 from rewriter.runtime.emulation.selection import select
 from rewriter.runtime.emulation.streams import Stream, as_stream
-from rewriter.runtime.emulation.structure import Changing
+from rewriter.runtime.emulation.structure import MutableProxy
 
 
-class Cursor(Changing):
+class Cursor(MutableProxy):
     def __init__(self, items: Stream, position: torch.Tensor) -> None:
         self.items = items
         self.position = position
@@ -43,7 +43,7 @@ class Cursor(Changing):
 
 def cursor(items: Any) -> Any:
     """`iter(items)`."""
-    if not is_tracing() or not (captures_real_sizes() or under_jax() and is_array_like(items)):
+    if not is_tracing() or not (allows_real_sizes() or under_jax() and is_array_like(items)):
         return iter(realize(items))
     stream = as_stream(items, None)
     return Cursor(stream, torch.zeros_like(stream.length))

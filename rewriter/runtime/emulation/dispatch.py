@@ -18,7 +18,7 @@ DECLINED: Any = object()
 """A handler's answer when it has no exact static form: the operation then runs on real sizes and real numbers."""
 
 HANDLERS: dict[str, Callable[[Operation], Any]] = {}
-LAST_RESORTS: dict[str, Callable[[Operation], Any]] = {}
+JAX_FALLBACKS: dict[str, Callable[[Operation], Any]] = {}
 """Under jax, which has no real sizes, these take an operation that its handler declined."""
 _SELECTIONS = ("getitem", "setitem", "masked_select", "nonzero", "unique", "unique_consecutive", "repeat_interleave")
 
@@ -58,14 +58,14 @@ def _run_under_jax(operation: Operation) -> Any:
     try:
         args, kwargs = realize(operation.args), realize(operation.kwargs)
     except Untraceable as error:
-        result = LAST_RESORTS[operation.name](operation) if operation.name in LAST_RESORTS else DECLINED
+        result = JAX_FALLBACKS[operation.name](operation) if operation.name in JAX_FALLBACKS else DECLINED
         if result is not DECLINED:
             return result
         raise Untraceable(f"`{operation.name}` has no form with static shapes: {error}") from None
     return operation.function(*args, **kwargs)
 
 
-def captures_real_sizes() -> bool:
+def allows_real_sizes() -> bool:
     """Whether `.item()` and `nonzero` stay in the graph: under fullgraph and export, but not plain compile or JAX."""
     if torch.compiler.is_dynamo_compiling():
         return dynamo_captures_sizes()
@@ -135,7 +135,7 @@ def _on_one_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ]
     if not tensors:
         return args, kwargs
-    return map_proxies(lambda item: item.beside(tensors[0].device), (args, kwargs))
+    return map_proxies(lambda item: item.on_device(tensors[0].device), (args, kwargs))
 
 
 def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -153,7 +153,7 @@ def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwar
     found = proxies_in((args, kwargs))
     waiting = [item for item in found if isinstance(item, Deferred)]
     if waiting:
-        handler = waiting[0].settle
+        handler = waiting[0].intercept
     elif name in _SELECTIONS and _has_real_sizes_only((args, kwargs)):
         handler = None
     elif handler is not None and any([item.is_on_accelerator() for item in found]):
@@ -201,7 +201,7 @@ class Operand(Proxy):
         """What a loop over this value runs through."""
         return self
 
-    def specimen(self) -> Any:
+    def type_example(self) -> Any:
         """An object of the type that the original code holds."""
         return torch.empty(0)
 
@@ -218,7 +218,7 @@ class Operand(Proxy):
 class Deferred(Operand):
     """A proxy that looks at an operation before any handler does."""
 
-    def settle(self, operation: Operation) -> Any:
+    def intercept(self, operation: Operation) -> Any:
         raise NotImplementedError
 
     def chosen(self, taken: torch.Tensor, first: Any, second: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy, perform
 from rewriter.runtime.emulation.formulas import Formula, common_size, formula_of, is_array_like, mapped_term, term_of
-from rewriter.runtime.emulation.indexing import as_size, checked_index, is_everything, is_mask, normal_key, slice_bound
+from rewriter.runtime.emulation.indexing import as_size, checked_index, is_full_slice, is_mask, normal_key, slice_bound
 from rewriter.runtime.emulation.joining import Entry
 from rewriter.runtime.emulation.layout import permutation, requested_shape
 from rewriter.runtime.emulation.number import Number, common_dtype
@@ -142,7 +142,7 @@ def _subscript_formula(operation: Operation) -> Any:
     sizes, indexed = list(source.shape), 0
     for part in parts:
         size = 1 if part is None else sizes.pop(0)
-        if part is None or is_array_like(part) or is_everything(part):
+        if part is None or is_array_like(part) or is_full_slice(part):
             indexed = len(shape) if is_array_like(part) else indexed
             axes += [] if part is None else [len(shape)]
             shape.append(size)
@@ -166,10 +166,10 @@ def _assign_formula(operation: Operation) -> Any:
     if not isinstance(target, Formula):
         return DECLINED
     parts = normal_key(key, target)
-    if parts is None or not all([is_everything(part) or isinstance(part, (int, Number)) for part in parts]):
+    if parts is None or not all([is_full_slice(part) or isinstance(part, (int, Number)) for part in parts]):
         raise Untraceable("a slice of a tensor whose size has no known bound is changed in place")
     new = term_of(value) if is_array_like(value) else stored_term(extent(value))
-    kept = [axis for axis, part in enumerate(parts) if is_everything(part)]
+    kept = [axis for axis, part in enumerate(parts) if is_full_slice(part)]
     axes = [*[(None, 0, 1)] * len(new.shape), *kept]  # Spare leading axes have a size of one.
     new = strided_term(new, target.shape, axes[len(kept) :])
     hit = stored_term(extent(True))

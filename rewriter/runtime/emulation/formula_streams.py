@@ -14,7 +14,7 @@ from rewriter.runtime.emulation.number import Number
 from rewriter.runtime.emulation.padded import data_of, is_tensor_like
 from rewriter.runtime.emulation.streams import Pieces, Rows, Stream
 from rewriter.runtime.emulation.structure import Constant, put_together
-from rewriter.runtime.emulation.terms import Indices, Term, blank_at, extent, laid_over, new_term
+from rewriter.runtime.emulation.terms import Indices, Term, extent, laid_over, new_term, zeros_at
 
 
 class Formulas(Stream):
@@ -58,8 +58,8 @@ class Formulas(Stream):
 
 def _all_joined_at(term: Term, indices: Indices, items: Formulas, axis: int) -> torch.Tensor:
     indices = term.inside(indices)
-    blank = blank_at(indices, term.dtype)
-    return items.folded(axis, lambda values, piece, start: laid_over(values, indices, piece, axis, start), blank)[1]
+    zeros = zeros_at(indices, term.dtype)
+    return items.folded(axis, lambda values, piece, start: laid_over(values, indices, piece, axis, start), zeros)[1]
 
 
 def _tolist_formula(operation: Operation) -> Any:

@@ -11,7 +11,7 @@ from rewriter.runtime.emulation.control import run_while
 from rewriter.runtime.emulation.dispatch import DECLINED, Operation
 from rewriter.runtime.emulation.formulas import mapped_term
 from rewriter.runtime.emulation.number import Number
-from rewriter.runtime.emulation.terms import Indices, Term, blank_at, extent, first_places, new_term, reshaped_term
+from rewriter.runtime.emulation.terms import Indices, Term, extent, first_places, new_term, reshaped_term, zeros_at
 
 _BLOCK = 1024
 
@@ -34,7 +34,7 @@ def _running_sum_at(term: Term, indices: Indices, vector: Term) -> torch.Tensor:
         found = sums[(wanted - places[0]).clamp(0, _BLOCK - 1)]
         return sums[-1].clone(), torch.where(wanted >= places[0], found, state[1])
 
-    return _over_blocks(term.shape[0], fold, (blank_at([], term.dtype), blank_at(indices, term.dtype)))[1]
+    return _over_blocks(term.shape[0], fold, (zeros_at([], term.dtype), zeros_at(indices, term.dtype)))[1]
 
 
 def _summands(operation: Operation) -> Term:
@@ -56,7 +56,7 @@ def _summed_at(term: Term, indices: Indices, source: Term, axis: int) -> torch.T
         values = source.at([*outer[:axis], places, *outer[axis:]])
         return total + torch.where(places < extent(size), values, torch.zeros_like(values)).sum(-1).to(term.dtype)
 
-    nothing = blank_at(indices, term.dtype)
+    nothing = zeros_at(indices, term.dtype)
     return _over_blocks(size, fold, nothing) if isinstance(size, Number) else fold(nothing, first_places(size))
 
 

@@ -22,15 +22,15 @@ from rewriter.runtime.emulation.number import Number
 from rewriter.runtime.emulation.padded import Padded, assign_item, data_of, is_one, is_tensor_like
 from rewriter.runtime.emulation.pointwise import CASTS, ELEMENTWISE
 from rewriter.runtime.emulation.structure import Constant
-from rewriter.runtime.emulation.terms import Indices, Term, chosen_term, extent, has_no_bound, new_term, stored_term
-from rewriter.runtime.emulation.unsized import Boundless, Unsized, frozen_copy
+from rewriter.runtime.emulation.terms import Indices, Term, chosen_term, extent, is_unbounded, new_term, stored_term
+from rewriter.runtime.emulation.unsized import UnboundedTensor, Unsized, frozen_copy
 
 _SHARED = "a tensor whose size has no known bound shares memory with another, and one is changed in place"
 FORMULA_HANDLERS: dict[str, Callable[[Operation], Any]] = {}
 """Each gives a `Formula`, a `Term` of a new tensor, some other result, or `DECLINED`."""
 
 
-class Formula(Boundless):
+class Formula(UnboundedTensor):
     """Holds the present `Term` of a tensor.
 
     Views share `writes`, which has an item for each change in place. A view that has missed one cannot be read.
@@ -112,7 +112,7 @@ class Formula(Boundless):
         ]
         return Formula(chosen_term(stored_term(taken), a, b, shape))
 
-    def settle(self, operation: Operation) -> Any:
+    def intercept(self, operation: Operation) -> Any:
         result = as_formula(operation)
         if result is not DECLINED:
             return result
@@ -133,7 +133,7 @@ def term_of(value: Any) -> Term:
 
 def formula_of(term: Term, base: Any = None, key: Any = None) -> Any:
     """The tensor, or a `Formula` while a size has no bound. It is a view of `base`, with a `key` of `base[key]`."""
-    if not any([has_no_bound(size) for size in term.shape]):
+    if not any([is_unbounded(size) for size in term.shape]):
         tensor = term.computed(term.shape)
         return Padded(tensor.data, tensor.counts, ()) if base is not None and isinstance(tensor, Padded) else tensor
     if isinstance(base, Formula):
@@ -179,7 +179,7 @@ def common_size(sizes: Sequence[Any]) -> Any:
     fixed = [size for size in sizes if not isinstance(size, Number)]
     if fixed or all([_is_same_size(size, sizes[0]) for size in sizes]):
         return (fixed or sizes)[0]
-    common, bounds = sizes[0].tensor, [size.bound for size in sizes if not has_no_bound(size)]
+    common, bounds = sizes[0].tensor, [size.bound for size in sizes if not is_unbounded(size)]
     for size in sizes[1:]:
         common = torch.where(common == 1, size.tensor, common)
     return Number(common, max(bounds, default=None))
@@ -206,7 +206,7 @@ def _elementwise_formula(operation: Operation) -> Any:
         return DECLINED
     rank = max([item.dim() for item in arrays])
     shape = [common_size([item.shape[axis] for item in arrays if item.dim() >= -axis]) for axis in range(-rank, 0)]
-    is_known = not any([has_no_bound(size) for size in shape])
+    is_known = not any([is_unbounded(size) for size in shape])
 
     def operand(item: Any) -> Any:
         if not is_known:

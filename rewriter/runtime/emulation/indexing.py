@@ -16,7 +16,7 @@ from rewriter.runtime.emulation.dispatch import (
     holds_proxy,
     require,
 )
-from rewriter.runtime.emulation.known import Known
+from rewriter.runtime.emulation.known import KnownTensor
 from rewriter.runtime.emulation.number import Number, distance, read_number, scalar_tensor
 from rewriter.runtime.emulation.padded import (
     Padded,
@@ -33,12 +33,12 @@ from rewriter.runtime.emulation.padded import (
 )
 from rewriter.runtime.emulation.structure import Proxy
 
-_EVERYTHING = slice(None, None, None)
+_FULL_SLICE = slice(None, None, None)
 
 
 def as_size(value: Any) -> Any:
     """A Python integer or a `Number`, for anything that Python would take as an index."""
-    if isinstance(value, Known):
+    if isinstance(value, KnownTensor):
         return value.value
     value = value.operand() if isinstance(value, Operand) else value
     if isinstance(value, Padded):
@@ -71,11 +71,11 @@ def is_mask(part: Any) -> bool:
     return is_tensor_like(part) and part.dtype in (torch.bool, torch.uint8)
 
 
-def is_everything(part: Any) -> bool:
+def is_full_slice(part: Any) -> bool:
     return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
 
 
-class Ahead(Proxy):
+class RelativeStop(Proxy):
     """The end of a range, known to lie `width` after its start."""
 
     def __init__(self, stop: Any, width: Any) -> None:
@@ -90,16 +90,16 @@ def as_slice_bound(value: Any, width: Any = None) -> Any:
     """`value` as the bound of a slice: dynamo reads a tensor as soon as Python puts it into one."""
     if not is_abstract(value):
         return value
-    return Ahead(value, width) if isinstance(width, (int, torch.SymInt)) else as_size(value)
+    return RelativeStop(value, width) if isinstance(width, (int, torch.SymInt)) else as_size(value)
 
 
 def _normal_part(part: Any, device: Any) -> Any:
-    if isinstance(part, slice) and isinstance(part.stop, Ahead):
+    if isinstance(part, slice) and isinstance(part.stop, RelativeStop):
         start = as_size(part.start)
         return slice(start, start + part.stop.width, as_size(part.step))
     if isinstance(part, slice):
         return slice(as_size(part.start), as_size(part.stop), as_size(part.step))
-    if isinstance(part, Known) and part.rank == 0:
+    if isinstance(part, KnownTensor) and part.rank == 0:
         return part.value
     part = part.operand() if isinstance(part, Operand) else part
     if isinstance(part, (list, range)):
@@ -122,7 +122,7 @@ def normal_key(key: Any, source: Any) -> Any:
         used += 0 if part is None or part is Ellipsis else part.dim() if is_mask(part) else 1
     if used > source.dim():
         return None
-    rest = [_EVERYTHING] * (source.dim() - used)
+    rest = [_FULL_SLICE] * (source.dim() - used)
     for index, part in enumerate(parts):
         if part is Ellipsis:
             return parts[:index] + rest + parts[index + 1 :]
@@ -165,15 +165,15 @@ def _sliced(data: torch.Tensor, axis: int, count: Any, part: slice) -> tuple[tor
         width = -part.start
     # A start below zero with a stop above it can only shorten the slice, so a positive width bounds it.
     window = width is not None and width > 0
-    room = torch.sym_min(width, capacity) if window else capacity
+    new_capacity = torch.sym_min(width, capacity) if window else capacity
     if step != 1:
-        length, room = (length + step - 1) // step, (room + step - 1) // step
+        length, new_capacity = (length + step - 1) // step, (new_capacity + step - 1) // step
     whole = from_front and step == 1
     cut = (part.stop.tensor, capacity) if whole and count is None and isinstance(part.stop, Number) else None
     if not whole or window:
-        index = start + torch.arange(room, device=data.device) * step
+        index = start + torch.arange(new_capacity, device=data.device) * step
         data = data.index_select(axis, index.clamp(max=capacity - 1))
-    return data, SliceLength(length, room, cut, window)
+    return data, SliceLength(length, new_capacity, cut, window)
 
 
 def _basic(source: Any, parts: list[Any], key: Any) -> tuple[Any, list[Any]]:
@@ -187,19 +187,19 @@ def _basic(source: Any, parts: list[Any], key: Any) -> tuple[Any, list[Any]]:
         if part is None:
             data = data.unsqueeze(axis)
             counts.append(None)
-            remaining.append(_EVERYTHING)
-        elif is_tensor_like(part) or is_everything(part):
+            remaining.append(_FULL_SLICE)
+        elif is_tensor_like(part) or is_full_slice(part):
             counts.extend([given.pop(0) for _ in range(part.dim() if is_mask(part) else 1)])
             remaining.append(part)
         elif isinstance(part, slice):
             count = given.pop(0)
             if count is None and not holds_proxy(part):
-                data = data[(*[_EVERYTHING] * axis, part)]
+                data = data[(*[_FULL_SLICE] * axis, part)]
             else:
                 data, count = _sliced(data, axis, count, part)
                 copied = True
             counts.append(count)
-            remaining.append(_EVERYTHING)
+            remaining.append(_FULL_SLICE)
         else:
             count = given.pop(0)
             if count is None and not isinstance(part, Number):
@@ -233,7 +233,7 @@ def _advanced(source: Any, parts: list[Any]) -> Any:
         return source
     own = counts_of(source)
     indices, index_counts = broadcast_data([parts[axis] for axis in axes])
-    key = [_EVERYTHING] * (axes[-1] + 1)
+    key = [_FULL_SLICE] * (axes[-1] + 1)
     for axis, index in zip(axes, indices, strict=True):
         if own[axis] is not None:
             # The pads of an index are zero, which is out of range only if the axis is empty.
@@ -293,20 +293,20 @@ def _assigned(target: Any, parts: list[Any], value: Any) -> Any:
     """The data of `target` after the assignment: number its rows, subscript the numbers, and scatter there."""
     data, counts = data_of(target), counts_of(target)
     if value.dim() == 0 and is_mask(parts[0]) and not holds_proxy((target, parts)):
-        if all([is_everything(part) for part in parts[1:]]):
+        if all([is_full_slice(part) for part in parts[1:]]):
             return torch.where(
                 parts[0].reshape([*parts[0].shape] + [1] * (len(parts) - 1)), value.to(data.device), data
             )
     lead = data.dim()
-    while lead > 1 and is_everything(parts[-1]) and counts[lead - 1] is None:
+    while lead > 1 and is_full_slice(parts[-1]) and counts[lead - 1] is None:
         lead, parts = lead - 1, parts[:-1]
     rows, row_shape = size_product(data.shape[:lead]), list(data.shape[lead:])
     # Rows count from one, so that the zeros in the pads all name a spare row.
     numbers = torch.arange(1, rows + 1, device=data.device).reshape(data.shape[:lead])
     places = _advanced(*_basic(padded(numbers, counts[:lead]), parts, None))
     index = data_of(places)
-    cells = index.reshape([*index.shape] + [1] * len(row_shape)).expand([*index.shape, *row_shape])
-    values = conformed(value.to(data.device), rewrapped(cells, counts_of(places) + [None] * len(row_shape)))
+    positions = index.reshape([*index.shape] + [1] * len(row_shape)).expand([*index.shape, *row_shape])
+    values = conformed(value.to(data.device), rewrapped(positions, counts_of(places) + [None] * len(row_shape)))
     table = torch.cat(
         [torch.zeros([1, *row_shape], dtype=data.dtype, device=data.device), data.reshape([rows, *row_shape])]
     )
@@ -315,7 +315,7 @@ def _assigned(target: Any, parts: list[Any], value: Any) -> Any:
 
 def along_axis(source: Any, axis: int, part: Any) -> Any:
     """`source[:, ..., :, part]`, with `part` at `axis`."""
-    return subscripted(source, (*[_EVERYTHING] * (axis % source.dim()), part))
+    return subscripted(source, (*[_FULL_SLICE] * (axis % source.dim()), part))
 
 
 def _select(operation: Operation) -> Any:

@@ -9,18 +9,18 @@ import torch
 
 from rewriter.runtime.core.tracers import is_tracing
 from rewriter.runtime.emulation.control import run_if
-from rewriter.runtime.emulation.dispatch import Operand, captures_real_sizes, holds_proxy, proxies_in, require
+from rewriter.runtime.emulation.dispatch import Operand, allows_real_sizes, holds_proxy, proxies_in, require
 from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.joining import Entry
-from rewriter.runtime.emulation.known import Known
+from rewriter.runtime.emulation.known import KnownTensor
 from rewriter.runtime.emulation.lists import RaggedList, entries_of, is_ragged_sequence
 from rewriter.runtime.emulation.number import Number, distance, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded
 from rewriter.runtime.emulation.predicates import truth
 from rewriter.runtime.emulation.stream_loops import for_each
-from rewriter.runtime.emulation.streams import Records, Rows, Stream, as_stream, counted, real_size
+from rewriter.runtime.emulation.streams import Records, Rows, Stream, as_stream, enumerate_stream, real_size
 
-_MAX_TURNS = 128
+_MAX_UNROLLED = 128
 
 
 def masked_iter(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
@@ -38,13 +38,13 @@ def masked_iter(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
     if mask is None:
         return [(entry.present, entry.value) for entry in entries_of(items, items.device)]
     # Each iteration gets a constant, so that it holds one expert and not a choice among all of them.
-    known = [Known(value, source.dim() - 1, source.device) for value in range(mask.shape[0])]
+    known = [KnownTensor(value, source.dim() - 1, source.device) for value in range(mask.shape[0])]
     return list(zip(mask.unbind(0), [item.tolist() for item in known] if source is not items else known, strict=True))
 
 
 def _is_too_long(capacity: Any) -> bool:
     """Plain torch.compile can break the graph, which serves better than minutes spent on unrolling."""
-    return torch.compiler.is_dynamo_compiling() and not captures_real_sizes() and capacity > _MAX_TURNS
+    return torch.compiler.is_dynamo_compiling() and not allows_real_sizes() and capacity > _MAX_UNROLLED
 
 
 def _limit(within: Any) -> Any:
@@ -93,7 +93,7 @@ def collect(
         values = (element(*arguments) for arguments in given if test is None or test(*arguments))
         return values if lazy else list(values)
 
-    def turn(item: Any, result: Any, present: Any = True) -> tuple[Any]:
+    def body(item: Any, result: Any, present: Any = True) -> tuple[Any]:
         arguments = tuple(item) if spread else (item,)
         if test is not None and present is True:
             present = truth(test(*arguments))
@@ -105,10 +105,10 @@ def collect(
         return (result,)
 
     if isinstance(items, Stream):
-        return for_each(items, turn, ([],), grows=(0,), draws=draws)[0]
+        return for_each(items, body, ([],), grows=(0,), draws=draws)[0]
     collected: Any = []
     for present, item in masked_iter(items, within):
-        (collected,) = turn(item, collected, present)
+        (collected,) = body(item, collected, present)
     return collected
 
 
@@ -149,7 +149,7 @@ def zipped(*sequences: Any, **options: Any) -> Any:
 def enumerated(items: Any, start: Any = 0) -> Any:
     items = _as_sequence(items)
     if isinstance(items, Stream):
-        return counted(items, start)
+        return enumerate_stream(items, start)
     if not is_ragged_sequence(items):
         return [(start + place, item) for place, item in enumerate(items)]
     entries = entries_of(items, items.device)
@@ -173,7 +173,7 @@ def traced_range(*bounds: Any, within: Any = None) -> Any:
         require((stop.tensor <= limit) | (stop.tensor <= scalar_tensor(start, device)), "index out of range")
     if not isinstance(step, Number) and distance(start, stop) is not None:
         return [start + offset for offset in range(0, distance(start, stop), step)]
-    if limit is None and not isinstance(step, Number) and step > 0 and captures_real_sizes():
+    if limit is None and not isinstance(step, Number) and step > 0 and allows_real_sizes():
         first = scalar_tensor(start, device)
         count = ((scalar_tensor(stop, device) - first + (step - 1)) // step).clamp(min=0)
         return Rows(torch.arange(real_size(count), device=device) * step + first, True)

@@ -13,7 +13,7 @@ from rewriter.runtime.emulation.dispatch import DECLINED, Deferred, Operation, h
 from rewriter.runtime.emulation.indexing import along_axis, as_size
 from rewriter.runtime.emulation.number import Number, common_dtype, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded, along, counts_of, data_of, padded, rewrapped, unified, view_of
-from rewriter.runtime.emulation.sealed import as_parts_of
+from rewriter.runtime.emulation.split_pieces import as_split_pieces
 from rewriter.runtime.emulation.structure import Flagged
 
 
@@ -24,7 +24,7 @@ class Entry(Flagged):
         raise Untraceable("tensor values decide whether this item is in its list")
 
 
-def _without_blanks(items: list[Any]) -> list[Any]:
+def _without_empty_vectors(items: list[Any]) -> list[Any]:
     """`torch.cat` skips an empty vector beside tensors of another rank, but for its part in choosing the dtype."""
     values = [item.value if isinstance(item, Entry) else item for item in items]
     if len({value.dim() == 1 for value in values}) == 1:
@@ -43,7 +43,7 @@ def _without_blanks(items: list[Any]) -> list[Any]:
 
 def joined(items: list[Any], axis: int, stack: bool = False) -> Any:
     """`torch.cat` or `torch.stack` of tensors, ragged tensors and entries."""
-    items = items if stack else _without_blanks(items)
+    items = items if stack else _without_empty_vectors(items)
     values = [item.value if isinstance(item, Entry) else item for item in items]
     values = [value.unsqueeze(axis) for value in values] if stack else values
     rank = values[0].dim()
@@ -73,7 +73,7 @@ def _join(operation: Operation) -> Any:
         return DECLINED
     for item in items:
         if isinstance(item, Entry) and isinstance(item.value, Deferred):
-            return item.value.settle(operation)
+            return item.value.intercept(operation)
     items = [item if isinstance(item, (Entry, Padded, torch.Tensor)) else item.plain() for item in items]
     if all([isinstance(item, Entry) for item in items]):
         require(torch.stack([item.present for item in items]).any(), f"{operation.name} of an empty list")
@@ -101,7 +101,7 @@ def _split(operation: Operation) -> Any:
         whole = scalar_tensor(source.shape[axis], source.device)
         require(scalar_tensor(edges[-1], source.device) == whole, "the split sizes do not add up to the size")
     pieces = [along_axis(source, axis, slice(a, b)) for a, b in zip(edges[:-1], edges[1:], strict=True)]
-    return tuple(as_parts_of(source, axis, pieces) if under_jax() and operation.name != "tensor_split" else pieces)
+    return tuple(as_split_pieces(source, axis, pieces) if under_jax() and operation.name != "tensor_split" else pieces)
 
 
 def _static_pieces(operation: Operation) -> Any:
@@ -125,7 +125,7 @@ def _pad(operation: Operation) -> Any:
     for pair in range(len(amounts) // 2):
         axis, before, after = source.dim() - 1 - pair, amounts[2 * pair], amounts[2 * pair + 1]
         size = source.shape[axis]
-        room = _padded_room(data.shape[axis], size, before, after)
+        room = _size_after_padding(data.shape[axis], size, before, after)
         if room is None:
             return DECLINED
         places = torch.arange(room[0], device=data.device) - scalar_tensor(before, data.device)
@@ -135,7 +135,7 @@ def _pad(operation: Operation) -> Any:
     return padded(data, counts)
 
 
-def _padded_room(capacity: Any, size: Any, before: Any, after: Any) -> Any:
+def _size_after_padding(capacity: Any, size: Any, before: Any, after: Any) -> Any:
     """The capacity and count of an axis after padding. `None` where no static capacity is known."""
     dynamic = [amount for amount in (before, after) if isinstance(amount, Number)]
     if not dynamic:

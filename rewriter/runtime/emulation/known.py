@@ -10,7 +10,7 @@ import torch
 from rewriter.runtime.emulation.dispatch import Operand, perform, perform_method
 
 
-class Known(Operand):
+class KnownTensor(Operand):
     """Indexes a `ModuleList` or fills a format string as an `int` does, and otherwise acts as the tensor."""
 
     precedence = 1
@@ -37,7 +37,9 @@ class Known(Operand):
         whole = all([item is self or type(item) is int for item in operands])
         if not whole or name in ("truediv", "pow", "invert") or isinstance(self.value, bool):
             return perform(name, function, operands, {})
-        return Known(function(*[self.value if item is self else item for item in operands]), self.rank, self.device)
+        return KnownTensor(
+            function(*[self.value if item is self else item for item in operands]), self.rank, self.device
+        )
 
     def item(self) -> Any:
         return self.value
@@ -45,10 +47,10 @@ class Known(Operand):
     def tolist(self) -> Any:
         return self.value if self.rank == 0 else [self[0].tolist()]
 
-    def squeeze(self, dim: int | None = None) -> Known:
-        return Known(self.value, 0 if dim is None else max(self.rank - 1, 0), self.device)
+    def squeeze(self, dim: int | None = None) -> KnownTensor:
+        return KnownTensor(self.value, 0 if dim is None else max(self.rank - 1, 0), self.device)
 
-    def cpu(self) -> Known:
+    def cpu(self) -> KnownTensor:
         return self
 
     def __getitem__(self, key: Any) -> Any:

@@ -20,7 +20,7 @@ from rewriter.runtime.emulation.padded import (
     unified,
     with_pads,
 )
-from rewriter.runtime.emulation.structure import is_decided_size
+from rewriter.runtime.emulation.structure import is_unbacked_dim
 
 
 def _contracted(operation: Operation, values: list[Any], labels: list[Any], result: list[Any], *lead: Any) -> Any:
@@ -142,9 +142,9 @@ def _attention(operation: Operation) -> Any:
     query, key, value = [operation.argument(index, name) for index, name in enumerate(("query", "key", "value"))]
     mask, scale = operation.argument(3, "attn_mask"), operation.kwargs.get("scale")
     for side in (query, key, value):
-        if isinstance(side, torch.Tensor) and is_decided_size(side, -2):
+        if isinstance(side, torch.Tensor) and is_unbacked_dim(side, -2):
             torch._check(side.shape[-2] > 0)  # torch asks that while it picks a kernel.
-    if isinstance(mask, torch.Tensor) and isinstance(key, torch.Tensor) and is_decided_size(mask, -1):
+    if isinstance(mask, torch.Tensor) and isinstance(key, torch.Tensor) and is_unbacked_dim(mask, -1):
         torch._check(mask.shape[-1] == key.shape[-2])  # torch cannot tell whether it is broadcast.
     if operation.argument(4, "dropout_p", 0.0) != 0 or not holds_proxy((query, key, value, mask, scale)):
         return DECLINED

@@ -11,7 +11,7 @@ from rewriter.runtime.emulation.compaction import raveled
 from rewriter.runtime.emulation.dispatch import (
     DECLINED,
     Operation,
-    captures_real_sizes,
+    allows_real_sizes,
     holds_proxy,
     realize,
     require,
@@ -33,7 +33,7 @@ from rewriter.runtime.emulation.padded import (
     size_product,
     view_of,
 )
-from rewriter.runtime.emulation.structure import is_decided_size
+from rewriter.runtime.emulation.structure import is_unbacked_dim
 
 _LONGEST_SELECTION = 2**40
 
@@ -76,14 +76,14 @@ def _unsqueeze(operation: Operation) -> Any:
 def _squeeze(operation: Operation) -> Any:
     source, dim = operation.args[0], operation.argument(1, "dim")
     if not isinstance(source, Padded):
-        if isinstance(source, torch.Tensor) and isinstance(dim, int) and is_decided_size(source, dim):
+        if isinstance(source, torch.Tensor) and isinstance(dim, int) and is_unbacked_dim(source, dim):
             return _squeeze_unbacked(source, dim)
         return DECLINED
     axes = range(source.dim()) if dim is None else dim if isinstance(dim, (tuple, list)) else [dim]
     axes = [axis % source.dim() for axis in axes]
     for axis in ragged_axes(source):
         if axis in axes:
-            if captures_real_sizes():
+            if allows_real_sizes():
                 return DECLINED
             require(source.counts[axis].tensor != 1, "squeeze makes the rank depend on data")
     kept = [axis for axis in range(source.dim()) if axis not in axes or not is_one(source.shape[axis])]
@@ -111,7 +111,7 @@ def _static_runs(sizes: Any) -> list[Any]:
     return runs
 
 
-def _names_count(size: Number, count: Number) -> bool:
+def _is_count(size: Number, count: Number) -> bool:
     """Whether `size` is `count`, or the bound of the slice that has this length."""
     if isinstance(count, SliceLength) and count.cut is not None and count.cut[0] is size.tensor:
         require(size.tensor == count.tensor, "the shape does not match the number of elements")
@@ -122,7 +122,7 @@ def _names_count(size: Number, count: Number) -> bool:
 def reshaped(source: Padded, sizes: list[Any]) -> Any:
     ragged = [source.counts[axis] for axis in ragged_axes(source)]
     given = [size for size in sizes if isinstance(size, Number)]
-    paired = len(given) == len(ragged) and all([_names_count(a, b) for a, b in zip(given, ragged, strict=False)])
+    paired = len(given) == len(ragged) and all([_is_count(a, b) for a, b in zip(given, ragged, strict=False)])
     if paired:
         rest = size_product(_static_runs(source.shape)) // size_product(_static_runs(sizes))
         sizes = [rest if _is_inferred(size) else size for size in sizes]
@@ -143,7 +143,7 @@ def reshaped(source: Padded, sizes: list[Any]) -> Any:
 def _regrouped(source: Padded, sizes: list[Any]) -> Any:
     """Reshape by moving the elements, where the ragged axes do not simply carry over."""
     flat = raveled(source)
-    total, room = flat.counts[0].tensor, flat.data.shape[0]
+    total, flat_capacity = flat.counts[0].tensor, flat.data.shape[0]
     known = scalar_tensor(size_product([size for size in sizes if not _is_inferred(size)]), source.device)
     sizes = [Number(total // known.clamp(min=1)) if _is_inferred(size) else size for size in sizes]
     if len([size for size in sizes if isinstance(size, Number)]) > 1:
@@ -152,7 +152,7 @@ def _regrouped(source: Padded, sizes: list[Any]) -> Any:
     require(
         scalar_tensor(size_product(sizes), source.device) == total, "the shape does not match the number of elements"
     )
-    most = torch.sym_max(room // size_product(_static_runs(sizes)), 1)
+    most = torch.sym_max(flat_capacity // size_product(_static_runs(sizes)), 1)
     place, stride = torch.zeros((), dtype=torch.int64, device=source.device), 1
     for axis in range(len(sizes))[::-1]:
         size = sizes[axis]
@@ -161,7 +161,7 @@ def _regrouped(source: Padded, sizes: list[Any]) -> Any:
         )
         place = place + along(torch.arange(capacity, device=source.device), axis, len(sizes)) * stride
         stride = stride * (size.tensor if isinstance(size, Number) else size)
-    data = flat.data.index_select(0, place.reshape(-1).clamp(max=room - 1)).reshape(place.shape)
+    data = flat.data.index_select(0, place.reshape(-1).clamp(max=flat_capacity - 1)).reshape(place.shape)
     return padded(data, [size if isinstance(size, Number) else None for size in sizes], ())
 
 
@@ -186,7 +186,7 @@ def _reshape(operation: Operation) -> Any:
     source, name = operation.args[0], operation.name
     sizes = requested_shape(operation) if isinstance(source, Padded) else None
     if sizes is None:
-        return _with_real_sizes(operation) if name in ("view", "reshape") and captures_real_sizes() else DECLINED
+        return _with_real_sizes(operation) if name in ("view", "reshape") and allows_real_sizes() else DECLINED
     result = reshaped(source, sizes)
     is_copied_view = name in ("view", "view_as") and isinstance(result, Padded) and result.origin is not None
     return Padded(result.data, result.counts, (source,)) if is_copied_view else result
@@ -224,15 +224,15 @@ def _expand(operation: Operation) -> Any:
         source = rewrapped(data_of(source).repeat(tiles), [size if isinstance(size, Number) else None for size in own])
         own, sizes = list(source.shape), [size if isinstance(size, Number) else -1 for size in sizes]
     sizes = [mine if _is_inferred(size) else size for mine, size in zip(own, sizes, strict=True)]
-    rooms = [_room(size, mine) for mine, size in zip(own, sizes, strict=True)]
-    if any([room is None for room in rooms]):
+    capacities = [_capacity_of(size, mine) for mine, size in zip(own, sizes, strict=True)]
+    if any([capacity is None for capacity in capacities]):
         return DECLINED
     counts = [size if isinstance(size, Number) else None for size in sizes]
-    frame = rewrapped(torch.zeros((), device=source.device).expand(rooms), counts)
+    frame = rewrapped(torch.zeros((), device=source.device).expand(capacities), counts)
     return rewrapped(conformed(source, frame), counts)
 
 
-def _room(size: Any, current: Any) -> Any:
+def _capacity_of(size: Any, current: Any) -> Any:
     if not isinstance(size, Number):
         return size
     return size.bound if size.bound is not None or not isinstance(current, Number) else current.bound

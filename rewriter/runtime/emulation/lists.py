@@ -48,7 +48,7 @@ class RaggedList(Operand):
         values = self.source.plain().tolist()
         return values if self.ordered else set(values)
 
-    def specimen(self) -> Any:
+    def type_example(self) -> Any:
         return [] if self.ordered else set()
 
     def slots(self) -> list[Entry]:

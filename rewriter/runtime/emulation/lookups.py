@@ -14,7 +14,7 @@ from rewriter.runtime.emulation.control import run_if
 from rewriter.runtime.emulation.dispatch import Operand, holds_proxy, require
 from rewriter.runtime.emulation.indexing import as_size, checked_index, slice_bound
 from rewriter.runtime.emulation.joining import Entry
-from rewriter.runtime.emulation.known import Known
+from rewriter.runtime.emulation.known import KnownTensor
 from rewriter.runtime.emulation.lists import RaggedList, are_numbers, listed
 from rewriter.runtime.emulation.number import Number, in_doubles, is_fractional, one_of, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded, is_tensor_like
@@ -82,7 +82,7 @@ class NumberedName(Proxy):
 
 def formatted(template: str, *values: Any) -> Any:
     """`template.format(*values)`."""
-    values = tuple([as_size(v) if isinstance(v, (Known, torch.Tensor)) and v.dim() == 0 else v for v in values])
+    values = tuple([as_size(v) if isinstance(v, (KnownTensor, torch.Tensor)) and v.dim() == 0 else v for v in values])
     pieces = template.split("{}")
     if len(values) == 1 and len(pieces) == 2 and isinstance(values[0], Number):
         if values[0].types() == (int,):
@@ -182,7 +182,9 @@ def looked_up(container: Any, key: Any) -> Any:
     if isinstance(container, Picked):
         return container[key]
     if hasattr(container, "keys"):
-        return by_key(container, key.operand() if isinstance(key, Operand) and not isinstance(key, Known) else key)
+        return by_key(
+            container, key.operand() if isinstance(key, Operand) and not isinstance(key, KnownTensor) else key
+        )
     if isinstance(key, slice):
         key = slice(as_size(key.start), as_size(key.stop), as_size(key.step))
     elif isinstance(key, (Operand, torch.Tensor)):

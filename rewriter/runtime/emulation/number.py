@@ -17,7 +17,7 @@ from rewriter.runtime.emulation.dispatch import (
     Deferred,
     Operand,
     Operation,
-    captures_real_sizes,
+    allows_real_sizes,
     map_proxies,
     perform,
     proxies_in,
@@ -62,7 +62,7 @@ class Number(Operand):
     def is_on_accelerator(self) -> bool:
         return self.tensor.device.type != "cpu" and not under_jax()
 
-    def beside(self, device: Any) -> Any:
+    def on_device(self, device: Any) -> Any:
         tensor = moved(self.precise, device)
         return self if tensor is self.precise else Number(tensor, self.bound, self.line)
 
@@ -87,7 +87,7 @@ class Number(Operand):
             return mixed
         if result.dtype.is_floating_point or name not in ("add", "sub", "mul"):
             return Number(result)
-        return _with_facts(result, name, operands[0], operands[1])
+        return _with_bound_and_line(result, name, operands[0], operands[1])
 
     def bit_length(self) -> Number:
         powers = torch.full_like(self.tensor, 2) ** torch.arange(31 if under_jax() else 63, device=self.tensor.device)
@@ -140,16 +140,16 @@ class MixedNumber(Number, Deferred):
         return _TYPES[self.lowest : _category_of(self.tensor) + 1]
 
     def real(self) -> Any:
-        if is_abstract(self.tensor) and captures_real_sizes():
+        if is_abstract(self.tensor) and allows_real_sizes():
             names = " or ".join([kind.__name__ for kind in self.types()])
             raise Untraceable(f"tensor values decide whether a number is {names}, and its type has an effect")
         value = super().real()
         return value if self.category == 2 else int(value) if self.category == 1 else bool(value)
 
-    def settle(self, operation: Operation) -> Any:
+    def intercept(self, operation: Operation) -> Any:
         operands = (operation.args, operation.kwargs)
         is_promoting = operation.name in _PROMOTED_BY_NUMBERS or operation.kwargs.get("rounding_mode") is not None
-        if is_promoting and operation.kwargs.get("dtype") is None and has_open_dtype(operands):
+        if is_promoting and operation.kwargs.get("dtype") is None and has_data_dependent_dtype(operands):
             return DECLINED
         args, kwargs = map_proxies(at_widest, operands)
         return perform(operation.name, operation.function, args, kwargs)
@@ -176,7 +176,7 @@ def _traced_category(number: Any, device: Any) -> torch.Tensor:
     return number.category if isinstance(number, MixedNumber) else scalar_tensor(_category_of(number), device)
 
 
-def has_open_dtype(operands: Any) -> bool:
+def has_data_dependent_dtype(operands: Any) -> bool:
     """Whether tensor values decide the dtype that the numbers and tensors in `operands` promote to."""
     mixed = proxies_in(operands, MixedNumber)
     if not mixed:
@@ -303,7 +303,7 @@ def _python_arithmetic(name: str, function: Callable[..., Any], operands: tuple[
     return compute(*[tensor.to(torch.int64) for tensor in tensors])
 
 
-def _with_facts(result: torch.Tensor, name: str, left: Any, right: Any) -> Number:
+def _with_bound_and_line(result: torch.Tensor, name: str, left: Any, right: Any) -> Number:
     bounds = [side.bound if isinstance(side, Number) else side if side >= 0 else None for side in (left, right)]
     bound = None
     if name != "sub" and bounds[0] is not None and bounds[1] is not None:

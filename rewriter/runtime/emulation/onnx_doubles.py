@@ -23,9 +23,9 @@ def _double_atan2(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     # The error of the float32 angle is so small that it equals its own tangent.
     sine, cosine = angle.sin(), angle.cos()
     angle = angle + (slope * cosine - sine) / (cosine + slope * sine)
-    half_turn = scalar_tensor(math.pi, x.device)
-    angle = torch.where(y.abs() > x.abs(), half_turn / 2 - angle, angle)
-    angle = torch.where(x < 0, half_turn - angle, angle)
+    pi = scalar_tensor(math.pi, x.device)
+    angle = torch.where(y.abs() > x.abs(), pi / 2 - angle, angle)
+    angle = torch.where(x < 0, pi - angle, angle)
     return torch.where(y < 0, -angle, angle)
 
 

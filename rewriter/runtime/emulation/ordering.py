@@ -12,7 +12,7 @@ from rewriter.runtime.emulation.dispatch import DECLINED, Operation, holds_proxy
 from rewriter.runtime.emulation.indexing import along_axis, as_size
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded, counts_of, data_of, padded
-from rewriter.runtime.emulation.reductions import Extremes, wrapped_results
+from rewriter.runtime.emulation.reductions import ValuesAndIndices, wrapped_results
 
 
 def sorted_along(source: Any, axis: int, descending: bool = False, stable: bool = True) -> Any:
@@ -60,7 +60,7 @@ def _topk(operation: Operation) -> Any:
         part = (wanted - 1).reshape(1) if operation.argument(3, "keepdim", False) else k - 1
     else:
         part = slice(None, k) if isinstance(k, Number) else torch.arange(k, device=source.device)
-    return Extremes(along_axis(ordered.values, axis, part), along_axis(ordered.indices, axis, part))
+    return ValuesAndIndices(along_axis(ordered.values, axis, part), along_axis(ordered.indices, axis, part))
 
 
 def _permuted(source: Any, axis: int, shift: Any) -> Any:

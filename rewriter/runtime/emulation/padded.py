@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
-from rewriter.runtime.emulation.dispatch import Operand, captures_real_sizes, perform, perform_method, require
+from rewriter.runtime.emulation.dispatch import Operand, allows_real_sizes, perform, perform_method, require
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 
 _SHARED_ATTRIBUTES = "dtype device ndim requires_grad layout itemsize is_cpu is_cuda is_meta is_nested".split()
@@ -54,7 +54,7 @@ class Padded(Operand):
         return (self.data, tuple([None if count is None else count.tensor for count in self.counts]))
 
     def plain(self) -> torch.Tensor:
-        if not captures_real_sizes() and all(
+        if not allows_real_sizes() and all(
             [n is None or isinstance(n, SliceLength) and n.window for n in self.counts]
         ):
             return self._full_windows()
@@ -189,7 +189,7 @@ def _as_count(count: Any, capacity: Any, device: Any) -> Any:
         return None
     if isinstance(count, torch.Tensor) or count.bound is None:
         count = Number(count if isinstance(count, torch.Tensor) else count.tensor, capacity)
-    return count.beside(device)
+    return count.on_device(device)
 
 
 def is_one(size: Any) -> bool:

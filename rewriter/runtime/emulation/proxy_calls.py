@@ -25,10 +25,10 @@ from rewriter.runtime.emulation.discovery import DISCOVERY_HANDLERS
 from rewriter.runtime.emulation.dispatch import (
     DECLINED,
     HANDLERS,
-    LAST_RESORTS,
+    JAX_FALLBACKS,
     Operand,
     Operation,
-    captures_real_sizes,
+    allows_real_sizes,
     holds_proxy,
     map_proxies,
     perform,
@@ -41,7 +41,7 @@ from rewriter.runtime.emulation.formula_sums import FORMULA_SUM_HANDLERS
 from rewriter.runtime.emulation.formulas import FORMULA_ELEMENT_HANDLERS, FORMULA_HANDLERS, as_formula
 from rewriter.runtime.emulation.indexing import INDEXING_HANDLERS, as_size
 from rewriter.runtime.emulation.joining import JOINING_HANDLERS
-from rewriter.runtime.emulation.known import Known
+from rewriter.runtime.emulation.known import KnownTensor
 from rewriter.runtime.emulation.layers import LAYER_HANDLERS
 from rewriter.runtime.emulation.layout import LAYOUT_HANDLERS
 from rewriter.runtime.emulation.lists import LIST_HANDLERS, RaggedList, count_in, index_in
@@ -56,7 +56,7 @@ from rewriter.runtime.emulation.reductions import REDUCTION_HANDLERS
 from rewriter.runtime.emulation.scatters import SCATTER_HANDLERS
 from rewriter.runtime.emulation.sizes import shape_of
 from rewriter.runtime.emulation.streams import STREAM_HANDLERS, Rows, Stream
-from rewriter.runtime.emulation.unsized import Boundless
+from rewriter.runtime.emulation.unsized import UnboundedTensor
 
 for _table in (
     POINTWISE_HANDLERS,
@@ -75,7 +75,7 @@ for _table in (
     HANDLERS.update(_table)
 for _table in (FORMULA_ELEMENT_HANDLERS, FORMULA_LAYOUT_HANDLERS, FORMULA_SUM_HANDLERS, FORMULA_STREAM_HANDLERS):
     FORMULA_HANDLERS.update(_table)
-LAST_RESORTS.update(dict.fromkeys(RESIZING, as_formula))
+JAX_FALLBACKS.update(dict.fromkeys(RESIZING, as_formula))
 ARRAY_FUNCTIONS.update(NUMPY_FUNCTIONS)
 
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg")
@@ -85,17 +85,17 @@ _NUMPY_MODULES = ("numpy", "numpy.linalg")
 def emulate(value: Any) -> Any:
     """`value` itself in eager mode. While tracing, its calls, methods and subscripts keep values in the graph."""
     # Between graph breaks dynamo runs code eagerly, and that code can be handed proxies.
-    return value if is_eager() else Staged(value)
+    return value if is_eager() else Emulated(value)
 
 
 def keep_real_size(value: Any) -> Any:
     """Like `emulate`, for a selection inside a loop: it has its real size wherever the tracer can capture that."""
-    return value if is_eager() else Staged(value, True)
+    return value if is_eager() else Emulated(value, True)
 
 
 def index_as_view(value: Any) -> Any:
     """Like `emulate`, for a subscript whose result must share memory with `value`: its bounds are real numbers."""
-    return value if is_eager() else _Viewed(value)
+    return value if is_eager() else _ViewIndexer(value)
 
 
 def materialize(value: Any) -> Any:
@@ -108,7 +108,7 @@ def as_output(value: Any) -> Any:
     if is_eager():
         return value
     return map_proxies(
-        lambda item: item if isinstance(item, Number) and not captures_real_sizes() else realize(at_widest(item)),
+        lambda item: item if isinstance(item, Number) and not allows_real_sizes() else realize(at_widest(item)),
         value,
     )
 
@@ -121,20 +121,20 @@ def invert(value: Any) -> Any:
 def matmul(left: Any, right: Any) -> Any:
     """`left @ right`, which dynamo does not trace on a proxy."""
     if isinstance(left, Operand) or isinstance(right, Operand):
-        return Staged(left).combine("matmul", operator.matmul, (left, right))
+        return Emulated(left).combine("matmul", operator.matmul, (left, right))
     return left @ right
 
 
-class _Viewed:
+class _ViewIndexer:
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(self.value, torch.Tensor):
-            return Staged(self.value)[key]
+            return Emulated(self.value)[key]
         parts = key if isinstance(key, tuple) else (key,)
         if any([is_tensor_like(part) and part.dim() > 0 or isinstance(part, list) for part in parts]):
-            return Staged(self.value)[key]  # An index tensor gives a copy in eager mode too.
+            return Emulated(self.value)[key]  # An index tensor gives a copy in eager mode too.
         result, axis = self.value, 0
         for place, part in enumerate(parts):
             if part is Ellipsis:
@@ -155,14 +155,14 @@ class _ProxiesFirst(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class Staged(Operand):
+class Emulated(Operand):
     """What `emulate` gives while tracing. It lives for one operation."""
 
     precedence = 9
 
-    def __init__(self, value: Any, is_sparse: bool = False) -> None:
+    def __init__(self, value: Any, keeps_real_size: bool = False) -> None:
         self._value = value
-        self._sparse = is_sparse
+        self._keeps_real_size = keeps_real_size
 
     def operand(self) -> Any:
         return self._value.operand() if isinstance(self._value, Operand) else self._value
@@ -170,7 +170,7 @@ class Staged(Operand):
     def _stays_real(self, inputs: Any) -> bool:
         if holds_proxy((self._value, inputs), (Padded, Array, RaggedList)):
             return False
-        return self._sparse and captures_real_sizes()
+        return self._keeps_real_size and allows_real_sizes()
 
     def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         operands = tuple([operand._value if operand is self else operand for operand in operands])
@@ -217,7 +217,7 @@ class Staged(Operand):
             return shape_of(value)
         if isinstance(value, torch.Tensor):
             return lambda *args, **kwargs: self._tensor_method(name, args, kwargs)
-        if isinstance(value, (Padded, Known)) and name in ("numpy", "new_tensor"):
+        if isinstance(value, (Padded, KnownTensor)) and name in ("numpy", "new_tensor"):
             return lambda *args, **kwargs: _torch_function(name, None, (value, *args), kwargs)
         return lambda *args, **kwargs: _object_method(value, name, args, kwargs)
 
@@ -239,7 +239,7 @@ class Staged(Operand):
             if self._stays_real(key) and not holds_proxy(key):
                 return value[key]
             return perform("getitem", operator.getitem, (value, key), {})
-        if isinstance(value, (Padded, Known, Array, Boundless, Stream)):
+        if isinstance(value, (Padded, KnownTensor, Array, UnboundedTensor, Stream)):
             return value[key]
         if is_array(value):
             return (
@@ -255,7 +255,7 @@ class Staged(Operand):
             perform("setitem", assign_item, (value, key, item), {})
         elif isinstance(value, list) and not isinstance(key, slice):
             store_in_list(value, key, item)
-        elif isinstance(value, (Padded, Array, Boundless)):
+        elif isinstance(value, (Padded, Array, UnboundedTensor)):
             value[key] = item
         elif isinstance(value, dict):
             value[realize(key)] = item
@@ -352,7 +352,7 @@ def _on_sequences(name: str, function: Callable[..., Any], left: Any, right: Any
     if name not in ("eq", "ne") or not both or isinstance(left, list) != isinstance(right, list):
         return function(left, right)
     equal = len(left) == len(right) and BUILTIN_FUNCTIONS["all"](
-        [Staged(a).combine("eq", operator.eq, (a, b)) for a, b in zip(left, right, strict=True)]
+        [Emulated(a).combine("eq", operator.eq, (a, b)) for a, b in zip(left, right, strict=True)]
     )
     return equal if name == "eq" else equal ^ True
 

@@ -25,7 +25,7 @@ _LARGEST = ("max", "amax", "argmax", "logsumexp", "softmax", "log_softmax", "cum
 _SMALLEST = ("min", "amin", "argmin", "cummin")
 
 
-class Extremes(NamedTuple):
+class ValuesAndIndices(NamedTuple):
     """What `max`, `sort` and `topk` return along an axis."""
 
     values: Any
@@ -35,7 +35,7 @@ class Extremes(NamedTuple):
 def wrapped_results(result: Any, counts: list[Any]) -> Any:
     if isinstance(result, torch.Tensor):
         return padded(result, counts)
-    return Extremes(padded(result[0], counts), padded(result[1], counts))
+    return ValuesAndIndices(padded(result[0], counts), padded(result[1], counts))
 
 
 def _neutral(name: str, dtype: torch.dtype) -> Any:
@@ -112,7 +112,7 @@ def _median(source: Padded, dim: Any, keepdim: bool) -> Any:
     return torch.where(values.data.isnan().any() | (count == 0), torch.full_like(middle, math.nan), middle)
 
 
-def _spread(operation: Operation) -> Any:
+def _var_or_std(operation: Operation) -> Any:
     """`var` and `std`."""
     source, dim = operation.args[0], operation.argument(1, "dim")
     if not isinstance(source, Padded):
@@ -165,7 +165,7 @@ def _equal(operation: Operation) -> Any:
 _REDUCTIONS = "mean median nanmedian nanmean mode prod all max amax argmax logsumexp min amin argmin".split()
 REDUCTION_HANDLERS = {
     **dict.fromkeys((*_ZERO_NEUTRAL, *_REDUCTIONS), _reduce),
-    **dict.fromkeys(("var", "std"), _spread),
+    **dict.fromkeys(("var", "std"), _var_or_std),
     **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm", "normalize"), _norm),
     **dict.fromkeys("softmax log_softmax cumsum cumprod cummax cummin logcumsumexp".split(), _scan),
     **dict.fromkeys(("equal", "allclose"), _equal),

@@ -62,8 +62,8 @@ def _accumulate(operation: Operation, key: tuple[Any, ...], value: Any) -> Any:
     if isinstance(target, Padded) or any([part.dtype == torch.bool for part in key]):
         return DECLINED
     indices, counts = broadcast_data(key)
-    cells = padded(target.detach()[tuple(indices)], counts + [None] * (target.dim() - len(key)))
-    return operation.function(target, tuple(indices), conformed(value, cells), True)
+    selected = padded(target.detach()[tuple(indices)], counts + [None] * (target.dim() - len(key)))
+    return operation.function(target, tuple(indices), conformed(value, selected), True)
 
 
 def _scatter(operation: Operation) -> Any:

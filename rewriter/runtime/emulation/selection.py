@@ -115,9 +115,11 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
         dtype = first.dtype if first.is_floating_point() or second.dtype == torch.bool else second.dtype
         value = where_of_any_dtype(taken, first.to(dtype), second.to(dtype))
         return one_of(value, (a, b), lambda *pair: torch.where(taken, *pair))
-    if _is_blank_for(b, a) or _is_blank_for(a, b):
-        require(taken if _is_blank_for(b, a) else negate_truth(taken), "an empty tensor has another rank than usual")
-        return a if _is_blank_for(b, a) else b
+    if _is_empty_fallback(b, a) or _is_empty_fallback(a, b):
+        require(
+            taken if _is_empty_fallback(b, a) else negate_truth(taken), "an empty tensor has another rank than usual"
+        )
+        return a if _is_empty_fallback(b, a) else b
     if isinstance(a, torch.Tensor) and isinstance(b, _NUMBERS):
         return _tensor_or_number(taken, *_as_tensors(a, b))
     if isinstance(a, _NUMBERS) and isinstance(b, torch.Tensor):
@@ -152,7 +154,7 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
     raise Untraceable(f"tensor values choose between a {type(a).__name__} and a {type(b).__name__} that differ")
 
 
-def _is_blank_for(blank: Any, other: Any) -> bool:
+def _is_empty_fallback(blank: Any, other: Any) -> bool:
     """Whether `blank` is the `empty(0)` of `cat(items) if items else empty(0)`. The graph rejects that case."""
     if not isinstance(other, Padded) or not isinstance(blank, torch.Tensor) or blank.dim() != 1:
         return False

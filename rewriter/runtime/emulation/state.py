@@ -32,15 +32,15 @@ from rewriter.runtime.emulation.selection import select
 from rewriter.runtime.emulation.structure import Proxy
 from rewriter.runtime.fx.recording import fx_is_running
 
-_CELL, _WRITTEN, _SESSION = "_cell_", "_written_", "_traced_state"
+_VALUE_PREFIX, _WRITTEN_PREFIX, _TRACED_STATE = "_cell_", "_written_", "_traced_state"
 # A cell holds float64 as its bits, so that the module can still move to a device without that dtype, such as MPS.
-_CELL_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float64: torch.int64}
-_endings: list[contextlib.ExitStack] = []
+_BUFFER_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float64: torch.int64}
+_exit_stacks: list[contextlib.ExitStack] = []
 """While a decorated method is traced, what remains to be done when the outermost one returns."""
 
 
 @dataclasses.dataclass
-class _Cell:
+class _StateEntry:
     value: torch.Tensor
     dtype: torch.dtype
     """The dtype of what `value` holds."""
@@ -54,8 +54,8 @@ class _Cell:
 
 
 @dataclasses.dataclass
-class _Session:
-    cells: dict[str, _Cell]
+class _TracedState:
+    entries: dict[str, _StateEntry]
     examples: dict[str, Any]
     """What each attribute that starts unset holds after a call."""
     trial: Callable[[], dict[str, Any]] | None = None
@@ -71,9 +71,9 @@ def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] 
     """
     _make_tensors(module, _carried_names(module, tensors))
     for name in (name for name in _carried_names(module, patterns) if not _is_persistent(module, name)):
-        value, written = _new_cell(getattr(module, name), module)
-        vars(module).update({_CELL + name: value, _WRITTEN + name: written})
-        pin_buffers(module, _CELL + name, _WRITTEN + name)
+        value, written = _new_state_buffers(getattr(module, name), module)
+        vars(module).update({_VALUE_PREFIX + name: value, _WRITTEN_PREFIX + name: written})
+        pin_buffers(module, _VALUE_PREFIX + name, _WRITTEN_PREFIX + name)
 
 
 def _make_tensors(module: torch.nn.Module, names: Sequence[str]) -> None:
@@ -110,12 +110,12 @@ def stateful(
             if torch.compiler.is_dynamo_compiling():
                 if reads_submodule and is_exporting():
                     raise Untraceable("strict export would read a submodule's old state; export with strict=False")
-                if not (patterns and is_exporting()) or hasattr(self, _SESSION):
+                if not (patterns and is_exporting()) or hasattr(self, _TRACED_STATE):
                     return method(self, *args, **kwargs)
-                if lazy or [n for n in patterns if "*" not in n and not _has_buffer_cell(self, n)]:
+                if lazy or [n for n in patterns if "*" not in n and not _has_state_buffer(self, n)]:
                     raise Untraceable("strict export would drop this module's state; export with strict=False")
                 names = [name for name in patterns if _is_persistent(self, name)]
-                save = _load_cells(self, _Session({}, {}), names)
+                save = _load_state(self, _TracedState({}, {}), names)
                 result = method(self, *args, **kwargs)
                 save()
                 return result
@@ -125,7 +125,7 @@ def stateful(
                 unalias(self, *apart)
                 _make_tensors(self, tensors)
                 return result
-            if _SESSION in vars(self):
+            if _TRACED_STATE in vars(self):
                 return method(self, *args, **kwargs)
             if patterns and fx_is_running():
                 raise Untraceable(f"an fx graph would not keep `{patterns[0]}` from one call to the next")
@@ -172,63 +172,63 @@ def _restorer(module: Any, is_deep: bool) -> Callable[[], None]:
 
 
 def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable[[], Any]) -> Any:
-    reset, names, session = _restorer(module, lazy), _carried_names(module, patterns), _Session({}, {})
+    reset, names, state = _restorer(module, lazy), _carried_names(module, patterns), _TracedState({}, {})
 
     def trial() -> dict[str, Any]:
         """A cell needs its shape before the first read: a run that records nothing finds it."""
         resume = _restorer(module, True)
         reset()
-        vars(module)[_SESSION] = _Session({}, {})
+        vars(module)[_TRACED_STATE] = _TracedState({}, {})
         with disable_proxy_modes_tracing(), current_shape_env().ignore_fresh_unbacked_symbols():
-            _endings.append(contextlib.ExitStack())
+            _exit_stacks.append(contextlib.ExitStack())
             try:
                 call()
             finally:
-                _endings.pop()  # `resume` undoes the run.
+                _exit_stacks.pop()  # `resume` undoes the run.
         examples = {n: getattr(module, n) for n in _carried_names(module, patterns) if n not in names}
-        session.buffers = list(module._buffers)
+        state.buffers = list(module._buffers)
         resume()
         return examples
 
     with contextlib.ExitStack() as own:
-        if not _endings:
-            _endings.append(own)
-            own.callback(_endings.pop)
-        session.trial = trial if lazy and _keeps_cells() else None
-        _begin(module, session, names, reset)
+        if not _exit_stacks:
+            _exit_stacks.append(own)
+            own.callback(_exit_stacks.pop)
+        state.trial = trial if lazy and _keeps_state() else None
+        _begin(module, state, names, reset)
         return call()
 
 
-def _keeps_cells() -> bool:
+def _keeps_state() -> bool:
     return is_exporting() and not torch.onnx.is_in_onnx_export()
 
 
-def _begin(module: Any, session: _Session, names: Sequence[str], reset: Callable[[], None]) -> None:
-    _endings[-1].callback(reset)
-    vars(module)[_SESSION] = session
-    if _keeps_cells():
-        save = _load_cells(module, session, names)
-        _endings[-1].push(lambda error, *_: save() if error is None else None)
+def _begin(module: Any, state: _TracedState, names: Sequence[str], reset: Callable[[], None]) -> None:
+    _exit_stacks[-1].callback(reset)
+    vars(module)[_TRACED_STATE] = state
+    if _keeps_state():
+        save = _load_state(module, state, names)
+        _exit_stacks[-1].push(lambda error, *_: save() if error is None else None)
 
 
-def _load_cells(module: Any, session: _Session, names: Sequence[str]) -> Callable[[], None]:
+def _load_state(module: Any, state: _TracedState, names: Sequence[str]) -> Callable[[], None]:
     """Give the attributes the values in their cells. Return the function that saves them there again."""
-    registered = [name[len(_CELL) :] for name in module._buffers if name.startswith(_CELL)]
+    registered = [name[len(_VALUE_PREFIX) :] for name in module._buffers if name.startswith(_VALUE_PREFIX)]
     before = {name: getattr(module, name) for name in (*registered, *names)}
     for name, start in before.items():
-        kept, written = _cell_of(module, name, start)
+        kept, written = _state_buffers(module, name, start)
         is_number = not isinstance(start, torch.Tensor)
         start = scalar_tensor(start, kept.device) if is_number else start
         value = _contents(kept, start)
         wide = value.clone() if written is None else torch.where(written, value, start.to(value.device, value.dtype))
-        session.cells[name] = _Cell(
+        state.entries[name] = _StateEntry(
             kept, value.dtype, written, wide, Number(wide) if is_number else wide.to(start.dtype)
         )
-        setattr(module, name, session.cells[name].loaded)
+        setattr(module, name, state.entries[name].loaded)
 
     def save() -> None:
-        for name, cell in session.cells.items():
-            _save(name, cell, getattr(module, name, None))
+        for name, entry in state.entries.items():
+            _save(name, entry, getattr(module, name, None))
         for name, start in before.items():
             put_attribute(module, name, start)
 
@@ -245,19 +245,19 @@ def put_attribute(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
 
 
-def _save(name: str, cell: _Cell, value: Any) -> None:
-    present = cell.present if value is cell.loaded else value is not None
-    if value is None and cell.present is True:
+def _save(name: str, entry: _StateEntry, value: Any) -> None:
+    present = entry.present if value is entry.loaded else value is not None
+    if value is None and entry.present is True:
         raise Untraceable(f"`{name}` is set to None for the next call, which an exported program cannot keep")
-    if cell.written is not None:
-        cell.written.copy_(scalar_tensor(present, cell.written.device) if isinstance(present, bool) else present)
+    if entry.written is not None:
+        entry.written.copy_(scalar_tensor(present, entry.written.device) if isinstance(present, bool) else present)
     if value is None:
         return
-    value = value if isinstance(value, torch.Tensor) else scalar_tensor(value, cell.value.device)
-    if value.shape != cell.value.shape or _width(value.dtype)[0] > _width(cell.dtype)[0]:
+    value = value if isinstance(value, torch.Tensor) else scalar_tensor(value, entry.value.device)
+    if value.shape != entry.value.shape or _width(value.dtype)[0] > _width(entry.dtype)[0]:
         raise Untraceable(f"`{name}` changes its shape or type from call to call, which an exported program cannot")
     value = value.detach()
-    cell.value.copy_(value.to(torch.float64).view(torch.int64) if _holds_bits(cell.value, cell.dtype) else value)
+    entry.value.copy_(value.to(torch.float64).view(torch.int64) if _holds_bits(entry.value, entry.dtype) else value)
 
 
 def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
@@ -266,7 +266,7 @@ def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
         name
         for name, value in {**inherited, **vars(module), **module._buffers}.items()
         if isinstance(value, (torch.Tensor, Number, int, float))
-        and not name.startswith((_CELL, _WRITTEN))
+        and not name.startswith((_VALUE_PREFIX, _WRITTEN_PREFIX))
         and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
     ]
 
@@ -275,79 +275,79 @@ def _is_persistent(module: Any, name: str) -> bool:
     return name in module._buffers and name not in module._non_persistent_buffers_set
 
 
-def _has_buffer_cell(module: Any, name: str) -> bool:
-    return _CELL + name in module._buffers or _is_persistent(module, name)
+def _has_state_buffer(module: Any, name: str) -> bool:
+    return _VALUE_PREFIX + name in module._buffers or _is_persistent(module, name)
 
 
-def _cell_of(module: Any, name: str, like: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _state_buffers(module: Any, name: str, like: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
     if _is_persistent(module, name):
         return like, None
-    if _CELL + name in module._buffers:
-        return module._buffers[_CELL + name], module._buffers[_WRITTEN + name]
-    return _new_cell(like, module)
+    if _VALUE_PREFIX + name in module._buffers:
+        return module._buffers[_VALUE_PREFIX + name], module._buffers[_WRITTEN_PREFIX + name]
+    return _new_state_buffers(like, module)
 
 
-def _holds_bits(cell: torch.Tensor, dtype: torch.dtype) -> bool:
-    return cell.dtype == torch.int64 and dtype.is_floating_point
+def _holds_bits(buffer: torch.Tensor, dtype: torch.dtype) -> bool:
+    return buffer.dtype == torch.int64 and dtype.is_floating_point
 
 
-def _contents(cell: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def _contents(buffer: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """The value in a cell that was made for `like`."""
-    return cell.clone().view(torch.float64) if _holds_bits(cell, like.dtype) else cell
+    return buffer.clone().view(torch.float64) if _holds_bits(buffer, like.dtype) else buffer
 
 
-def _new_cell(like: Any, module: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _new_state_buffers(like: Any, module: Any) -> tuple[torch.Tensor, torch.Tensor]:
     is_number = not isinstance(like, torch.Tensor) or hasattr(like, "stands_for_number")
     like = like if isinstance(like, torch.Tensor) else scalar_tensor(like, None)
     shape = [int(size) for size in like.shape]
     device = _device_of(module) if is_number else "cpu" if like.is_meta else like.device
-    dtype = _CELL_DTYPES.get(like.dtype, like.dtype)
+    dtype = _BUFFER_DTYPES.get(like.dtype, like.dtype)
     with outside_all_modes():  # Real tensors, which export keeps as constants.
         return torch.zeros(shape, dtype=dtype, device=device), torch.zeros((), dtype=torch.bool, device=device)
 
 
-def _session_of(module: Any) -> _Session | None:
-    return None if torch.compiler.is_dynamo_compiling() else getattr(module, _SESSION, None)
+def _traced_state_of(module: Any) -> _TracedState | None:
+    return None if torch.compiler.is_dynamo_compiling() else getattr(module, _TRACED_STATE, None)
 
 
 def is_unset(module: Any, name: str) -> Any:
     """Whether the attribute is missing or `None`. In an exported program, earlier calls decide that."""
-    value, session = getattr(module, name, None), _session_of(module)
-    if session is None:
+    value, state = getattr(module, name, None), _traced_state_of(module)
+    if state is None:
         return value is None
-    if value is None and session.trial is not None:
-        trial, session.trial = session.trial, None
-        session.examples = trial()
-    if value is None and name in session.examples and name not in session.cells:
-        example = session.examples[name]
-        kept, written = _new_cell(example, module)
+    if value is None and state.trial is not None:
+        trial, state.trial = state.trial, None
+        state.examples = trial()
+    if value is None and name in state.examples and name not in state.entries:
+        example = state.examples[name]
+        kept, written = _new_state_buffers(example, module)
         like = example if isinstance(example, torch.Tensor) else scalar_tensor(example, kept.device)
         value = _contents(kept, like).to(like.dtype, copy=True)
         value = value if like is example else Number(value)
-        session.cells[name] = _Cell(kept, like.dtype, written, value, value, written.clone())
-        if name in session.buffers:
+        state.entries[name] = _StateEntry(kept, like.dtype, written, value, value, written.clone())
+        if name in state.buffers:
             module._buffers[name] = value  # `register_buffer` would reject a plain attribute of that name.
             module._non_persistent_buffers_set.add(name)
         else:
             setattr(module, name, value)
-    cell = session.cells.get(name)
-    return negate_truth(cell.present) if cell is not None and value is cell.loaded else value is None
+    entry = state.entries.get(name)
+    return negate_truth(entry.present) if entry is not None and value is entry.loaded else value is None
 
 
 def may_be_unset(owner: Any, name: str) -> bool:
     """Whether the attribute is missing or `None`, or is so in some calls of an exported program."""
-    return _held(owner, name)[1] is not True
+    return _read_attribute(owner, name)[1] is not True
 
 
 def snapshot(owner: Any, *names: str, taken: Any = None) -> dict[str, Any]:
     """Save the attributes that a branch is about to write, for `rollback_unless`. `taken` is a result of `truth`."""
-    if not torch.compiler.is_dynamo_compiling() and _endings and _SESSION not in vars(owner):
-        if any(name.startswith(_CELL) or name in names for name in getattr(owner, "_buffers", ())):
+    if not torch.compiler.is_dynamo_compiling() and _exit_stacks and _TRACED_STATE not in vars(owner):
+        if any(name.startswith(_VALUE_PREFIX) or name in names for name in getattr(owner, "_buffers", ())):
             kept = [name for name in names if _is_persistent(owner, name)]
-            _begin(owner, _Session({}, {}), kept, _restorer(owner, False))  # A submodule that the branch calls.
+            _begin(owner, _TracedState({}, {}), kept, _restorer(owner, False))  # A submodule that the branch calls.
     for name in () if taken is True else names:
         is_unset(owner, name)  # In an exported program, this gives a cell to an attribute that no call has set yet.
-    return {name: _held(owner, name) for name in names}
+    return {name: _read_attribute(owner, name) for name in names}
 
 
 def rollback_unless(taken: Any, owner: Any, before: dict[str, Any]) -> None:
@@ -355,9 +355,9 @@ def rollback_unless(taken: Any, owner: Any, before: dict[str, Any]) -> None:
     if taken is True:
         return
     for name, (old, was_set, wide) in before.items():
-        new, is_set, _ = _held(owner, name)
-        cell = _cell_in_use(owner, name)
-        if (new is None) != (old is None) and (cell is None or cell.present is True):
+        new, is_set, _ = _read_attribute(owner, name)
+        entry = _entry_of(owner, name)
+        if (new is None) != (old is None) and (entry is None or entry.present is True):
             raise Untraceable(f"tensor values decide whether `{name}` is set, which a graph cannot keep on the module")
         if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dtype != old.dtype:
             # A table that `.to(bfloat16)` narrowed is replaced by a wider one. The wider dtype holds both exactly.
@@ -368,23 +368,23 @@ def rollback_unless(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             value = value.plain()
         if value is not None:
             put_attribute(owner, name, value)
-        if cell is not None and cell.present is not True:
-            cell.loaded, cell.present = getattr(owner, name), truth(select(taken, is_set, was_set))
-            cell.wide = cell.loaded
+        if entry is not None and entry.present is not True:
+            entry.loaded, entry.present = getattr(owner, name), truth(select(taken, is_set, was_set))
+            entry.wide = entry.loaded
 
 
 def _width(dtype: torch.dtype) -> tuple[int, int]:
     return 2 if dtype.is_complex else int(dtype.is_floating_point), dtype.itemsize
 
 
-def _cell_in_use(owner: Any, name: str) -> _Cell | None:
-    session = _session_of(owner)
-    return None if session is None else session.cells.get(name)
+def _entry_of(owner: Any, name: str) -> _StateEntry | None:
+    state = _traced_state_of(owner)
+    return None if state is None else state.entries.get(name)
 
 
-def _held(owner: Any, name: str) -> tuple[Any, Any, Any]:
+def _read_attribute(owner: Any, name: str) -> tuple[Any, Any, Any]:
     """An attribute's value, whether it counts as set, and its value at full precision."""
-    value, cell = getattr(owner, name, None), _cell_in_use(owner, name)
-    if cell is not None and value is cell.loaded:
-        return value, cell.present, cell.wide
+    value, entry = getattr(owner, name, None), _entry_of(owner, name)
+    if entry is not None and value is entry.loaded:
+        return value, entry.present, entry.wide
     return value, value is not None, value

@@ -34,11 +34,11 @@ from rewriter.runtime.emulation.streams import (
     Repeated,
     Rows,
     Stream,
-    Stretches,
-    followed,
+    StreamGroups,
+    concatenate_streams,
     real_size,
 )
-from rewriter.runtime.emulation.structure import Constant, is_decided_size, put_together, take_apart
+from rewriter.runtime.emulation.structure import Constant, is_unbacked_dim, put_together, take_apart
 
 Form = tuple[Any, ...]
 """How an item is stored: `("numbers",)`, `("rows",)`, `("pieces", axis)`, `("tuple", forms)`, `("list", forms)`,
@@ -64,20 +64,20 @@ def for_each(
         return (_PaddedLoop if under_jax() else _GraphLoop)(items, turn, carried, grows, mutates, draws).results()
     if isinstance(items, RaggedList):
         for entry in items.slots():
-            carried = _guarded_turn(entry, turn, carried, grows, mutates, draws)
+            carried = _guarded_iteration(entry, turn, carried, grows, mutates, draws)
         return carried
     for item in items:
         carried = turn(item, *carried)
     return carried
 
 
-def _guarded_turn(
-    entry: Entry, turn: Arm, carried: Sequence[Any], grows: Sequence[int], mutates: Sequence[int], draws: bool
+def _guarded_iteration(
+    entry: Entry, body: Arm, carried: Sequence[Any], grows: Sequence[int], mutates: Sequence[int], draws: bool
 ) -> tuple[Any, ...]:
     """One iteration of a loop that has a bound after all, for an item that may be absent."""
 
     def arm(*values: Any) -> Any:
-        return turn(entry.value, *[[] if place in grows else value for place, value in enumerate(values)])
+        return body(entry.value, *[[] if place in grows else value for place, value in enumerate(values)])
 
     given = [None if place in grows else value for place, value in enumerate(carried)]
     stepped, results = when(entry.present, arm, given, mutates=mutates, draws=draws), []
@@ -103,14 +103,14 @@ def groupby(items: Any, key: Callable[[Any], Any] | None = None) -> Any:
     places = torch.arange(values.shape[0], device=keys.device)
     is_first = (places == 0) | (values != values.index_select(0, (places - 1).clamp(min=0)))
     starts = true_places(is_first & (places < keys.length)) if under_jax() else is_first.nonzero()[:, 0]
-    return Records([Rows(keys.values.index_select(0, starts), True), Stretches(items, starts)])
+    return Records([Rows(keys.values.index_select(0, starts), True), StreamGroups(items, starts)])
 
 
 def extended(items: Any, more: Any) -> Any:
     """`items`, after `items.extend(more)`."""
     streams = [side for side in (items, more) if isinstance(side, Stream)]
     if streams:
-        return followed(items, more, streams[0].device)
+        return concatenate_streams(items, more, streams[0].device)
     if isinstance(more, RaggedList):
         return RaggedList(entries_of(items, more.device) + more.slots())
     items.extend(more)
@@ -134,7 +134,7 @@ def _form_of(item: Any, leaves: list[tuple[Form, torch.Tensor]], device: Any) ->
         leaves += [(("rows",), tensor) for tensor in tensors]
         return ("term", layout, len(tensors))
     tensor = realize(item) if is_tensor_like(item) else None
-    axes = [] if tensor is None else [axis for axis in range(tensor.dim()) if is_decided_size(tensor, axis)]
+    axes = [] if tensor is None else [axis for axis in range(tensor.dim()) if is_unbacked_dim(tensor, axis)]
     if tensor is None or len(axes) > 1:
         return ("lost",)
     leaves.append((("pieces", axes[0]) if axes else ("rows",), tensor))
@@ -162,9 +162,9 @@ class _GraphLoop:
     """A *column* gathers one leaf of the items of one list, or with the leaf `None` counts them."""
 
     def __init__(
-        self, items: Stream, turn: Arm, given: Any, grows: Sequence[int], mutates: Sequence[int], draws: bool
+        self, items: Stream, body: Arm, given: Any, grows: Sequence[int], mutates: Sequence[int], draws: bool
     ) -> None:
-        self.items, self.turn, self.given = _own_copy(items), turn, given
+        self.items, self.body, self.given = _own_copy(items), body, given
         self.grows, self.mutates, self.draws = tuple(grows), tuple(mutates), draws
         self.zero = torch.zeros_like(items.length)
         start = _own_copy([None if place in grows else value for place, value in enumerate(given)])
@@ -177,7 +177,7 @@ class _GraphLoop:
         values: list[Any] = [
             [] if place in self.grows else value for place, value in enumerate(_own_copy(list(carried)))
         ]
-        values = list(on_copies(self.turn, (), self.draws)(item, *values)[0])
+        values = list(on_copies(self.body, (), self.draws)(item, *values)[0])
         added = []
         for place in self.grows:
             new = []
@@ -225,7 +225,7 @@ class _GraphLoop:
         def step(index: torch.Tensor, carried: Any, lists: Any) -> Any:
             values, added = self._run(self.items.at(index), carried)
             values = [carried_like(new, old) for new, old in zip(values, carried, strict=True)]
-            lists = [_gathered(own, new) for own, (_, new) in zip(lists, added, strict=True)]
+            lists = [_append_items(own, new) for own, (_, new) in zip(lists, added, strict=True)]
             return index + 1 < self.items.length, (index + 1, values, lists)
 
         lists = [(self.zero, [self.zero for _ in plan[2]], own) for plan, own in zip(self.plans, buffers, strict=True)]
@@ -306,27 +306,27 @@ class _PaddedLoop(_GraphLoop):
     def _totals(self) -> list[Any]:
         counts = [self.items.capacity() * plan[3] for plan in self.plans]
         return [
-            (count, [_room_for_pieces(count, *sample) for sample in plan[2]])
+            (count, [_capacity_for_pieces(count, *sample) for sample in plan[2]])
             for count, plan in zip(counts, self.plans, strict=True)
         ]
 
     def _filled(self, count: Any, length: Any, sample: Any, size: Any, used: Any, buffers: Any) -> Stream:
         form, _, place = sample
-        rows = _cut(buffers[-1], 0, count, length)
+        rows = _narrow_padded(buffers[-1], 0, count, length)
         if form[0] != "pieces":
             return Rows(rows, form[0] == "numbers")
         is_full = place is not None and self.takes_all and isinstance(self._sources()[place].data, torch.Tensor)
-        return Pieces(_cut(buffers[0], form[1], size, None if is_full else used), rows, form[1])
+        return Pieces(_narrow_padded(buffers[0], form[1], size, None if is_full else used), rows, form[1])
 
 
-def _room_for_pieces(count: int, form: Form, sample: torch.Tensor, place: Any) -> Any:
+def _capacity_for_pieces(count: int, form: Form, sample: torch.Tensor, place: Any) -> Any:
     """Pieces that are as long as those which the loop runs over need the room of the whole, which each of them has."""
     return None if form[0] != "pieces" else sample.shape[form[1]] * (count if place is None else 1)
 
 
-def _cut(buffer: torch.Tensor, axis: int, room: int, used: Any) -> Any:
-    counts = [Number(used, room) if other == axis and used is not None else None for other in range(buffer.dim())]
-    return padded(buffer.narrow(axis, 0, room).clone(), counts)
+def _narrow_padded(buffer: torch.Tensor, axis: int, capacity: int, used: Any) -> Any:
+    counts = [Number(used, capacity) if other == axis and used is not None else None for other in range(buffer.dim())]
+    return padded(buffer.narrow(axis, 0, capacity).clone(), counts)
 
 
 # Every buffer has a spare place at its end, where an item that a filter left out can be put.
@@ -337,7 +337,7 @@ def _empty_buffers(form: Form, sample: torch.Tensor, count: Any, size: Any) -> l
     return [data, sample.new_zeros(count + 1, dtype=torch.int64)]
 
 
-def _gathered(state: Any, new: Sequence[Any]) -> Any:
+def _append_items(state: Any, new: Sequence[Any]) -> Any:
     """`(count, used, buffers)` of one list, after an iteration has appended `new`."""
     count, used, buffers = state
     for present, _, leaves in new:
@@ -346,14 +346,14 @@ def _gathered(state: Any, new: Sequence[Any]) -> Any:
         ]
         if buffers is not None:
             buffers = [
-                _stored(form, leaf, own, count, start, size)
+                _store_leaf(form, leaf, own, count, start, size)
                 for (form, leaf), own, start, size in zip(leaves, buffers, used, sizes, strict=True)
             ]
         count, used = count + present, [start + size * present for start, size in zip(used, sizes, strict=True)]
     return count, used, buffers
 
 
-def _stored(form: Form, leaf: torch.Tensor, buffers: Any, count: Any, start: Any, size: Any) -> list[torch.Tensor]:
+def _store_leaf(form: Form, leaf: torch.Tensor, buffers: Any, count: Any, start: Any, size: Any) -> list[torch.Tensor]:
     if form[0] != "pieces":
         return [buffers[0].index_copy(0, count.reshape(1), leaf.unsqueeze(0))]
     data, axis, leaf = buffers[0], form[1], data_of(leaf)

@@ -17,7 +17,7 @@ from rewriter.runtime.emulation.constructors import stacked_numbers
 from rewriter.runtime.emulation.dispatch import (
     Deferred,
     Operation,
-    captures_real_sizes,
+    allows_real_sizes,
     perform,
     realize,
     require,
@@ -28,9 +28,9 @@ from rewriter.runtime.emulation.joining import JOINING_HANDLERS
 from rewriter.runtime.emulation.lists import LIST_HANDLERS, RaggedList, are_numbers, listed
 from rewriter.runtime.emulation.number import Number, scalar_tensor, widened
 from rewriter.runtime.emulation.padded import Padded, data_of, is_tensor_like
-from rewriter.runtime.emulation.structure import is_decided_size
+from rewriter.runtime.emulation.structure import is_unbacked_dim
 
-_NO_BOUND = "the length of a list depends on data and has no known bound"
+_UNBOUNDED = "the length of a list depends on data and has no known bound"
 
 
 class Stream(Deferred):
@@ -44,28 +44,28 @@ class Stream(Deferred):
 
     def joined(self, axis: int, stack: bool) -> torch.Tensor:
         """`torch.cat` or `torch.stack` of the items."""
-        raise Untraceable(f"{_NO_BOUND}, and its items cannot be joined along axis {axis}")
+        raise Untraceable(f"{_UNBOUNDED}, and its items cannot be joined along axis {axis}")
 
     def capacity(self) -> int:
-        raise Untraceable(_NO_BOUND)
+        raise Untraceable(_UNBOUNDED)
 
     def followed_by(self, other: Any) -> Stream:
-        raise Untraceable(f"{_NO_BOUND}, and it grows by items of another form")
+        raise Untraceable(f"{_UNBOUNDED}, and it grows by items of another form")
 
     @property
     def device(self) -> Any:
         return self.length.device
 
     def plain(self) -> Any:
-        raise Untraceable(f"{_NO_BOUND}, and it reached code that needs its items one by one")
+        raise Untraceable(f"{_UNBOUNDED}, and it reached code that needs its items one by one")
 
-    def specimen(self) -> Any:
+    def type_example(self) -> Any:
         return []
 
     def as_test(self) -> Any:
         return self.length > 0
 
-    def settle(self, operation: Operation) -> Any:
+    def intercept(self, operation: Operation) -> Any:
         if operation.name in ("cat", "concat", "concatenate", "stack") and operation.argument(0, "tensors") is self:
             require(self.length > 0, f"{operation.name} of an empty list")
             return self.joined(operation.argument(1, "dim", 0), operation.name == "stack")
@@ -75,7 +75,7 @@ class Stream(Deferred):
         return perform(operation.name, operation.function, operation.args, given)
 
     def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        return followed(operands[0], operands[1], self.device) if name == "add" else self.plain()
+        return concatenate_streams(operands[0], operands[1], self.device) if name == "add" else self.plain()
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
@@ -207,7 +207,7 @@ class Repeated(Stream):
         return self.plain() if self.is_lost else self.constant
 
 
-class Stretch(Stream):
+class StreamSlice(Stream):
     """`items[start : start + length]`."""
 
     def __init__(self, items: Stream, start: torch.Tensor, length: torch.Tensor) -> None:
@@ -225,7 +225,7 @@ class Stretch(Stream):
         return self.items.at(self.start + index)
 
 
-class Stretches(Stream):
+class StreamGroups(Stream):
     """`items`, cut before each of `starts`."""
 
     def __init__(self, items: Stream, starts: torch.Tensor) -> None:
@@ -242,15 +242,15 @@ class Stretches(Stream):
     def at(self, index: torch.Tensor) -> Any:
         start = row_at(self.starts, index)
         end = row_at(torch.cat([self.starts, self.items.length.reshape(1)]), index + 1)
-        return Stretch(self.items, start, end - start)
+        return StreamSlice(self.items, start, end - start)
 
 
 def has_streams() -> bool:
     """Whether the tracer can run a loop over a stream. Plain torch.compile breaks the graph instead."""
-    return captures_real_sizes() or under_jax()
+    return allows_real_sizes() or under_jax()
 
 
-def held(tensor: Any) -> Any:
+def as_stream_data(tensor: Any) -> Any:
     """`tensor`, as a stream holds it."""
     return tensor if under_jax() else realize(tensor)
 
@@ -259,9 +259,9 @@ def as_stream(items: Any, device: Any) -> Stream:
     if isinstance(items, Stream):
         return items
     if is_tensor_like(items) or isinstance(items, Formula):
-        return Rows(held(items), False)
+        return Rows(as_stream_data(items), False)
     if isinstance(items, RaggedList) and items.ordered and items.holds_numbers():
-        return Rows(held(items.packed()), True)
+        return Rows(as_stream_data(items.packed()), True)
     items = list(items)
     if items and all([type(item) is int for item in items]):
         return Rows(torch.tensor(items, device=device), True)
@@ -272,17 +272,17 @@ def as_stream(items: Any, device: Any) -> Stream:
         return Records(columns, isinstance(items[0], list))
     if items and all([is_tensor_like(item) for item in items]):
         return Rows(torch.stack(realize(items)), False)
-    raise Untraceable(f"{_NO_BOUND}, and it meets a list of objects that no tensor can hold")
+    raise Untraceable(f"{_UNBOUNDED}, and it meets a list of objects that no tensor can hold")
 
 
-def counted(items: Stream, start: Any) -> Stream:
+def enumerate_stream(items: Stream, start: Any) -> Stream:
     """`enumerate(items, start)`."""
     places = torch.arange(items.capacity() if under_jax() else real_size(items.length), device=items.device)
     places = places + scalar_tensor(start, items.device)
     return Records([Rows(places, True), items])
 
 
-def followed(first: Any, second: Any, device: Any) -> Stream:
+def concatenate_streams(first: Any, second: Any, device: Any) -> Stream:
     """`first + second`, for two lists of which one is a stream."""
     sides: Any = [side for side in (first, second) if not isinstance(side, (list, tuple)) or len(side) > 0]
     if len(sides) == 1:
@@ -303,26 +303,26 @@ def _as_pieces(items: Any, axis: int) -> Stream:
 def long_list(tensor: Any) -> Any:
     """`tensor.tolist()`, for a loop that runs inside the graph: the graph does not grow with the list."""
     if (isinstance(tensor, Padded) or is_abstract(tensor)) and has_streams():
-        return Rows(widened(held(tensor)), True)
+        return Rows(widened(as_stream_data(tensor)), True)
     return realize(tensor).tolist()
 
 
-def _has_open_length(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() > 0 and is_decided_size(value, 0)
+def _has_unbacked_length(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 0 and is_unbacked_dim(value, 0)
 
 
 def _tolist_of_any_length(operation: Operation) -> Any:
     source = operation.args[0]
-    return long_list(source) if _has_open_length(source) else LIST_HANDLERS["tolist"](operation)
+    return long_list(source) if _has_unbacked_length(source) else LIST_HANDLERS["tolist"](operation)
 
 
 def _split_into_any_number(operation: Operation) -> Any:
     sizes = operation.argument(1, "split_size_or_sections", operation.kwargs.get("split_size"))
     if isinstance(sizes, Padded) and under_jax() and sizes.dim() == 1 and sizes.counts[0] is not None:
         return Pieces(operation.args[0], sizes, operation.argument(2, "dim", 0))
-    if isinstance(sizes, Padded) and captures_real_sizes():
+    if isinstance(sizes, Padded) and allows_real_sizes():
         sizes = sizes.plain()
-    if not _has_open_length(sizes):
+    if not _has_unbacked_length(sizes):
         return JOINING_HANDLERS["split"](operation)
     data, axis = realize(operation.args[0]), operation.argument(2, "dim", 0)
     require((sizes >= 0).all() & (sizes.sum() == data.shape[axis]), "the split sizes do not add up to the size")

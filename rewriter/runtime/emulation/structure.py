@@ -31,7 +31,7 @@ class Proxy:
         """Whether this holds a host value, on a device from which it would not mix with every tensor."""
         return False
 
-    def beside(self, device: Any) -> Any:
+    def on_device(self, device: Any) -> Any:
         """This value, ready to meet a tensor on `device`."""
         return self
 
@@ -40,7 +40,7 @@ class Proxy:
         return self.plain()
 
 
-class Changing(Proxy):
+class MutableProxy(Proxy):
     """A proxy for an object that code changes in place. A branch works on a copy of it."""
 
     def become(self, other: Any) -> None:
@@ -72,7 +72,7 @@ class Constant:
         return hash(self.key)
 
 
-def is_decided_size(tensor: torch.Tensor, axis: int) -> bool:
+def is_unbacked_dim(tensor: torch.Tensor, axis: int) -> bool:
     """Whether tensor values decide this size of a real tensor."""
     if not torch.compiler.is_compiling() or has_static_value(tensor.shape[axis]):
         return False
@@ -101,7 +101,7 @@ def describe_size(size: Any, known: Sequence[Any], is_decided: bool = False) -> 
     # A guard on the equality pins less than one on the number.
     for place in places if is_exporting() else ():
         other = resolve_size((place,), known)
-        if not has_static_value(other) and not is_decided_size(known[place[0]], place[1]):
+        if not has_static_value(other) and not is_unbacked_dim(known[place[0]], place[1]):
             if example_size(other) == example_size(size):
                 torch._check(size == other)
                 return (place,)

@@ -46,16 +46,20 @@ class Term(Proxy):
 
     def computed(self, sizes: Sequence[Any]) -> Any:
         """The tensor, padded where need be, if it is broadcast to `sizes`. Each must have a bound."""
-        rooms = [size.bound if isinstance(size, Number) else size for size in sizes]
-        values = self.at([along(first_places(room), axis, len(rooms)) for axis, room in enumerate(rooms)])
-        return padded(values.expand(rooms).clone(), [size if isinstance(size, Number) else None for size in sizes])
+        capacities = [size.bound if isinstance(size, Number) else size for size in sizes]
+        values = self.at(
+            [along(first_places(capacity), axis, len(capacities)) for axis, capacity in enumerate(capacities)]
+        )
+        return padded(
+            values.expand(capacities).clone(), [size if isinstance(size, Number) else None for size in sizes]
+        )
 
 
 def new_term(rule: Callable[..., Any], shape: Sequence[Any], dtype: torch.dtype, *operands: Any) -> Term:
     return Term(Constant(rule.__name__, rule), shape, dtype, operands)
 
 
-def has_no_bound(size: Any) -> bool:
+def is_unbounded(size: Any) -> bool:
     return isinstance(size, Number) and size.bound is None
 
 
@@ -67,7 +71,7 @@ def first_places(count: int) -> torch.Tensor:
     return torch.arange(count, device="jax")
 
 
-def blank_at(indices: Indices, dtype: torch.dtype) -> torch.Tensor:
+def zeros_at(indices: Indices, dtype: torch.dtype) -> torch.Tensor:
     """Zeros of the shape that `indices` broadcast to."""
     return torch.zeros_like(sum(indices, extent(0))).to(dtype)
 

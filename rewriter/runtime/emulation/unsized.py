@@ -13,7 +13,7 @@ from rewriter.runtime.emulation.dispatch import (
     DECLINED,
     Deferred,
     Operation,
-    captures_real_sizes,
+    allows_real_sizes,
     holds_proxy,
     map_proxies,
     perform,
@@ -42,7 +42,7 @@ _MAX_COST = 64
 _PROBE = 2
 
 
-class Boundless(Deferred):
+class UnboundedTensor(Deferred):
     """A tensor that cannot be computed yet. It has a `shape`, and a `probe`: some tensor of its rank and dtype."""
 
     precedence = 2
@@ -80,7 +80,7 @@ class Boundless(Deferred):
         return iter(self.plain())
 
 
-class Unsized(Boundless):
+class Unsized(UnboundedTensor):
     """`build(capacity)` gives the first `capacity` places as a `Padded`, and `original()` the real tensor.
 
     Plain torch.compile can go on with the real tensor after a graph break. From then on it alone holds the values.
@@ -132,7 +132,7 @@ class Unsized(Boundless):
         require(self.count.tensor <= capacity, "sizes do not match")
         return self.build(capacity)
 
-    def settle(self, operation: Operation) -> Any:
+    def intercept(self, operation: Operation) -> Any:
         for item in proxies_in((operation.args, operation.kwargs), Unsized):
             if item.realized is not None:
                 return DECLINED
@@ -220,4 +220,4 @@ def unsized(count: Number, axis: int, data_at: Callable[[Any], torch.Tensor], or
     require(count.tensor >= 0, "a size is negative")
     if count.bound is not None:
         return build(count.bound)
-    return DECLINED if captures_real_sizes() else Unsized(build, original)
+    return DECLINED if allows_real_sizes() else Unsized(build, original)

@@ -56,7 +56,7 @@ def when_writing(
     def permitted(*operands: Any) -> Any:
         return allowing_side_effects(run, *operands)
 
-    result, after = _unobserved(lambda: when(taken, permitted, operands, draws=draws))
+    result, after = _without_export_hooks(lambda: when(taken, permitted, operands, draws=draws))
     for (owner, name), target, old, new, copy in zip(sets, before, start, after, in_place, strict=True):
         if copy:
             written_back((None, [select(taken, new, old)]), [target], [0])
@@ -65,7 +65,7 @@ def when_writing(
     return result
 
 
-def _unobserved(call: Callable[[], Any]) -> Any:
+def _without_export_hooks(call: Callable[[], Any]) -> Any:
     """torch.export watches buffer assignments through a hook that cannot run inside an arm. An arm undoes its own."""
     if torch.compiler.is_dynamo_compiling() or not is_exporting():
         return call()

@@ -70,8 +70,8 @@ def _fx_both(test: Any, arms: Sequence[Callable[..., Any]], operands: Sequence[A
         layouts.append(layout)
     if layouts[0] != layouts[1] or any(node.op == "call_module" for body in bodies for node in body):
         raise Untraceable("the arms differ in structure, or would hide a layer")
-    open_ends = [index for index, pair in enumerate(zip(*leaves, strict=True)) if _fx_differ(*pair)]
-    outputs = [tracer.create_arg(tuple([results[index] for index in open_ends])) for results in leaves]
+    differing = [index for index, pair in enumerate(zip(*leaves, strict=True)) if _fx_differ(*pair)]
+    outputs = [tracer.create_arg(tuple([results[index] for index in differing])) for results in leaves]
     inside = {node for body in bodies for node in body}
     used: list[Any] = []
     torch.fx.node.map_arg((outputs, [(node.args, node.kwargs) for body in bodies for node in body]), used.append)
@@ -83,7 +83,7 @@ def _fx_both(test: Any, arms: Sequence[Callable[..., Any]], operands: Sequence[A
     if hasattr(type(chosen), "install_metadata"):  # The tracer of transformers 4 keeps an example in each proxy.
         with contextlib.suppress(Untraceable):
             chosen.install_metadata(pytree.tree_map_only(torch.Tensor, _fx_on_meta, fx_specimen(chosen)))
-    for position, index in enumerate(open_ends):
+    for position, index in enumerate(differing):
         leaves[0][index] = chosen[position]
     return pytree.tree_unflatten(leaves[0], layouts[0])
 

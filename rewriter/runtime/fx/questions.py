@@ -19,7 +19,7 @@ from rewriter.runtime.fx.specimens import fx_specimen
 _FX_SYMBOLS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
-def _fx_asker() -> str:
+def _fx_call_site() -> str:
     """The line of the model that called a helper."""
     frame: Any = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_name.lstrip("_").startswith(("fx_", "<")):
@@ -32,12 +32,12 @@ def _fx_example(proxy: Any) -> Any:
     try:
         return fx_specimen(proxy)
     except Untraceable as error:
-        raise Untraceable(f"torch.fx cannot answer {_fx_asker()}: {error}") from error
+        raise Untraceable(f"torch.fx cannot answer {_fx_call_site()}: {error}") from error
 
 
-def _fx_kept(proxy: Any, answer: Any) -> Any:
+def _fx_asserted(proxy: Any, answer: Any) -> Any:
     """`answer`, once the graph checks that `proxy` equals it."""
-    message = f"this graph was traced for inputs that give {answer!r} at {_fx_asker()}; trace it again for others"
+    message = f"this graph was traced for inputs that give {answer!r} at {_fx_call_site()}; trace it again for others"
     torch._assert(proxy == answer, message)
     return answer
 
@@ -45,7 +45,7 @@ def _fx_kept(proxy: Any, answer: Any) -> Any:
 def _fx_reject_input(proxy: Any) -> None:
     if proxy.node.op == "placeholder":
         raise Untraceable(
-            f"the argument `{proxy.node.target}` is traced as a tensor, but {_fx_asker()} needs its Python value; "
+            f"the argument `{proxy.node.target}` is traced as a tensor, but {_fx_call_site()} needs its Python value; "
             "pass it in concrete_args"
         )
 
@@ -59,8 +59,8 @@ def fx_value(value: Any) -> Any:
     _fx_reject_input(value)
     answer = _fx_example(value)
     if any(isinstance(leaf, (torch.Tensor, *_FX_SYMBOLS)) for leaf in pytrees().tree_leaves(answer)):
-        raise Untraceable(f"torch.fx cannot answer {_fx_asker()}: it depends on tensor values")
-    return _fx_kept(value, answer)
+        raise Untraceable(f"torch.fx cannot answer {_fx_call_site()}: it depends on tensor values")
+    return _fx_asserted(value, answer)
 
 
 def fx_known(value: Any) -> Any:
@@ -122,17 +122,17 @@ def _fx_sample(proxy: Any) -> Any:
         sample = fx_specimen(proxy)
         is_sure = proxy.node.op != "placeholder"
     except Untraceable:
-        sample, is_sure = _fx_likely(proxy.node), False
+        sample, is_sure = _fx_guess_type(proxy.node), False
     sample = _FX_SYMBOLS.get(type(sample), sample)
     if isinstance(sample, torch.Tensor):
         plain = torch.empty(0)
         sample = torch.nn.Parameter(plain) if isinstance(sample, torch.nn.Parameter) else plain
     if not is_sure:
-        _fx_kept(fx_type_name(proxy), fx_type_name(sample))
+        _fx_asserted(fx_type_name(proxy), fx_type_name(sample))
     return sample
 
 
-def _fx_likely(node: Any) -> Any:
+def _fx_guess_type(node: Any) -> Any:
     """A guess at the type of a node, for want of an example."""
     if node.target is fx_invoke:
         return 0 if node.args[0].startswith("builtins.") else torch.empty(0)
@@ -142,10 +142,10 @@ def _fx_likely(node: Any) -> Any:
     if getattr(node.target, "__module__", "") == "_operator":
         operands = node.all_input_nodes
         # One operand that is a tensor makes the result one, and the first is followed to keep this linear.
-        first = _fx_likely(operands[0]) if operands else 0
+        first = _fx_guess_type(operands[0]) if operands else 0
         if not isinstance(first, torch.Tensor):
             is_item = node.target is operator.getitem and not isinstance(node.args[1], slice)
-            return 0 if is_item else first if len(operands) < 2 else _fx_likely(operands[-1])
+            return 0 if is_item else first if len(operands) < 2 else _fx_guess_type(operands[-1])
     return torch.empty(0)
 
 
@@ -173,15 +173,15 @@ def fx_getattr(value: Any, name: str, default: Any) -> Any:
 
 def fx_and(first: Any, second: Callable[[], Any]) -> Any:
     """`first and second()`, where `second` has no effects. It asks nothing of a proxy."""
-    return _fx_joined(first, second, True) if fx_is_proxy(first) else first and second()
+    return _fx_and_or(first, second, True) if fx_is_proxy(first) else first and second()
 
 
 def fx_or(first: Any, second: Callable[[], Any]) -> Any:
     """`first or second()`, as `fx_and` is `and`."""
-    return _fx_joined(first, second, False) if fx_is_proxy(first) else first or second()
+    return _fx_and_or(first, second, False) if fx_is_proxy(first) else first or second()
 
 
-def _fx_joined(first: Any, second: Callable[[], Any], is_and: bool) -> Any:
+def _fx_and_or(first: Any, second: Callable[[], Any], is_and: bool) -> Any:
     _fx_reject_input(first)
     other = second()
     if other is (not is_and):

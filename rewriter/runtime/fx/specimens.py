@@ -81,7 +81,7 @@ class FxSpecimens:
         if module is None:
             return None
         cls: Any = type(module)
-        twin: Any = object.__new__(_fx_unwatched(cls))
+        twin: Any = object.__new__(_fx_untraced_class(cls))
         members = {name: self._faked(t) for name, t in (*module._parameters.items(), *module._buffers.items())}
         children = {name: self._twin(child) for name, child in module._modules.items()}
         own = {name: copy.copy(item) if isinstance(item, list) else item for name, item in vars(module).items()}
@@ -91,7 +91,7 @@ class FxSpecimens:
 
 
 @functools.cache
-def _fx_unwatched(cls: type) -> type:
+def _fx_untraced_class(cls: type) -> type:
     return type(cls.__name__, (cls,), {"__call__": lambda self, *args, **kwargs: self.forward(*args, **kwargs)})
 
 

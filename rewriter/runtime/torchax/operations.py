@@ -128,7 +128,7 @@ def _jax_vmap(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     return original(run, *args, **kwargs)
 
 
-_JAX_SPELLINGS: dict[str, Callable[..., Any]] = {
+_JAX_REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "fill_diagonal_": _jax_fill_diagonal,
     "grouped_mm": _jax_grouped_mm,
     "interpolate": _jax_interpolate,
@@ -152,8 +152,8 @@ def torchax_operation(function: Any) -> Any:
         return BroadcastVmap if is_exported and function is torch.vmap else function
     if not isinstance(function, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)):
         return function
-    spelling, owner = _JAX_SPELLINGS.get(function.__name__.lstrip("_")), getattr(function, "__self__", None)
-    if spelling is None or not (owner is None or isinstance(owner, (torch.Tensor, type, types.ModuleType))):
+    replacement, owner = _JAX_REPLACEMENTS.get(function.__name__.lstrip("_")), getattr(function, "__self__", None)
+    if replacement is None or not (owner is None or isinstance(owner, (torch.Tensor, type, types.ModuleType))):
         return function  # The analysis took something else for a tensor.
     leading = [owner] if isinstance(owner, torch.Tensor) else []
-    return functools.wraps(function)(lambda *args, **kwargs: spelling(function, *leading, *args, **kwargs))
+    return functools.wraps(function)(lambda *args, **kwargs: replacement(function, *leading, *args, **kwargs))

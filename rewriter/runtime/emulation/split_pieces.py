@@ -32,7 +32,7 @@ class _Split:
         return torch.where(is_even, share, torch.full_like(share, float("nan"))).jax()
 
 
-class Part(Padded):
+class SplitPiece(Padded):
     """A piece of a split. `place` is the split and the piece's number, until the piece has been through a branch."""
 
     place: Any = None
@@ -41,14 +41,14 @@ class Part(Padded):
         if self.place is None:
             return super().plain()
         base: Any = type(self.data.clone())
-        sealed = _sealed_type(base)(self.data.jax(), jax_environment())
-        sealed.place, sealed.share = self.place, self.place[0].share(self.place[1])
-        return sealed
+        piece = _opaque_piece_type(base)(self.data.jax(), jax_environment())
+        piece.place, piece.share = self.place, self.place[0].share(self.place[1])
+        return piece
 
 
 @functools.cache
-def _sealed_type(base: Any) -> Any:
-    class Sealed(base):
+def _opaque_piece_type(base: Any) -> Any:
+    class OpaquePiece(base):
         @property
         def _elem(self) -> Any:
             """Where torchax reads the values and the shape. It unwraps a model's results outside its environment."""
@@ -67,7 +67,7 @@ def _sealed_type(base: Any) -> Any:
                 return _rejoined_pieces(args[0], [*args[1:], *(kwargs or {}).values(), 0][0])
             raise Untraceable(_NO_SIZE)
 
-    return Sealed
+    return OpaquePiece
 
 
 def _rejoined_pieces(pieces: Any, axis: int) -> torch.Tensor:
@@ -79,11 +79,11 @@ def _rejoined_pieces(pieces: Any, axis: int) -> torch.Tensor:
     return split.whole.clone()
 
 
-def as_parts_of(source: Any, axis: int, pieces: list[Any]) -> list[Any]:
+def as_split_pieces(source: Any, axis: int, pieces: list[Any]) -> list[Any]:
     if not isinstance(source, torch.Tensor) or not all([isinstance(piece, Padded) for piece in pieces]):
         return pieces
     split = _Split(source.to("jax"), axis, [piece.shape[axis] for piece in pieces])
-    parts = [Part(piece.data, piece.counts, piece.origin) for piece in pieces]
+    parts = [SplitPiece(piece.data, piece.counts, piece.origin) for piece in pieces]
     for index, part in enumerate(parts):
         part.place = (split, index)
     return parts
