@@ -101,8 +101,8 @@ def test_each_dispatch_is_one_graph_with_the_numbers_of_the_loop(built, dispatch
     ],
 )
 def test_each_form_for_many_rows(built, monkeypatch, dtype, fullgraph, operation):
-    monkeypatch.setattr(forms, "_CHEAP", 0)
-    monkeypatch.setattr(forms, "_FEW", 0 if operation == " @ " else 16)
+    monkeypatch.setattr(forms, "_MAX_ROW_BY_ROW", 0)
+    monkeypatch.setattr(forms, "_MAX_SEPARATE_LOOPS", 0 if operation == " @ " else 16)
     original, model = (model.to(dtype) for model in built())
     run, graphs = compiled(model, fullgraph)
     for (x,) in CALLS:
