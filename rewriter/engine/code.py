@@ -43,7 +43,12 @@ def statements(text: str, /, **parts: Any) -> Template:
 def literal(value: Any) -> Template:
     """A string, a number, or a tuple of numbers."""
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
-    return expression(text.replace("{", "{{").replace("}", "}}"))
+    return expression(escaped(text))
+
+
+def escaped(source: str) -> str:
+    """Return the text of a template that has no parts, and gives `source` as it is."""
+    return source.replace("{", "{{").replace("}", "}}")
 
 
 def tuple_of(items: Sequence[Any]) -> Template:
