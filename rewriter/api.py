@@ -94,9 +94,11 @@ def rewrite(
         if original is not None:
             _verify(original, module, example_inputs)
         if trials is not None:
-            from rewriter.verification import tried
+            from rewriter.verification import verify_by_tracing
 
-            plan, options = tried(module, plan, options, trials, lambda fewer: applied(planned(fewer), fewer))
+            plan, options = verify_by_tracing(
+                module, plan, options, trials, lambda fewer: applied(planned(fewer), fewer)
+            )
             refusals = _refusals(applied(plan, options), strict, target)
     warn_of(refusals)
     warn_if_untested(plan.findings if trials is None else ())
@@ -104,9 +106,9 @@ def rewrite(
 
 
 def _refusals(plan: Plan, strict: bool, target: str | None) -> tuple[Finding, ...]:
-    """An operation that only ONNX lacks fails a strict rewrite only if that is the target."""
+    """Return the refusals, or raise with `strict`. With no target, an operator that only ONNX lacks does not raise."""
     refusals = Report(plan.findings).refusals
-    if strict and any(target or (refusal.rule, refusal.blocks) != ("unsupported", ("onnx",)) for refusal in refusals):
+    if strict and any(target or not refusal.is_missing_onnx_operator for refusal in refusals):
         raise RefusedError("\n".join(map(str, refusals)))
     return refusals
 
@@ -180,7 +182,7 @@ def _loader_name(config: Any, trusted: bool) -> str:
 
 
 def report(model: Any) -> Report:
-    """What `rewrite` did to `model`, and what it refused. Empty for a model that was not rewritten."""
+    """Return what `rewrite` did to `model`, and what it refused. It is empty for a model that was not rewritten."""
     plans = [plan for _, plan in plans_in(_as_module(model))]
     findings = tuple(finding for plan in plans for finding in plan.findings)
     return Report(findings, tuple(trial for plan in plans for trial in plan.trials))

@@ -16,7 +16,7 @@ MAX_ENTRIES = 20_000
 
 
 def folder() -> Path | None:
-    """`None` where the cache is turned off."""
+    """Return the cache's folder, or `None` if the cache is turned off."""
     if os.environ.get("REWRITER_NO_CACHE"):
         return None
     if chosen := os.environ.get("REWRITER_CACHE_DIR"):
@@ -26,7 +26,7 @@ def folder() -> Path | None:
 
 @functools.cache
 def tool_version() -> str:
-    """Changes with the rewriter's code, with the rules that other packages add, and with Python."""
+    """Return a hash of the rewriter's code, the rules that other packages add, and the version of Python."""
     specs = [importlib.util.find_spec(name) for name in ("rewriter", "rewriter.transforms")]
     roots = {Path(root) for spec in specs if spec is not None for root in spec.submodule_search_locations or ()}
     files = [(str(file), file.stat()) for file in sorted({file for root in roots for file in root.rglob("*.py")})]
@@ -66,7 +66,7 @@ def _file(kind: str, key: str) -> Path | None:
 
 
 def _is_private(path: Path) -> bool:
-    """Entries hold code that will run, so none is trusted that another user could have written."""
+    """Return whether no other user could have written `path`. Entries hold code that will run."""
     status = path.stat()
     return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
 

@@ -38,12 +38,16 @@ class Finding:
 
     @property
     def remains(self) -> bool:
-        """Whether it is a blocker that was not fixed."""
+        """Return whether it is a blocker that was not fixed."""
         return self.status != "fixed" and bool(self.blocks)
 
     @property
+    def is_missing_onnx_operator(self) -> bool:
+        return self.rule == "unsupported" and self.blocks == ("onnx",)
+
+    @property
     def explanation(self) -> str:
-        """The reason, and the tier of an edit."""
+        """Return the reason, and the tier of an edit."""
         return f"{self.reason} ({self.tier})" if self.tier else self.reason
 
     def __str__(self) -> str:

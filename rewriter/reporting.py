@@ -29,12 +29,12 @@ class Report:
 
     @property
     def refusals(self) -> tuple[Finding, ...]:
-        """The blockers that remain."""
+        """Return the blockers that remain."""
         return tuple(finding for finding in self.findings if finding.remains)
 
     @property
     def summary(self) -> str:
-        """The numbers of edits and refusals, and of the edits in each tier."""
+        """Return the numbers of edits and refusals, and of the edits in each tier."""
         counts = collections.Counter(finding.tier for finding in self.edits)
         tiers = ", ".join(f"{counts[tier]} {tier}" for tier in ("plain", "helper", "emulated") if counts[tier])
         return f"{len(self.edits)} edited, {len(self.refusals)} refused" + (f" (edits: {tiers})" if tiers else "")
@@ -56,6 +56,10 @@ class Report:
         return "\n\n".join(sections)
 
     __repr__ = __str__
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def warn_of(refusals: Sequence[Finding]) -> None:

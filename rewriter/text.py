@@ -24,7 +24,7 @@ def rewrite_source(
     plain: bool = False,
     state: str = "keep",
 ) -> Rewritten:
-    """Rewrite the text of a module, without running it. Returns the new `text` and the `findings`.
+    """Rewrite the text of a module, without running it. Return the new `text` and the `findings`.
 
     `path` is where the text lives. It names the findings, and lets relative imports be followed.
     The other options are those of `rewrite`.

@@ -18,7 +18,7 @@ FORMAT_VERSION = "1"
 
 
 def save_calls(calls: Sequence[Call], path: str | os.PathLike[str]) -> None:
-    """Raises TypeError for an argument that is neither a tensor nor plain data."""
+    """Write calls to a file. Raise `TypeError` for an argument that is neither a tensor nor plain data."""
     tensors: dict[str, torch.Tensor] = {}
 
     def encode(value: Any, name: str) -> Any:
@@ -37,7 +37,7 @@ def save_calls(calls: Sequence[Call], path: str | os.PathLike[str]) -> None:
 
 
 def load_calls(path: str | os.PathLike[str]) -> list[Call]:
-    """A file that this module did not write is one call, whose keywords are the names of its tensors."""
+    """Read calls from a file. Any other safetensors file is one call, with the names of its tensors as keywords."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

@@ -44,6 +44,7 @@ def perform(step: Step, model: torch.nn.Module, seed: int, seconds: float) -> Ca
 
 
 def judge(expected: CallResult, got: CallResult, tolerance: Tolerance, control: CallResult | None = None) -> Verdict:
+    """Compare two results, errors included. `control` is a second result of the original, which shows its noise."""
     if isinstance(got.error, OutOfTime):
         return Verdict(fault="does not return, and the original does")
     if expected.error is None and got.error is not None:
@@ -66,7 +67,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _is_deliberate(error: BaseException) -> bool:
-    """Callers may rely on the type of a `raise`. Which operator trips first over a bad shape is an accident."""
+    """Return whether a `raise` made the error. Callers may rely on its type, unlike that of an operator's error."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -99,7 +100,7 @@ def random_state_kept() -> Iterator[None]:
 
 @contextlib.contextmanager
 def cpu_limit(seconds: float) -> Iterator[None]:
-    """An odd input can keep a loop from ever converging. Only the main thread of a POSIX process can be stopped."""
+    """Raise `OutOfTime` in a block that runs too long. Only the main thread of a POSIX process can be stopped."""
     if not hasattr(signal, "SIGVTALRM") or threading.current_thread() is not threading.main_thread():
         yield
         return

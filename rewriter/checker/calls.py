@@ -25,7 +25,7 @@ class Call:
         return Call(map_tensors(self.args, change), map_tensors(self.kwargs, change))
 
     def fresh(self) -> Call:
-        """A copy that a model may write to. Caches among the arguments are copied too."""
+        """Return a copy that a model may write to. Caches among the arguments are copied too."""
         memo = {id(tensor): tensor.detach().clone() for tensor in self.tensors}
         return Call(*copy.deepcopy((self.args, dict(self.kwargs)), memo))
 
@@ -39,7 +39,7 @@ class Call:
         return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def by_name(self, model: torch.nn.Module) -> Call:
-        """The same call with keywords alone, where the signature allows."""
+        """Return the same call with keywords alone, where the signature allows."""
         parameters = inspect.signature(model.forward).parameters.values()
         names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         if len(names) < len(self.args) or any(p.kind is p.POSITIONAL_ONLY for p in parameters):

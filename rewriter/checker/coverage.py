@@ -93,7 +93,9 @@ def _follower(watches: list[tuple[_Watch, dict[int, str]]], hits: list[Hit]) -> 
     testing: set[int] = set()
 
     def follow(frame: FrameType, event: str, argument: Any) -> Any:
-        for watch, roles in watches if event != "line" else ():
+        if event == "line":
+            return follow
+        for watch, roles in watches:
             role = roles.get(frame.f_lasti, FALSE) if event == "opcode" else event
             is_assert = isinstance(watch.branch, ast.Assert)
             if role in (LINE, "test") and watch.index not in testing:
@@ -156,7 +158,7 @@ def _parse(path: str) -> ast.AST:
 
 
 def _branch_at(tree: ast.AST, finding: Finding) -> _Branch | None:
-    """The branch whose head is on the finding's line. Of several, the one that starts nearest to its column."""
+    """Return the branch whose head is on the finding's line. Of several, prefer the innermost around its column."""
     heads = [
         node
         for node in ast.walk(tree)

@@ -41,6 +41,7 @@ class _Pure:
 
 
 def _pure(model: Any) -> _Pure:
+    """Express a linen module, an nnx module or a function as pure functions."""
     linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
     if linen and isinstance(model, linen.Module):
         keys = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
@@ -65,10 +66,10 @@ def _pure(model: Any) -> _Pure:
     return _Pure(lambda call: ({}, {}), lambda weights, state, call: (call.on(model), state))
 
 
-def _forgetting(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.checkpoint` caches a function that has static arguments, and with it the tracers of a Flax scope.
+def _clearing_checkpoint_cache(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that it clears the cache of `jax.checkpoint` after each call.
 
-    That is jax's own doing, and must not count as a leak of the model's.
+    That cache keeps the tracers of a Flax scope, which must not count as a leak of the model's.
     """
 
     def run(*arguments: Any) -> Any:
@@ -85,7 +86,10 @@ class _Runner:
 
     def __init__(self, model: Any, jitted: bool) -> None:
         pure = _pure(model)
-        self.pure, self.jitted = _Pure(_forgetting(pure.init), _forgetting(pure.apply)), jitted
+        self.pure, self.jitted = (
+            _Pure(_clearing_checkpoint_cache(pure.init), _clearing_checkpoint_cache(pure.apply)),
+            jitted,
+        )
         self.weights: Any = None
         self.state: Any = None
         self.compiled: dict[Any, Any] = {}
@@ -127,6 +131,7 @@ class _Runner:
 
 
 def check_jax(original: Any, rewritten: Any, calls: list[Call], settings: Settings) -> CheckReport:
+    """Compare the initial variables, the outputs and the gradients, up to the first mismatch."""
     eager, jitted = _Runner(original, jitted=False), _Runner(rewritten, jitted=True)
     try:
         initial = eager.start(calls[0])
@@ -149,13 +154,14 @@ def check_jax(original: Any, rewritten: Any, calls: list[Call], settings: Settin
             return eager.gradients(call, forward_mode=False), lambda: jitted.gradients(call, forward_mode=False)
         return eager.gradients(call, forward_mode=False), lambda: got
 
+    accepted: list[tuple[str, Call]] = []  # The comparison of outputs fills it.
     parts: list[tuple[str, Any, list[tuple[str, Call]]]] = [
         ("initial variables", lambda call: (initial, lambda: jitted.start(call)), given[:1]),
         ("outputs under jit", outputs, given + varied),
+        ("gradients under jit", gradients, accepted),
     ]
     comparisons, mismatches = [], []
-    accepted: list[tuple[str, Call]] = []
-    for name, action, steps in [*parts, ("gradients under jit", gradients, accepted)]:
+    for name, action, steps in parts:
         settings.progress(name)
         comparison, mismatch, done, refusal = _compare(name, action, steps)
         if action is outputs:
@@ -182,7 +188,7 @@ def check_jax(original: Any, rewritten: Any, calls: list[Call], settings: Settin
 def _compare(
     name: str, action: Any, steps: list[tuple[str, Call]]
 ) -> tuple[Comparison, Mismatch | None, list[tuple[str, Call]], str]:
-    """Also return the steps that the original got through, and its last error."""
+    """Compare the models on each step. Also return the steps that the original got through, and its last error."""
     done: list[tuple[str, Call]] = []
     difference, refusal = 0.0, ""
     for label, call in steps:
@@ -250,6 +256,8 @@ def _leaves(tree: Any, prefix: str) -> Leaves:
         found[f"the dtype of {path}"] = str(array.dtype)
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
-        kind = np.float64 if _is_float(array) else np.complex128 if jnp.iscomplexobj(array) else np.int64
+        kind = np.float64 if _is_float(array) else np.int64
+        if jnp.iscomplexobj(array):
+            kind = np.complex128
         found[path] = torch.from_numpy(np.array(array).astype(kind))
     return found

@@ -53,6 +53,7 @@ class Lockstep:
         return FULL if self.identical else HALF.get(precision, FULL)
 
     def run(self, scenario: Scenario) -> Run:
+        """Run a scenario. After a mismatch, rule out that the original is at odds with itself, and rounding noise."""
         if scenario.only_if_identical and not self.identical:
             return Run(Comparison(scenario.name, "not run", detail="the models round differently"))
         # The search for uncovered sites makes its steps as it goes, so they cannot be listed beforehand.
@@ -69,19 +70,18 @@ class Lockstep:
         return self._attempt(scenario, second, controlled=True)
 
     def _attempt(self, scenario: Scenario, steps: Iterable[Step], controlled: bool) -> Run:
+        """Run the steps on both models. If `controlled`, allow for as much as a jittered original moves by."""
         precision = scenario.precision or self.precision
         tolerance = self.tolerance(precision)
+        original = None
         try:
             original = prepared(self.original, scenario)
-        except UsageError:
-            raise
-        except Exception as error:
-            return Run(Comparison(scenario.name, "not run", detail=f"the original raises {one_line(error, 120)}"))
-        try:
             rewritten = prepared(self.rewritten, scenario)
         except UsageError:
             raise
         except Exception as error:
+            if original is None:
+                return Run(Comparison(scenario.name, "not run", detail=f"the original raises {one_line(error, 120)}"))
             fault = f"raises {one_line(error, 120)}, and the original does not"
             return Run(Comparison(scenario.name, "differs", detail=fault), fault=fault)
         control = prepared(self.original, scenario) if controlled else None
@@ -101,8 +101,8 @@ class Lockstep:
                 break
             got = perform(step, rewritten, seed, 4 * self.seconds)
             second = None if control is None else perform(step, control, seed, self.seconds)
-            if excuse := (step.needs != "nothing" and expected.error) or (step.needs == "both" and got.error):
-                detail = f"{step.label} could not be tried: {one_line(excuse, 120)}"
+            if failure := (step.needs != "nothing" and expected.error) or (step.needs == "both" and got.error):
+                detail = f"{step.label} could not be tried: {one_line(failure, 120)}"
                 continue
             verdict = judge(expected, got, tolerance, second)
             fault = verdict.fault or _overwritten(earlier, tolerance)
@@ -117,7 +117,7 @@ class Lockstep:
         return Run(Comparison(scenario.name, "equal" if calls else "not run", calls, rejected, difference, detail))
 
     def _repeats(self, scenario: Scenario, steps: Iterable[Step], tolerance: Tolerance) -> bool:
-        """Whether the original agrees with itself. It does not if it reads uninitialised memory, say."""
+        """Return whether the original agrees with itself. It does not if it reads uninitialised memory, say."""
         first, second = prepared(self.original, scenario), prepared(self.original, scenario)
         for seed, step in enumerate(steps):
             outcomes = [perform(step, model, seed, self.seconds) for model in (first, second)]
@@ -125,7 +125,7 @@ class Lockstep:
 
 
 def _overwritten(earlier: tuple[CallResult, CallResult, CallResult | None] | None, tolerance: Tolerance) -> str:
-    """A model that hands out its own buffer changes, with each call, the result of the one before."""
+    """Return a fault if the previous call's result has changed, as when a model hands out its own buffer."""
     if earlier is None:
         return ""
     expected, got, control = earlier

@@ -45,6 +45,7 @@ def leaves_of(value: Any, path: str = "output") -> Leaves:
 
 
 def _walk(value: Any, path: str, seen: set[int], plain_data: bool) -> Iterator[tuple[str, Any]]:
+    """Yield each leaf of a result with its path. Without `plain_data`, yield only tensors."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         value = torch.from_numpy(value.copy())
     if isinstance(value, torch.Tensor):
@@ -74,7 +75,7 @@ def _walk(value: Any, path: str, seen: set[int], plain_data: bool) -> Iterator[t
 
 
 def compare(expected: Leaves, got: Leaves, tolerance: Tolerance, control: Leaves | None = None) -> Verdict:
-    """`control` is a second result of the original. What it moves by is noise, and is allowed for."""
+    """Compare two results. `control` is a second result of the original: what it moves by is allowed for as noise."""
     if missing := [path for path in expected if path not in got]:
         return Verdict(fault=f"{missing[0]} is missing")
     if extra := [path for path in got if path not in expected]:
@@ -92,6 +93,7 @@ def compare(expected: Leaves, got: Leaves, tolerance: Tolerance, control: Leaves
 
 
 def _compare_leaf(want: Any, got: Any, limit: float, least: float, control: Any) -> Verdict:
+    """Compare two values. `least` is the smallest scale, and `control` a second value from the original."""
     if isinstance(want, float) and isinstance(got, float):
         want, got = torch.tensor(want, dtype=torch.float64), torch.tensor(got, dtype=torch.float64)
     if not (isinstance(want, torch.Tensor) and isinstance(got, torch.Tensor)):
@@ -133,7 +135,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _scale(tensor: torch.Tensor) -> float:
-    """The largest magnitude, leaving out fill values such as -1e9, which would hide every other element."""
+    """Return the largest magnitude, without fill values such as -1e9, which would hide every other element."""
     sizes = _dense(tensor).abs().flatten().float()
     largest = sizes.max().item() if sizes.numel() else 0.0
     if math.isfinite(largest) and largest < 9e3:

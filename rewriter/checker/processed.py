@@ -20,7 +20,7 @@ from rewriter.models.inputs import Traits
 def processed_call(
     model: torch.nn.Module, spec: ModelSpec, texts: Sequence[str], images: Sequence[str], sounds: Sequence[str]
 ) -> Call:
-    """All the texts, images and sounds form one batch."""
+    """Return one call, whose batch holds all the texts, images and sounds."""
     pictures, recordings = [_read_image(path) for path in images], [_read_wave(path) for path in sounds]
     try:
         processor = transformers.AutoProcessor.from_pretrained(spec.name, trust_remote_code=spec.trust_remote_code)
@@ -86,6 +86,6 @@ def _read_wave(path: str) -> tuple[np.ndarray, int]:
 
 
 def _resampled(samples: np.ndarray, rate: int, wanted: int) -> np.ndarray:
-    """Linear interpolation is crude, but both models hear the same."""
+    """Resample by linear interpolation, which is crude, but the same for both models."""
     times = np.arange(round(len(samples) * wanted / rate)) * rate / wanted
     return np.interp(times, np.arange(len(samples)), samples).astype(np.float32)

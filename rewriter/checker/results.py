@@ -92,13 +92,10 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
-        """The first, plainest comparison ran, nothing differed, and no tracer failed on the rewritten model."""
+        """Return whether the first comparison ran, nothing differed, and no tracer failed on the rewritten model."""
         statuses = [comparison.status for comparison in self.comparisons]
-        return (
-            statuses[:1] == ["equal"]
-            and "differs" not in statuses
-            and not any(r.rewritten.failed for r in self.tracers)
-        )
+        is_equal = statuses[:1] == ["equal"] and "differs" not in statuses
+        return is_equal and not any(row.rewritten.failed for row in self.tracers)
 
     @property
     def unverified(self) -> tuple[Site, ...]:
@@ -116,7 +113,7 @@ class CheckReport:
         return render_page(self)
 
     def __bool__(self) -> bool:
-        """So that `assert check(a, b)` cannot pass by accident."""
+        """Return `ok`, so that `assert check(a, b)` cannot pass by accident."""
         return self.ok
 
     def __repr__(self) -> str:

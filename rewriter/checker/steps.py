@@ -17,7 +17,7 @@ Needs = Literal["nothing", "original", "both"]
 
 
 def forward(model: torch.nn.Module, call: Call) -> Named:
-    """The arguments are part of the result, since a model may write to them."""
+    """Call the model. The arguments are part of the result, since a model may write to them."""
     return Named({"output": call.on(model), "argument": call.tensors})
 
 

@@ -33,6 +33,7 @@ from rewriter.errors import UsageError
 def check_models(
     original: torch.nn.Module, rewritten: torch.nn.Module, given: list[Call] | None, settings: Settings
 ) -> CheckReport:
+    """Compare two modules in eager mode, and then under each target."""
     findings = rewriter.report(rewritten).findings
     if original is rewritten and any(finding.status == "fixed" for finding in findings):
         raise UsageError("both arguments are one rewritten model; rewrite works in place, so give it a copy.deepcopy")
@@ -92,7 +93,7 @@ def _search(plan: Plan, coverage: Coverage) -> Iterator[Scenario]:
 
 
 def _merged(comparisons: Sequence[Comparison]) -> tuple[Comparison, ...]:
-    """One row for each name."""
+    """Merge the comparisons into one row for each name."""
     groups: dict[str, list[Comparison]] = {}
     for comparison in comparisons:
         groups.setdefault(comparison.name, []).append(comparison)
@@ -130,7 +131,7 @@ def _gaps(profile: ModelProfile, plan: Plan, settings: Settings, stopped: bool) 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Odd inputs make models warn and print, and loading draws progress bars. None of it is news to the user."""
+    """Silence the warnings, prints and progress bars that odd inputs and loading cause."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

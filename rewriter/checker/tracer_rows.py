@@ -22,13 +22,13 @@ def trace_both(
 ) -> TracerRow:
     tracer = TRACERS.get(name)
     if tracer and (missing := tracer.missing_package):
-        cell = TracerResult("not run", f"{missing} is not installed: pip install 'trace-rewriter[{tracer.extra}]'")
-        return TracerRow(name, cell, cell)
-    cells, changes = [], traced_changes(profile)
+        result = TracerResult("not run", f"{missing} is not installed: pip install 'trace-rewriter[{tracer.extra}]'")
+        return TracerRow(name, result, result)
+    results, changes = [], traced_changes(profile)
     for role, model in (("original", profile.original), ("rewritten", rewritten)):
         settings.progress(f"{name}, {role}")
         job: Callable[[], TracerResult] = Job(name, settings.backend, profile.original, model, calls, changes)
         if name == "generate":
             job = GenerationJob(profile.original, model, changes, profile.traits.vocabulary, rope_limit(profile))
-        cells.append(run_isolated(job, settings.timeout))
-    return TracerRow(name, *cells)
+        results.append(run_isolated(job, settings.timeout))
+    return TracerRow(name, *results)

@@ -54,13 +54,13 @@ class Trials:
         batches: list[tuple[Sequence[Call], Sequence[Change]]] = []
         if self.example is not None:  # Other runtimes round in their own way, which extreme values would show.
             batches.append(([self.example, *(self.variations if tracer.in_torch else ())], ()))
-        cells = []
+        results = []
         for calls, changes in [*batches, self.own] if self.own else batches:
             job = Job(name, "eager", self.original, model, calls, changes, names_fixed_sizes=True)
-            cells.append(cell := run_isolated(job, TIMEOUT))
-            if cell.failed:
-                return TracerResult("not run", cell.detail) if cell.detail.startswith(UNSENT) else cell
-        return cells[0]
+            results.append(result := run_isolated(job, TIMEOUT))
+            if result.failed:
+                return TracerResult("not run", result.detail) if result.detail.startswith(UNSENT) else result
+        return results[0]
 
 
 def _variations(model: torch.nn.Module, example: Call) -> list[Call]:

@@ -100,5 +100,5 @@ def _names(text: str) -> list[str]:
 
 
 def _progress(text: str) -> None:
-    """One line that is overwritten on a terminal, and a log elsewhere."""
+    """Show progress on one line that is overwritten on a terminal, and as a log elsewhere."""
     print(f"\r\x1b[K{text}" if sys.stderr.isatty() else f"{text}\n", end="", file=sys.stderr, flush=True)

@@ -64,10 +64,13 @@ def run(args: argparse.Namespace) -> int:
         example = reproduction_for(patch, None, args.config, options)
     passed = _deliver(patch, example, args, options)
     is_complete = _summarise(patch, options)
-    return 2 if patch.errors else 0 if passed and is_complete else 1
+    if patch.errors:
+        return 2
+    return 0 if passed and is_complete else 1
 
 
 def _deliver(patch: Patch, example: Reproduction | None, args: argparse.Namespace, options: Options) -> bool:
+    """Check and write the patch, with its test and description if asked. Return whether the check passed."""
     from rewriter.delivery.patch import proposal, unified, verification
     from rewriter.sources.files import write_atomically
 
@@ -90,7 +93,7 @@ def _deliver(patch: Patch, example: Reproduction | None, args: argparse.Namespac
 
 
 def _summarise(patch: Patch, options: Options) -> bool:
-    """Returns whether no blocker is left."""
+    """Print what the patch does and leaves, and return whether no blocker is left."""
     relative = patch.repository.relative
     left = [finding for finding in patch.findings if finding.remains]
     lines = [*(f"rewriter: {error}" for error in patch.errors), *map(str, left), *patch.notices]

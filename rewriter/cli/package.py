@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("a package cannot serve torch.fx, which needs example inputs: use rewriter.rewrite")
     spec, options = ModelSpec.from_arguments(args), Options.checked(**selection(args))
     request = Request(spec, options, args.format, not args.no_weights, _targets(args), args.inputs, args.timeout)
-    destination = args.output or Path("generated", request.name + "_pip" * (args.format == "pip"))
+    destination = args.output or Path("generated", f"{request.name}_pip" if args.format == "pip" else request.name)
     earlier_files(destination)  # Refuses an unfit folder before the slow part.
 
     from rewriter.delivery.package.build import build_package

@@ -77,8 +77,9 @@ def _summarise(path: str, findings: tuple[Finding, ...]) -> int:
     for finding in own.refusals:
         print(finding, file=sys.stderr)
     elsewhere = collections.defaultdict(list)
-    for finding in (finding for finding in findings if finding.path != path):
-        elsewhere[finding.path].append(finding)
+    for finding in findings:
+        if finding.path != path:
+            elsewhere[finding.path].append(finding)
     for group in elsewhere.values():
         first = next((finding for finding in group if "rewriter rewrite" in finding.advice), group[0])
         more = f" ({len(group) - 1} more in that file)" if len(group) > 1 else ""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from rewriter.cli.selection import add_selection
 from rewriter.errors import UsageError
+from rewriter.reporting import counted
 
 if TYPE_CHECKING:
     from rewriter.delivery.scan.run import Scan
@@ -61,11 +62,13 @@ def run(args: argparse.Namespace) -> int:
         print(line, file=sys.stderr)
     if diagnostics or not result.errors:
         print(terminal.summary(diagnostics, result.files), file=sys.stderr)
-    return 2 if result.errors else 1 if any(diagnostic.blocks for diagnostic in diagnostics) else 0
+    if result.errors:
+        return 2
+    return 1 if any(diagnostic.blocks for diagnostic in diagnostics) else 0
 
 
 def _notices(result: Scan, follows_imports: bool) -> list[str]:
-    from rewriter.delivery.scan.terminal import counted, shown_path
+    from rewriter.delivery.scan.terminal import shown_path
 
     lines = [f"rewriter: {' '.join(error.splitlines())}" for error in result.errors]
     if result.unreached:

@@ -20,7 +20,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 
 def selection(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for `rewriter.rewrite` or `Options.checked`. Names may be repeated, or joined by commas."""
+    """Return the keywords for `rewriter.rewrite` or `Options.checked`. Names may be repeated, or joined by commas."""
     only, skip = (None if names is None else ",".join(names) for names in (args.only, args.skip))
     switches = {"unsafe": args.unsafe, "plain": args.plain, "state": args.state or "keep"}
     return {"target": args.target, "only": only, "skip": skip, **switches}

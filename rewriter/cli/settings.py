@@ -36,7 +36,7 @@ class Settings:
 
 
 def settings_for(args: argparse.Namespace) -> Settings:
-    """From the nearest table at or above the first path. The command line wins, and adds to `skip` and `exclude`."""
+    """Read the nearest table at or above the first path. The command line wins, and adds to `skip` and `exclude`."""
     folder, table = _nearest_table(Path(os.path.abspath(args.paths[0])))
     given = selection(args)
     chosen = {
@@ -66,15 +66,13 @@ def _checked(table: Any, file: Path) -> dict[str, Any]:
     for key, value in table.items():
         if key not in _TYPES:
             raise UsageError(f"{file}: unknown setting {key!r} in [tool.rewriter]: choose from {', '.join(_TYPES)}")
-        is_odd = (
-            any(type(item) is not str for item in value) if type(value) is list else type(value) is int and value < 1
-        )
-        if type(value) is not _TYPES[key] or is_odd:
+        has_other_items = type(value) is list and any(type(item) is not str for item in value)
+        if type(value) is not _TYPES[key] or has_other_items or (type(value) is int and value < 1):
             raise UsageError(f"{file}: tool.rewriter.{key} must be {_WORDS[_TYPES[key]]}")
     return table
 
 
 def _anchored(folder: Path, pattern: str) -> list[str]:
-    """A pattern with no slash inside matches at any depth, as in `.gitignore`."""
+    """Return absolute globs for a pattern. One with no slash inside matches at any depth, as in `.gitignore`."""
     depths = [""] if "/" in pattern.rstrip("/") else ["", "*"]
     return [os.path.normpath(os.path.join(glob.escape(str(folder)), depth, pattern)) for depth in depths]

@@ -33,7 +33,7 @@ class Bundle:
 
     @property
     def text(self) -> str:
-        """A whole module."""
+        """Return the text of a whole module."""
         head = "\n\n".join([self.docstring, *import_groups(self.imports)])
         return f"{head}\n\n\n{self.definitions}" if self.definitions else f"{head}\n"
 
@@ -93,13 +93,15 @@ def _is_same_code(first: _Piece, second: _Piece) -> bool:
 def _joined(ordered: list[_Piece]) -> Bundle:
     text = ""
     for index, piece in enumerate(ordered):
-        gap = "\n\n" if piece.is_block or ordered[index - 1].is_block else ""
-        text += f"{gap if index else ''}{piece.text}\n"
+        if index and (piece.is_block or ordered[index - 1].is_block):
+            text += "\n\n"
+        text += f"{piece.text}\n"
     imports = import_lines([_FUTURE, *(entry for piece in ordered for entry in piece.imports)])
     return Bundle(imports, text, frozenset(name for piece in ordered for name in piece.binds))
 
 
 def _needed(names: set[str], pieces: list[_Piece]) -> list[_Piece]:
+    """Return the pieces that serve `names`, and all that those use, in their order."""
     serving = collections.defaultdict(list)
     for piece in pieces:
         for name in piece.serves:
@@ -116,7 +118,7 @@ def _needed(names: set[str], pieces: list[_Piece]) -> list[_Piece]:
 
 @functools.cache
 def _pieces() -> list[_Piece]:
-    """Every module comes after those that it imports."""
+    """Return the pieces of the whole runtime. Every module comes after those that it imports."""
     modules = {}
     for path in sorted(path for path in _FOLDER.glob("*/*.py") if path.stem != "__init__"):
         name = ".".join([_PACKAGE, *path.relative_to(_FOLDER).with_suffix("").parts])
@@ -127,18 +129,22 @@ def _pieces() -> list[_Piece]:
     }
     pieces: list[_Piece] = []
     for name in graphlib.TopologicalSorter(graph).static_order():
-        pieces += _pieces_of(_apart_from(modules[name], {bound for piece in pieces for bound in piece.binds}))
+        pieces += _pieces_of(
+            _with_unique_private_names(modules[name], {bound for piece in pieces for bound in piece.binds})
+        )
     aliases = "\n".join(f"{former} = {current}" for former, current in ALIASES.items())
     for piece in _pieces_of(SourceModule(aliases, "<aliases>")):
         pieces.append(dataclasses.replace(piece, uses=frozenset(ALIASES[name] for name in piece.binds)))
     return pieces
 
 
-def _apart_from(module: SourceModule, taken: set[str]) -> SourceModule:
-    """Gives the module's private names a suffix where another module has them. No other module imports those."""
+def _with_unique_private_names(module: SourceModule, taken: set[str]) -> SourceModule:
+    """Give the module's private names a suffix where another module has them. No other module imports those."""
     clashes = {name for name in taken.intersection(module.definitions) if name.startswith("_")}
+    if not clashes:
+        return module
     ends = set()
-    for node in ast.walk(module.tree) if clashes else ():
+    for node in ast.walk(module.tree):
         if isinstance(node, ast.Name) and node.id in clashes:
             ends.add((node.lineno - 1, node.col_offset + len(node.id)))
         elif isinstance(node, (ast.FunctionDef, ast.ClassDef)) and node.name in clashes and not node.col_offset:
@@ -146,7 +152,7 @@ def _apart_from(module: SourceModule, taken: set[str]) -> SourceModule:
     lines, suffix = [line.encode() for line in module.lines], f"_in_{module.name.rpartition('.')[2]}".encode()
     for line, end in sorted(ends, reverse=True):
         lines[line] = lines[line][:end] + suffix + lines[line][end:]
-    return SourceModule(b"\n".join(lines).decode(), module.path, module.name) if clashes else module
+    return SourceModule(b"\n".join(lines).decode(), module.path, module.name)
 
 
 def _pieces_of(module: SourceModule) -> Iterator[_Piece]:
@@ -189,7 +195,7 @@ def _bound_by(statement: ast.stmt) -> set[str]:
 
 
 def _changed_by(statement: ast.stmt) -> set[str]:
-    """What a statement that binds nothing is there for, as in `TABLE.update(...)` or `torch.fx.wrap("name")`."""
+    """Return the names that a statement which binds none acts on, as in `TABLE.update(...)` or `fx.wrap("name")`."""
     names = set()
     for node in ast.walk(statement):
         if isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.value, ast.Name):

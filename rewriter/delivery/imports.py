@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import collections
 import itertools
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -45,18 +46,22 @@ def _wrapped(head: str, names: list[str], line_length: int) -> list[str]:
     return [f"{head}(", *(f"    {name}," for name in names), ")"]
 
 
+def _package_of(module: SourceModule) -> list[str]:
+    parts = module.name.split(".")
+    return parts if module.path.endswith("__init__.py") else parts[:-1]
+
+
 def import_from(home: str, names: str, user: SourceModule) -> str:
-    """The statement, relative if `user` imports the rest of its package that way."""
+    """Return the statement that imports `names`. It is relative if `user` imports the rest of its package that way."""
     if not any(isinstance(node, ast.ImportFrom) and node.level for node in user.statements) or "." not in user.name:
         return f"from {home} import {names}" if home else f"import {names}"
-    package, parts = (user.name.split(".") + ["__init__"] * user.path.endswith("__init__.py"))[:-1], home.split(".")
-    shared = next((i for i, (a, b) in enumerate(zip(package, parts, strict=False)) if a != b), None)
-    shared = min(len(package), len(parts)) if shared is None else shared
+    package, parts = _package_of(user), home.split(".")
+    shared = len(os.path.commonprefix([package, parts]))
     return f"from {'.' * (len(package) - shared + 1)}{'.'.join(parts[shared:])} import {names}"
 
 
 def with_import(module: SourceModule, statement: str, line_length: int, needs_torch: bool = False) -> SourceModule:
-    """With `needs_torch`, it goes wherever torch is imported, which may be under a test of whether torch is there."""
+    """Sort an import in. With `needs_torch` it goes where torch is imported, which may be under `if` or `try`."""
     new, lines = ast.parse(statement).body[0], list(module.lines)
     assert isinstance(new, Import)
     guarded = _guarded_torch(module) if needs_torch else None
@@ -88,28 +93,37 @@ def _sorted_in(module: SourceModule, new: Import, statement: str) -> tuple[int, 
 
 
 def opening_imports(module: SourceModule) -> list[Import]:
-    """The first run of imports at the top level."""
-    found: list[Import] = []
-    for node in module.tree.body:
-        if isinstance(node, Import):
-            found.append(node)
-        elif found or isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-            break
-    return found
+    """Return the first run of imports at the top level."""
+    return next(iter(_import_runs(module)), [])
+
+
+def _import_runs(module: SourceModule) -> list[list[Import]]:
+    groups = itertools.groupby(_preamble(module), key=lambda node: isinstance(node, Import))
+    return [list(run) for are_imports, run in groups if are_imports]  # type: ignore[arg-type]
+
+
+def _preamble(module: SourceModule) -> Iterable[ast.stmt]:
+    """Return the statements above the first function or class."""
+    return itertools.takewhile(lambda node: not isinstance(node, (ast.FunctionDef, ast.ClassDef)), module.tree.body)
 
 
 def _guarded_torch(module: SourceModule) -> ast.stmt | None:
-    """The last import of the `if` or `try` block that imports torch, where no statement at the top level does."""
+    """Return the last import of the `if` or `try` block that imports torch, unless the top level imports it."""
     if any(_imports_torch(node) for node in module.tree.body):
         return None
     for block in (node for node in module.tree.body if isinstance(node, (ast.If, ast.Try))):
-        if any(map(_imports_torch, block.body)) and "TYPE_CHECKING" not in ast.unparse(getattr(block, "test", block)):
+        head = block.test if isinstance(block, ast.If) else block
+        if any(map(_imports_torch, block.body)) and "TYPE_CHECKING" not in ast.unparse(head):
             return [node for node in block.body if isinstance(node, Import)][-1]
     return None
 
 
 def _imports_torch(node: ast.stmt) -> bool:
-    return isinstance(node, Import) and _origin(node).partition(".")[0] == "torch" and not getattr(node, "level", 0)
+    return isinstance(node, Import) and _origin(node).partition(".")[0] == "torch" and not import_level(node)
+
+
+def import_level(node: Import) -> int:
+    return node.level if isinstance(node, ast.ImportFrom) else 0
 
 
 def _origin(node: Import) -> str:
@@ -125,8 +139,7 @@ class _Order(NamedTuple):
 
 
 def _order(node: Import, own: str) -> _Order:
-    level = node.level if isinstance(node, ast.ImportFrom) else 0
-    package = _origin(node).partition(".")[0]
+    level, package = import_level(node), _origin(node).partition(".")[0]
     if level:
         section = 4
     elif package == "__future__":
@@ -150,8 +163,9 @@ def _has_comments(module: SourceModule, node: Import) -> bool:
 
 
 def _merged(module: SourceModule, old: Import, new: Import, line_length: int) -> list[str]:
-    def rank(name: str) -> tuple[int, str]:
-        return 0 if name.isupper() and len(name) > 1 else 1 if name[0].isupper() else 2, name.lower()
+    def rank(name: str) -> tuple[bool, bool, str]:  # Constants, then classes, then the rest
+        is_constant = name.isupper() and len(name) > 1
+        return not is_constant, not (is_constant or name[0].isupper()), name.lower()
 
     names = [alias.name for alias in old.names]
     for name in (alias.name for alias in new.names):
@@ -161,45 +175,51 @@ def _merged(module: SourceModule, old: Import, new: Import, line_length: int) ->
 
 
 def _below_header(module: SourceModule) -> int:
-    """The index of the first line of code."""
-    body = module.tree.body[ast.get_docstring(module.tree) is not None :]
-    return min([body[0].lineno, *(node.lineno for node in getattr(body[0], "decorator_list", ()))]) - 1
+    """Return the index of the first line of code."""
+    return first_line(module.tree.body[0 if ast.get_docstring(module.tree) is None else 1]) - 1
+
+
+def first_line(statement: ast.stmt) -> int:
+    """Return the line on which a statement starts, which is that of its first decorator if it has one."""
+    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)) and statement.decorator_list:
+        return statement.decorator_list[0].lineno
+    return statement.lineno
 
 
 def gains_name(module: SourceModule, text: str, name: str) -> bool:
-    """Whether the edited `text` uses a module by a name that the file does not import when it runs."""
+    """Return whether the edited `text` uses a module by a name that the file does not import when it runs."""
     before, after = (len(re.findall(rf"(?<![\w.]){name}\.", side)) for side in (module.text, text))
     if after <= before:
         return False
-    run = [node for node in module.tree.body if "TYPE_CHECKING" not in ast.unparse(getattr(node, "test", ast.Pass()))]
-    imports = [node for node in flat_statements(run) if isinstance(node, (ast.Import, ast.ImportFrom))]
-    return not any(name in module.imported_by(node) for node in imports)
+    run = flat_statements([node for node in module.tree.body if not _is_for_type_checks(node)])
+    return not any(isinstance(node, Import) and name in module.imported_by(node) for node in run)
+
+
+def _is_for_type_checks(node: ast.stmt) -> bool:
+    return isinstance(node, (ast.If, ast.While)) and "TYPE_CHECKING" in ast.unparse(node.test)
 
 
 def with_absolute_imports(module: SourceModule, text: str) -> str:
-    """For a copy that lives outside `module`'s package. An import that leaves the package stays as it is."""
-    lines, package = text.split("\n"), module.name.split(".") + ["__init__"] * module.path.endswith("__init__.py")
+    """Make relative imports absolute, for a copy outside the package. One that leaves the package stays."""
+    lines, package = text.split("\n"), _package_of(module)
     for node in ast.walk(ast.parse(text)):
-        if isinstance(node, ast.ImportFrom) and 0 < node.level < len(package):
-            name = ".".join([*package[: -node.level], *filter(None, [node.module])])
+        if isinstance(node, ast.ImportFrom) and 0 < node.level <= len(package):
+            name = ".".join([*package[: len(package) - node.level + 1], *filter(None, [node.module])])
             head, tail = lines[node.lineno - 1][: node.col_offset], lines[node.lineno - 1][node.col_offset :]
             lines[node.lineno - 1] = head + re.sub(r"from\s*\.[.\w]*", f"from {name}", tail, count=1)
     return "\n".join(lines)
 
 
-def with_imports(module: SourceModule, text: str) -> str:
-    """`text` is `module`'s, edited. What the edits need is imported below the imports that open the file."""
+def with_needed_imports(module: SourceModule, text: str) -> str:
+    """Import what the edited `text` needs, below all imports that open the file: one may have to run before torch."""
     alias = runtime_alias(module)
     wanted = {"torch": "import torch", alias: f"from rewriter import runtime as {alias}"}
     added = [statement for name, statement in wanted.items() if gains_name(module, text, name)]
     if not added:
         return text
-    line = module.tree.body[0].end_lineno or 0 if ast.get_docstring(module.tree) is not None else 0
-    for node in module.tree.body:
-        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-            break
-        line = node.end_lineno or line if isinstance(node, (ast.Import, ast.ImportFrom)) else line
-    lines = text.split("\n")
-    while not line and lines[line].startswith("#"):
-        line = next(index for index, content in enumerate(lines) if not content.startswith("#"))
-    return "\n".join([*lines[:line], *added, *lines[line:]])
+    lines, above = text.split("\n"), [node for node in _preamble(module) if isinstance(node, Import)]
+    if above or ast.get_docstring(module.tree) is not None:
+        at = (above[-1] if above else module.tree.body[0]).end_lineno
+    else:
+        at = next(index for index, line in enumerate(lines) if not line.startswith("#"))
+    return "\n".join([*lines[:at], *added, *lines[at:]])

@@ -13,16 +13,25 @@ from rewriter.engine.options import Options
 from rewriter.engine.run import Outcome
 from rewriter.sources.module import SourceFunction, SourceModule
 
+CHANGE_NOTICE = "# Modified by trace-rewriter, so that the model can be traced."
+
+
+def identifiers_in(module: SourceModule) -> set[str]:
+    """Return every name of a variable, parameter, keyword, definition or import in the module."""
+    words = (getattr(node, field, None) for node in ast.walk(module.tree) for field in ("id", "arg", "name"))
+    return {word for word in words if isinstance(word, str)}
+
 
 def edited_text(module: SourceModule, outcomes: Iterable[Outcome], options: Options) -> str:
-    """The module with its functions edited. It does not import the runtime yet."""
+    """Return the module's text with its functions edited. It does not import the runtime yet."""
     drafts: dict[SourceFunction, Draft] = {}
     setups: dict[SourceFunction, dict[str, None]] = collections.defaultdict(dict)
     for outcome in (outcome for outcome in outcomes if outcome.unit.source.module is module):
         if outcome.is_edited:
             drafts[outcome.unit.source] = outcome.draft
-        for initialiser in filter(None, initialisers_for(outcome.unit)) if outcome.setup else ():
-            setups[initialiser] |= dict.fromkeys(outcome.setup)
+        if outcome.setup:
+            for initialiser in filter(None, initialisers_for(outcome.unit)):
+                setups[initialiser] |= dict.fromkeys(outcome.setup)
     for initialiser, added in setups.items():
         drafts[initialiser] = extended(drafts.get(initialiser, Draft.of(initialiser)), list(added), options)
     whole = next((drafts.pop(source) for source in list(drafts) if source.node.body is module.tree.body), None)
@@ -30,7 +39,7 @@ def edited_text(module: SourceModule, outcomes: Iterable[Outcome], options: Opti
 
 
 def with_functions(module: SourceModule, new: dict[SourceFunction, list[str]], whole: Draft | None) -> list[str]:
-    """`whole` is the file after the JAX rules, which edit it as one and leave the lines of torch functions alone."""
+    """Return the lines with `new` functions. `whole` is the file after the JAX rules, which leave those alone."""
     lines, floor = list(whole.lines if whole else module.lines), len(module.lines) + 1
     for source in sorted(new, key=lambda source: -source.first_line):
         if (last := source.node.end_lineno or 0) < floor:
@@ -40,7 +49,7 @@ def with_functions(module: SourceModule, new: dict[SourceFunction, list[str]], w
 
 
 def extended(draft: Draft, added: list[str], options: Options) -> Draft:
-    """The function with the statements in `added` at its end."""
+    """Return the function with the statements in `added` at its end."""
     body = draft.node.body
     indent = draft.indent_at(draft.node.lineno) + draft.indent_unit
     splices, added = _registered_in_place(draft, added)
@@ -52,14 +61,13 @@ def extended(draft: Draft, added: list[str], options: Options) -> Draft:
 
 
 def _registered_in_place(draft: Draft, added: list[str]) -> tuple[list[Splice], list[str]]:
-    """Turns `self.name = value` into `register_buffer`, where `added` would register it. Returns the rest of that."""
+    """Turn `self.name = value` into `register_buffer` where `added` registers it. Also return the rest of `added`."""
     splices, targets = [], [ast.unparse(node) for node in ast.walk(draft.node) if _is_stored(node)]
     for statement in draft.node.body:
         match statement:
             case ast.Assign([ast.Attribute(ast.Name("self"), name)], value) if targets.count(f"self.{name}") == 1:
-                if (text := REGISTRATION.format(name=f'"{name}"')) in added and draft.end_of(value) == draft.end_of(
-                    statement
-                ):
+                text = REGISTRATION.format(name=f'"{name}"')
+                if text in added and draft.end_of(value) == draft.end_of(statement):
                     added = [other for other in added if other != text]
                     code = draft.text_between(draft.start_of(value), draft.end_of(value))
                     call = f'self.register_buffer("{name}", {code}, persistent=False)'

@@ -43,21 +43,21 @@ def _ticks(text: str, least: int) -> str:
 
 
 def _code(text: str) -> str:
-    """A Markdown code span."""
-    ticks, space = _ticks(text, 1), " " * ("`" in text)
+    """Return a Markdown code span."""
+    ticks, space = _ticks(text, 1), " " if "`" in text else ""
     return f"{ticks}{space}{_one_line(text)}{space}{ticks}"
 
 
 def _fenced(text: str, language: str) -> str:
-    """A Markdown code block."""
+    """Return a Markdown code block."""
     ticks = _ticks(text, 3)
     return "\n".join([f"{ticks}{language}", *map(_one_line, text.strip("\n").expandtabs(4).split("\n")), ticks])
 
 
 def _prose(text: str) -> str:
-    """A sentence in which code spans are the only Markdown."""
+    """Escape all Markdown in a sentence but its code spans."""
     parts = re.split(r"`([^`]+)`", _one_line(text))
     return "".join(_code(p) if i % 2 else re.sub(r"([\\`*_<>\[\]|&])", r"\\\1", p) for i, p in enumerate(parts))
 
 
-_FILTERS = {"python": _python, "repr": repr, "json": _json, "code": _code, "fenced": _fenced, "prose": _prose}
+_FILTERS = {"python": _python, "json": _json, "code": _code, "fenced": _fenced, "prose": _prose}

@@ -57,7 +57,7 @@ def complete(fields: Fields, guess: bool = False) -> Fields:
 
 
 def _add_grid_positions(fields: Fields) -> None:
-    """A model that lays images out on a grid splits its rotary frequencies among time, rows and columns."""
+    """Split the rotary frequencies among time, rows and columns, for a model that lays images out on a grid."""
     for number, name in enumerate(("image_token_id", "video_token_id", "vision_start_token_id")):
         fields.setdefault(name, VOCABULARY - 110 - number)
     for text in (fields, nested(fields).get("text_config", {})):
@@ -69,14 +69,14 @@ def _add_grid_positions(fields: Fields) -> None:
 
 
 def _use_own_backbone(fields: Fields) -> None:
-    """A backbone from timm or the Hub would need a package or a download. A small convolutional one stands in."""
+    """Replace a backbone from timm or the Hub, which needs a package or a download, by a small ResNet."""
     if "backbone_config" not in fields:
         return
     backbone = fields["backbone_config"] or {}
     if not (fields.get("use_timm_backbone") or "timm" in backbone.get("model_type", "")):
         return
     stages = ["stage2", "stage3", "stage4"] if "num_feature_levels" in fields else ["stage4"]
-    stand_in = transformers.ResNetConfig(hidden_sizes=[16] * 4, depths=[1] * 4, out_features=stages)
-    fields["backbone_config"] = stand_in.to_dict()
+    resnet = transformers.ResNetConfig(hidden_sizes=[16] * 4, depths=[1] * 4, out_features=stages)
+    fields["backbone_config"] = resnet.to_dict()
     if "use_timm_backbone" in fields:
         fields.update(use_timm_backbone=False, use_pretrained_backbone=False, backbone=None, backbone_kwargs=None)

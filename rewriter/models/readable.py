@@ -12,7 +12,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def readable(location: str | os.PathLike[str]) -> Iterator[str]:
-    """`location`, or a folder of links to its files in which the configuration is plain UTF-8."""
+    """Yield `location`, or a folder of links to its files in which the configuration is plain UTF-8."""
     path = Path(location, "config.json")
     content = path.read_bytes() if path.is_file() else b""
     encoding = json.detect_encoding(content)

@@ -64,10 +64,9 @@ def build_tiny(classes: Sequence[Any], config: Any, overrides: Mapping[str, Any]
         partial = None
         with _quiet():
             for fields in _versions(config, overrides):
+                most = MAX_PARAMETERS if partial is None else _MAX_PARAMETERS_FOR_MEDIA
                 try:
-                    model = _build(
-                        cls, config, fields, MAX_PARAMETERS if partial is None else _MAX_PARAMETERS_FOR_MEDIA
-                    )
+                    model = _build(cls, config, fields, most)
                     if not infer_inputs(model).left_out:
                         return model
                     partial = model if partial is None else partial
@@ -104,7 +103,7 @@ def _build(cls: Any, config: Any, fields: Fields, most: int) -> torch.nn.Module:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Attempts that are thrown away would warn about configurations that the user never sees."""
+    """Silence transformers, which would warn about discarded configurations that the user never sees."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:

@@ -19,7 +19,7 @@ from rewriter.checker.steps import Change, forward
 
 
 def backward(names: Sequence[str], model: torch.nn.Module, call: Call) -> Named:
-    """A missing gradient counts as zero: `where` and `cond` give zeros to the arm that was not taken."""
+    """Return the output and gradients. A missing one counts as zero, which `where` and `cond` give an untaken arm."""
     model.zero_grad(set_to_none=True)
     inputs = [(name, t.requires_grad_()) for name, t in named_tensors(call) if t.is_floating_point()]
     with torch.enable_grad():
@@ -36,7 +36,7 @@ def backward(names: Sequence[str], model: torch.nn.Module, call: Call) -> Named:
 
 
 def _cotangent(tensor: torch.Tensor) -> torch.Tensor:
-    """Uneven, because a plain sum has no gradient through a softmax or a normalisation."""
+    """Return uneven weights, because a plain sum has no gradient through a softmax or a normalisation."""
     return torch.arange(tensor.numel(), dtype=torch.float64).cos().view(tensor.shape).to(tensor)
 
 
@@ -70,7 +70,7 @@ def after(change: Change, model: torch.nn.Module, call: Call) -> Named:
     return forward(model, call)
 
 
-def shake_weights(names: Sequence[str], model: torch.nn.Module, strength: float = 1.0) -> None:
+def perturb_weights(names: Sequence[str], model: torch.nn.Module, strength: float = 1.0) -> None:
     """Add the same noise to both models.
 
     Fresh weights hide mistakes: biases are zero, gains are one, and attention is so flat that positions hardly

@@ -15,15 +15,15 @@ from rewriter.checker.steps import Step
 
 
 def bad_calls(profile: ModelProfile, call: Call) -> Iterator[Step]:
-    """`call` should be padded: a mask of ones is often dropped unread, whatever its shape."""
-    yield from _spoiled(profile, call)
+    """Yield the bad calls. `call` should be padded: a mask of ones is often dropped unread, whatever its shape."""
+    yield from _corrupted(profile, call)
     if (embeddings := embedded(profile, call)) is not None:
         yield Step("both ids and embeddings", embeddings.given(input_ids=call.kwargs["input_ids"]), core=True)
-        yield from _spoiled(profile, embeddings, only="inputs_embeds")
+        yield from _corrupted(profile, embeddings, only="inputs_embeds")
     for name in call.kwargs:
         yield Step(f"no {name}", call.without(name))
     if seq.takes_positions(profile) and seq.tokens_of(call) is not None and "position_ids" not in call.kwargs:
-        yield from _spoiled(profile, seq.positioned(call), only="position_ids")
+        yield from _corrupted(profile, seq.positioned(call), only="position_ids")
     if profile.inputs and profile.inputs.placeholders:
         ids = call.kwargs["input_ids"]
         token = ids[0].mode().values
@@ -34,14 +34,14 @@ def bad_calls(profile: ModelProfile, call: Call) -> Iterator[Step]:
     yield Step("an ordinary call after the bad ones", call)
 
 
-def _spoiled(profile: ModelProfile, call: Call, only: str = "") -> Iterator[Step]:
+def _corrupted(profile: ModelProfile, call: Call, only: str = "") -> Iterator[Step]:
     for index, (name, tensor) in enumerate(named_tensors(call)):
-        if tensor.numel() and name == (only or name):
-            for label, variant in _spoil(profile, name, tensor):
+        if tensor.numel() and only in ("", name):
+            for label, variant in _corruptions(profile, name, tensor):
                 yield Step(f"{name} {label}", replaced(call, index, variant), core=label == "out of range")
 
 
-def _spoil(profile: ModelProfile, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+def _corruptions(profile: ModelProfile, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     is_mask = "mask" in name or tensor.dtype == torch.bool
     if tensor.is_floating_point():
         for value in (float("nan"), float("inf"), -float("inf"), -1e4, 1e4):

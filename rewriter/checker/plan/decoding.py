@@ -26,8 +26,8 @@ _STRATEGIES: dict[str, dict[str, Any]] = {
 }
 
 
-def prompts(profile: ModelProfile, call: Call, longest_limit: int = 600) -> Iterator[tuple[str, Call]]:
-    """Prompts that end just short of each limit, so that decoding crosses it."""
+def prompts(profile: ModelProfile, call: Call, longest_limit: int) -> Iterator[tuple[str, Call]]:
+    """Yield prompts, some of which end just short of a limit, so that decoding crosses it."""
     yield "a short prompt", call
     if profile.inputs is None:
         return
@@ -42,9 +42,8 @@ def prompts(profile: ModelProfile, call: Call, longest_limit: int = 600) -> Iter
 
 
 def cached_decoding(profile: ModelProfile, call: Call, longest_limit: int = 600) -> Iterator[Step]:
-    if any(map(profile.traits.takes, _CACHES)) and (
-        seq.tokens_of(call) is not None or "decoder_input_ids" in call.kwargs
-    ):
+    has_tokens = seq.tokens_of(call) is not None or "decoder_input_ids" in call.kwargs
+    if has_tokens and any(map(profile.traits.takes, _CACHES)):
         action = functools.partial(_decode, profile)
         for index, (label, prompt) in enumerate(prompts(profile, call, longest_limit)):
             yield Step(f"decoding after {label}", prompt, action, core=index == 0, needs="original")
@@ -72,11 +71,7 @@ def _decode(profile: ModelProfile, model: torch.nn.Module, call: Call) -> Named:
     cache = next(name for name in _CACHES if profile.traits.takes(name) and getattr(output, name, None) is not None)
     prefix = "decoder_" if "decoder_input_ids" in call.kwargs else ""
     ids = call.kwargs[f"{prefix}input_ids"]
-    later = (
-        dict(call.kwargs)
-        if prefix
-        else {k: v for k, v in call.kwargs.items() if k in ("attention_mask", "position_ids")}
-    )
+    later = {key: value for key, value in call.kwargs.items() if prefix or key in ("attention_mask", "position_ids")}
     if (encoded := getattr(output, "encoder_last_hidden_state", None)) is not None and prefix:
         later["encoder_outputs"] = (encoded,)
     if profile.inputs and profile.inputs.placeholders and bool(later["attention_mask"].all()):

@@ -22,7 +22,7 @@ _MOST = 8
 
 
 def find_limits(original: torch.nn.Module, rewritten: torch.nn.Module) -> tuple[int, ...]:
-    """Limits that either configuration names, then numbers in code that only one of the models has."""
+    """Return the limits that either configuration names, and the numbers in code that only one model has."""
     named = {value for model in (original, rewritten) for value in _named(model)}
     ours, theirs = _functions(original), _functions(rewritten)
     changed = [f for code, f in (ours | theirs).items() if (code in ours) != (code in theirs)]
@@ -63,7 +63,7 @@ def _functions(model: torch.nn.Module) -> dict[CodeType, FunctionType]:
 
 
 def _constants(function: FunctionType, depth: int = 2) -> Iterator[Any]:
-    """A patch often hands the work on to a helper beside it."""
+    """Yield the values that a function names, and those of the helpers beside it, to which a patch hands work on."""
     for value in _values(function):
         if isinstance(value, FunctionType) and depth and value.__globals__ is function.__globals__:
             yield from _constants(value, depth - 1)

@@ -38,7 +38,7 @@ def options(profile: ModelProfile, call: Call) -> Iterator[Step]:
 
 
 def labelled(profile: ModelProfile, call: Call) -> Iterator[Step]:
-    """Labels in each usual layout. Both models must reject the layouts that are not theirs."""
+    """Yield calls with labels in each usual layout. Both models must reject the layouts that are not theirs."""
     if not profile.traits.takes("labels") or "labels" in call.kwargs or not call.tensors:
         return
     first = call.tensors[0]
@@ -57,7 +57,7 @@ def labelled(profile: ModelProfile, call: Call) -> Iterator[Step]:
 
 
 def embedded(profile: ModelProfile, call: Call) -> Call | None:
-    """The call with embeddings in place of ids. Unlike ids, they can be zero, huge or NaN, and have a gradient."""
+    """Return the call with embeddings for ids. Unlike ids, they can be zero, huge or NaN, and have a gradient."""
     ids = seq.tokens_of(call)
     if ids is None or not profile.traits.takes("inputs_embeds"):
         return None

@@ -23,9 +23,8 @@ def sizes(profile: ModelProfile) -> Iterator[Step]:
         if length <= profile.longest and batch * profile.cost < 2e10:
             yield Step(f"batch {batch}, length {length}", profile.make(batch, length, seed), core=length == 7)
     yield Step("strided tensors", profile.base.map(lambda t: t.mT.contiguous().mT if t.dim() > 1 else t))
-    yield Step(
-        "32-bit integers", profile.base.map(lambda t: t.int() if t.dtype == torch.long else t), needs="original"
-    )
+    narrowed = profile.base.map(lambda t: t.int() if t.dtype == torch.long else t)
+    yield Step("32-bit integers", narrowed, needs="original")
     yield Step("the first call again", profile.base)
 
 
@@ -88,7 +87,7 @@ def positions(profile: ModelProfile) -> Iterator[Step]:
 
 
 def around(profile: ModelProfile, limit: int) -> Iterator[list[Step]]:
-    """Series of calls that cross one limit and come back. State that remembers a long call shows in the later ones."""
+    """Yield series of calls that cross a limit and come back, so that state which remembers a long call shows."""
     far = 2 * limit + 3
     ends = [limit - 1, limit, limit + 1, far, limit + 2, limit, limit + 1, limit - 1, limit + 3, 3, 4 * far, 3, limit]
     if seq.takes_positions(profile):
@@ -121,7 +120,7 @@ def around(profile: ModelProfile, limit: int) -> Iterator[list[Step]]:
 
 
 def _long_but_low(profile: ModelProfile, limit: int) -> Iterator[Step]:
-    """More tokens than the limit, while every position stays below it."""
+    """Yield calls with more tokens than the limit, while every position stays below it."""
     call = seq.of_length(profile, limit + 2)
     yield Step(f"padded past limit {limit}", seq.padded(profile, call, right=(3,)))
     if seq.takes_positions(profile):

@@ -44,7 +44,7 @@ class ModelProfile:
 
     @property
     def longest(self) -> int:
-        """The longest sequence that is affordable."""
+        """Return the longest sequence that is affordable."""
         tokens = self.inputs.batch * self.inputs.length if self.inputs else 24
         return max(64, min(_LONGEST, int(_LONG_CALL * tokens / max(self.cost, 1))))
 
@@ -55,6 +55,7 @@ class ModelProfile:
 
 
 def profile_of(original: torch.nn.Module, rewritten: torch.nn.Module, given: list[Call] | None) -> ModelProfile:
+    """Measure the original on the first call that it accepts. Without `given`, work out a call."""
     inputs = None if given else infer_inputs(original)
     candidates = [Call((), inputs.make())] if inputs else given or []
     errors = []

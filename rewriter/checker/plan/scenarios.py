@@ -39,8 +39,8 @@ class Plan:
             yield self._converted(torch.float32)
         if profile.given:
             yield Scenario("given calls", self._given())
-            if self.explore and len(profile.given) > 1:
-                yield Scenario("given calls", self._given()[::-1] if not self.brief else [])
+            if self.explore and len(profile.given) > 1 and not self.brief:
+                yield Scenario("given calls", self._given()[::-1])
         else:
             yield Scenario("sizes", own_calls.sizes(profile))
             yield Scenario("padding", own_calls.padding(profile))
@@ -57,8 +57,8 @@ class Plan:
             yield Scenario("generate", decoding.generation(profile, self._named), (torch.nn.Module.eval,))
         if profile.shared_weights:
             steps = [*self._sample(), *self._decoding()]
-            yield Scenario("other weights", [] if self.brief else steps, (self._shake,))
-            yield Scenario("other weights", self._changed_midway(self._shake, "a change of weights"))
+            yield Scenario("other weights", [] if self.brief else steps, (self._perturb,))
+            yield Scenario("other weights", self._changed_midway(self._perturb, "a change of weights"))
 
     def _training(self) -> Iterator[Scenario]:
         profile = self.profile
@@ -90,12 +90,12 @@ class Plan:
         warm = self._changed_midway(partial(actions.convert, torch.bfloat16), "a conversion", torch.bfloat16)
         yield Scenario("bfloat16", warm, precision=torch.bfloat16)
         mixed = _with(actions.autocast, self._sample()[:2], needs="original", core=False)
-        yield Scenario("autocast", mixed, (self._shake,), torch.bfloat16)
+        yield Scenario("autocast", mixed, (self._perturb,), torch.bfloat16)
         if self.explore:
             calls = [call.cast(torch.float16) for call in self._varied()]
             calls += [call.map(lambda t: t * 1e4 if t.is_floating_point() else t) for call in calls]
             for strength in (1, 300):
-                changes = (partial(self._shake, strength=strength), partial(actions.convert, torch.float16))
+                changes = (partial(self._perturb, strength=strength), partial(actions.convert, torch.float16))
                 steps = [Step("values that overflow", call, needs="original") for call in calls]
                 yield Scenario("float16", steps, changes, torch.float16, only_if_identical=True)
 
@@ -107,11 +107,8 @@ class Plan:
         if not hasattr(model, "save_pretrained") or not hasattr(type(model), "main_input_name"):
             yield Scenario("save and load", steps)
             return
-        steps.append(
-            Step(
-                "loaded as the original's class", profile.base, partial(actions.reload, type(model)), True, "original"
-            )
-        )
+        as_original = partial(actions.reload, type(model))
+        steps.append(Step("loaded as the original's class", profile.base, as_original, core=True, needs="original"))
         # Far positions show what a fresh load left unset. A class that was made for one instance may not load.
         far = [step for step in self._sample() if step.label.startswith("positions")][:3]
         steps += _with(partial(actions.reload, None), [Step("an ordinary call", profile.base), *far], "both", False)
@@ -124,7 +121,7 @@ class Plan:
             yield from self._reconfigured()
 
     def _reconfigured(self) -> Iterator[Scenario]:
-        """transformers itself changes these fields of a built model."""
+        """Yield scenarios that change the fields of a built model which transformers itself changes."""
         profile = self.profile
         calls = [self._padded, *(step.call for step in options.labelled(profile, self._padded))]
         changes: dict[str, Change] = {"eager attention": actions.use_eager_attention}
@@ -136,11 +133,9 @@ class Plan:
         for label, change in changes.items():
             steps = [Step(label, call, needs="original") for call in calls]
             if change is actions.use_eager_attention:
-                steps = [
-                    dataclasses.replace(step, label=f"{step.label}, {label}", core=False) for step in self._sample()
-                ]
+                steps = [dataclasses.replace(s, label=f"{s.label}, {label}", core=False) for s in self._sample()]
                 steps.append(Step(label, self._padded.given(output_attentions=True), needs="original"))
-            yield Scenario("changed configuration", steps, (self._shake, change))
+            yield Scenario("changed configuration", steps, (self._perturb, change))
 
     def _converted(self, dtype: torch.dtype) -> Scenario:
         sample = self._sample() if dtype != torch.float64 else self._sample()[:2]
@@ -153,7 +148,7 @@ class Plan:
             for index, step in enumerate(steps)
         ]
         convert = partial(actions.convert, dtype)
-        changes = (convert,) if self.brief or self.profile.precision in HALF else (self._shake, convert)
+        changes = (convert,) if self.brief or self.profile.precision in HALF else (self._perturb, convert)
         return Scenario(str(dtype).removeprefix("torch."), steps, changes, dtype)
 
     def _changed_midway(self, change: Change, label: str, dtype: torch.dtype | None = None) -> list[Step]:
@@ -162,14 +157,14 @@ class Plan:
         later = Step(f"a call after {label}", base.cast(dtype) if dtype else base, partial(actions.after, change))
         return [Step("an ordinary call", base), later]
 
-    def _shake(self, model: torch.nn.Module, strength: float = 1.0) -> None:
-        actions.shake_weights(self.profile.shared_weights, model, strength)
+    def _perturb(self, model: torch.nn.Module, strength: float = 1.0) -> None:
+        actions.perturb_weights(self.profile.shared_weights, model, strength)
 
     def _given(self) -> list[Step]:
         return [Step(f"call {index}", call, core=True) for index, call in enumerate(self.profile.given)]
 
     def _sample(self) -> list[Step]:
-        """A few calls of each kind, to repeat in other states of the model."""
+        """Return a few calls of each kind, to repeat in other states of the model."""
         profile = self.profile
         if profile.given:
             return self._given()
@@ -189,7 +184,7 @@ class Plan:
         return list(decoding.cached_decoding(self.profile, self._named, 64)) if self.explore else []
 
     def _varied(self) -> list[Call]:
-        """The calls whose values are varied."""
+        """Return the calls whose values are varied."""
         calls = list(self.profile.given[:_MOST_VARIED]) or [self.profile.base]
         embeddings = options.embedded(self.profile, self._named)
         return calls if embeddings is None else [*calls, embeddings]
@@ -197,15 +192,15 @@ class Plan:
     def _variations(self, call: Call, sizes: bool = True) -> Iterator[Step]:
         if self.brief:
             return
-        blind = any(call is given for given in self.profile.given)
-        yield from variations.other_values(call, self.profile.limits, floats_only=not blind)
-        if blind and sizes:
+        is_given = any(call is given for given in self.profile.given)
+        yield from variations.other_values(call, self.profile.limits, floats_only=not is_given)
+        if is_given and sizes:
             yield from variations.other_flags(call)
             yield from variations.other_sizes(call, self.profile.limits)
 
     @property
     def _named(self) -> Call:
-        """The ordinary call, with keywords where the model follows the conventions of transformers."""
+        """Return the ordinary call, with keywords where the model follows the conventions of transformers."""
         base = self.profile.base
         return base.by_name(self.profile.original) if self.profile.traits.takes("input_ids") else base
 

@@ -16,7 +16,7 @@ from rewriter.models.inputs import infer_inputs
 
 
 def search(profile: ModelProfile, coverage: Coverage, tries: int) -> Iterator[Step]:
-    """Stack random variations, since a condition may join tests of several arguments. Ends once all is covered."""
+    """Stack random variations until all is covered, since a condition may join tests of several arguments."""
     chooser = random.Random(0)
     pool = [*profile.given, profile.base]
     directed = list(_own_steps(profile)) if profile.given else []
@@ -32,7 +32,7 @@ def search(profile: ModelProfile, coverage: Coverage, tries: int) -> Iterator[St
 
 
 def _own_steps(profile: ModelProfile) -> Iterator[Step]:
-    """The user's calls were too tame. The checker's own cross every limit."""
+    """Yield the checker's own core calls, which cross limits that the user's calls may not."""
     try:
         inputs = infer_inputs(profile.original)
     except UsageError:

@@ -57,13 +57,13 @@ def positioned_by_mask(call: Call) -> Call:
 
 
 def ending_at(profile: ModelProfile, end: int, seed: int = 0) -> Call:
-    """A short call whose largest position is `end - 1`."""
+    """Return a short call whose largest position is `end - 1`."""
     call = profile.make(length=min(end, 12), seed=seed)
     return positioned(call, [max(0, end - call.kwargs["input_ids"].shape[1])])
 
 
 def of_length(profile: ModelProfile, length: int, seed: int = 0) -> Call:
-    """A call of that many tokens in all, placeholders for images included."""
+    """Return a call of that many tokens in all, placeholders for images included."""
     assert profile.inputs is not None
     ids = tokens_of(profile.base)
     extra = 0 if ids is None else ids.shape[1] - profile.inputs.length

@@ -8,14 +8,14 @@ import torch
 
 from rewriter.checker.calls import Call
 from rewriter.checker.plan import sequences as seq
-from rewriter.checker.plan.actions import shake_weights
+from rewriter.checker.plan.actions import perturb_weights
 from rewriter.checker.plan.profile import ModelProfile
 from rewriter.checker.steps import Change
 from rewriter.models.cloning import clone
 
 
 def traced_calls(profile: ModelProfile, brief: bool) -> list[Call]:
-    """The checker's own all have the same arguments, so that one trace must serve them all."""
+    """Return the given calls, or else the checker's own, which have the same arguments so that one trace serves."""
     if profile.given:
         return list(profile.given)
     base, other = profile.base, profile.make(seed=1, turned=True)
@@ -34,10 +34,10 @@ def traced_calls(profile: ModelProfile, brief: bool) -> list[Call]:
 
 
 def traced_changes(profile: ModelProfile) -> list[Change]:
-    """Trained weights are traced as they are. Fresh ones are shaken, or a trace that lost its state would pass."""
+    """Return a perturbation for untrained weights, with which a trace that lost its state would pass."""
     vectors = [weight for weight in profile.original.parameters() if weight.dim() == 1 and len(weight) > 1]
     is_fresh = 2 * sum(bool((weight == weight[0]).all()) for weight in vectors) > len(vectors)
-    return [functools.partial(shake_weights, profile.shared_weights)] if is_fresh else []
+    return [functools.partial(perturb_weights, profile.shared_weights)] if is_fresh else []
 
 
 def rope_limit(profile: ModelProfile) -> int | None:

@@ -14,7 +14,7 @@ Variants = Iterator[tuple[str, torch.Tensor]]
 
 
 def named_tensors(call: Call) -> list[tuple[str, torch.Tensor]]:
-    """In the order of `call.tensors`."""
+    """Return each tensor with the name of its argument, in the order of `call.tensors`."""
     found: list[tuple[str, torch.Tensor]] = []
     for name, value in (*((f"argument {i}", value) for i, value in enumerate(call.args)), *call.kwargs.items()):
         map_tensors(value, lambda tensor, name=name: found.append((name, tensor)))  # type: ignore[misc]
@@ -50,10 +50,8 @@ def other_values(call: Call, limits: Sequence[int] = (), floats_only: bool = Fal
 def other_flags(call: Call) -> Iterator[Step]:
     for index, value in enumerate(call.args):
         if isinstance(value, bool):
-            yield Step(
-                f"argument {index} flipped",
-                Call((*call.args[:index], not value, *call.args[index + 1 :]), call.kwargs),
-            )
+            args = (*call.args[:index], not value, *call.args[index + 1 :])
+            yield Step(f"argument {index} flipped", Call(args, call.kwargs))
     for name, value in call.kwargs.items():
         if isinstance(value, bool):
             yield Step(f"{name}={not value}", call.given(**{name: not value}))

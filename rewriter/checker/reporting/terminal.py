@@ -41,17 +41,19 @@ def _comparisons(report: CheckReport) -> list[str]:
 def _tracers(report: CheckReport) -> Iterator[str]:
     if not report.tracers:
         return
-    rows = [(row.tracer, wording.cell_text(row.original), wording.cell_text(row.rewritten)) for row in report.tracers]
+    rows = [
+        (row.tracer, wording.result_text(row.original), wording.result_text(row.rewritten)) for row in report.tracers
+    ]
     yield from _table([("Tracer", "Original", "Rewritten"), *rows])
     for row in report.tracers:
-        cells = {"original": row.original, "rewritten": row.rewritten}
+        results = {"original": row.original, "rewritten": row.rewritten}
         if (row.original.detail, row.original.place) == (row.rewritten.detail, row.rewritten.place):
-            cells = {"both": row.original}
-        for role, cell in cells.items():
-            if cell.detail:
-                yield f"  {row.tracer}, {role}: {cell.detail}"
-            if cell.place:
-                yield f"    at {cell.place}"
+            results = {"both": row.original}
+        for role, result in results.items():
+            if result.detail:
+                yield f"  {row.tracer}, {role}: {result.detail}"
+            if result.place:
+                yield f"    at {result.place}"
 
 
 def _edits(report: CheckReport) -> Iterator[str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from rewriter.reporting import counted
+
 if TYPE_CHECKING:
     from rewriter.checker.results import CheckReport, Comparison, Site, TracerResult
 
@@ -19,16 +21,16 @@ def verdict(report: CheckReport) -> str:
     return f"OK, with {unverified} of {len(report.sites)} edits unverified" if unverified else "OK"
 
 
-def cell_text(cell: TracerResult) -> str:
-    parts: list[str] = [cell.status]
-    if cell.graphs is not None:
-        parts.append(_counted(cell.graphs, "graph"))
-    if cell.breaks:
-        parts.append(_counted(cell.breaks, "break"))
-    if cell.recompiles:
-        parts.append(_counted(cell.recompiles, "recompile"))
-    if cell.difference is not None:
-        parts.append(f"diff {number(cell.difference)}")
+def result_text(result: TracerResult) -> str:
+    parts: list[str] = [result.status]
+    if result.graphs is not None:
+        parts.append(counted(result.graphs, "graph"))
+    if result.breaks:
+        parts.append(counted(result.breaks, "break"))
+    if result.recompiles:
+        parts.append(counted(result.recompiles, "recompile"))
+    if result.difference is not None:
+        parts.append(f"diff {number(result.difference)}")
     return ", ".join(parts)
 
 
@@ -44,7 +46,3 @@ def site_text(site: Site) -> str:
 
 def number(value: float) -> str:
     return f"{value:.1e}" if value else "0"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -56,5 +56,5 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def signature(call: Call) -> str:
-    """Calls of one signature differ only in the sizes and values of their tensors."""
+    """Return a key that calls share if they differ only in the sizes and values of their tensors."""
     return repr(call.map(lambda tensor: (tensor.dtype, tensor.dim())))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -71,19 +70,19 @@ class GenerationJob:
     rope_limit: int | None
 
     def __call__(self) -> TracerResult:
-        """Each request has to give the logits of an unused original, or of one that has had the same requests."""
+        """Compare each request's logits with those of an unused original, or of one that had the same requests."""
         with torch.no_grad():
             try:
                 requests, served = list(self._requests()), self._copy(self.reference)
                 in_order = [request.logits(served, served) for request in requests]
                 alone = [request.logits(fresh := self._copy(self.reference), fresh) for request in requests]
             except Exception as error:
-                return TracerResult(
-                    "not run", f"it is no decoder with a cache of keys and values alone: {summary(error)}"
-                )
-            has_onnx = all(map(importlib.util.find_spec, TRACERS["onnx"].packages))
+                reason = f"it is no decoder with a cache of keys and values alone: {summary(error)}"
+                return TracerResult("not run", reason)
+            has_onnx = not TRACERS["onnx"].missing_package
+            tolerances = {"export": TRACED, "onnx": OTHER_RUNTIME} if has_onnx else {"export": TRACED}
             difference = 0.0
-            for name, tolerance in [("export", TRACED), *[("onnx", OTHER_RUNTIME)] * has_onnx]:
+            for name, tolerance in tolerances.items():
                 try:
                     programs = self._traced(TRACERS[name].trace, requests[-1])
                     results = [request.logits(*programs) for request in requests]
@@ -95,9 +94,8 @@ class GenerationJob:
                     if all(verdict.fault for verdict in verdicts):
                         return TracerResult("wrong", f"{name}, request {number}: {verdicts[0].fault}")
                     difference = max(difference, min(verdict.difference for verdict in verdicts))
-        return TracerResult(
-            "ok", "" if has_onnx else "export alone: onnxruntime is not installed", difference=difference
-        )
+        note = "" if has_onnx else "export alone: onnxruntime is not installed"
+        return TracerResult("ok", note, difference=difference)
 
     def _requests(self) -> Iterator[_Request]:
         generator = torch.Generator().manual_seed(0)

@@ -38,7 +38,7 @@ class Job:
 
     def __call__(self) -> TracerResult:
         with torch.no_grad():
-            return _Replay(self).cell()
+            return _Replay(self).result()
 
 
 class _Wrong(Exception):
@@ -61,7 +61,8 @@ class _Replay:
         # Before any tracer is imported: torchax changes how torch behaves.
         self.alone = {number: self._eager(self._copy(job.reference), call) for number, call in self.calls}
 
-    def cell(self) -> TracerResult:
+    def result(self) -> TracerResult:
+        """Trace once for each signature among the calls, replay them all, and judge the outputs."""
         if not self.same_kernels and self._is_random():
             return TracerResult("not run", "the model draws random numbers, which this tracer draws in its own way")
         note = "" if self.tracer.in_torch else self._what_is_dropped()
@@ -74,12 +75,12 @@ class _Replay:
                 while calls:
                     calls = self._trace_and_replay(calls)
             note = self._fixed_sizes() or note
-            cell = TracerResult("pinned" if self.pinned else "ok", self.pinned or note, difference=self.difference)
+            result = TracerResult("pinned" if self.pinned else "ok", self.pinned or note, difference=self.difference)
         except _Wrong as error:
-            cell = TracerResult("wrong", str(error), difference=self.difference)
+            result = TracerResult("wrong", str(error), difference=self.difference)
         except Exception as error:
-            cell = TracerResult("fails", summary(error), blame(error))
-        return self._with_counts(cell) if self.job.tracer == "compile" and not self.job.as_it_is else cell
+            result = TracerResult("fails", summary(error), blame(error))
+        return self._with_counts(result) if self.job.tracer == "compile" and not self.job.as_it_is else result
 
     def _trace_and_replay(self, calls: list[tuple[int, Call]]) -> list[tuple[int, Call]]:
         """Trace on the first valid call and replay all. Return the calls whose sizes the program refused."""
@@ -104,6 +105,7 @@ class _Replay:
         return refused
 
     def _trace(self, call: Call) -> Program:
+        """Trace with free sizes if the tracer has them, and with fixed ones if that fails."""
         self.traces += 1
         try:
             return self.tracer.trace(Flat(self._copy(self.job.model), call), call.fresh().tensors, self.session)
@@ -134,15 +136,16 @@ class _Replay:
         fixed = [f"dimension {' and '.join(map(str, dims))} of {name}" for name, dims in pairs if dims]
         return f"pins {', '.join(fixed) or 'no dimension'}"
 
-    def _with_counts(self, cell: TracerResult) -> TracerResult:
+    def _with_counts(self, result: TracerResult) -> TracerResult:
         first = next(call for number, call in self.calls if self.alone[number] is not None)
-        if not cell.failed:
-            cell = dataclasses.replace(cell, recompiles=max(0, self.session.compilations - self.traces))
+        if not result.failed:
+            result = dataclasses.replace(result, recompiles=max(0, self.session.compilations - self.traces))
         try:
             graphs, breaks = count_graphs(Flat(self._copy(self.job.model), first), first.fresh().tensors)
         except Exception as error:
-            return cell if cell.failed else TracerResult("fails", f"without fullgraph: {summary(error)}", blame(error))
-        return dataclasses.replace(cell, graphs=graphs, breaks=breaks)
+            failure = TracerResult("fails", f"without fullgraph: {summary(error)}", blame(error))
+            return result if result.failed else failure
+        return dataclasses.replace(result, graphs=graphs, breaks=breaks)
 
     def _is_random(self) -> bool:
         number, call = next((number, call) for number, call in self.calls if self.alone[number] is not None)
@@ -158,7 +161,7 @@ class _Replay:
 
     @property
     def _half(self) -> Any:
-        """The 16-bit dtype of the weights, or `None`."""
+        """Return the 16-bit dtype of the weights, or `None`."""
         return next((p.dtype for p in self.job.reference.parameters() if p.dtype in HALF), None)
 
     @property

@@ -69,7 +69,7 @@ def _compile(flat: Flat, first: Tensors, session: Session) -> Program:
 
 
 def count_graphs(flat: Flat, first: Tensors) -> tuple[int, int]:
-    """The graphs and breaks of one call under plain `torch.compile`, which also breaks where fullgraph does not."""
+    """Count the graphs and breaks of a call under plain `torch.compile`, which breaks where fullgraph does not."""
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     graphs: list[Any] = []

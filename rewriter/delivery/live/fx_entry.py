@@ -33,7 +33,7 @@ _ABSENT = object()
 
 
 def with_entries(plan: Plan, model: torch.nn.Module, example: Any) -> Plan:
-    """The plan, with an entry for the model and for each transformers model inside it."""
+    """Return the plan, with an entry for the model and for each transformers model inside it."""
     inner = [module for module in model.modules() if hasattr(type(module), "main_input_name")]
     own = _made_up(model) if example is None else _described(model, example)
     # A wrapper may have names of its own for the inputs, or be one that no inputs can be made up for.
@@ -65,7 +65,7 @@ def _described(model: torch.nn.Module, example: Any) -> Examples:
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
-    """As torch.fx sees them: without `self`, and whatever signature a decorator advertises."""
+    """Return the parameters as torch.fx sees them: without `self`, and ignoring the signature of any decorator."""
     inner = inspect.unwrap(function)
     if not isinstance(inner, types.FunctionType):
         return []
@@ -80,7 +80,7 @@ def _named(parameters: list[inspect.Parameter], args: Any, kwargs: dict[str, Any
 
 
 def entry(forward: Any, examples: Examples) -> Any:
-    """A function that passes every call on as it came, unless torch.fx makes it."""
+    """Return a function that passes every call on as it came, unless torch.fx makes it."""
     if not isinstance(forward, types.FunctionType):
         return forward
     parameters = _parameters(forward)
@@ -104,7 +104,7 @@ def entry(forward: Any, examples: Examples) -> Any:
 
 @contextlib.contextmanager
 def _no_proxies_left(model: torch.nn.Module) -> Iterator[None]:
-    """A proxy that `forward` stores on a module would break the model's next eager call."""
+    """Undo each store of a proxy on a module, which would break the model's next eager call."""
     tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
     before = [dict(table) for table in tables]
     try:
@@ -114,11 +114,12 @@ def _no_proxies_left(model: torch.nn.Module) -> Iterator[None]:
             for name, value in list(table.items()):
                 if value is not old.get(name) and fx_tracer_in(value) is not None:
                     del table[name]
-                    table.update({name: old[name]} if name in old else {})
+                    if name in old:
+                        table[name] = old[name]
 
 
 def _with_slots(parameters: list[inspect.Parameter], enter: Callable[..., Any]) -> Any:
-    """A function whose variables lie in the order in which torch.fx fills them, and that takes any call."""
+    """Make a function that takes any call, and whose variables lie in the order in which torch.fx fills them."""
     kinds = {parameter.kind for parameter in parameters}
     count = len([p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)])
     slots = "".join(f"slot{index}, " for index in range(count))
@@ -127,7 +128,7 @@ def _with_slots(parameters: list[inspect.Parameter], enter: Callable[..., Any]) 
     # It removes the stars from the function that it calls, and may so leave their variables unbound.
     rest, keywords = "given.get('rest', ())", "given.get('keywords', {})"
     text = (
-        f"def forward(self, {slots.replace(',', '=absent,')}/, {'*rest, ' * has_rest}**keywords):\n"
+        f"def forward(self, {slots.replace(',', '=absent,')}/, {'*rest, ' if has_rest else ''}**keywords):\n"
         f"    given = locals()\n    return enter(self, ({slots}), {rest}, {keywords})\n"
     )
     path = f"<fx entry {count} {has_rest}>"
@@ -138,7 +139,7 @@ def _with_slots(parameters: list[inspect.Parameter], enter: Callable[..., Any]) 
 
 
 def _is_root_call(parameters: list[inspect.Parameter], slots: tuple[Any, ...], rest: Any, keywords: Any) -> bool:
-    """Whether torch.fx made the call, and filled parameters by position that cannot be passed so."""
+    """Return whether torch.fx made the call, and filled parameters by position that cannot be passed so."""
     if isinstance(rest, torch.fx.Proxy) or isinstance(keywords, torch.fx.Proxy):
         return True
     return any(p.kind is p.KEYWORD_ONLY for p in parameters) and slots[-1] is not _ABSENT
@@ -147,6 +148,7 @@ def _is_root_call(parameters: list[inspect.Parameter], slots: tuple[Any, ...], r
 def _root_call(
     parameters: list[inspect.Parameter], slots: tuple[Any, ...], starred: tuple[Any, ...], examples: Examples
 ) -> tuple[list[Any], dict[str, Any]]:
+    """Return the arguments with which a user would have made the call that torch.fx made."""
     for proxy in (value for value in starred if isinstance(value, torch.fx.Proxy)):
         empty: Any = {} if proxy.node.target.startswith("**") else ()
         torch._assert(proxy == empty, f"this graph was traced with nothing in {proxy.node.target}")
@@ -165,6 +167,7 @@ def _root_call(
 
 
 def _describe_inputs(module: torch.nn.Module, arguments: dict[str, Any], examples: Examples) -> None:
+    """Give each proxy among the arguments the shape and dtype of its example."""
     tensors = {name: example for name, example in examples.items() if "shape" in example}
     for name, proxy in arguments.items():
         if not tensors or not isinstance(proxy, torch.fx.Proxy) or "value" in examples.get(name, ()):

@@ -28,7 +28,7 @@ _PLAN, _UNDO, _ON_TRAIN = "_rewriter_plan", "_rewriter_undo", "_rewriter_on_trai
 
 
 def plans_in(model: torch.nn.Module) -> list[tuple[torch.nn.Module, Plan]]:
-    """Each module that was given to `rewrite`, with its plan."""
+    """Return each module that was given to `rewrite`, with its plan."""
     return [(module, vars(module)[_PLAN]) for module in model.modules() if _PLAN in vars(module)]
 
 
@@ -48,7 +48,7 @@ def rolled_back_on_error(model: torch.nn.Module) -> Iterator[list[tuple[torch.nn
 
 
 def graft(model: torch.nn.Module, plan: Plan, on_train: Callable[[Any], None] | None = None) -> None:
-    """If the plan is provisional, the model is passed to `on_train` whenever it may have begun to train."""
+    """Apply a plan to a model. If it is provisional, `on_train` gets the model whenever that may begin to train."""
     plan = plan_from_json(plan.as_json)  # Equal plans are one object, and so share their classes.
     setups = {at_address(address): [_compiled(*setup) for setup in found] for address, found in plan.setups.items()}
     settings = [(module, settings_of(module, plan)) for module in model.modules() if plan.frozen or plan.called]
@@ -60,7 +60,8 @@ def graft(model: torch.nn.Module, plan: Plan, on_train: Callable[[Any], None] | 
             if (variant := _variant(cls, plan)) is not cls:
                 module.__class__ = variant
         for module, found in settings:
-            vars(module).update({SETTINGS: found} if found else {})
+            if found:
+                vars(module)[SETTINGS] = found
         vars(model)[_PLAN] = plan
         if plan.provisional and on_train is not None:
             vars(model)[_ON_TRAIN] = on_train
@@ -86,7 +87,7 @@ def ungraft(model: torch.nn.Module) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _without_variants(cls: Any) -> Any:
-    """FSDP and parametrizations give a module a subclass of its class. That is made again, on the stock class."""
+    """Return the stock class. A subclass that FSDP or a parametrization added is made again on the stock class."""
     if STOCK in vars(cls) or not hasattr(cls, STOCK):
         return vars(cls).get(STOCK, cls)
     # `__init_subclass__` may have wrapped a rewritten method, and will wrap the stock one.
@@ -101,7 +102,7 @@ def _cloner(plan: Plan) -> Cloner:
 
 @functools.lru_cache(maxsize=1024)
 def _variant(cls: Any, plan: Plan) -> Any:
-    """A subclass that passes for `cls`: transformers keys its registries on a class's name and module."""
+    """Make the rewritten subclass of `cls`. It keeps the name and the module, which key transformers' registries."""
     members = {name: member for base in cls.__mro__[::-1] for name, member in vars(base).items()}
     clones = {name: clone for name, m in members.items() if (clone := _cloned_member(m, _cloner(plan))) is not m}
     if plan.entries and (examples := plan.entries.get(address_of(cls))) is not None:
@@ -110,7 +111,7 @@ def _variant(cls: Any, plan: Plan) -> Any:
         clones = {name: _patchable(cls, name, clone) for name, clone in clones.items()}
     if plan.provisional and plan.provisional == address_of(cls):
         switching = [name for name in contracts.TRAINING_SWITCHES.values() if name in members]
-        clones |= {name: _noticing(clones.get(name, members[name])) for name in switching}
+        clones |= {name: _calling_on_train(clones.get(name, members[name])) for name in switching}
     if not clones:
         return cls
 
@@ -133,7 +134,7 @@ def _patchable(cls: type, name: str, member: Any) -> Any:
     return unless_patched(cls, name, member) if isinstance(member, types.FunctionType) else member
 
 
-def _noticing(method: Any) -> Any:
+def _calling_on_train(method: Any) -> Any:
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
@@ -157,7 +158,7 @@ def _cloned_member(member: Any, cloner: Cloner) -> Any:
 
 
 def new_instance(cls: Any, plan: Plan) -> Any:
-    """Pickles name this function, so its module and its name are part of the format."""
+    """Make an empty instance of the rewritten class. Pickles name this function, so it must not move."""
     variant = _variant(cls, plan)
     if variant is cls:
         message = f"{cls.__name__} has changed since this model was rewritten: call rewriter.rewrite on it again"
@@ -166,7 +167,7 @@ def new_instance(cls: Any, plan: Plan) -> Any:
 
 
 def _rebind_methods(module: torch.nn.Module, replace: Callable[[Any], Any]) -> None:
-    """An instance may hold bound methods, as accelerate's hooks hold the `forward` that they wrap."""
+    """Replace the hooks and bound methods that an instance holds, such as the `forward` that accelerate wraps."""
     rebind_hooks(module, replace)
     for name, value in list(vars(module).items()):
         if isinstance(value, types.MethodType) and (function := replace(value.__func__)) is not value.__func__:
@@ -179,6 +180,7 @@ def _compiled(text: str, alias: str) -> Callable[[Any], None]:
 
 
 def _set_up(module: torch.nn.Module, setups: list[Callable[[Any], None]]) -> None:
+    """Run what `__init__` gains on a built module, and record how to undo it."""
     if not setups:
         return
     attributes, buffers = dict(vars(module)), set(module._buffers)

@@ -63,7 +63,7 @@ def _content(path: str) -> str:
 
 
 def _key(model: torch.nn.Module, evidence: Evidence | None, options: Options) -> str:
-    """All that the analysis can read off the model, apart from the text of source files."""
+    """Hash all that the analysis can read off the model, apart from the text of source files."""
     describe, modules = _Describer(), list(model.modules())
     classes = [(address_of(cls), _methods(cls)) for cls in dict.fromkeys(map(type, modules))]
     attributes = {

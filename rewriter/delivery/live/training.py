@@ -46,6 +46,6 @@ class RewriteForTraining:
 
 
 def from_data(options: dict[str, Any], seen: Any, cache: bool, switches: frozenset[str]) -> RewriteForTraining:
-    """Pickles name this function, so its module and its name are part of the format."""
+    """Rebuild a `RewriteForTraining`. Pickles name this function, so it must not move."""
     current = dataclasses.replace(Options(**options), torch=torch_release())
     return RewriteForTraining(current, seen and Evidence({}, *seen), cache, switches)

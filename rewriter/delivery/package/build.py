@@ -40,7 +40,7 @@ class Package:
 
 
 def build_package(request: Request, destination: Path, notify: Callable[[str], None]) -> Package:
-    """Nothing at `destination` changes unless the package loads and agrees with the original in eager mode."""
+    """Write a package. `destination` changes only if it loads and agrees with the original in eager mode."""
     given = load_calls(request.inputs) if request.inputs else None
     with folder.workplace(destination) as scratch:
         notify(f"loading {request.spec.name}")
@@ -49,7 +49,7 @@ def build_package(request: Request, destination: Path, notify: Callable[[str], N
             raise UsageError(f"{request.spec.name!r} is a package already: name the model that it was made from")
         checkpoint = gather(request.spec, model, scratch, notify)
         notify("rewriting")
-        autos, profile = auto_classes(model), _studied(model, given)
+        autos, profile = auto_classes(model), _profile(model, given)
         code = write_code(model, profile.base, autos, request)
         layout = _for_hub if request.format == "hub" else _for_pip
         files, location = layout(request, code, checkpoint, autos, scratch / "check")
@@ -62,7 +62,7 @@ def build_package(request: Request, destination: Path, notify: Callable[[str], N
     return Package(values["report"], results, render("package/usage.py", **values | {"folder": str(destination)}))
 
 
-def _studied(model: Any, given: list[Call] | None) -> ModelProfile:
+def _profile(model: Any, given: list[Call] | None) -> ModelProfile:
     try:
         return profile_of(model, model, given)
     except UsageError as error:
@@ -95,7 +95,7 @@ def _for_pip(
 
 
 def _model_files(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, bytes | Path]:
-    """Small files are copied, so that editing one leaves its source alone."""
+    """Return the configuration and its companions. Small files are copied, so that edits leave their source alone."""
     files: dict[str, bytes | Path] = {
         name: path if path.stat().st_size > _LARGE else path.read_bytes()
         for name, path in checkpoint.companions.items()
@@ -109,7 +109,7 @@ def _versions() -> dict[str, str]:
 
 
 def _listing(files: folder.Files) -> dict[str, dict[str, Any]]:
-    """Weights are listed by size, as hashing them would read them all."""
+    """Describe each file by its hash, and weights by their size, as hashing would read them all."""
     return {
         name: {"sha256": hashlib.sha256(data).hexdigest()}
         if isinstance(data, bytes)

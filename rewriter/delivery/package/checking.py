@@ -19,6 +19,7 @@ from rewriter.delivery.package.code import ENTRY
 from rewriter.errors import MismatchError
 from rewriter.models.cloning import clone
 from rewriter.processes import ProcessError, ProcessTimeout, run_fresh
+from rewriter.reporting import counted
 
 _NEW_TOKENS = 6
 
@@ -45,7 +46,7 @@ class Result:
 def check_package(
     profile: ModelProfile, location: Location, targets: Sequence[str], scratch: Path, timeout: float
 ) -> list[Result]:
-    """Raises `MismatchError` unless the package loads and agrees in eager mode. A tracer's failure is a result."""
+    """Return the results, a tracer's failure included. Raise unless the package loads and agrees in eager mode."""
     model, calls = profile.original, traced_calls(profile, brief=profile.cost > SLOW)
     # Users export with the default arguments, and so get a cache among the outputs.
     traced = {"export": calls if profile.given else [call.without("use_cache") for call in calls]}
@@ -67,16 +68,16 @@ def check_package(
     with random_state_kept():
         for name, expected in probe.observe(clone(model, share_weights=True), job).items():
             if expected and not isinstance(expected, str):
-                results.append(_judged(name, expected, found[name], HALF.get(profile.precision, FULL)))
+                results.append(_compared(name, expected, found[name], HALF.get(profile.precision, FULL)))
             elif name == "outputs":
                 raise MismatchError(f"the original fails on the inputs of the check: {expected}")
         if fault := next((result for result in results if not result.passed), None):
             raise MismatchError(f"the package differs from the original in its {fault.name}: {fault.detail}")
     for name in targets:
-        cell = TracerResult(**found[name])
-        is_compared = cell.status in ("ok", "pinned")
-        detail = _agreement(len(calls), "call", cell.difference or 0.0) if is_compared else cell.detail
-        results.append(Result(name, not cell.failed, detail))
+        result = TracerResult(**found[name])
+        is_compared = result.status in ("ok", "pinned")
+        detail = _agreement(len(calls), "call", result.difference or 0.0) if is_compared else result.detail
+        results.append(Result(name, not result.failed, detail))
     return [dataclasses.replace(result, detail=result.detail.replace(str(scratch), "")) for result in results]
 
 
@@ -87,7 +88,7 @@ def _prompts(profile: ModelProfile) -> list[Call]:
     return [profile.base.without("decoder_input_ids", "decoder_attention_mask", "position_ids").given(**settings)]
 
 
-def _judged(name: str, expected: Any, got: Any, tolerance: Tolerance) -> Result:
+def _compared(name: str, expected: Any, got: Any, tolerance: Tolerance) -> Result:
     if isinstance(got, str):
         return Result(name, False, got)
     verdict = compare(leaves_of(expected, name), leaves_of(got, name), tolerance)
@@ -97,7 +98,7 @@ def _judged(name: str, expected: Any, got: Any, tolerance: Tolerance) -> Result:
 
 def _agreement(count: int, noun: str, difference: float) -> str:
     agreement = f"largest relative difference {difference:.0e}" if difference else "identical"
-    return f"{count} {noun}{'s' * (count > 1)}, {agreement}"
+    return f"{counted(count, noun)}, {agreement}"
 
 
 def _run_probe(job: dict[str, Any], scratch: Path, timeout: float) -> dict[str, Any]:

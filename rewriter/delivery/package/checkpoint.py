@@ -40,7 +40,7 @@ class Checkpoint:
 
 
 def gather(spec: ModelSpec, model: Any, scratch: Path, notify: Callable[[str], None]) -> Checkpoint:
-    """Random weights are saved under `scratch`. All other files stay where they are."""
+    """Find the model's files. Random weights are saved under `scratch`, and all other files stay where they are."""
     folder, revision = Path(spec.name).expanduser(), ""
     is_local = (folder / "config.json").is_file()
     is_type = not is_local and spec.name in catalog.model_types()
@@ -61,7 +61,7 @@ def gather(spec: ModelSpec, model: Any, scratch: Path, notify: Callable[[str], N
 
 
 def _snapshot(name: str, notify: Callable[[str], None]) -> Path:
-    """The folder in the Hub's cache that the model was loaded from, with the other files that loading did not need."""
+    """Return the model's folder in the Hub's cache, after fetching the files that loading did not need."""
     folder = Path(transformers.utils.cached_file(name, "config.json")).parent
     try:
         for file in huggingface_hub.list_repo_files(name, revision=folder.name):

@@ -14,12 +14,12 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from rewriter.checker.calls import Call
 from rewriter.delivery.bundling import bundle, trimmed
-from rewriter.delivery.package.contents import Contents, Excerpt
+from rewriter.delivery.package.contents import Contents, Excerpt, module_names_by_path
 from rewriter.delivery.package.copying import REMOTE
 from rewriter.delivery.package.hooks import hook_setups
 from rewriter.delivery.package.overlay import CACHES, RUNTIME, SUPPORT, licence_header, public_name, write_overlay
 from rewriter.delivery.package.request import Request
-from rewriter.delivery.plans import cache_trees, callees
+from rewriter.delivery.plans import cache_trees, carried
 from rewriter.delivery.plans.planning import make_plan
 from rewriter.delivery.rendering import render
 from rewriter.errors import UsageError
@@ -45,7 +45,7 @@ class Code:
 
 
 def write_code(model: Any, call: Call, autos: dict[str, type], request: Request) -> Code:
-    """`call` is an ordinary one. `autos` has the classes to load, by the name of an Auto class."""
+    """Generate the package's Python files. `call` is an ordinary one, and `autos` has the classes to load."""
     options, entries = request.options, list(dict.fromkeys(autos.values()))
     plan, _ = make_plan(model, None, options)
     contents = Contents(model, entries, plan, hook_setups(model, call), options.is_torch_only)
@@ -55,7 +55,7 @@ def write_code(model: Any, call: Call, autos: dict[str, type], request: Request)
     overlays = {stems[excerpt.source.name]: write_overlay(excerpt, contents, stems) for excerpt in excerpts}
     texts = {stem: overlay.text for stem, overlay in overlays.items()}
     support = {"Traceable", *(name for overlay in overlays.values() for name in overlay.support)}
-    texts[SUPPORT] = trimmed([Path(callees.__file__), Path(__file__).with_name("support.py")], support)
+    texts[SUPPORT] = trimmed([Path(carried.__file__), Path(__file__).with_name("support.py")], support)
     if options.tracers.intersection(EXPORTERS) and _takes_cache(model):
         texts[CACHES] = Path(cache_trees.__file__).read_text(encoding="utf-8")
     if helpers := {name for overlay in overlays.values() for name in overlay.helpers}:
@@ -74,7 +74,7 @@ def write_code(model: Any, call: Call, autos: dict[str, type], request: Request)
         classes=classes,
         others=sorted({*texts, *(Path(name).stem for name in files)} - named),
     )
-    paths = {vars(module).get("__file__"): name for name, module in list(sys.modules.items()) if module}
+    paths = module_names_by_path()
     findings = [
         dataclasses.replace(f, path=_portable(paths.get(f.path, ""), f.path), diff=f.diff.partition("\n@@")[2])
         for f in (*plan.findings, *dict.fromkeys(contents.gaps))
@@ -85,14 +85,14 @@ def write_code(model: Any, call: Call, autos: dict[str, type], request: Request)
 
 
 def _takes_cache(model: Any) -> bool:
-    """Whether the model may take a cache, or return one."""
+    """Return whether the model may take a cache, or return one."""
     classes = {type(module) for module in model.modules()}
     names = {name for cls in classes for name in inspect.signature(cls.forward).parameters}
     return any("cache" in name or name.startswith("past_") for name in names)
 
 
 def _own_files(classes: list[type]) -> dict[str, bytes]:
-    """The code that came with the checkpoint, unchanged."""
+    """Return the code that came with the checkpoint, unchanged."""
     roots = [sys.modules[cls.__module__].__file__ or "" for cls in classes if cls.__module__.startswith(REMOTE)]
     paths = [Path(path) for root in roots for path in (root, *get_relative_import_files(root))]
     for path in paths:
@@ -102,7 +102,7 @@ def _own_files(classes: list[type]) -> dict[str, bytes]:
 
 
 def _stems(excerpts: list[Excerpt], taken: set[str]) -> dict[str, str]:
-    """Each file is named after its stock module."""
+    """Name a file for each excerpt, after its stock module."""
     stems: dict[str, str] = {}
     for excerpt in sorted(excerpts, key=lambda excerpt: public_name(excerpt.source.name)):
         stem = excerpt.source.name.rpartition(".")[2]

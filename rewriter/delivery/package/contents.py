@@ -55,7 +55,7 @@ class Excerpt:
     """The qualified names of the functions that some call reaches by a route other than their name."""
 
     def value_of(self, node: ast.expr) -> Any:
-        """What a dotted name, or the callee of a call, is in the module. `None` for any other expression."""
+        """Return what a dotted name, or the callee of a call, is in the module, and `None` for anything else."""
         if isinstance(node, ast.Call):
             return self.value_of(node.func)
         if isinstance(node, ast.Attribute):
@@ -68,7 +68,7 @@ class Contents:
     def __init__(
         self, model: torch.nn.Module, entries: list[type], plan: Plan, extra: dict[type, str], is_torch_only: bool
     ) -> None:
-        """Each of `entries` gets a class in the package, edited or not. `extra` adds to the plan's setups."""
+        """Collect the definitions. Each of `entries` gets a class, edited or not, and `extra` adds to the setups."""
         self.model, self.plan, self.is_torch_only = model, plan, is_torch_only
         self.excerpts: dict[str, Excerpt] = {}
         self.homes: dict[Any, tuple[Excerpt, str]] = {}
@@ -94,7 +94,7 @@ class Contents:
             self._add_decorators(*definition)
 
     def overlays_of(self, cls: type) -> list[type]:
-        """The classes in the method resolution order of `cls` that the package overrides."""
+        """Return the classes in the method resolution order of `cls` that the package overrides."""
         homes = ((base, self.excerpts.get(base.__module__)) for base in cls.__mro__)
         return [base for base, home in homes if home is not None and base in home.classes]
 
@@ -107,7 +107,7 @@ class Contents:
         return {path: values for path, values in shared if not re.search(rf"\.{re.escape(path)}\b", setups)}
 
     def _add_planned(self, plan: Plan) -> None:
-        by_path = {vars(module).get("__file__"): name for name, module in list(sys.modules.items()) if module}
+        by_path = module_names_by_path()
         for key, planned in plan.functions.items():
             qualname, line, _ = key.rsplit(":", 2)
             excerpt = self._excerpt(by_path.get(planned.path, ""))
@@ -154,7 +154,7 @@ class Contents:
         return True
 
     def _add_around(self, excerpt: Excerpt, line: int) -> bool:
-        """Carries the module-level function or the method that holds the line."""
+        """Carry the module-level function or the method that holds the line."""
         for source in excerpt.source.functions.values():
             if source.first_line <= line <= (source.node.end_lineno or 0) and not source.is_nested:
                 if source.owner is not None:
@@ -167,7 +167,7 @@ class Contents:
         return False
 
     def _add_function(self, function: types.FunctionType) -> tuple[Excerpt, str] | None:
-        """Carries the definition whose result, once decorated, is `function`. Gives its module and qualified name."""
+        """Carry the definition whose result, once decorated, is `function`. Return its module and qualified name."""
         layers = list(wrapped_chain(function))
         held = [value for value in closure_of(layers[-1]).values() if isinstance(value, types.FunctionType)]
         for inner in (*layers[::-1], *held):  # A decorator without `functools.wraps` shows only in the closure.
@@ -181,7 +181,7 @@ class Contents:
             self._leads_to_plan(excerpt.value_of(decorator), _DECORATOR_DEPTH)
 
     def _leads_to_plan(self, function: Any, depth: int) -> bool:
-        """A decorator may leave the wrapping to another one. It is then carried too, so that it calls the copy."""
+        """Return whether a decorator leads to an edit. One that leaves the wrapping to another is carried too."""
         if not isinstance(function, types.FunctionType) or not depth:
             return False
         if contracts.is_opaque(function.__globals__.get("__name__", "")):
@@ -200,8 +200,12 @@ class Contents:
         self.gaps.append(_gap(code.co_filename, code.co_firstlineno, code.co_qualname))
 
 
+def module_names_by_path() -> dict[str | None, str]:
+    return {vars(module).get("__file__"): name for name, module in list(sys.modules.items()) if module}
+
+
 def function_in(member: Any) -> Any:
-    """The function behind a static method, a class method or a property."""
+    """Return the function behind a static method, a class method or a property."""
     if isinstance(member, (staticmethod, classmethod)):
         return member.__func__
     return member.fget if isinstance(member, property) else member

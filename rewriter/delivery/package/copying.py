@@ -8,9 +8,11 @@ import functools
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from rewriter.analysis.introspection import class_reads
+from rewriter.analysis.syntax import is_name
+from rewriter.delivery.imports import first_line, import_level
+from rewriter.delivery.module_text import identifiers_in
 from rewriter.delivery.package.contents import Contents, Excerpt, Settings
 from rewriter.delivery.package.scopes import global_names
 from rewriter.delivery.plans.plan import FunctionPlan
@@ -43,11 +45,10 @@ class Copier:
 
     @functools.cached_property
     def _taken(self) -> set[str]:
-        words = (getattr(node, field, None) for node in ast.walk(self.source.tree) for field in ("id", "arg", "name"))
-        return {word for word in words if isinstance(word, str)} | set(vars(self.excerpt.module))
+        return identifiers_in(self.source) | set(vars(self.excerpt.module))
 
     def free(self, name: str) -> str:
-        """`name`, or a variant of it that the stock module does not use."""
+        """Return `name`, or a variant of it that the stock module does not use."""
         return self.free(f"{name}_") if name in self._taken else name
 
     def support(self, name: str) -> str:
@@ -55,6 +56,7 @@ class Copier:
         return self.free(name)
 
     def definition(self, node: ast.FunctionDef, owner: ast.ClassDef | None = None) -> list[str]:
+        """Return the lines of a function or a method, with its edits, as the package has them."""
         first = self.source.functions[node].first_line
         lines, end = self.source.lines[first - 1 : node.end_lineno], 0
         edited = []
@@ -70,7 +72,7 @@ class Copier:
         return self.relinked(lines, owner, self.source.lines[first - 1 : node.end_lineno])
 
     def relinked(self, lines: list[str], owner: ast.ClassDef | None = None, tidy: Sequence[str] = ()) -> list[str]:
-        """`tidy` is a function whose lines are never wrapped again."""
+        """Make each global name mean what it does in the stock module. Lines in `tidy` are never wrapped again."""
         draft = _parsed(lines)
         draft = draft.spliced(list(self._without_documenters(draft)))
         draft = draft.spliced([*self._names(draft, owner), *self._statements(draft, owner)])
@@ -90,10 +92,10 @@ class Copier:
     def _checking(self, draft: Draft, settings: Settings) -> Draft:
         """Begin the method with a check of the settings, for tracers. Eager mode follows a change by itself."""
         node = draft.node
-        first = node.body[-1] if len(node.body) == 1 else node.body[ast.get_docstring(node) is not None]
+        first = node.body[1 if len(node.body) > 1 and ast.get_docstring(node) is not None else 0]
         if first.lineno == node.lineno:
             return draft
-        start = min([first.lineno, *(line.lineno for line in getattr(first, "decorator_list", ()))])
+        start = first_line(first)
         indent, receiver = draft.indent_at(start), [*node.args.posonlyargs, *node.args.args][0].arg
         guard = "torch.compiler.is_compiling()" if self.contents.is_torch_only else f"{self.runtime}.is_tracing()"
         check = f"{self.support('check_settings')}({receiver}, {settings!r})".replace("'", '"')
@@ -122,11 +124,11 @@ class Copier:
             # An edit or a `finish_init` may use torch where the module does not, or imports it only for type checks.
             elif self._is_fixed(name.id) or (name.id == "torch" and "torch" not in vars(self.excerpt.module)):
                 self.from_stock.add(name.id)
-            elif name.id in self._bindings or (name.id in vars(self.excerpt.module) and name.id[:2] != "__"):
+            elif name.id in self._bindings or (name.id in vars(self.excerpt.module) and not name.id.startswith("__")):
                 yield Splice(start, start, f"{stock}.")
 
     def _carried_callee(self, draft: Draft, node: ast.expr) -> ast.expr | None:
-        """The dotted name that starts with `node`, if it is a carried function that is called or decorates.
+        """Return the dotted name that starts with `node`, if it is a carried function that is called or decorates.
 
         As a mere value a function stays the stock one, because other code compares such values.
         """
@@ -134,27 +136,27 @@ class Copier:
         value = self.excerpt.value_of(node)
         if isinstance(parent, ast.Attribute) and isinstance(value, types.ModuleType):
             return self._carried_callee(draft, parent)
-        is_called = getattr(parent, "func", None) is node or node in getattr(parent, "decorator_list", ())
+        if isinstance(parent, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            is_called = node in parent.decorator_list
+        else:
+            is_called = isinstance(parent, ast.Call) and parent.func is node
         return node if is_called and self._is_carried(value) else None
 
     def _is_carried(self, value: object) -> bool:
         return callable(value) and any(value is function for function in self.contents.homes)
 
     def _is_fixed(self, name: str) -> bool:
-        """Whether an import gives what the stock function would find, on any machine and at any time."""
+        """Return whether an import gives what the stock function would find, on any machine and at any time."""
         value = vars(self.excerpt.module).get(name)
         is_overridden = self._is_carried(value) or any(value is cls for cls in self.excerpt.classes)
         # A library that may run without torch imports it under a condition, which holds wherever a model runs.
         is_torch = isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] == "torch"
-        return (
-            is_torch
-            or self._bindings.get(name) == {"always"}
-            and name in vars(self.excerpt.module)
-            and not is_overridden
-        )
+        is_bound_once = self._bindings.get(name) == {"always"} and name in vars(self.excerpt.module)
+        return is_torch or (is_bound_once and not is_overridden)
 
     @functools.cached_property
     def _bindings(self) -> dict[str, set[str]]:
+        """Return the ways in which the module binds each of its names."""
         found = collections.defaultdict(set)
         for outer in self.source.tree.body:
             for statement in flat_statements([outer]):
@@ -162,8 +164,9 @@ class Copier:
                 for name in self.source.imported_by(statement) if is_import else definitions_in([statement]):  # type: ignore[arg-type]
                     found[name].add("always" if statement is outer else "under a condition")
         for node in ast.walk(self.source.tree):
-            for name in node.names if isinstance(node, ast.Global) else ():
-                found[name].add("by a function")
+            if isinstance(node, ast.Global):
+                for name in node.names:
+                    found[name].add("by a function")
         return dict(found)
 
     def _statements(self, draft: Draft, owner: ast.ClassDef | None) -> Iterator[Splice]:
@@ -179,15 +182,14 @@ class Copier:
                 # The override stands for the stock method, so the next one is that of the stock class's base.
                 receiver = [*draft.node.args.posonlyargs, *draft.node.args.args][0].arg
                 home, method = f"{self.free('stock')}.{owner.name}, {receiver}", draft.parents[node]
-                outer: Any = draft.parents[method]
-                text = f"super({home})"
-                if isinstance(method, ast.Attribute) and method in getattr(outer, "args", ()):
-                    if getattr(outer.func, "id", "") == self.free("rewritten"):
+                outer, text = draft.parents[method], f"super({home})"
+                if isinstance(method, ast.Attribute) and isinstance(outer, ast.Call) and method in outer.args:
+                    if is_name(outer.func, self.free("rewritten")):
                         node, text = outer, f'{self.support("inherited")}({home}, "{method.attr}")'
                 yield Splice(draft.start_of(node), draft.end_of(node), text)
 
     def origin_of(self, node: ast.ImportFrom) -> str:
-        """The module after `from`, as a file of the package has to spell it."""
+        """Return the module after `from`, as a file of the package has to write it."""
         if self.source.name.startswith(REMOTE):
             return "." * node.level + (node.module or "")
         alias = node.names[0]
@@ -197,11 +199,11 @@ class Copier:
 def _is_optional(node: ast.Import | ast.ImportFrom) -> bool:
     names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
     packages = {name.partition(".")[0] for name in names} - {"torch", "transformers", *sys.stdlib_module_names}
-    return bool(packages) and not getattr(node, "level", 0)
+    return bool(packages) and not import_level(node)
 
 
 def _guarded(draft: Draft, node: ast.stmt) -> Iterator[Splice]:
-    """transformers refuses a file from the Hub that names a missing package outside `try`, used or not."""
+    """Put an import under `try`. transformers refuses a file from the Hub that names a missing package elsewhere."""
     indent, inner = draft.indent_at(node.lineno), draft.indent_at(node.lineno) + draft.indent_unit
     rest = draft.lines[(node.end_lineno or 0) - 1][draft.end_of(node)[1] :].lstrip()
     if node.col_offset == len(indent) and not rest.startswith(";") and not isinstance(draft.parents[node], ast.Try):

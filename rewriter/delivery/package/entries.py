@@ -13,7 +13,7 @@ _GENERAL = ("AutoModelWithLMHead", "AutoModelForPreTraining", "AutoModelForMulti
 
 
 def auto_classes(model: Any) -> dict[str, type]:
-    """By the name of an Auto class: the model's own class, and that of its base model."""
+    """Return the model's own class and that of its base model, by the names of their Auto classes."""
     base = getattr(model, "base_model", model)
     offered = [type(model)]
     if isinstance(base, transformers.PreTrainedModel) and base.config is model.config:
@@ -43,6 +43,6 @@ def _known_to_library(config: Any, offered: list[type]) -> dict[str, type]:
 
 
 def usual_loader(autos: dict[str, type]) -> str:
-    """Several Auto classes may give the model's own class. The most general ones make the worst examples."""
+    """Pick an Auto class that gives the model's own class. The most general ones make the worst examples."""
     own = [auto for auto, cls in autos.items() if cls is next(iter(autos.values()))]
     return min(own, key=lambda auto: auto in _GENERAL)

@@ -19,7 +19,7 @@ Files = Mapping[str, bytes | Path]
 
 
 def earlier_files(destination: Path) -> set[str]:
-    """The files of the package that is in the folder now. Raises where a package may not be written there."""
+    """Return the files of the package that is in the folder now. Raise if no package may be written there."""
     try:
         if not os.path.lexists(destination) or (destination.is_dir() and not any(destination.iterdir())):
             return set()
@@ -52,7 +52,7 @@ def fill(folder: Path, files: Files, symbolic: bool = False) -> None:
 
 
 def _link(source: str | Path, target: str | Path) -> None:
-    """A hard link, which outlives the source and uploads as a file. Across file systems, a streamed copy."""
+    """Make a hard link, which outlives the source and uploads as a file. Across file systems, copy instead."""
     try:
         os.link(source, target)
     except OSError:
@@ -61,7 +61,7 @@ def _link(source: str | Path, target: str | Path) -> None:
 
 @contextlib.contextmanager
 def workplace(destination: Path) -> Iterator[Path]:
-    """A scratch folder on the destination's file system. An error in writing becomes a `UsageError`."""
+    """Yield a scratch folder on the destination's file system. An error in writing becomes a `UsageError`."""
     try:
         (parent := Path(os.path.realpath(destination)).parent).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=parent, prefix=".rewriter-") as name:
@@ -71,7 +71,7 @@ def workplace(destination: Path) -> Iterator[Path]:
 
 
 def replace(destination: Path, files: Files, scratch: Path) -> None:
-    """Whatever the user added to an earlier package, such as a `.git` folder, stays."""
+    """Replace the package in one step. Whatever the user added to the earlier one, such as `.git`, stays."""
     destination, new, old = destination.resolve(), scratch / "new", scratch / "old"
     stale = earlier_files(destination) | set(files)
 

@@ -16,7 +16,7 @@ maybe_install_capturing_hooks(self)"""
 
 
 def hook_setups(model: torch.nn.Module, call: Call) -> dict[type, str]:
-    """For each class that gets those hooks during an ordinary call, the statements that install them."""
+    """Return the statements that install those hooks, for each class that gets them during an ordinary call."""
     used = clone(model, share_weights=True)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         call.fresh().on(used)

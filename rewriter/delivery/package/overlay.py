@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 
 from rewriter.analysis.live_resolver import wrapped_chain
-from rewriter.delivery.imports import import_groups, import_lines
+from rewriter.delivery.imports import Import, import_groups, import_lines
+from rewriter.delivery.module_text import CHANGE_NOTICE
 from rewriter.delivery.package.contents import ClassExcerpt, Contents, Excerpt, definitions_of, function_in
 from rewriter.delivery.package.copying import REMOTE, WIDTH, Copier
 from rewriter.sources.module import SourceModule
 
 RUNTIME, SUPPORT, CACHES = "trace_runtime", "trace_support", "trace_caches"
-_NOTICE = "# Modified by trace-rewriter, so that the model can be traced."
 
 
 class Overlay(NamedTuple):
@@ -31,7 +31,7 @@ class Overlay(NamedTuple):
 
 
 def write_overlay(excerpt: Excerpt, contents: Contents, stems: Mapping[str, str]) -> Overlay:
-    """`stems` names the package's file for each stock module."""
+    """Generate the package's file for one stock module. `stems` names the file of each such module."""
     copier = Copier(excerpt, contents)
     blocks = {node.lineno: _function(copier, node) for node in excerpt.functions}
     blocks |= {found.node.lineno: _class(copier, cls, found) for cls, found in excerpt.classes.items()}
@@ -48,12 +48,12 @@ def write_overlay(excerpt: Excerpt, contents: Contents, stems: Mapping[str, str]
 
 
 def public_name(module: str) -> str:
-    """The name of a module, without the cache folder that transformers imports a checkpoint's code from."""
+    """Return the name of a module, without the cache folder that transformers imports a checkpoint's code from."""
     return module.rpartition(".")[2] if module.startswith(REMOTE) else module
 
 
 def licence_header(source: SourceModule) -> list[str]:
-    """The comments that open a file, and the notice that licences such as Apache's ask of a changed copy."""
+    """Return the comments that open a file, and the notice of change that licences such as Apache's ask for."""
     opening = itertools.takewhile(lambda line: line.startswith("#") or not line.strip(), source.lines)
     # The copy is UTF-8, whatever the original was, and no tool generates it from a modular file.
     lines = [line for line in opening if line.strip() and "coding" not in line[:12] and "-*-" not in line]
@@ -61,7 +61,7 @@ def licence_header(source: SourceModule) -> list[str]:
     is_banner = any("automatically generated" in line for line in lines[:start])
     docstring = ast.get_docstring(source.tree) or ""
     quoted = [f"# {line}".rstrip() for line in docstring.split("\n")] if "copyright" in docstring.lower() else []
-    return [*lines[start if is_banner else 0 :], *quoted, _NOTICE]
+    return [*lines[start if is_banner else 0 :], *quoted, CHANGE_NOTICE]
 
 
 def _function(copier: Copier, node: ast.FunctionDef) -> list[str]:
@@ -89,7 +89,7 @@ def _class(copier: Copier, cls: type, found: ClassExcerpt) -> list[str]:
 
 
 def _wrapping_decorators(copier: Copier, cls: type, found: ClassExcerpt) -> Iterator[str]:
-    """Those of the class's decorators that wrap an overridden method. The work of the others is inherited."""
+    """Yield the class's decorators that wrap an overridden method. The work of the others is inherited."""
     layers = [layer for name in found.members for layer in wrapped_chain(function_in(vars(cls).get(name)))]
     for decorator in found.node.decorator_list:
         prefix = f"{getattr(copier.excerpt.value_of(decorator), '__qualname__', '')}.<locals>."
@@ -98,20 +98,17 @@ def _wrapping_decorators(copier: Copier, cls: type, found: ClassExcerpt) -> Iter
 
 
 def _imports(copier: Copier, stems: Mapping[str, str], uses_stock: bool) -> list[str]:
-    """In groups: the future, the standard library, other libraries, and the package itself."""
+    """Return the imports in groups: the future, the standard library, other libraries, and the package itself."""
     source, wanted = copier.source, set(copier.from_stock)
     names: dict[str, set[str]] = collections.defaultdict(set)
-    for node in source.tree.body:
-        for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
+    for node in (node for node in source.tree.body if isinstance(node, Import)):
+        for alias in node.names:
             bound = alias.asname or alias.name.partition(".")[0]
             if bound in source.definitions or not (bound in copier.from_stock or source.imports[bound][:2] == "__"):
                 continue
             wanted.discard(bound)
-            if isinstance(node, ast.ImportFrom):
-                names[copier.origin_of(node)].add(ast.unparse(alias))
-            else:
-                names[""].add(ast.unparse(alias))
-    own = "." * source.name.startswith(REMOTE) + public_name(source.name)
+            names[copier.origin_of(node) if isinstance(node, ast.ImportFrom) else ""].add(ast.unparse(alias))
+    own = f".{public_name(source.name)}" if source.name.startswith(REMOTE) else source.name
     for name in wanted:
         value = vars(copier.excerpt.module).get(name, torch)
         if isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] == "torch":

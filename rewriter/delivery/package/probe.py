@@ -24,7 +24,7 @@ from rewriter.checker.tracing.replay import Job
 
 
 def observe(model: Any, job: dict[str, Any]) -> dict[str, Any]:
-    """For each step, its result, or the error as text. The steps share the model's state, so their order matters."""
+    """Return each step's result, or its error as text. The steps share the model's state, so their order matters."""
     steps: dict[str, Callable[[], Any]] = {
         "weights": lambda: {name: _checksum(tensor) for name, tensor in model.state_dict().items()},
         "outputs": lambda: record(model, job["calls"]),
@@ -59,7 +59,7 @@ def _load(job: dict[str, Any], name: str) -> tuple[Any, dict[str, Any]]:
 
 
 def _compare_wrappers(model: Any) -> None:
-    """An override gets the decorators that the source shows. It would lack a wrapper that was added in another way."""
+    """Raise if an override lacks a wrapper of the stock method. It gets only the decorators that the source shows."""
     package = type(model).__module__.rpartition(".")[0]
     classes = dict.fromkeys(base for module in model.modules() for base in type(module).__mro__[:-1])
     for cls in (c for c in classes if c.__module__.startswith(package) and c.__bases__[0].__name__ == c.__name__):
@@ -76,7 +76,7 @@ def _wrappers(function: Any) -> set[str]:
 
 
 def _reached_from(function: Any, depth: int) -> set[str]:
-    """`functools.wraps` hides a wrapper that stands right below it, which then shows only in a closure."""
+    """Name the functions that closures lead to. `functools.wraps` hides a wrapper that stands right below it."""
     if not (isinstance(function, types.FunctionType) and depth):
         return set()
     held = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
@@ -84,7 +84,7 @@ def _reached_from(function: Any, depth: int) -> set[str]:
 
 
 def _check_imports(entry: str) -> None:
-    """From a folder transformers checks the imports of one file, and from the Hub those of every file."""
+    """Check the imports of every file, as transformers does for the Hub. For a folder it checks only one."""
     from transformers.dynamic_module_utils import check_imports, get_relative_import_files
 
     for path in get_relative_import_files(entry):
@@ -102,8 +102,7 @@ def _run(job: dict[str, Any]) -> dict[str, Any]:
     del model
     for name, calls in job["traced"].items():
         model = _load(job, job["loaders"][0])[0]
-        cell = Job(name, "eager", model, model, calls, as_it_is=True)()
-        found[name] = dataclasses.asdict(cell)
+        found[name] = dataclasses.asdict(Job(name, "eager", model, model, calls, as_it_is=True)())
     return found
 
 

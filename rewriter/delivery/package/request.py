@@ -12,29 +12,28 @@ from pathlib import Path
 
 from rewriter.engine.options import Options
 from rewriter.models import ModelSpec
-from rewriter.tracers import CHECKED_BY_DEFAULT
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
     spec: ModelSpec
-    options: Options = Options()
-    format: str = "hub"
-    weights: bool = True
-    targets: tuple[str, ...] = CHECKED_BY_DEFAULT
-    inputs: str | None = None
-    timeout: float = 1800
+    options: Options
+    format: str
+    weights: bool
+    targets: tuple[str, ...]
+    inputs: str | None
+    timeout: float
 
     @property
     def name(self) -> str:
-        """The model's name as an identifier, which is also safe as the name of a folder or a distribution."""
+        """Return the model's name as an identifier, which is also safe as the name of a folder or a distribution."""
         path = Path(self.spec.name)
         last = unicodedata.normalize("NFKD", path.resolve().name if path.name in ("", "..") else path.name)
         return "_".join(["traceable", *re.findall("[a-z0-9]+", last.lower()[:80])])
 
     @property
     def command(self) -> str:
-        """The command that makes the package again, but for `-o`."""
+        """Return the command that makes the package again, but for `-o`."""
         spec, options = self.spec, self.options
         words = ["rewriter", "package", f"./{spec.name}" if spec.name.startswith("-") else spec.name]
         words += [word for key, value in spec.overrides.items() for word in ("--config", f"{key}={json.dumps(value)}")]
@@ -54,9 +53,8 @@ class Request:
 
 
 def _shell_word(word: str) -> str:
-    """Always on one line."""
+    """Quote a word for the shell, on one line."""
     if word.isprintable():
         return shlex.quote(word)
-    return (
-        "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
-    )
+    escaped = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"

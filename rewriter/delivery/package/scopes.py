@@ -10,9 +10,10 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def global_names(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[ast.Name]:
-    """Each use of a name that is neither in `local` nor bound by a scope inside `node`."""
+    """Yield each use of a name that is neither in `local` nor bound by a scope inside `node`."""
     if isinstance(node, ast.Name):
-        yield from [node] * (node.id not in local)
+        if node.id not in local:
+            yield node
         return
     inside, inner = _own_scope(node), local
     if inside:
@@ -29,7 +30,7 @@ def global_names(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator
 
 
 def _own_scope(node: ast.AST) -> list[ast.AST]:
-    """The children that run in a scope of the node's own. Decorators, defaults and annotations do not."""
+    """Return the children that run in a scope of the node's own. Decorators, defaults and annotations do not."""
     if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
         return [*node.body] if isinstance(node.body, list) else [node.body]
     return list(ast.iter_child_nodes(node)) if isinstance(node, _COMPREHENSIONS) else []
@@ -45,11 +46,13 @@ def _in_scope(nodes: list[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _bound_by(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Name):
-        return [] if isinstance(node.ctx, ast.Load) else [node.id]
-    if isinstance(node, ast.alias):
-        return [node.asname or node.name.partition(".")[0]]
-    if isinstance(node, ast.arg):
-        return [node.arg]
-    name = getattr(node, "name", None) or getattr(node, "rest", None)  # Definitions, handlers and patterns
-    return [name] if name else []
+    match node:
+        case ast.alias(name, asname):
+            return [asname or name.partition(".")[0]]
+        case ast.Name(name, ast.Store() | ast.Del()) | ast.arg(name) | ast.MatchMapping(rest=str(name)):
+            return [name]
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return [node.name]
+        case ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
+            return [name]
+    return []

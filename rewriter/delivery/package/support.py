@@ -12,7 +12,7 @@ from typing import Any
 import transformers.modeling_utils
 import transformers.models.auto.modeling_auto
 
-from rewriter.delivery.plans.callees import inherited_replacement, replacement_for
+from rewriter.delivery.plans.carried import inherited_replacement, replacement_for, setting_holds
 
 _CLASSES: dict[type, type] = {}
 _FUNCTIONS: list[tuple[Any, Any]] = []
@@ -28,7 +28,7 @@ _ASKED_OF_THE_STOCK_CLASS = (
 
 
 def replaces(cls: Any) -> Any:
-    """Marks a class whose first base is the stock class. Modules of that class get this one."""
+    """Mark a class whose first base is the stock class. Modules of that class get this one."""
     stock = cls.stock_class = cls.__bases__[0]
     _CLASSES[stock] = cls
     for name in _ASKED_OF_THE_STOCK_CLASS:
@@ -38,7 +38,7 @@ def replaces(cls: Any) -> Any:
 
 
 def stock_class_of(cls: Any) -> Any:
-    """Give the class that the stock code expects from `type(module)`."""
+    """Return the class that the stock code expects from `type(module)`."""
     if cls is type:  # As in `map(type, layers)`.
         return lambda instance: stock_class_of(type(instance))
     return getattr(cls, "stock_class", cls)
@@ -47,10 +47,7 @@ def stock_class_of(cls: Any) -> Any:
 def check_settings(module: Any, settings: dict[str, tuple[Any, ...]]) -> None:
     """Raise if an attribute that the edits rest on has none of the values for which they were made."""
     for path, allowed in settings.items():
-        value = module
-        for name in path.split("."):
-            value = getattr(value, name, allowed[0])
-        if value not in allowed:
+        if not setting_holds(module, path.split("."), allowed):
             raise RuntimeError(
                 f"`{path}` of {type(module).__name__} has changed, and an edit of this package rests on it: "
                 "rewrite again, with rewriter.rewrite on the stock model"
@@ -58,7 +55,7 @@ def check_settings(module: Any, settings: dict[str, tuple[Any, ...]]) -> None:
 
 
 def redirect(original: Any, replacement: Any) -> None:
-    """Makes `rewritten` give `replacement` for `original`."""
+    """Make `rewritten` give `replacement` for `original`."""
     _FUNCTIONS.append((getattr(original, "__func__", original), getattr(replacement, "__func__", replacement)))
 
 

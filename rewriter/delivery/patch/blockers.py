@@ -41,6 +41,8 @@ def edit_file(
     allowed: Callable[[SourceFunction], bool],
     evidence: Evidence,
 ) -> FileEdits:
+    """Rewrite the functions of `module` that are `allowed`, and keep the edits that a blocker needs."""
+
     def editable(source: SourceFunction) -> bool:
         return source.module is module and not module.is_carried(source.node) and allowed(source)
 
@@ -65,7 +67,7 @@ def edit_file(
 
 
 def _needs_setup(outcome: Outcome) -> bool:
-    """Whether a plain fix reads what it adds to `__init__`. The emulator also works without its additions."""
+    """Return whether a plain fix reads what it adds to `__init__`. The emulator also works without its additions."""
     fixes = [finding for finding in outcome.findings if finding.status == "fixed" and finding.blocks]
     return bool(outcome.setup and fixes) and all(finding.tier != "emulated" for finding in fixes)
 

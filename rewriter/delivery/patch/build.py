@@ -11,8 +11,8 @@ from rewriter.analysis.program import Evidence
 from rewriter.analysis.text_resolver import holds_models
 from rewriter.delivery.module_text import extended, with_functions
 from rewriter.delivery.patch.blockers import FileEdits, Reach, edit_file
-from rewriter.delivery.patch.copies.find import Relatives
-from rewriter.delivery.patch.copies.propagate import Family, family_of
+from rewriter.delivery.patch.copies.find import CopyFinder
+from rewriter.delivery.patch.copies.propagate import EditedCopies, propagate
 from rewriter.delivery.patch.helpers import Helpers, with_helpers
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import kept_formatted, rewrapped
@@ -26,6 +26,7 @@ from rewriter.sources.discovery import generated_from
 from rewriter.sources.module import SourceFunction, SourceModule
 
 MAX_SHARED_FILES = 12
+_KEEPS_STATE = re.compile(r"\.(stateful|stateless|commit)\(")
 
 
 @dataclasses.dataclass
@@ -53,7 +54,7 @@ def build_patch(
     named: Sequence[str] = (),
     evidence: Evidence | None = None,
 ) -> Patch:
-    """Unless `wide` is set, a file's own blockers are not mixed with those that it shares with many other models.
+    """Return the patch for `files`. Code that many other models share is left out, unless `wide` is set.
 
     A file of helpers that no model imports is left alone, unless it is among the `named` paths.
     """
@@ -69,7 +70,7 @@ def build_patch(
 class _Builder:
     def __init__(self, patch: Patch, options: Options, evidence: Evidence) -> None:
         self.patch, self.options, self.evidence = patch, options, evidence
-        self.relatives = Relatives(patch.repository)
+        self.finder = CopyFinder(patch.repository)
         self.functions: dict[SourceFunction, list[str]] = {}
         self.whole: dict[SourceModule, Draft] = {}
         self.reach = Reach()
@@ -78,6 +79,7 @@ class _Builder:
         """The statements that each `__init__` gains."""
 
     def add(self, module: SourceModule, wide: bool, is_named: bool) -> None:
+        """Edit one file, and the copies of its edited functions."""
         reached = None
         if not holds_models(module) and not module.uses_jax:
             reached = self.reach.in_helpers(module) or None
@@ -85,56 +87,53 @@ class _Builder:
                 return
         self.patch.inputs.append(module.path)
         edits = self._edit(module, lambda source: reached is None or source.qualname in reached)
-        families = {} if wide else self._families(edits, MAX_SHARED_FILES)
-        shared = {function: family.origin for function, family in families.items() if family.origin}
-        files = {member.module for function in shared for member in families[function].members}
+        copies_of = {} if wide else self._copies_of(edits, MAX_SHARED_FILES)
+        shared = {function: copies.origin for function, copies in copies_of.items() if copies.origin}
+        files = {copy.module for function in shared for copy in copies_of[function].edited}
         # `__init__` changes only for the sake of other methods.
-        if len(files) > MAX_SHARED_FILES and any(f not in shared and f.node.name != "__init__" for f in families):
+        if len(files) > MAX_SHARED_FILES and any(f not in shared and f.node.name != "__init__" for f in copies_of):
             blocked = {finding.function for finding in edits.findings if finding.blocks}
             edits = self._edit(module, lambda s: s not in shared and (reached is None or s.qualname in reached))
             self.patch.deferred |= {f: origin for f, origin in shared.items() if f.qualname in blocked}
         self.patch.findings += edits.findings
-        self.whole |= {module: edits.whole} if edits.whole else {}
+        if edits.whole:
+            self.whole[module] = edits.whole
         if edits.whole and "# Copied from" in module.text:
             path = self.patch.repository.relative(module.path)
             self.patch.notices.append(f"{path}: origins and copies of its JAX code need a patch of their own.")
         if edits.functions or edits.whole:
             self.patch.entries += self.reach.importers.of(module.path) if reached else [module.path]
-        self._spread(edits)
+        self._apply_to_copies(edits)
 
     def _edit(self, module: SourceModule, allowed: Callable[[SourceFunction], bool]) -> FileEdits:
         return edit_file(module, self.patch.repository, self.options, allowed, self.evidence)
 
-    def _families(self, edits: FileEdits, limit: int | None = None) -> dict[SourceFunction, Family]:
+    def _copies_of(self, edits: FileEdits, limit: int | None = None) -> dict[SourceFunction, EditedCopies]:
         new = {function: lines for function, lines in edits.functions.items() if function not in self.functions}
-        return {function: family_of(function, lines, self.relatives, limit) for function, lines in new.items()}
+        return {function: propagate(function, lines, self.finder, limit) for function, lines in new.items()}
 
-    def _spread(self, edits: FileEdits) -> None:
-        families = self._families(edits)
+    def _apply_to_copies(self, edits: FileEdits) -> None:
+        copies_of = self._copies_of(edits)
         for function, setup in edits.setups.items():
-            members = families[function].members if function in families else [function]
-            for initialiser in (
-                found for member in members for found in initialisers_of(member, self.patch.repository)
-            ):
-                self.setups[initialiser] |= dict.fromkeys(setup)
+            for copy in copies_of[function].edited if function in copies_of else [function]:
+                for initialiser in initialisers_of(copy, self.patch.repository):
+                    self.setups[initialiser] |= dict.fromkeys(setup)
         received: dict[tuple[SourceModule, object], set[SourceFunction]] = collections.defaultdict(set)
-        for function, family in families.items():
-            for member, lines in family.members.items():
-                self.functions.setdefault(member, _with_alias(lines, function.module, member.module))
-                received[member.module, member.owner].add(function)
-            for recipe in family.missed:
-                place = f"{self.patch.repository.relative(recipe.module.path)}:{recipe.node.lineno}"
+        for function, copies in copies_of.items():
+            for copy, lines in copies.edited.items():
+                self.functions.setdefault(copy, _with_alias(lines, function.module, copy.module))
+                received[copy.module, copy.owner].add(function)
+            for modular in copies.missed:
+                place = f"{self.patch.repository.relative(modular.module.path)}:{modular.node.lineno}"
                 self.patch.notices.append(f"{place}: the edit of {function.qualname} has to be repeated here by hand.")
         # A class that got a branch, and not the `forward` that keeps its state, would export and be silently wrong.
         for (module, owner), sources in received.items():
-            siblings = {f for f in families if f.owner is not None and f.owner in {s.owner for s in sources}}
-            is_stateful = any(
-                re.search(r"\.(stateful|stateless|commit)\(", "".join(edits.functions[f])) for f in siblings
-            )
-            is_recipe = module.name.rpartition(".")[2].startswith("modular_")
-            if is_stateful and siblings - sources and not is_recipe and (module, owner) not in self.completed:
+            siblings = {f for f in copies_of if f.owner is not None and f.owner in {s.owner for s in sources}}
+            is_stateful = any(_KEEPS_STATE.search("".join(edits.functions[f])) for f in siblings)
+            is_modular = module.name.rpartition(".")[2].startswith("modular_")
+            if is_stateful and siblings - sources and not is_modular and (module, owner) not in self.completed:
                 self.completed.add((module, owner))
-                self._spread(self._edit(module, lambda source, owner=owner: source.owner is owner))  # type: ignore[misc]
+                self._apply_to_copies(self._edit(module, lambda source, owner=owner: source.owner is owner))  # type: ignore[misc]
 
     def finished(self) -> Patch:
         for function, setup in self.setups.items():

@@ -10,8 +10,10 @@ import re
 from pathlib import Path
 
 from rewriter.analysis import contracts
+from rewriter.analysis.syntax import is_name, name_of
 from rewriter.delivery.bundling import Bundle, bundle, extend
-from rewriter.delivery.imports import gains_name, import_from, opening_imports, with_import
+from rewriter.delivery.imports import first_line, gains_name, import_from, opening_imports, with_import
+from rewriter.delivery.module_text import identifiers_in
 from rewriter.delivery.patch.repository import Repository
 from rewriter.delivery.patch.style import as_new_code, rewrapped
 from rewriter.engine.run import runtime_alias
@@ -33,12 +35,11 @@ class Helpers:
 
 
 def _uses(module: SourceModule, alias: str) -> list[ast.Attribute]:
-    attributes = (node for node in ast.walk(module.tree) if isinstance(node, ast.Attribute))
-    return [node for node in attributes if isinstance(node.value, ast.Name) and node.value.id == alias]
+    return [node for node in ast.walk(module.tree) if isinstance(node, ast.Attribute) and is_name(node.value, alias)]
 
 
 def _newly_used(old: SourceModule, new: SourceModule) -> set[str]:
-    """Lists the helpers that the edits call. The calls of an earlier patch have theirs already."""
+    """List the helpers that the edits call. The calls of an earlier patch have theirs already."""
     if not re.search(rf"\b{runtime_alias(old)}\.", new.text):
         return set()
     before, after = (collections.Counter(use.attr for use in _uses(side, runtime_alias(old))) for side in (old, new))
@@ -48,7 +49,7 @@ def _newly_used(old: SourceModule, new: SourceModule) -> set[str]:
 def with_helpers(
     edited: dict[SourceModule, SourceModule], repository: Repository, line_length: int
 ) -> tuple[dict[str, str], list[Helpers]]:
-    """Returns the final text of each file, and the helpers among that. `edited` maps each module to its new form."""
+    """Return the final text of each file, and the helpers in them. `edited` maps each module to its new form."""
     written = []
     edited = {old: _with_own_imports(old, new, repository, line_length) for old, new in edited.items()}
     texts = {old.path: new.text for old, new in edited.items()}
@@ -84,8 +85,8 @@ def _with_own_imports(old: SourceModule, new: SourceModule, repository: Reposito
     if "torch.compiler.is_compiling" in new.text and repository.offers(contracts.UPSTREAM_GUARD, old):
         new = _with_own_guard(old, new)
     for name in contracts.UPSTREAM_HELPERS:
-        calls = [len(re.findall(rf"(?<![\w.]){name}\(", module.text)) for module in (old, new)]
-        if calls[1] > calls[0] and name not in old.imports:
+        before, after = (len(re.findall(rf"(?<![\w.]){name}\(", module.text)) for module in (old, new))
+        if after > before and name not in old.imports:
             # One more name may spread an import over many lines.
             forms = [with_import(new, import_from(h, name, old), line_length) for h in repository.homes_of(name, old)]
             new = min(forms, key=lambda form: len(form.lines), default=new)
@@ -95,17 +96,16 @@ def _with_own_imports(old: SourceModule, new: SourceModule, repository: Reposito
 
 
 def _with_own_guard(old: SourceModule, new: SourceModule) -> SourceModule:
-    """Spells `torch.compiler.is_compiling` in the new lines as the repository does."""
+    """Write `torch.compiler.is_compiling` in the new lines as the repository does."""
     known = set(old.lines)
     calls = (node for node in ast.walk(new.tree) if isinstance(node, ast.Attribute) and node.attr == "is_compiling")
     guards = [node for node in calls if ast.get_source_segment(new.text, node) == "torch.compiler.is_compiling"]
-    return _renamed(
-        new, {node: contracts.UPSTREAM_GUARD for node in guards if new.lines[node.lineno - 1] not in known}
-    )
+    added = [node for node in guards if new.lines[node.lineno - 1] not in known]
+    return _renamed(new, dict.fromkeys(added, contracts.UPSTREAM_GUARD))
 
 
 def _renamed(module: SourceModule, names: dict[ast.Attribute, str]) -> SourceModule:
-    """Puts a name in place of each attribute."""
+    """Put a name in place of each attribute."""
     lines = [line.encode() for line in module.lines]
     for node in sorted(names, key=lambda node: -node.col_offset):
         line = lines[node.lineno - 1]
@@ -114,7 +114,7 @@ def _renamed(module: SourceModule, names: dict[ast.Attribute, str]) -> SourceMod
 
 
 def _bundled(names: set[str], file: Path) -> Bundle:
-    """The module of an earlier patch keeps all that it offers."""
+    """Bundle the helpers for `file`. The module of an earlier patch keeps all that it offers."""
     if not os.path.lexists(file):
         return bundle(names)
     earlier = read_module(str(file))
@@ -124,19 +124,14 @@ def _bundled(names: set[str], file: Path) -> Bundle:
 
 
 def _inlined(old: SourceModule, new: SourceModule, helpers: Bundle, line_length: int) -> str | None:
-    """`None` where the helpers' names, or the file's imports, do not allow it."""
+    """Return the file's text with the helpers in it, or `None` if their names or its imports do not allow that."""
     imports, alias = opening_imports(old), runtime_alias(old)
-    taken = {getattr(node, key, None) for node in ast.walk(old.tree) for key in ("id", "arg", "name")} | {*old.imports}
+    taken = identifiers_in(old) | {*old.imports}
     clashes = helpers.names & taken
     is_member = any(re.search(rf"def {name}\(self|\b{name}=", helpers.definitions) for name in clashes)
     has_torch = any("torch" in old.imported_by(node) for node in imports)
-    if (
-        _looks_ahead(helpers)
-        or not has_torch
-        or is_member
-        or CARRIED_START in old.text
-        or taken & {f"_{name}" for name in clashes}
-    ):
+    can_rename = not is_member and taken.isdisjoint(f"_{name}" for name in clashes)
+    if not (has_torch and can_rename) or CARRIED_START in old.text or _has_forward_reference(helpers):
         return None
     definitions = helpers.definitions
     for name in clashes:
@@ -149,25 +144,25 @@ def _inlined(old: SourceModule, new: SourceModule, helpers: Bundle, line_length:
         new = with_import(new, ast.unparse(node), line_length) if node.names else new
     lines = _unqualified(old, new, alias, clashes, line_length)
     first = next(node for node in new.tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef)))
-    at = min([first.lineno, *(decorator.lineno for decorator in first.decorator_list)]) - 1
+    at = first_line(first) - 1
     while at and lines[at - 1].startswith("#"):
         at -= 1
     section = as_new_code(f"{CARRIED_START}\n{definitions}\n\n{CARRIED_END}\n", line_length).split("\n")
     return "\n".join([*lines[:at], *section, "", *lines[at:]])
 
 
-def _looks_ahead(helpers: Bundle) -> bool:
-    """Whether an annotation names a later definition, which takes an import that would change the file's meaning."""
+def _has_forward_reference(helpers: Bundle) -> bool:
+    """Return whether an annotation names a later definition. The import for that would change the file's meaning."""
     later = set(helpers.names)
     for statement in ast.parse(helpers.definitions).body:
         hints = [getattr(node, key, None) for node in ast.walk(statement) for key in ("annotation", "returns")]
-        if any(getattr(node, "id", "") in later for hint in filter(None, hints) for node in ast.walk(hint)):
+        if any(name_of(node) in later for hint in filter(None, hints) for node in ast.walk(hint)):
             return True
         later -= definitions_in([statement]).keys()
     return False
 
 
 def _unqualified(old: SourceModule, new: SourceModule, alias: str, clashes: frozenset[str], width: int) -> list[str]:
-    """The lines of `new`, with `rt.name` as `name`."""
+    """Return the lines of `new`, with `rt.name` as `name`."""
     names = {node: f"_{node.attr}" if node.attr in clashes else node.attr for node in _uses(new, alias)}
     return rewrapped(old, _renamed(new, names), width)

@@ -25,11 +25,11 @@ def probe(code: str, tracers: list[str], expected: str) -> dict[str, str]:
     scope: dict[str, Any] = {}
     exec(compile(code, "<reproduction>", "exec"), scope)
     calls = [Call(tuple(args), kwargs) for args, kwargs in scope["calls"]()]
-    cells = {"eager": _eager(scope["build"](), calls, expected)}
+    results = {"eager": _eager(scope["build"](), calls, expected)}
     model = scope["build"]()
     for tracer in tracers:
-        cells[tracer] = run_isolated(Job(tracer, "eager", model, model, calls, as_it_is=True), TIMEOUT)
-    return {name: _verdict(cell) for name, cell in cells.items()}
+        results[tracer] = run_isolated(Job(tracer, "eager", model, model, calls, as_it_is=True), TIMEOUT)
+    return {name: _verdict(result) for name, result in results.items()}
 
 
 def _eager(model: torch.nn.Module, calls: list[Call], saved: str) -> TracerResult:
@@ -43,7 +43,7 @@ def _eager(model: torch.nn.Module, calls: list[Call], saved: str) -> TracerResul
     return TracerResult("wrong", verdict.fault) if verdict.fault else TracerResult("ok", difference=verdict.difference)
 
 
-def _verdict(cell: TracerResult) -> str:
-    if cell.status in ("ok", "pinned"):
-        return f"ok: differs by {cell.difference:.2g}"
-    return f"{cell.status.replace('wrong', 'WRONG')}: {cell.detail.partition(' Explanation:')[0]}"
+def _verdict(result: TracerResult) -> str:
+    if result.status in ("ok", "pinned"):
+        return f"ok: differs by {result.difference:.2g}"
+    return f"{result.status.replace('wrong', 'WRONG')}: {result.detail.partition(' Explanation:')[0]}"

@@ -40,14 +40,14 @@ def description(
         files={path: _changed_lines(git_diff({path: sides})) for path, sides in files.items()},
         relative=patch.repository.relative,
         example=example,
-        shown=next((way for way in results.mended if way != "jax"), "compile") if results else None,
+        shown=next((tracer for tracer in results.fixed if tracer != "jax"), "compile") if results else None,
         results=results,
     )
 
 
 def regression_test(patch: Patch, example: Reproduction, results: Results | None, options: Options) -> Contents:
-    """A new file, with a test for each of torch's own tracers that the patched model passes."""
-    passed = [way for way in CHECKED_BY_DEFAULT if results and results.after.get(way, "").startswith("ok")]
+    """Return a new file, with a test for each of torch's own tracers that the patched model passes."""
+    passed = [tracer for tracer in CHECKED_BY_DEFAULT if results and results.after.get(tracer, "").startswith("ok")]
     if not passed:
         raise UsageError("--with-test: the patched model passes neither torch.compile nor torch.export")
     root, name = patch.repository.root, re.sub(r"(?<=[a-z0-9])(?=[A-Z])|\W", "_", example.name).lower()

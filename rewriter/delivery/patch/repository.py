@@ -34,41 +34,41 @@ class Repository:
         return Path(os.path.relpath(path, self.root)).as_posix()
 
     def module(self, path: str | Path) -> SourceModule:
-        """The same object for the same file, throughout one run."""
+        """Parse a file, once in each run."""
         if (real := os.path.realpath(path)) not in self._modules:
             self._modules[real] = read_module(real)
         return self._modules[real]
 
     def locate(self, name: str, beside: SourceModule) -> Path | None:
-        """A module of the repository, by the name under which `beside` would import it."""
+        """Find a module of the repository, by the name under which `beside` would import it."""
         base = package_root(beside.path)[0].joinpath(*name.split("."))
         files = [file for file in (base / "__init__.py", base.with_suffix(".py")) if os.path.isfile(file)]
         return files[0] if files and files[0].is_relative_to(self.root) else None
 
     @functools.cached_property
     def line_length(self) -> int | None:
-        """What ruff or black is set to. `None` where neither is set up."""
+        """Return the line length that ruff or black is set to, or `None` if neither is set up."""
         tools = read_toml(file).get("tool", {}) if (file := self.root / "pyproject.toml").is_file() else {}
         own = [read_toml(file) for name in (".ruff.toml", "ruff.toml") if (file := self.root / name).is_file()]
         tables = [table for table in (*own, tools.get("ruff"), tools.get("black")) if isinstance(table, dict)]
         lengths = [length for table in tables if type(length := table.get("line-length")) is int]
-        return lengths[0] if lengths else RUFF_LINE_LENGTH if tables else None
+        return next(iter(lengths), RUFF_LINE_LENGTH) if tables else None
 
     def homes_of(self, name: str, user: SourceModule) -> Iterator[str]:
-        """Yields the modules from which `user` can import one of its own package's tracing helpers."""
+        """Yield the modules from which `user` can import one of its own package's tracing helpers."""
         for home in contracts.UPSTREAM_HELPERS.get(name, ()):
             module = Library([user]).find(home) if home.partition(".")[0] == user.name.partition(".")[0] else None
             if module is not None and module.name != user.name and name in (*module.imports, *module.definitions):
                 yield home
 
     def offers(self, name: str, user: SourceModule) -> bool:
-        """Whether `user` can import the repository's own helper `name`, and has no other use for that name."""
+        """Return whether `user` can import the repository's own helper `name`, and has no other use for that name."""
         is_free = name not in user.definitions and user.imports.get(name, f".{name}").endswith(f".{name}")
         return is_free and any(self.homes_of(name, user))
 
 
 def _root_of(path: Path) -> tuple[Path, bool]:
-    """Outside git, or for a package installed below a repository, the folder from which the code is imported."""
+    """Return the git root and `True`. Outside git, or for installed code, return where the code is imported from."""
     folder = path if path.is_dir() else path.parent
     for parent in (folder, *folder.parents):
         if parent.name in ("site-packages", "dist-packages"):

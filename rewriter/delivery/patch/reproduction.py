@@ -32,7 +32,7 @@ class Reproduction:
 
 
 def reproduction_for(patch: Patch, model: str | None, config: Sequence[str], options: Options) -> Reproduction | None:
-    """Runs the repository's code, in another process. `None` where no model was named, and none is found."""
+    """Build a model from the repository's code in another process. Return `None` if none is named or found."""
     from rewriter.delivery.patch.sampling import sample  # It imports torch, which a plain `diff` does not.
 
     roots = dict.fromkeys(package_root(path)[0] for path in patch.texts or patch.inputs)

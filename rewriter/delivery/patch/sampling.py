@@ -54,7 +54,7 @@ def _of_type(model_type: str, overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_source(module_name: str, name: str) -> dict[str, Any]:
-    """With no `name`, the module's `build`, or else its last model that takes no arguments."""
+    """Build the model `name`. With no name, take the module's `build`, or its last model that takes no arguments."""
     module = importlib.import_module(module_name)
     classes = [c for c in vars(module).values() if isinstance(c, type) and issubclass(c, torch.nn.Module)]
     names = [c.__name__ for c in classes if c.__module__ == module_name and _takes_nothing(c)]
@@ -72,7 +72,7 @@ def _takes_nothing(cls: type) -> bool:
 
 
 def _calls(model: torch.nn.Module) -> list[Call]:
-    """The checker's, which pad their inputs and cross the model's limits. One exported program must serve all."""
+    """Return the checker's calls, which pad and cross limits, of one size: one exported program must serve all."""
     calls = traced_calls(profile_of(model, model, None), brief=True)
     shapes = [[tensor.shape for tensor in call.tensors] for call in calls]
     return [call for call, own in zip(calls, shapes, strict=True) if own == shapes[0]][-MAX_CALLS:]
@@ -84,6 +84,7 @@ def _answer(module: str, names: list[str], build: str, calls: list[Call]) -> dic
 
 
 def _code(value: Any) -> str:
+    """Return source text that gives `value`. Large float tensors become random ones like them."""
     if isinstance(value, torch.Tensor):
         is_usual = value.dtype in (torch.float32, torch.int64, torch.bool)
         dtype, first = "" if is_usual else f", dtype={value.dtype}", value.flatten()[:1]
@@ -96,7 +97,9 @@ def _code(value: Any) -> str:
         return "{" + ", ".join(f"{_code(key)}: {_code(item)}" for key, item in value.items()) + "}"
     if isinstance(value, (list, tuple)):
         items = ", ".join(map(_code, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, float):
         return repr(value) if math.isfinite(value) else f'float("{value}")'
     if value is None or isinstance(value, (bool, int, str)):

@@ -12,7 +12,7 @@ from rewriter.sources.module import SourceModule
 
 
 def ruff_formatted(text: str, line_length: int) -> str | None:
-    """`None` where ruff rejects the text or the length."""
+    """Return the formatted text, or `None` if ruff rejects the text or the length."""
     command = [find_ruff_bin(), "format", "--isolated", "--no-cache", "--line-length", str(line_length), "-"]
     done = subprocess.run(command, input=text.encode(), capture_output=True)
     return None if done.returncode else done.stdout.decode()
@@ -23,12 +23,12 @@ def as_new_code(text: str, line_length: int) -> str:
 
 
 def kept_formatted(old: str, new: str, line_length: int) -> str:
-    """If ruff has nothing to change in the old file, it changes only the edited lines of the new one."""
+    """Format the new text if the old one was formatted, so that only the edited lines change."""
     return as_new_code(new, line_length) if ruff_formatted(old, line_length) == old else new
 
 
 def rewrapped(old: SourceModule, new: SourceModule, line_length: int) -> list[str]:
-    """The lines of `new`, where those that `old` lacks are wrapped afresh. It serves files that ruff has not seen."""
+    """Return the lines of `new`, with those that `old` lacks wrapped afresh, for files that ruff has not seen."""
     lines, originals = list(new.lines), {source.qualname: source for source in old.functions.values()}
     known = set(old.lines)
     for edited in reversed([f for f in new.functions.values() if not f.is_nested and f.qualname in originals]):

@@ -14,13 +14,14 @@ Contents = dict[str, tuple[bytes | None, bytes]]
 
 
 def contents(patch: Patch) -> Contents:
-    """For each path in the repository, the bytes before (`None` for a new file) and after."""
+    """Return the bytes before (`None` for a new file) and after, for each path in the repository."""
     found: Contents = {}
     for path, text in sorted(patch.texts.items()):
         if os.path.exists(path):
             source = read_source(path)
             before, after = source.encode(source.text), source.encode(with_newlines_of(source.text, text))
-            found |= {patch.repository.relative(path): (before, after)} if before != after else {}
+            if before != after:
+                found[patch.repository.relative(path)] = (before, after)
         else:
             found[patch.repository.relative(path)] = (None, text.encode())
     return found

@@ -14,7 +14,7 @@ from rewriter.sources.module import SourceFunction
 
 
 def initialisers_of(function: SourceFunction, repository: Repository) -> list[SourceFunction]:
-    """The `__init__` beside a method, or that of each class in the package that has a method with the decorator."""
+    """Return the `__init__` beside a method, or that of each class in the package that uses a decorator."""
     methods = [function] if function.owner is not None else _decorated(function, repository)
     return list(dict.fromkeys(filter(None, map(initialiser_of, methods))))
 

@@ -32,24 +32,24 @@ class Results:
     after: dict[str, str]
 
     @property
-    def mended(self) -> list[str]:
-        return [way for way in self.after if _passes(self.after[way]) and not _passes(self.before[way])]
+    def fixed(self) -> list[str]:
+        return [name for name in self.after if _passes(self.after[name]) and not _passes(self.before[name])]
 
     @property
     def failing(self) -> list[str]:
-        return [way for way, verdict in self.after.items() if verdict.startswith(("fails", "WRONG"))]
+        return [name for name, verdict in self.after.items() if verdict.startswith(("fails", "WRONG"))]
 
     @property
     def ok(self) -> bool:
         return not self.failing
 
     def __str__(self) -> str:
-        lines = [f"{way:8} before: {self.before[way]}\n{'':8} after:  {self.after[way]}" for way in self.after]
-        if any(_passes(self.before[way]) or self.after[way].startswith("WRONG") for way in self.failing):
+        lines = [f"{name:8} before: {self.before[name]}\n{'':8} after:  {self.after[name]}" for name in self.after]
+        if any(_passes(self.before[name]) or self.after[name].startswith("WRONG") for name in self.failing):
             lines.append("The check FAILED: do not submit this patch.")
         elif self.failing:
             lines.append(f"The check FAILED: the patched model still fails under {', '.join(self.failing)}.")
-        elif not self.mended:
+        elif not self.fixed:
             lines.append("The patch changes no verdict for this model: choose another with --model or --config.")
         return "\n".join([f"{self.model}, against the unpatched model in eager mode:", *lines])
 

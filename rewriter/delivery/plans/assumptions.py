@@ -12,6 +12,7 @@ from rewriter.analysis.libraries import is_in_place
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.program import Unit
 from rewriter.analysis.references import Function
+from rewriter.analysis.syntax import attribute_of
 from rewriter.delivery.plans.plan import EVERY_SUBMODULE, address_of
 from rewriter.engine.registry import all_rules
 from rewriter.engine.rule import Stage
@@ -47,10 +48,11 @@ class Assumptions:
                 self.checking.add(unit)
 
     def _add_lowered(self, unit: Unit, statements: list[ast.stmt]) -> None:
+        """Record what lowered statements assume of their module, and of the functions that they call."""
         if not statements or unit.facts is None:
             return
         self._add(self.frozen, unit, _deciding(unit.facts, statements))
-        self._add(self.called, unit, (path.partition(".")[0] for _, path in _own_attributes(unit.facts, statements)))
+        self._add(self.called, unit, _members_used(unit.facts, statements))
         self._add(self.called, unit, _sources(unit.facts, statements))
         self._add_callers(unit, set())
         nodes = [node for statement in statements for node in ast.walk(statement)]
@@ -64,19 +66,20 @@ class Assumptions:
                 self._add(self.flags, callee, found)
                 if set(callee.receivers()) & set(unit.receivers()):
                     self._add(self.frozen, unit, found)
-                    own = _own_attributes(callee.facts, callee.facts.function.body)
-                    self._add(self.called, unit, (path.partition(".")[0] for _, path in own))
+                    self._add(self.called, unit, _members_used(callee.facts, callee.facts.function.body))
 
     def _add_callers(self, unit: Unit, seen: set[Unit]) -> None:
-        """A function that is no method gets its layers and settings from the methods that call it."""
+        """Record the assumptions of a plain function on its calling methods, which pass it layers and settings."""
         if unit in seen or any(r.is_module for r in unit.receivers()):
             return
         seen.add(unit)
         for caller, facts in ((caller, caller.facts) for caller in unit.callers if caller.facts is not None):
             calls = [node for node, found in facts.callees.items() if any(_is_of(c.function, unit) for c in found)]
-            self._add(self.frozen, caller, (flag for flag in _constants(facts, calls) if {*flag[1]} <= {True, False}))
-            self._add(self.called, caller, (path.partition(".")[0] for _, path in _own_attributes(facts, calls)))
-            if any(_is_receiver(facts, given) for call in calls for given in getattr(call, "args", ())[1:]):
+            switches = [(path, values) for path, values in _constants(facts, calls) if set(values) <= {True, False}]
+            self._add(self.frozen, caller, switches)
+            self._add(self.called, caller, _members_used(facts, calls))
+            later = [argument for call in calls if isinstance(call, ast.Call) for argument in call.args[1:]]
+            if any(_is_receiver(facts, argument) for argument in later):
                 self._add(self.called, caller, [EVERY_SUBMODULE])
             self._add_callers(caller, seen)
 
@@ -115,19 +118,25 @@ def _sources(facts: Facts, statements: list[ast.stmt]) -> Iterator[str]:
     if any(
         isinstance(node, ast.AugAssign)
         or (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
-        or is_in_place(getattr(node, "attr", ""))
+        or is_in_place(attribute_of(node))
         for node in nodes
     ):
         names = set(read_names(statements))
         assignments = [node for node in ast.walk(facts.function) if isinstance(node, ast.Assign)]
         sources = [node.value for node in assignments if not names.isdisjoint(assigned_names([node]))]
-        yield from (path.partition(".")[0] for _, path in _own_attributes(facts, sources))
+        yield from _members_used(facts, sources)
+
+
+def _members_used(facts: Facts, nodes: Iterable[ast.AST]) -> list[str]:
+    return [path.partition(".")[0] for _, path in _own_attributes(facts, nodes)]
 
 
 def _own_attributes(facts: Facts, nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.Attribute, str]]:
     """Find each chain of attributes on the first parameter, with its dotted path."""
     parameters = [*facts.function.args.posonlyargs, *facts.function.args.args]
-    for node in (node for outer in nodes for node in ast.walk(outer)) if parameters else ():
+    if not parameters:
+        return
+    for node in (node for outer in nodes for node in ast.walk(outer)):
         names: list[str] = []
         owner = node
         while isinstance(owner, ast.Attribute):
@@ -149,7 +158,7 @@ def _deciding(facts: Facts, statements: list[ast.stmt]) -> Iterator[Flag]:
             yield from _constants(facts, [node.test])
         elif isinstance(node, ast.Call):
             switches = _constants(facts, [*node.args, *node.keywords])
-            yield from (flag for flag in switches if flag[0] in ("training", "inplace"))
+            yield from ((path, values) for path, values in switches if path in ("training", "inplace"))
 
 
 def _hoisted(outcome: Outcome) -> Iterator[Flag]:
@@ -157,4 +166,4 @@ def _hoisted(outcome: Outcome) -> Iterator[Flag]:
     if outcome.setup and outcome.unit.facts is not None and outcome.facts is not None:
         kept = {path for _, path in _own_attributes(outcome.facts, outcome.facts.function.body)}
         before = _constants(outcome.unit.facts, outcome.unit.facts.function.body)
-        yield from (flag for flag in before if flag[0] not in kept and "." in flag[0])
+        yield from ((path, values) for path, values in before if path not in kept and "." in path)

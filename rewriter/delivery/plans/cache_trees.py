@@ -46,7 +46,7 @@ def _is_from_transformers(value: Any) -> bool:
 
 def _unregistered(others: list[type]) -> list[type]:
     bases = [vars(sys.modules[_HOME]).get(name) for name in _BASES] if _HOME in sys.modules else []
-    known = [cls for base in bases if base is not None for cls in _family(base)]
+    known = [cls for base in bases if base is not None for cls in _with_subclasses(base)]
     return [cls for cls in dict.fromkeys([*known, *others]) if cls not in pytree.SUPPORTED_NODES]
 
 
@@ -151,16 +151,16 @@ class _Node:
 
 
 def _is_keys_and_values(cache: Any) -> bool:
-    """Whether the keys and the values are all that there is to a `DynamicCache`. A sliding window is more."""
+    """Return whether the keys and the values are all that there is to a `DynamicCache`. A sliding window is more."""
     layers = vars(cache).get("layers", [])
     is_plain = all(type(layer).__name__ == "DynamicLayer" for layer in layers) and not vars(cache).get("offloading")
     return is_plain and len({layer.keys is None for layer in layers}) < 2
 
 
-def _family(cls: Any) -> Iterator[type]:
+def _with_subclasses(cls: Any) -> Iterator[type]:
     yield cls
     for subclass in cls.__subclasses__():
-        yield from _family(subclass)
+        yield from _with_subclasses(subclass)
 
 
 def _varies(value: Any) -> bool:
@@ -168,7 +168,7 @@ def _varies(value: Any) -> bool:
 
 
 def _flatten(cache: Any) -> tuple[list[Any], Any]:
-    """Attributes that hold tensors or dynamic sizes are children. The others are part of the structure."""
+    """Split a cache. Attributes that hold tensors or dynamic sizes are children, and the others are structure."""
     state = {
         name: int(value) if isinstance(value, torch.SymInt) and has_static_value(value) else value
         for name, value in vars(cache).items()
@@ -178,7 +178,7 @@ def _flatten(cache: Any) -> tuple[list[Any], Any]:
 
 
 def _holds_caches(value: Any) -> bool:
-    """An empty cache is still changed in place later, so a rebuilt one must not share it."""
+    """Return whether `value` holds a cache. An empty one changes in place later, so a copy must not share it."""
     items = value if isinstance(value, (list, tuple)) else [value]
     return any(type(item) in _REGISTERED for item in items)
 

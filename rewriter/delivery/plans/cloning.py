@@ -14,19 +14,15 @@ import torch
 from rewriter import runtime
 from rewriter.analysis.introspection import class_reads
 from rewriter.analysis.live_resolver import closure_of, wrapped_function
-from rewriter.delivery.plans.callees import inherited_replacement, replacement_for
+from rewriter.delivery.plans.carried import inherited_replacement, replacement_for
 from rewriter.delivery.plans.kernel_scopes import is_kernel_scope, skipped_while_idle
-from rewriter.delivery.plans.plan import FunctionPlan, Plan, at_address, digest, function_key
+from rewriter.delivery.plans.plan import FunctionPlan, Plan, at_address, function_key
 from rewriter.delivery.plans.settings import check_settings
 from rewriter.sources.live import compile_definition
 
 ORIGINAL, STOCK = "__rewritten_from__", "_rewriter_stock_class"
-_REDIRECT, _INHERITED, _STOCK_CLASS, _CHECK = (
-    "rewritten_callee",
-    "inherited_method",
-    "stock_class_of",
-    "check_settings_",
-)
+_REDIRECT, _INHERITED = "rewritten_callee", "inherited_method"
+_STOCK_CLASS, _CHECK = "stock_class_of", "check_settings_"
 
 
 class Cloner:
@@ -45,7 +41,7 @@ class Cloner:
         return self._plan_for(function) is not None or self.replaces(wrapped_function(function))
 
     def clone(self, function: Any) -> Any:
-        """The function itself, where the plan does not replace it."""
+        """Return the rewritten copy of a function, or the function itself if the plan does not replace it."""
         if not self.replaces(function):
             return function
         if function not in self._clones:
@@ -53,6 +49,7 @@ class Cloner:
         return self._clones[function]
 
     def _build(self, function: types.FunctionType) -> None:
+        """Make the copy of a function, with a closure in which each callee is mapped to its own copy."""
         plan, inner = self._plan_for(function), wrapped_function(function)
         own = closure_of(function)
         named = plan.callees if plan else ()
@@ -69,7 +66,8 @@ class Cloner:
             code = function.__code__.replace()  # Dynamo caches by code object.
         else:
             cells |= {plan.runtime: types.CellType(runtime), _REDIRECT: types.CellType(_redirection(pairs))}
-            cells |= {} if "torch" in function.__globals__ or "torch" in cells else {"torch": types.CellType(torch)}
+            if "torch" not in function.__globals__:
+                cells.setdefault("torch", types.CellType(torch))
             helpers = {_INHERITED: inherited_replacement, _STOCK_CLASS: _stock_class_of, _CHECK: check_settings}
             cells |= {name: types.CellType(helper) for name, helper in helpers.items()}
             code, decorators = _compiled(plan, function.__code__, tuple(cells))
@@ -102,7 +100,7 @@ def _memoizes(value: Any, function: Any) -> bool:
 
 
 def _unless_traced(cached: Any, clone: Any) -> Callable[..., Any]:
-    """A wrapper's `lru_cache` calls the original function, and must not keep a tracer's tensors."""
+    """Bypass a wrapper's `lru_cache` while tracing: it calls the original, and must not keep a tracer's tensors."""
     return lambda *args, **kwargs: (clone if runtime.is_tracing() else cached)(*args, **kwargs)
 
 
@@ -156,13 +154,13 @@ def _redirected(callee: ast.expr, function: ast.FunctionDef) -> ast.expr:
 
 
 def _compiled(plan: FunctionPlan, like: types.CodeType, free: tuple[str, ...]) -> tuple[types.CodeType, list[Any]]:
-    """The code, and the decorators that rules added. The original's decorators never run again."""
-    path = f"<rewritten {plan.path}:{like.co_qualname} {digest(plan.text)[:6]}>"
+    """Return the code, and the decorators that rules added. The original's decorators never run again."""
+    path = plan.file_name(like.co_qualname)
     linecache.cache[path] = (len(plan.text), None, [line + "\n" for line in plan.text.split("\n")], path)
     tree = ast.parse(plan.text)
     node = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     callees = plan.redirected(node)
-    for call in [call for call in ast.walk(node) if isinstance(call, ast.Call)] if callees else ():
+    for call in [call for call in ast.walk(node) if isinstance(call, ast.Call)]:
         call.func, *call.args = (_redirected(e, node) if e in callees else e for e in (call.func, *call.args))
     _add_helpers(plan, node, free)
     added = [d for d in node.decorator_list if ast.unparse(d).startswith(f"{plan.runtime}.")]

@@ -15,6 +15,7 @@ from rewriter.analysis.introspection import class_reads
 from rewriter.analysis.live_resolver import wrapped_chain
 from rewriter.analysis.references import Instance
 from rewriter.analysis.values import UNSURE
+from rewriter.delivery.plans.failures import refusal_at
 from rewriter.delivery.plans.fx_hooks import forward_hooks
 from rewriter.findings import Finding
 from rewriter.sources.live import source_of
@@ -23,12 +24,14 @@ from rewriter.tracers import EVERY_TRACER
 
 
 def asks_for_class(function: ast.FunctionDef, facts: Facts | None = None) -> bool:
-    """Whether the function may use the exact class of a module."""
+    """Return whether the function may use the exact class of a module."""
     for node, parent in class_reads(function):
-        instance = node.args[0] if isinstance(node, ast.Call) else getattr(node, "value", None)
         if _is_only_shown(parent):
             continue
-        if facts is None or instance not in facts.values:
+        if facts is None or not isinstance(node, (ast.Call, ast.Attribute)):
+            return True
+        instance = node.args[0] if isinstance(node, ast.Call) else node.value
+        if instance not in facts.values:
             return True
         value = facts.values[instance]
         if any(isinstance(target, Instance) and target.is_module for target in value.references):
@@ -53,8 +56,10 @@ def methods_that_ask(classes: Iterable[type]) -> Iterator[tuple[types.FunctionTy
         if contracts.is_opaque(base.__module__) or base.__module__.startswith("transformers."):
             continue
         for name, member in vars(base).items():
+            if name in ("__init__", "__init_subclass__"):
+                continue
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-            for layer in list(wrapped_chain(function))[-1:] if name not in ("__init__", "__init_subclass__") else ():
+            for layer in list(wrapped_chain(function))[-1:]:
                 may_ask = isinstance(member, classmethod) or {"type", "__class__"} & set(layer.__code__.co_names)
                 if may_ask and (source := source_of(layer)) is not None and asks_for_class(source.node):
                     yield layer, source
@@ -65,6 +70,5 @@ def hooks_that_ask(model: torch.nn.Module) -> Iterator[Finding]:
     functions = [getattr(hook, "__func__", hook) for hook in forward_hooks(model)]
     for hook in dict.fromkeys(function for function in functions if isinstance(function, types.FunctionType)):
         if (source := source_of(hook)) is not None and asks_for_class(source.node):
-            place = (source.module.path, source.node.lineno, source.node.col_offset, source.qualname)
             reason = "This hook may ask for the exact class of a module, which a rewrite makes a subclass."
-            yield Finding("unsupported", *place, "refused", reason, "Use `isinstance`.", blocks=EVERY_TRACER)
+            yield refusal_at("unsupported", source, source.node, reason, "Use `isinstance`.", EVERY_TRACER)

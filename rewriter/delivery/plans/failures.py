@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
 import inspect
 import linecache
@@ -9,21 +10,27 @@ import re
 
 import torch
 
-from rewriter.delivery.plans.plan import Plan, digest
+from rewriter.delivery.plans.plan import Plan
 from rewriter.findings import Finding
+from rewriter.sources.module import SourceFunction
 from rewriter.tracers import DROPPING_STATE
 
-RULE = "trace"
 _STATE_RULES = ("forward-state", "fresh-state", "high-water-mark", "buffer-update")
 
 
+def refusal_at(
+    rule: str, source: SourceFunction, node: ast.expr | ast.stmt, reason: str, advice: str, blocks: tuple[str, ...]
+) -> Finding:
+    place = (source.module.path, node.lineno, node.col_offset, source.qualname)
+    return Finding(rule, *place, "refused", reason, advice, blocks=blocks)
+
+
 def refusal_for(model: torch.nn.Module, plan: Plan, tracer: str, failure: str, place: str) -> Finding:
-    """`failure` completes "Under this tracer the model ...". `place` is `path:line: source`, or empty."""
+    """Return the refusal "Under TRACER the model FAILURE". `place` is `path:line: source`, or empty."""
     path, line, function = _located(plan, place) or _forward_of(model)
+    reason = f"Under {tracer} the model {failure}."
     advice = "Change the code by hand, or run `rewriter.check` for the details."
-    return Finding(
-        RULE, path, line, 0, function, "refused", f"Under {tracer} the model {failure}.", advice, blocks=(tracer,)
-    )
+    return Finding("trace", path, line, 0, function, "refused", reason, advice, blocks=(tracer,))
 
 
 def dropped_state(
@@ -42,12 +49,13 @@ def dropped_state(
 
 
 def _located(plan: Plan, place: str) -> tuple[str, int, str] | None:
+    """Return the path, the line and the function in the user's own file that `place` stands for."""
     if (found := re.match(r"(.+?):(\d+)(?:: |$)", place)) is None:
         return None
     path, line = found[1], int(found[2])
     for key, planned in plan.functions.items():
         function, first, _ = key.rsplit(":", 2)
-        if path == f"<rewritten {planned.path}:{function} {digest(planned.text)[:6]}>":
+        if path == planned.file_name(function):
             original = inspect.getblock(linecache.getlines(planned.path)[int(first) - 1 :])
             return planned.path, int(first) + _origin(original, planned.text.split("\n")[1:], line - 2), function
     above = re.findall(r"^\s*def (\w+)", "".join(linecache.getlines(path)[:line]), re.MULTILINE)

@@ -12,6 +12,8 @@ import torch
 
 from rewriter.analysis import contracts
 from rewriter.analysis.liveness import in_scope, local_names, root_name
+from rewriter.analysis.syntax import attribute_of
+from rewriter.delivery.plans.failures import refusal_at
 from rewriter.delivery.plans.fx_hooks import forward_hooks
 from rewriter.findings import Finding
 from rewriter.sources.live import source_of
@@ -21,12 +23,13 @@ from rewriter.tracers import DROPPING_STATE
 def hooks_with_state(model: torch.nn.Module, tracers: frozenset[str]) -> Iterator[Finding]:
     """Yield a refusal for each hook whose writes may change a later result. One that only collects gets none."""
     blocks = tuple(tracer for tracer in DROPPING_STATE if tracer in tracers)
-    for function, bound in hook_functions(model) if blocks else ():
+    if not blocks:
+        return
+    for function, bound in hook_functions(model):
         source, read = source_of(function), _read_by_next_call(model, function)
         if source is not None and (write := _lasting_write(source.node, bound, read)):
-            place = (source.module.path, write.lineno, write.col_offset, source.qualname)
             reason = f"A hook keeps `{ast.unparse(write)}` for the next call, which export drops."
-            yield Finding("outside-state", *place, "refused", reason, "Move that into the module.", blocks=blocks)
+            yield refusal_at("outside-state", source, write, reason, "Move that into the module.", blocks)
 
 
 def hook_functions(model: torch.nn.Module) -> list[tuple[Any, int]]:
@@ -74,7 +77,7 @@ def _lasting_write(hook: ast.FunctionDef, bound: int, read: set[str]) -> ast.exp
         is_read = is_counted or _is_read(target, nodes, changed)
         if is_read and (has_result or root_name(target) in module):
             return target
-        if root_name(target) in module and any(getattr(part, "attr", "") in read for part in ast.walk(target)):
+        if root_name(target) in module and any(attribute_of(part) in read for part in ast.walk(target)):
             return target
     return None
 

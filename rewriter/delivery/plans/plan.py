@@ -39,6 +39,10 @@ class FunctionPlan:
     """Whether it may use the exact class of a module, which then has to be the stock class."""
     checks_settings: bool = False
 
+    def file_name(self, qualname: str) -> str:
+        """Return the name under which tracebacks show the text."""
+        return f"<rewritten {self.path}:{qualname} {digest(self.text)[:6]}>"
+
     def redirected(self, tree: ast.AST) -> list[ast.expr]:
         """Find the expressions of `redirects` in the parsed text."""
         nodes = [node for node in ast.walk(tree) if isinstance(node, ast.expr)] if self.redirects else []
@@ -71,7 +75,7 @@ class Plan:
 
     @property
     def is_portable(self) -> bool:
-        """Whether another process can find all that it names."""
+        """Return whether another process can find all that it names."""
         addresses = [*self.setups, *(target for plan in self.functions.values() for target in plan.targets)]
         addresses += [*self.frozen, *self.called, *self.flags, self.provisional]
         return not any(address in _UNNAMED for address in addresses)
@@ -85,7 +89,7 @@ class Plan:
 
 @functools.lru_cache(maxsize=32)
 def plan_from_json(text: str) -> Plan:
-    """Pickles name this function, so its module and its name are part of the format."""
+    """Read a plan. Pickles name this function, so it must not move."""
     data = json.loads(text)
     if data["format"] not in (1, FORMAT):
         raise ValueError(f"the model was rewritten by a newer trace-rewriter (format {data['format']})")
@@ -111,13 +115,13 @@ def digest(text: str) -> str:
 
 
 def function_key(function: types.FunctionType) -> str:
-    """Names a function by the text of its file, so that a plan never applies to code it was not made for."""
+    """Name a function by the text of its file, so that a plan never applies to code it was not made for."""
     code = function.__code__
     return f"{code.co_qualname}:{code.co_firstlineno}:{digest(source_text(function))}"
 
 
 def address_of(thing: Any) -> str:
-    """A string from which `at_address` finds a function or a class again."""
+    """Return a string from which `at_address` finds a function or a class again."""
     address = f"{thing.__module__}:{thing.__qualname__}"
     if thing.__module__ not in sys.modules or thing.__module__ == "__main__" or at_address(address) is not thing:
         address = f"{address}:{id(thing)}"
@@ -126,7 +130,7 @@ def address_of(thing: Any) -> str:
 
 
 def at_address(address: str) -> Any:
-    """`None` where there is nothing."""
+    """Return the function or class at an address, or `None` if there is nothing."""
     if address in _UNNAMED:
         return _UNNAMED[address]
     module, qualname, *_ = address.split(":")

@@ -34,12 +34,13 @@ from rewriter.tracers import EVERY_TRACER
 
 
 def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Options) -> tuple[Plan, set[str]]:
-    """The plan, and the files that it rests on."""
+    """Return the plan for a model, and the files that it rests on."""
     program, resolver = analyse_model(model, evidence)
-    for hook in hooks_in(model) if options.target == "fx" else ():
-        for function in (target for target in resolver.value_of(hook).references if isinstance(target, Function)):
-            program.add_root(function, takes_inputs=False)
-            program.settle()
+    if options.target == "fx":
+        for target in (target for hook in hooks_in(model) for target in resolver.value_of(hook).references):
+            if isinstance(target, Function):
+                program.add_root(target, takes_inputs=False)
+                program.settle()
     outcomes = list(rewrite_program(program, options, export_apart=True))
     cloned = {outcome.unit.source for outcome in outcomes if outcome.is_edited}
     if "gradient_checkpointing" in resolver.switches and "compile" in options.tracers:
@@ -76,14 +77,14 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
         for receiver in outcome.unit.receivers():
             setups[address_of(receiver.cls)] |= dict.fromkeys((text, runtime) for text in outcome.setup)
     findings = [finding for outcome in outcomes for finding in outcome.findings]
-    findings += [
-        _no_source(function) for function in resolver.unreadable if _is_forward_code(function, resolver.modules)
-    ]
-    findings += hooks_that_ask(model) if cloned else []
+    findings += [_no_source(f) for f in resolver.unreadable if _is_forward_code(f, resolver.modules)]
+    if cloned:
+        findings += hooks_that_ask(model)
     if options.only is None and "outside-state" not in options.skip:
         findings += hooks_with_state(model, options.tracers)
     findings += buffers_seen(outcomes, options.tracers)
-    findings += untried_guards(outcomes) if evidence is None and options.only is None else []
+    if evidence is None and options.only is None:
+        findings += untried_guards(outcomes)
     if evidence and evidence.kept and options.only is None and not options.skip:
         findings += dropped_state(model, evidence.kept, findings, options.tracers)
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.rule))
@@ -93,8 +94,10 @@ def make_plan(model: torch.nn.Module, evidence: Evidence | None, options: Option
 
 
 def _calls_into(outcome: Outcome, cloned: set[SourceFunction]) -> Iterator[tuple[ast.Call, Callee]]:
-    """The calls that would reach the original of a cloned function, if the caller were left as it is."""
-    for node, callees in outcome.facts.callees.items() if outcome.facts else ():
+    """Yield the calls that would reach the original of a cloned function, if the caller were left as it is."""
+    if not outcome.facts:
+        return
+    for node, callees in outcome.facts.callees.items():
         for callee in callees:
             if callee.route != "dispatch" and any(layer.source in cloned for layer in callee.function.layers):
                 yield node, callee  # type: ignore[misc]
@@ -123,7 +126,7 @@ def _home(source: SourceFunction) -> tuple[str, str]:
 
 
 def _is_forward_code(function: types.FunctionType, classes: Any) -> bool:
-    """Libraries generate small helpers at run time. Only a module's own methods are worth a refusal."""
+    """Return whether a function is a module's own method, and no small helper that a library generates."""
     return any(function is vars(base).get(function.__name__) for cls in classes for base in cls.__mro__)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rewriter import runtime
+from rewriter.delivery.plans.carried import setting_holds
 from rewriter.delivery.plans.plan import EVERY_SUBMODULE, Plan, address_of
 
 SETTINGS = "_rewriter_settings"
@@ -20,12 +21,13 @@ def settings_of(module: torch.nn.Module, plan: Plan) -> tuple[Setting, ...]:
     found = dict(_flags(module, plan.frozen))
     called = plan.called.get(address_of(type(module)), ())
     for name in module._modules if EVERY_SUBMODULE in called else called:
-        child = module._modules.get(name)
-        for path, part in child.named_modules(prefix=name) if child is not None else ():
-            is_readable = not isinstance(part, torch.nn.RNNBase)  # Dynamo refuses to look at these.
-            for names, allowed in (*_flags(part, plan.flags), *_effects(part)) if is_readable else ():
-                found[(*path.split("."), *names)] = allowed
-    return tuple(setting for setting in found.items() if _holds(module, *setting))
+        if (child := module._modules.get(name)) is None:
+            continue
+        for path, part in child.named_modules(prefix=name):
+            if not isinstance(part, torch.nn.RNNBase):  # Dynamo refuses to look at these.
+                for names, allowed in (*_flags(part, plan.flags), *_effects(part)):
+                    found[(*path.split("."), *names)] = allowed
+    return tuple(setting for setting in found.items() if setting_holds(module, *setting))
 
 
 def _flags(module: torch.nn.Module, table: dict[str, tuple[Any, ...]]) -> Iterator[Setting]:
@@ -47,17 +49,11 @@ def _effects(module: torch.nn.Module) -> Iterator[Setting]:
 
 def check_settings(module: Any) -> None:
     """Raise while tracing if a setting has changed. Eager mode runs the original logic, which follows the change."""
-    for names, allowed in getattr(module, SETTINGS, ()) if runtime.is_tracing() else ():
-        if not _holds(module, names, allowed):
+    if not runtime.is_tracing():
+        return
+    for names, allowed in getattr(module, SETTINGS, ()):
+        if not setting_holds(module, names, allowed):
             raise runtime.Untraceable(
                 f"`{'.'.join(names)}` of {type(module).__name__} has changed, and an edit rests on it: "
                 "rewrite again, with rewriter.rewrite(model)"
             )
-
-
-def _holds(value: Any, names: tuple[str, ...], allowed: tuple[Any, ...]) -> bool:
-    for name in names:
-        if not hasattr(value, name):
-            return True
-        value = getattr(value, name)
-    return (value is None or isinstance(value, (bool, int, float, str))) and value in allowed

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from rewriter.analysis.contracts import COMPILING
 from rewriter.analysis.facts import Facts
-from rewriter.analysis.program import Unit
 from rewriter.analysis.values import ARRAYS
+from rewriter.delivery.plans.failures import refusal_at
 from rewriter.engine.run import Outcome
 from rewriter.findings import Finding
 
@@ -17,13 +17,14 @@ _NO_BUFFERS = ("config-lookup", "stacked-experts")
 
 def buffers_seen(outcomes: list[Outcome], tracers: frozenset[str]) -> Iterator[Finding]:
     """Yield a refusal where the forward pass goes through all buffers, if an edit may add one."""
-    adds = any(f.status == "fixed" and f.rule not in _NO_BUFFERS for o in outcomes if o.setup for f in o.findings)
-    for unit, facts in ((o.unit, o.unit.facts) for o in outcomes if adds and o.unit.facts is not None):
+    if not any(f.status == "fixed" and f.rule not in _NO_BUFFERS for o in outcomes if o.setup for f in o.findings):
+        return
+    for unit, facts in ((o.unit, o.unit.facts) for o in outcomes if o.unit.facts is not None):
         firsts = [site.node.args[0] for site in facts.calls.values() if site.name == "builtins.next" and site.args]
         for node, site in facts.calls.items():
             if site.operation in ("buffers", "named_buffers") and node not in firsts:
                 reason = f"`{ast.unparse(node)}` also gives the buffers that the rewrite adds."
-                yield _finding("unsupported", unit, node, reason, "Name the buffers.", tuple(sorted(tracers)))
+                yield refusal_at("unsupported", unit.source, node, reason, "Name the buffers.", tuple(sorted(tracers)))
 
 
 def untried_guards(outcomes: list[Outcome]) -> Iterator[Finding]:
@@ -33,7 +34,7 @@ def untried_guards(outcomes: list[Outcome]) -> Iterator[Finding]:
         for node in facts.excluded:
             if isinstance(node, (ast.If, ast.IfExp)) and node.lineno not in edited and _picks_formula(facts, node):
                 reason = "A compiler takes another path here than eager mode, and the two were not compared."
-                yield _finding("diverging-guard", unit, node, reason, "Pass example inputs.", ())
+                yield refusal_at("diverging-guard", unit.source, node, reason, "Pass example inputs.", ())
 
 
 def _picks_formula(facts: Facts, node: ast.If | ast.IfExp) -> bool:
@@ -44,10 +45,3 @@ def _picks_formula(facts: Facts, node: ast.If | ast.IfExp) -> bool:
         return facts.value(node).may_be(ARRAYS)
     results = [part.value for part in ast.walk(node) if isinstance(part, (ast.Assign, ast.AugAssign, ast.Return))]
     return any(result is not None and facts.value(result).holds(ARRAYS) for result in results)
-
-
-def _finding(
-    rule: str, unit: Unit, node: ast.expr | ast.stmt, reason: str, advice: str, blocks: tuple[str, ...]
-) -> Finding:
-    place = (unit.source.module.path, node.lineno, node.col_offset, unit.source.qualname)
-    return Finding(rule, *place, "refused", reason, advice, blocks=blocks)

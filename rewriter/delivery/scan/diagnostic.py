@@ -45,29 +45,31 @@ class Diagnostic:
 
 
 def _end_of_mark(finding: Finding, draft: Draft) -> int:
-    """The end of the test or the expression that starts at the finding, within its first line."""
+    """Return the end of the test or the expression that starts at the finding, within its first line."""
     place, text = (finding.line, finding.column), draft.lines[finding.line - 1]
     pending: list[ast.AST] = [draft.node]
     quoted, found = finding.reason.partition("`")[2].partition("`")[0], []
     while pending:
         node = pending.pop()
-        if getattr(node, "lineno", 0) == finding.line and draft.start_of(node) == place:
+        if isinstance(node, (ast.stmt, ast.expr)) and node.lineno == finding.line and draft.start_of(node) == place:
             if isinstance(node, (ast.If, ast.While, ast.Assert, ast.For)):
                 found.append(node.iter if isinstance(node, ast.For) else node.test)
             elif isinstance(node, ast.expr):
                 found.append(node)
-        children = ast.iter_child_nodes(node)
-        pending += [
-            n for n in children if getattr(n, "lineno", 0) <= finding.line <= getattr(n, "end_lineno", place[0])
-        ]
+        pending += [child for child in ast.iter_child_nodes(node) if _may_cover(child, finding.line)]
     # `x.nonzero()` and `x.nonzero().sum()` start alike. The message quotes the one that is meant.
     marked = next((node for node in found if ast.unparse(node) == quoted), found[0] if found else None)
     line, column = draft.end_of(marked) if marked is not None else (0, 0)
     return column if line == finding.line else len(text.rstrip())
 
 
+def _may_cover(node: ast.AST, line: int) -> bool:
+    """Return whether a node spans the line. Some nodes, such as a comprehension's `for`, have no position."""
+    return getattr(node, "lineno", line) <= line <= getattr(node, "end_lineno", line)
+
+
 def each_place_once(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """Several models may reach one line. It gets the hardest of their verdicts, and all the tracers that it blocks."""
+    """Merge the diagnostics of each line. It gets the hardest verdict, and all the tracers that it blocks."""
     kept: dict[tuple[str, int], Diagnostic] = {}
     for new in sorted(set(diagnostics), key=lambda d: (d.path, d.line, -_EFFORT.index(d.fix), d)):
         old = kept.setdefault((new.path, new.line), new)

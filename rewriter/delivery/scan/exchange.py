@@ -33,7 +33,7 @@ def as_github(diagnostics: Sequence[Diagnostic]) -> str:
 
 
 def as_sarif(diagnostics: Sequence[Diagnostic], errors: Sequence[str] = ()) -> str:
-    """`errors` says which paths could not be scanned. Each starts with its path."""
+    """Return a SARIF log. `errors` says which paths could not be scanned, and each starts with its path."""
     names = sorted({d.rule for d in diagnostics})
     driver = {"name": "trace-rewriter", "version": rewriter.__version__, "rules": list(map(_sarif_rule, names))}
     results = [_sarif_result(d, names.index(d.rule)) for d in diagnostics]
@@ -59,9 +59,8 @@ def _sarif_text(text: str) -> dict[str, str]:
 
 def _sarif_artifact(name: str) -> dict[str, str]:
     path = Path(shown_path(name))
-    return {
-        "uri": path.as_uri() if path.is_absolute() else urllib.parse.quote(path.as_posix(), errors="surrogateescape")
-    }
+    uri = path.as_uri() if path.is_absolute() else urllib.parse.quote(path.as_posix(), errors="surrogateescape")
+    return {"uri": uri}
 
 
 def _sarif_notification(error: str) -> dict[str, Any]:

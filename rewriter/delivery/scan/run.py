@@ -39,7 +39,7 @@ def scan(
     jobs: int | None = None,
     use_cache: bool = True,
 ) -> Scan:
-    """With `everything`, all functions of a file that holds no model count as reached."""
+    """Scan files and folders. With `everything`, all functions of a file that holds no model count as reached."""
     files, errors = python_files(paths, exclude)
     scanner = _Scanner(options, jobs, StoredScans(options) if use_cache else None)
     scans = scanner.results(files, everything)
@@ -90,7 +90,7 @@ class _Scanner:
 
 
 def _scan_quickly(path: str, options: Options, everything: bool) -> FileScan:
-    """Syntax trees are millions of objects that stay, and Python's collector would go over them again and again."""
+    """Scan with few garbage collections, which would go over millions of syntax nodes again and again."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000, 10, 10)
     try:

@@ -8,13 +8,14 @@ import unicodedata
 from collections.abc import Sequence
 
 from rewriter.delivery.scan.diagnostic import FIXES, Diagnostic
+from rewriter.reporting import counted
 
 MAX_WIDTH = 160
 _HELP = {"fixable": "`rewriter rewrite` or `rewriter diff` fixes this."}
 
 
 def shown_path(path: str) -> str:
-    """Relative to the working folder, for what lies below it."""
+    """Return the path relative to the working folder, if it lies below that."""
     here = os.path.join(os.getcwd(), "")
     return path.removeprefix(here)
 
@@ -43,13 +44,10 @@ def summary(diagnostics: Sequence[Diagnostic], files: int) -> str:
     return f"Found {counted(len(diagnostics), 'blocker')} in {counted(files, 'file')}: {kinds}."
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def _block(d: Diagnostic) -> str:
     gutter = " " * len(str(d.line + 1))
-    text, skipped = d.excerpt[1], max(d.column - MAX_WIDTH // 2, 0) * (len(d.excerpt[1]) > MAX_WIDTH)
+    text = d.excerpt[1]
+    skipped = max(d.column - MAX_WIDTH // 2, 0) if len(text) > MAX_WIDTH else 0
     start, end = (_width(text[skipped : min(c - 1, skipped + MAX_WIDTH)]) for c in (d.column, d.end_column))
     lines = [f"{d.rule} [{d.fix}]: {_printable(d.message)}", f"{gutter}--> {_place(d)} in {d.function}", f"{gutter} |"]
     for number, line in enumerate(d.excerpt, d.line - 1):
@@ -71,11 +69,10 @@ def _blocks(d: Diagnostic) -> str:
 
 
 def _printable(text: str) -> str:
-    """Source text must not steer the terminal."""
-    return "".join(c if c.isprintable() else "    " if c == "\t" else "?" for c in text)
+    """Replace control characters, so that source text cannot steer the terminal."""
+    return "".join(c if c.isprintable() else "?" for c in text.replace("\t", "    "))
 
 
 def _width(text: str) -> int:
-    return sum(
-        2 if unicodedata.east_asian_width(c) in "WF" else not unicodedata.combining(c) for c in _printable(text)
-    )
+    shown = _printable(text)
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else not unicodedata.combining(c) for c in shown)

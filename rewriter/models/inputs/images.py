@@ -15,6 +15,7 @@ _VISION = "vision visual image backbone encoder"
 
 
 def image_parts(traits: Traits) -> Iterator[Part]:
+    """Yield each image layout that the signature may mean, the likeliest first."""
     name = next((name for name in IMAGE_ARGUMENTS if traits.takes(name)), None)
     if name is None and traits.takes("grid_thw"):  # a vision tower on its own
         name = next(iter(traits.parameters))
@@ -33,7 +34,7 @@ def image_parts(traits: Traits) -> Iterator[Part]:
     for size in sizes:
         leads = [(), (1,), (2,), (3,), (1, traits.setting("max_num_tiles", 3, _VISION))]
         for lead in [(frames,), *leads] if frames else leads:
-            for with_sizes in (False, True)[: 1 + traits.takes("image_sizes")]:
+            for with_sizes in (False, True) if traits.takes("image_sizes") else (False,):
                 yield functools.partial(_whole, traits, name, (*lead, channels, *size), with_sizes)
     if name in ("flattened_patches", "image_patches"):
         yield functools.partial(_numbered_patches, name, traits.setting("patch_embed_hidden_size", 768))
@@ -59,9 +60,7 @@ def _whole(traits: Traits, name: str, shape: tuple[int, ...], with_sizes: bool, 
     if traits.takes("image_attention_mask") and len(shape) == 4:
         made["image_attention_mask"] = draw.ones(draw.batch, draw.length, shape[0])
     for other in traits.required:
-        if other.endswith("pixel_values") and other != name:
-            made[other] = draw.normal(draw.batch, *shape)
-        elif other.endswith("_masks"):
+        if (other.endswith("pixel_values") and other != name) or other.endswith("_masks"):
             made[other] = draw.normal(draw.batch, *shape)
         elif other.endswith("_input_ids"):  # a second text, such as a prompt for the vision side
             made[other] = draw.integers(5, 24, draw.batch, 4)
@@ -69,7 +68,7 @@ def _whole(traits: Traits, name: str, shape: tuple[int, ...], with_sizes: bool, 
 
 
 def _gridded(traits: Traits, name: str, grid: str, channels: int, patch: int) -> Iterator[Part]:
-    """The patches of all images in one list, with the number of rows and columns of each image beside it."""
+    """Yield layouts with the patches of all images in one list, and the rows and columns of each image beside it."""
     frames = traits.setting("temporal_patch_size patch_temporal", 1, _VISION)
     merge = _pair(traits.setting("spatial_merge_size merge_size merge_kernel_size", 2, _VISION))[0]
 
@@ -85,7 +84,7 @@ def _gridded(traits: Traits, name: str, grid: str, channels: int, patch: int) ->
 
 
 def _patch_rows(traits: Traits, name: str, width: int, draw: Draw) -> Keywords:
-    """One row of patches for each image, with their layout beside it."""
+    """Return one row of patches for each image, with their layout beside it."""
     side = 2 * traits.setting("pooling_kernel_size", 2, _VISION)
     places = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(-1).repeat(draw.batch, 1, 1)
     return {
@@ -98,7 +97,7 @@ def _patch_rows(traits: Traits, name: str, width: int, draw: Draw) -> Keywords:
 
 
 def _numbered_patches(name: str, width: int, draw: Draw) -> Keywords:
-    """Patches whose first two values are their row and column."""
+    """Return patches whose first two values are their row and column."""
     places = draw.integers(1, 4, draw.batch, draw.length, 2).float()
     patches = torch.cat([places, draw.normal(draw.batch, draw.length, width)], dim=-1)
     return {name: patches, "attention_mask": draw.ones(draw.batch, draw.length)}

@@ -69,6 +69,7 @@ def infer_inputs(model: torch.nn.Module) -> Inputs:
 
 
 def _recipes(traits: Traits) -> Iterator[Inputs]:
+    """Yield the layouts that the signature allows, the richest first."""
     texts = list(text_parts(traits)) if traits.takes("input_ids") else []
     decoders = list(decoder_parts(traits))
     media = {"image": list(image_parts(traits)), "audio": list(audio_parts(traits))}
@@ -79,9 +80,8 @@ def _recipes(traits: Traits) -> Iterator[Inputs]:
                 yield Inputs(traits, (image, audio, texts[0]), "image")
     for kind, parts in media.items():
         # A speech model that also takes text takes one or the other.
-        for text, decoder, part in itertools.product(
-            [*texts[: 3 if traits.takes("bbox") else 1], None], decoders, parts
-        ):
+        chosen = [*texts[: 3 if traits.takes("bbox") else 1], None]
+        for text, decoder, part in itertools.product(chosen, decoders, parts):
             if text is not None or traits.main != "input_ids" or not texts:
                 yield Inputs(traits, (part, decoder) if text is None else (part, text, decoder), kind)
     for text, decoder in itertools.product(texts, decoders):

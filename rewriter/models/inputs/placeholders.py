@@ -36,7 +36,7 @@ def with_placeholders(traits: Traits, call: Keywords, kind: str, count: int) -> 
 
 
 def counts_named_in(error: Exception, batch: int) -> list[int]:
-    """A model that gets too few placeholders says how many features it has. Return what that is for one row."""
+    """Return the counts for one row that an error may name. A model with too few placeholders says how many."""
     if not re.search("token|feature|broadcast", str(error)):
         return []
     numbers = [int(n) for n in re.findall(r"(?<![\w.])\d+(?![\w])", str(error))]

@@ -37,7 +37,7 @@ def audio_parts(traits: Traits) -> Iterator[Part]:
 
 
 def _signal(traits: Traits, name: str, shape: tuple[int | None, ...], rate: int, draw: Draw) -> Keywords:
-    """`None` marks the time axis, which gets `rate` samples for each unit of length."""
+    """Return a signal and its mask. `None` marks the time axis, which gets `rate` samples for each unit of length."""
     frames = rate * min(draw.length, 64)
     made = _fixed(traits, name, tuple(frames if n is None else n for n in shape), frames, draw)
     return {**made, "attention_mask": draw.ones(draw.batch, frames)}

@@ -10,7 +10,7 @@ from rewriter.models.inputs.traits import Draw, Keywords, Part, Traits
 
 
 def ordinary_tokens(traits: Traits, draw: Draw, *shape: int, below: int | None = None) -> torch.Tensor:
-    """Random ids from the whole vocabulary, without those that have a meaning of their own."""
+    """Draw random ids from the whole vocabulary, without the special tokens."""
     allowed = torch.ones(below or traits.vocabulary, dtype=torch.bool)
     special = [token for token in traits.special_tokens.values() if 0 <= token < len(allowed)]
     if len(set(special)) < len(allowed):

@@ -59,14 +59,13 @@ class Traits:
         return [name for name, p in self.parameters.items() if p.default is p.empty]
 
     def configs(self, prefer: str = "") -> list[Any]:
-        """The configuration and those nested in it. Those under a name that contains `prefer` come first."""
+        """Return the configuration and those nested in it. Those whose name has a word of `prefer` come first."""
         found = list(_walk(self.config, "")) if hasattr(self.config, "to_dict") else [("", self.config)]
-        return [
-            config for path, config in sorted(found, key=lambda item: not any(w in item[0] for w in prefer.split()))
-        ]
+        found.sort(key=lambda item: not any(word in item[0] for word in prefer.split()))
+        return [config for _, config in found]
 
     def setting(self, names: str, default: Any = None, prefer: str = "") -> Any:
-        """The first of the space-separated fields that any configuration sets."""
+        """Return the first of the space-separated fields that any configuration sets."""
         return next(iter(self.settings(names, prefer)), default)
 
     def settings(self, names: str, prefer: str = "") -> list[Any]:

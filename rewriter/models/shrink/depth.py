@@ -12,6 +12,7 @@ _LAYER_NUMBERS = re.compile(r"(_indexes|_indices|_layer_ids|_layers|_layer_idx|f
 
 
 def cut_depth(fields: Fields) -> None:
+    """Keep at most four layers, and cut each per-layer list and layer number to match."""
     if isinstance(fields.get("depths"), (list, tuple)):  # a staged model: its layer count is the number of stages
         fields["depths"] = map_ints(fields["depths"], lambda n: min(n, 2))
         return

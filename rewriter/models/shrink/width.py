@@ -52,7 +52,7 @@ def _narrow_stages(fields: Fields) -> None:
 
 
 def common_ratio(fields: Fields) -> int:
-    """The largest power of two, up to 8, that divides every head count."""
+    """Return the largest power of two, up to 8, that divides every head count."""
     counts = [v for k, v in fields.items() if _HEADS.search(k) and not _SHARED_HEADS.search(k) and is_int(v)]
     own = next(n for n in (8, 4, 2, 1) if all(count % n == 0 for count in counts if count > 1))
     return min([own, *map(common_ratio, nested(fields).values())])
@@ -67,7 +67,7 @@ def divide_widths(fields: Fields, ratio: int) -> None:
 
 
 def restore_identities(before: Fields, fields: Fields) -> None:
-    """Some sizes are free in name only: the model needs them to be a multiple of its width."""
+    """Recompute the sizes that the model needs to be a fixed multiple of its width."""
     width = fields.get("hidden_size")
     if not is_int(width):
         return
@@ -81,7 +81,7 @@ def restore_identities(before: Fields, fields: Fields) -> None:
 
 
 def join_to_text(fields: Fields) -> None:
-    """An encoder that projects its own output must hit the width of the text model, which defaults often miss."""
+    """Make each encoder that projects its own output match the text model's width, which defaults often miss."""
     children = nested(fields)
     width = children.get("text_config", fields).get("hidden_size")
     for key, child in children.items():

@@ -24,39 +24,41 @@ def hunks_between(old: Sequence[str], new: Sequence[str]) -> list[Hunk]:
     return [Hunk(a, b, tuple(new[c:d])) for kind, a, b, c, d in changes if kind != "equal"]
 
 
-def transplanted(
+def apply_hunks(
     old: Sequence[str], hunks: Sequence[Hunk], target: Sequence[str], models: Collection[str]
 ) -> tuple[list[str], list[Hunk]]:
-    """`target` with each hunk that fits it, and the hunks that do not. `models` are names that a copy replaces."""
+    """Return `target` with each hunk that fits, and the hunks that do not. A copy renames `models`."""
     ours, theirs = ([masked(line, models) for line in lines] for lines in (old, target))
     blocks = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
-    twin = {a + offset: b + offset for a, b, size in blocks for offset in range(size)}
+    paired = {a + offset: b + offset for a, b, size in blocks for offset in range(size)}
     result = list(target)
     left: list[Hunk] = []
     for hunk in reversed(hunks):
         code = [index for index in range(hunk.start, hunk.stop) if _is_code(old[index])]
-        if (span := _span(hunk, code, twin, old, target)) is None:
+        if (span := _span(hunk, code, paired, old, target)) is None:
             left.insert(0, hunk)
             continue
-        pairs = (zip(_WORD.findall(old[i]), _WORD.findall(target[twin[i]]), strict=False) for i in (*twin, *code))
+        pairs = (zip(_WORD.findall(old[i]), _WORD.findall(target[paired[i]]), strict=False) for i in (*paired, *code))
         names = {word: other for pair in pairs for word, other in pair}
         result[span[0] : span[1]] = [_WORD.sub(lambda m, names=names: names.get(m[0], m[0]), x) for x in hunk.lines]  # type: ignore[misc]
     return result, left
 
 
 def _span(
-    hunk: Hunk, code: list[int], twin: dict[int, int], old: Sequence[str], target: Sequence[str]
+    hunk: Hunk, code: list[int], paired: dict[int, int], old: Sequence[str], target: Sequence[str]
 ) -> tuple[int, int] | None:
+    """Return the lines of `target` that a hunk replaces, or `None` if its code is not there."""
     if hunk.start == len(old):
         return len(target), len(target)
-    if not all(index in twin for index in code):
+    if not all(index in paired for index in code):
         return None
-    if known := [twin[index] for index in range(hunk.start, hunk.stop) if index in twin]:
+    if known := [paired[index] for index in range(hunk.start, hunk.stop) if index in paired]:
         is_same = sum(map(_is_code, target[known[0] : known[-1] + 1])) == len(code)
         return (known[0], known[-1] + 1) if is_same else None
-    if hunk.start in twin and _is_code(old[hunk.start]):
-        return twin[hunk.start], twin[hunk.start]
-    return (twin[hunk.start - 1] + 1,) * 2 if hunk.start - 1 in twin and _is_code(old[hunk.start - 1]) else None
+    if hunk.start in paired and _is_code(old[hunk.start]):
+        return paired[hunk.start], paired[hunk.start]
+    above = hunk.start - 1
+    return (paired[above] + 1, paired[above] + 1) if above in paired and _is_code(old[above]) else None
 
 
 def _is_code(line: str) -> bool:
@@ -64,6 +66,8 @@ def _is_code(line: str) -> bool:
 
 
 def masked(line: str, models: Collection[str]) -> str:
+    """Replace each word that a copy may rename by `*`."""
+
     def mask(word: re.Match[str]) -> str:
         is_renamed = word[0][0].isupper() and word[0] not in ("True", "False", "None")
         return "*" if is_renamed or any(model in word[0] for model in models) else word[0]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from rewriter.delivery.imports import first_line
 from rewriter.delivery.patch.copies.apply import masked
 from rewriter.delivery.patch.repository import Repository
 from rewriter.errors import UsageError
@@ -22,41 +23,41 @@ _COPIED_ANYWHERE = re.compile(r"#\s*Copied from\s+([\w.]+)")
 
 
 @dataclasses.dataclass(frozen=True)
-class Relative:
+class Copy:
+    """Another definition of the same code."""
+
     function: SourceFunction
-    role: Literal["origin", "recipe", "copy"]
-    """A recipe is the function as a modular file spells it. It may leave a part to `super()`."""
+    role: Literal["origin", "modular", "copy"]
+    """`modular` is the definition in a modular file, which may leave a part to `super()`."""
 
 
-class Relatives:
+class CopyFinder:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         self._indexed: set[Path] = set()
         self._copies: dict[str, set[str]] = collections.defaultdict(set)
         """By dotted name, the files that say that they copied it."""
-        self._heirs: dict[str, set[str]] = collections.defaultdict(set)
+        self._generated: dict[str, set[str]] = collections.defaultdict(set)
         """By a module's last name, the generated files whose modular file imports from it."""
 
-    def of(self, function: SourceFunction) -> Iterator[Relative]:
-        """Candidates, one step away. Whether their code is the same is not looked at."""
+    def of(self, function: SourceFunction) -> Iterator[Copy]:
+        """Yield the function's direct origins and copies, without comparing their code."""
         self._index(function.module)
-        recipe = self._recipe(function)
-        if recipe is not None:
-            yield Relative(recipe, "recipe")
-        if recipe is None or _calls_base(recipe):
-            yield from (Relative(parent, "origin") for parent in self._parents(function))
+        modular = self._in_modular(function)
+        if modular is not None:
+            yield Copy(modular, "modular")
+        if modular is None or _calls_base(modular):
+            yield from (Copy(parent, "origin") for parent in self._parents(function))
         if (origin := self._copied_from(function)) is not None:
-            yield Relative(origin, "origin")
+            yield Copy(origin, "origin")
         name = f"{function.module.name}.{function.qualname}"
         for path in sorted(self._copies[name] | self._copies[name.rpartition(".")[0]]):
-            yield from (
-                Relative(f, "copy") for f in self._namesakes(path, function) if self._copied_from(f) is function
-            )
-        for path in sorted(self._heirs[function.module.name.rpartition(".")[2]]):
-            namesakes = self._namesakes(path, function) if _are_models(path, function.module.path) else []
-            for heir in (heir for heir in namesakes if heir.node.name == function.node.name):
-                if ((own := self._recipe(heir)) is None or _calls_base(own)) and function in self._parents(heir):
-                    yield Relative(heir, "copy")
+            yield from (Copy(f, "copy") for f in self._candidates(path, function) if self._copied_from(f) is function)
+        for path in sorted(self._generated[function.module.name.rpartition(".")[2]]):
+            candidates = self._candidates(path, function) if _are_models(path, function.module.path) else []
+            for copy in (copy for copy in candidates if copy.node.name == function.node.name):
+                if ((own := self._in_modular(copy)) is None or _calls_base(own)) and function in self._parents(copy):
+                    yield Copy(copy, "copy")
 
     def _index(self, module: SourceModule) -> None:
         top = package_root(module.path)[0] / module.name.partition(".")[0] if "." in module.name else None
@@ -64,14 +65,15 @@ class Relatives:
             return
         self._indexed.add(top)
         for path, text in package_texts(top):
-            for name in _COPIED_ANYWHERE.findall(text) if "Copied from" in text else ():
-                self._copies[name.rstrip(".")].add(path)
-            if "generated from" in text[:2000] and (recipe := modular_source(path)) is not None:
-                for parent in re.findall(r"^from [\w.]*\.(\w+) import", recipe.read_text("utf-8", "replace"), re.M):
-                    self._heirs[parent].add(path)
+            if "Copied from" in text:
+                for name in _COPIED_ANYWHERE.findall(text):
+                    self._copies[name.rstrip(".")].add(path)
+            if "generated from" in text[:2000] and (modular := modular_source(path)) is not None:
+                for parent in re.findall(r"^from [\w.]*\.(\w+) import", modular.read_text("utf-8", "replace"), re.M):
+                    self._generated[parent].add(path)
 
-    def _namesakes(self, path: str, function: SourceFunction) -> list[SourceFunction]:
-        """Methods keep their names in a copy. A plain function may be renamed."""
+    def _candidates(self, path: str, function: SourceFunction) -> list[SourceFunction]:
+        """Return the functions of a file that may be a copy. A method keeps its name, and a function need not."""
         try:
             functions = [f for f in self._repository.module(path).functions.values() if not f.is_nested]
         except UsageError:
@@ -79,6 +81,7 @@ class Relatives:
         return [f for f in functions if f.node.name == function.node.name or f.owner is None or function.owner is None]
 
     def _copied_from(self, function: SourceFunction) -> SourceFunction | None:
+        """Return the function that a `# Copied from` comment on this one, or on its class, names."""
         above = _comments_above(function.module, function.node)
         names = [match[1].rstrip(".") for line in above if (match := _COPIED.match(line))]
         if not names and function.owner is not None and not any("Ignore copy" in line for line in above):
@@ -95,12 +98,12 @@ class Relatives:
         path = modular_source(module.path)
         return None if path is None else self._repository.module(path)
 
-    def _recipe(self, function: SourceFunction) -> SourceFunction | None:
+    def _in_modular(self, function: SourceFunction) -> SourceFunction | None:
         modular = self._modular(function.module)
         return None if modular is None else _named(modular, function.qualname)
 
     def _parents(self, function: SourceFunction) -> list[SourceFunction]:
-        """The definitions in other models from which the converter may have taken the function."""
+        """Return the definitions in other models from which the converter may have taken the function."""
         if (modular := self._modular(function.module)) is None:
             return []
         top, dot, method = function.qualname.partition(".")
@@ -118,31 +121,33 @@ class Relatives:
             file = self._repository.locate(home, modular) if is_alike else None
             if file is not None and _are_models(file, function.module.path):
                 parent = self._repository.module(file)
-                kin = [] if name else [other for other in parent.definitions if _are_kin(other, parent, top)]
-                classes |= {(parent, name): 1.0} if name else {}
-                classes |= {(parent, other): _likeness(parent, other, function.module, top) for other in kin}
+                if name:
+                    classes[parent, name] = 1.0
+                else:
+                    renamed = [other for other in parent.definitions if _may_be_renamed(other, parent, top)]
+                    classes |= {(parent, other): _likeness(parent, other, function.module, top) for other in renamed}
         best = [pair for pair, likeness in classes.items() if likeness == max(classes.values())]
         return [f for parent, name in best if (f := _named(parent, name + dot + method)) is not None]
 
 
 def model_name(module: SourceModule) -> str:
-    """`llama`, for `modeling_llama.py`."""
+    """Return `llama` for `modeling_llama.py`."""
     return Path(module.path).stem.partition("_")[2] or Path(module.path).stem
 
 
 def _are_models(first: str | Path, second: str | Path) -> bool:
-    """Models lie in folders side by side. What a modular file imports from further up stays an import."""
+    """Return whether two files lie in folders side by side. An import from further up stays an import."""
     return Path(first).parent.parent == Path(second).parent.parent
 
 
-def _are_kin(name: str, home: SourceModule, other: str) -> bool:
-    """Whether `other` can be `name` with another model's prefix."""
+def _may_be_renamed(name: str, home: SourceModule, other: str) -> bool:
+    """Return whether `other` can be `name` with another model's prefix."""
     prefix = model_name(home).replace("_", "")
     return name == other or (name.lower().startswith(prefix) and other.endswith(name[len(prefix) :]))
 
 
 def _likeness(first: SourceModule, name: str, second: SourceModule, other: str) -> float:
-    """The share of their lines that two top-level definitions have in common."""
+    """Return the share of their lines that two top-level definitions have in common."""
     models, sides = {model_name(first), model_name(second)}, []
     for module, node in ((first, first.definitions[name]), (second, second.definitions[other])):
         sides.append({masked(line, models) for line in module.lines[node.lineno - 1 : node.end_lineno]})  # type: ignore[attr-defined]
@@ -158,8 +163,8 @@ def _calls_base(function: SourceFunction) -> bool:
 
 
 def _comments_above(module: SourceModule, node: ast.FunctionDef | ast.ClassDef) -> list[str]:
-    """Those among its decorators too."""
-    start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]) - 1
+    """Return the lines of the comments above a definition, and of its decorators."""
+    start = first_line(node) - 1
     while start and module.lines[start - 1].lstrip().startswith("#"):
         start -= 1
     return module.lines[start : node.lineno - 1]

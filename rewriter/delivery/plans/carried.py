@@ -1,20 +1,20 @@
-"""Maps a callee to its rewritten version at each call, so that a function that is patched in later still runs.
-
-A package carries a copy of these functions, so they need torch alone.
-"""
+"""What a rewritten model runs both at load time and in a package, which carries a copy. It needs torch alone."""
 
 from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 
 def replacement_for(callee: Any, pairs: list[tuple[Any, Any]]) -> Any:
-    """Return what to call in the place of `callee`. `pairs` holds each original function with its replacement."""
+    """Return what to call in the place of `callee`. `pairs` holds each original function with its replacement.
+
+    This runs at each call, so that a function that is patched in later still runs.
+    """
     is_method = isinstance(callee, types.MethodType)
     function = callee.__func__ if is_method else callee
     if isinstance(function, types.FunctionType):
@@ -38,3 +38,12 @@ def inherited_replacement(redirect: Callable[[Any], Any], home: type, instance: 
             break
         is_past = is_past or cls is home
     return redirect(getattr(super(home, instance), name))
+
+
+def setting_holds(value: Any, names: Sequence[str], allowed: tuple[Any, ...]) -> bool:
+    """Return whether the attribute that `names` lead to is missing, or has one of the allowed values."""
+    for name in names:
+        if not hasattr(value, name):
+            return True
+        value = getattr(value, name)
+    return (value is None or isinstance(value, (bool, int, float, str))) and value in allowed
