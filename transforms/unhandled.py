@@ -5,6 +5,7 @@ import ast
 from rewriter.analysis import data_dependence
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.logic import is_test_of
 
 
 @rule(
@@ -13,15 +14,15 @@ from rewriter.engine.subject import Subject
     leaves=[Example("return x + 1")],
 )
 def unhandled(subject: Subject) -> Outcomes:
-    """Reports each read of tensor values that no other rule took on."""
+    """Reports each read of tensor values that no other rule could rewrite."""
     facts = subject.facts
     for test in sorted(facts.tests - facts.guesses, key=lambda node: (node.lineno, node.col_offset)):
         if subject.parent(test) not in facts.tests:
             statement = subject.statement_of(test)
-            at = statement if getattr(statement, "test", None) is test else test
+            at = statement if is_test_of(statement, test) else test
             yield Refusal(at, "Python asks for the truth of a tensor.", "Compute both outcomes, and mask one.")
     if subject.is_torch_only:
-        # An input may be a tensor, so the emulator's rules get their turn. A guess is not reported.
+        # An input may be a tensor, so the function is tried again with the emulator. A guess is not reported.
         for test in sorted(facts.guesses, key=lambda node: (node.lineno, node.col_offset)):
             if isinstance(parent := subject.parent(test), (ast.BoolOp, ast.UnaryOp)) and parent not in facts.tests:
                 yield Refusal(test, "Python asks for the truth of an input.", "Compute both outcomes, and mask one.")

@@ -6,10 +6,12 @@ from rewriter.analysis import contracts, operators
 from rewriter.analysis.data_dependence import is_torch_layer, torch_layers
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.host_reads import is_of_tensor
+from rewriter.analysis.syntax import is_name, name_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark, Value
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DEFAULT_TRACERS, EXPORTERS
+from rewriter.transforms.branches.arms import value_of
 
 
 @rule(
@@ -48,53 +50,54 @@ def unsupported(subject: Subject) -> Outcomes:
         written = [part for part in ast.iter_child_nodes(use) if isinstance(part, (ast.JoinedStr, ast.Call))]
         if is_read and any(Mark.TEXT in subject.value(part).marks for part in written):
             yield Refusal(use, "This string holds a tensor's value, which a tracer does not know.", "Use the number.")
-    for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
-        is_respelled = subject.helper(site.node.func) == "recurrent"
-        if torch_layers(subject.value(site.node.func)) & contracts.RECURRENT_LAYERS and not is_respelled:
-            advice = "Set `torch._dynamo.config.allow_rnn = True`, or loop over a cell."
-            yield Refusal(site.node, "torch.compile does not trace torch's recurrent layers.", advice, ("compile",))
-        elif site.operation in contracts.CONVERSIONS and site.receiver and torch_layers(site.receiver):
-            advice = "Convert the input, or call the functional form with converted weights."
-            yield Refusal(site.node, "The forward pass converts a layer's weights in place.", advice, EXPORTERS)
-        elif is_of_tensor(site) and operators.needs_values(site):
-            advice = "Pass sizes as Python numbers, or compute the result without this function."
-            yield Refusal(site.node, f"`{site.operation}` reads tensor values in Python.", advice, DEFAULT_TRACERS)
-        elif layers := torch_layers(subject.value(site.node.func)) & contracts.READING_LAYERS:
-            advice = "Compute this loss outside the traced model."
-            yield Refusal(site.node, f"`{min(layers)}` reads tensor values in Python.", advice, DEFAULT_TRACERS)
-        elif site.name == "torch.is_inference_mode_enabled":
-            advice = "Test `torch.is_grad_enabled()` or `self.training`."
-            yield Refusal(site.node, "torch.compile cannot ask for inference mode.", advice, ("compile",), True)
-        elif site.name.startswith("torch.sparse.") or site.operation in contracts.SPARSE:
-            yield Refusal(
-                site.node, "No tracer takes sparse tensors.", "Use a dense tensor, or `index_add`.", DEFAULT_TRACERS
-            )
-        elif _has_shape_from_tensor(subject, site):
-            advice = "Build the shape from Python numbers."
-            yield Refusal(
-                site.node, "The whole shape is read from a tensor, so that no size is known.", advice, DEFAULT_TRACERS
-            )
-        elif site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
-            advice = "Pass the size as Python numbers, or sample with `grid_sample`."
-            yield Refusal(
-                site.node, f"Tensor values decide the size that `{site.operation}` gives.", advice, DEFAULT_TRACERS
-            )
-        elif _is_for_onnx(subject, site.node) and operators.lacks_onnx(site):
-            if subject.helper(getattr(site.node.func, "value", site.node.func)):
-                continue  # A helper computes it in another way.
-            advice = "Compute it from other operations, or give the exporter a `custom_translation_table`."
-            yield Refusal(site.node, f"The ONNX exporter cannot convert `{site.operation}`.", advice, ("onnx",), True)
+    for call in subject.find(ast.Call):
+        if call in subject.facts.calls and (refusal := _refused_call(subject, subject.facts.calls[call])):
+            yield refusal
+
+
+def _refused_call(subject: Subject, site: CallSite) -> Refusal | None:
+    node, operation = site.node, site.operation
+    layers = torch_layers(subject.value(node.func))
+    if layers & contracts.RECURRENT_LAYERS and subject.helper(node.func) != "recurrent":
+        advice = "Set `torch._dynamo.config.allow_rnn = True`, or loop over a cell."
+        return Refusal(node, "torch.compile does not trace torch's recurrent layers.", advice, ("compile",))
+    if operation in contracts.CONVERSIONS and site.receiver and torch_layers(site.receiver):
+        advice = "Convert the input, or call the functional form with converted weights."
+        return Refusal(node, "The forward pass converts a layer's weights in place.", advice, EXPORTERS)
+    if is_of_tensor(site) and operators.needs_values(site):
+        advice = "Pass sizes as Python numbers, or compute the result without this function."
+        return Refusal(node, f"`{operation}` reads tensor values in Python.", advice, DEFAULT_TRACERS)
+    if reading := layers & contracts.READING_LAYERS:
+        advice = "Compute this loss outside the traced model."
+        return Refusal(node, f"`{min(reading)}` reads tensor values in Python.", advice, DEFAULT_TRACERS)
+    if site.name == "torch.is_inference_mode_enabled":
+        advice = "Test `torch.is_grad_enabled()` or `self.training`."
+        return Refusal(node, "torch.compile cannot ask for inference mode.", advice, ("compile",), is_final=True)
+    if site.name.startswith("torch.sparse.") or operation in contracts.SPARSE:
+        return Refusal(node, "No tracer takes sparse tensors.", "Use a dense tensor, or `index_add`.", DEFAULT_TRACERS)
+    if _has_shape_from_tensor(subject, site):
+        reason = "The whole shape is read from a tensor, so that no size is known."
+        return Refusal(node, reason, "Build the shape from Python numbers.", DEFAULT_TRACERS)
+    if site.name in contracts.RESAMPLERS and _size_of(site).holds(ARRAYS):
+        advice = "Pass the size as Python numbers, or sample with `grid_sample`."
+        return Refusal(node, f"Tensor values decide the size that `{operation}` gives.", advice, DEFAULT_TRACERS)
+    wrapped = node.func.value if isinstance(node.func, ast.Attribute) else node.func
+    # Where a helper wraps the function or its tensor, that computes the result in another way.
+    if _is_for_onnx(subject, node) and operators.lacks_onnx(site) and not subject.helper(wrapped):
+        advice = "Compute it from other operations, or give the exporter a `custom_translation_table`."
+        return Refusal(node, f"The ONNX exporter cannot convert `{operation}`.", advice, ("onnx",), is_final=True)
+    return None
 
 
 def _is_for_onnx(subject: Subject, node: ast.AST) -> bool:
-    """A file is only held to ONNX's operations if that is its target. A loaded model's report always names them."""
+    """Return whether ONNX's missing operations are reported: for a file if that is its target, for a model always."""
     is_asked = subject.options.target == "onnx" or subject.program.resolver.is_live
     return is_asked and "onnx" in subject.options.tracers - subject.facts.excluded[node]
 
 
 def _gets_new_module(subject: Subject, target: ast.Attribute) -> bool:
-    value = getattr(subject.parent(target), "value", None)
-    sources = [a.value for a in subject.find(ast.Assign) if getattr(a.targets[0], "id", 0) == getattr(value, "id", "")]
+    value = value_of(subject.parent(target))
+    sources = [a.value for a in subject.find(ast.Assign) if is_name(a.targets[0], name_of(value))]
     return any(
         isinstance(source, ast.Call)
         and ast.unparse(source.func).rpartition(".")[2][:1].isupper()
@@ -104,13 +107,11 @@ def _gets_new_module(subject: Subject, target: ast.Attribute) -> bool:
 
 
 def _has_shape_from_tensor(subject: Subject, site: CallSite) -> bool:
-    if (
-        site.operation not in ("view", "reshape")
-        or not is_of_tensor(site)
-        or len(site.node.args) != 1 + bool(site.name)
-    ):
+    count = 2 if site.name else 1
+    if site.operation not in ("view", "reshape") or not is_of_tensor(site) or len(site.node.args) != count:
         return False
-    return Mark.LIST in subject.value(site.node.args[-1]).marks and subject.value(site.node.args[-1]).only(Kind.HOST)
+    shape = subject.value(site.node.args[-1])
+    return Mark.LIST in shape.marks and shape.only(Kind.HOST)
 
 
 def _size_of(site: CallSite) -> Value:

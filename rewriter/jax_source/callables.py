@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any
 
 from rewriter.analysis.signatures import parameters_of
+from rewriter.analysis.syntax import name_of
 from rewriter.jax_source.contracts import Transform
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -18,7 +19,7 @@ class Site:
 
     transform: Transform
     function: ast.expr
-    """The transform as it is spelled, such as `nn.remat`."""
+    """The transform as it is written, such as `nn.remat`."""
     call: ast.Call | None
     """The call that holds its options. `None` for a bare decorator."""
 
@@ -75,7 +76,8 @@ class Signature:
     @classmethod
     def of(cls, node: Definition, is_bound: bool) -> Signature:
         names = tuple(parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args))
-        return cls(node, names[is_bound:], is_bound, frozenset(names[:is_bound]))
+        bound = 1 if is_bound else 0
+        return cls(node, names[bound:], is_bound, frozenset(names[:bound]))
 
     def but(self, **changes: Any) -> Signature:
         return dataclasses.replace(self, **changes)
@@ -94,8 +96,17 @@ class Signature:
         return {name: node for name, node in found.items() if name in self.parameters}
 
     def first_position(self, transform: Transform) -> int:
-        """The number by which `transform` knows the first of `positional`."""
+        """Return the number by which `transform` knows the first of `positional`."""
         return 0 if transform.self_at is None else transform.self_at + self.is_bound
+
+
+def body_of(function: Definition) -> list[Any]:
+    return function.body if isinstance(function.body, list) else [function.body]
+
+
+def items_of(node: ast.expr) -> list[ast.expr]:
+    """Return the items of a tuple, a list or a set that is written out, or else `node` itself."""
+    return node.elts if isinstance(node, (ast.Tuple, ast.List, ast.Set)) else [node]
 
 
 def is_open_ended(call: ast.Call) -> bool:
@@ -103,13 +114,15 @@ def is_open_ended(call: ast.Call) -> bool:
 
 
 def alternatives(option: ast.expr | None, definitions: dict[str, ast.AST]) -> list[tuple[ast.expr, list[Any] | None]]:
-    """Each expression that an option may be, with its items where they are literal."""
+    """Return each expression that an option may be, with its items where they are literal."""
     if option is None:
         return []
     if isinstance(option, ast.IfExp):
         return alternatives(option.body, definitions) + alternatives(option.orelse, definitions)
     try:
-        value = ast.literal_eval(definitions.get(getattr(option, "id", ""), option))  # type: ignore[arg-type]
+        value = ast.literal_eval(definitions.get(name_of(option), option))  # type: ignore[arg-type]
     except (ValueError, TypeError):
         return [(option, None)]
-    return [(option, [] if value is None else list(value) if isinstance(value, (tuple, list, set)) else [value])]
+    if isinstance(value, (tuple, list, set)):
+        return [(option, list(value))]
+    return [(option, [] if value is None else [value])]

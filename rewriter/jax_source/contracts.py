@@ -27,7 +27,7 @@ class Transform:
 
     @property
     def infers_names(self) -> bool:
-        """Whether a static position also covers the same argument passed by keyword."""
+        """Return whether a static position also covers the same argument passed by keyword."""
         return bool(self.names) and self.self_at is None
 
 
@@ -99,11 +99,11 @@ REDUCTIONS = words(
 FILLED = words("zeros ones empty full")
 SCALAR_RESULTS = words("allclose array_equal vdot")
 # Cheap, defined everywhere, shaped like their broadcast arguments, and a zero gradient stays zero.
-GENTLE = words(
+HARMLESS = words(
     "abs negative sign maximum minimum clip relu floor ceil round zeros_like ones_like full_like nan_to_num where "
     "isnan isinf isfinite logical_and logical_or logical_not stop_gradient add subtract"
 )
-ELEMENTWISE = GENTLE | words("exp log log1p sqrt square sin cos tanh sigmoid gelu silu softplus softmax power")
+ELEMENTWISE = HARMLESS | words("exp log log1p sqrt square sin cos tanh sigmoid gelu silu softplus softmax power")
 
 # Arguments that must be Python values: by position, as a function; as a method, one position earlier.
 STATIC_POSITIONS = {

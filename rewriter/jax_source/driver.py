@@ -21,7 +21,7 @@ from rewriter.sources.module import SourceFunction, SourceModule
 
 
 def rewrite_jax_file(module: SourceModule, options: Options, of_torch: Program) -> Outcome:
-    """The outcome's draft is the whole file. The functions that the program `of_torch` runs are left alone."""
+    """Rewrite a whole file as one draft. The functions that the program `of_torch` runs are left alone."""
     unit, draft = Unit(top_level(module)), FileDraft.of_module(module)
     if not options.rules_for(unit.source, "jax"):
         return Outcome(unit, draft, None)
@@ -62,7 +62,7 @@ class _FileRun(Run):
         return JaxSubject(self.program if draft is self.original else self._latest, draft, self.options)
 
     def _analysed(self, draft: Draft) -> Facts:
-        """`_subject` analyses the file again, since an edit changes what other functions are given."""
+        """Return empty facts: `_subject` analyses the file again, since an edit changes what other functions get."""
         return Facts(draft.node)
 
     def _located(self, finding: Finding, draft: Draft) -> Finding:
@@ -90,12 +90,13 @@ def _diff_near(module: SourceModule, draft: Draft, lines: range) -> str:
         if line.startswith("@@"):
             first, _, count = line.split()[1][1:].partition(",")
             is_near = int(first) < lines.stop and lines.start <= int(first) + int(count or 1)
-        kept += [line] * is_near
+        if is_near:
+            kept.append(line)
     return "\n".join(kept) + "\n"
 
 
 def _with_spaced_helpers(draft: Draft) -> Draft:
-    """Two blank lines around a function at the top level, as formatters keep them."""
+    """Put two blank lines around each added helper, as formatters do for a function at the top level."""
     wanted: dict[int, int] = {}
     for node in filter(is_helper, draft.node.body):
         for line, step in ((node.lineno - 1, -1), ((node.end_lineno or 0) + 1, 1)):
@@ -107,6 +108,6 @@ def _with_spaced_helpers(draft: Draft) -> Draft:
 
 
 def jax_outcomes(program: Program, options: Options) -> Iterator[Outcome]:
-    """An outcome for each file that holds JAX code."""
+    """Yield an outcome for each file that holds JAX code."""
     for module in program.jax_modules:
         yield rewrite_jax_file(module, options, program)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def traced_parameters(program: JaxProgram, roles: Roles) -> set[ast.arg]:
-    """Flags are left out where a transform can be told that they are static."""
+    """Return the parameters that get tracers, without the flags that a transform can be told are static."""
     found: set[ast.arg] = set()
     for site in program.transformed:
         for target in program.targets_of(site):
@@ -37,11 +37,12 @@ def _required(signature: Signature) -> list[str]:
 
 
 def _traced_by(program: JaxProgram, site: Site, target: Signature) -> list[str]:
+    """Return the parameters of `target` that the transform at `site` traces."""
     transform = site.transform
     if transform.differentiates:
         return [name for name in _at(program, site.option("argnums"), target, 0, [0]) if name in target.parameters]
     if transform.maps:
-        return _mapped(program, site, target)
+        return _mapped(site, target)
     if not transform.numbers:
         return []
     static = _at(program, site.option(transform.numbers), target, target.first_position(transform), [])
@@ -51,22 +52,29 @@ def _traced_by(program: JaxProgram, site: Site, target: Signature) -> list[str]:
         return []
     calls, optional = program.calls_through(site, target), defaults_of(target.node.args)
     passed = {name for call, signature in calls for name in signature.passed_by(call)}
-    module = target.positional[: transform.self_at is not None and not target.is_bound]
+    module = target.positional[:1] if transform.self_at is not None and not target.is_bound else ()
     names = [name for name in target.parameters if name not in (*static, *module)]
     return [name for name in names if name not in optional or name in passed or not calls]
 
 
 def _at(program: JaxProgram, option: ast.expr | None, target: Signature, first: int, default: list[int]) -> list[str]:
-    """The parameters at the positions that `option` gives."""
+    """Return the parameters at the positions that `option` gives."""
     given = [items or [] for _, items in alternatives(option, program.module.definitions)] or [default]
     positions = [item - first for items in given for item in items if isinstance(item, int) and item >= first]
     return [target.positional[position] for position in positions if position < len(target.positional)]
 
 
-def _mapped(program: JaxProgram, site: Site, target: Signature) -> list[str]:
-    is_positional = site.call is not None and len(site.call.args) > 1
-    axes = site.call.args[1] if site.call and is_positional else site.option("in_axes")
-    if axes is None or isinstance(getattr(axes, "value", None), int):
-        return _required(target)
-    pairs = zip(target.positional, getattr(axes, "elts", ()), strict=False)
-    return [name for name, axis in pairs if name in target.parameters and getattr(axis, "value", None) is not None]
+def _mapped(site: Site, target: Signature) -> list[str]:
+    """Return the parameters that `vmap` maps, by its `in_axes`."""
+    match site.call.args[1] if site.call and len(site.call.args) > 1 else site.option("in_axes"):
+        case None | ast.Constant(value=int()):
+            return _required(target)
+        case ast.Tuple(elts=axes) | ast.List(elts=axes):
+            pairs = zip(target.positional, axes, strict=False)
+            return [name for name, axis in pairs if name in target.parameters and _is_axis(axis)]
+    return []
+
+
+def _is_axis(node: ast.expr) -> bool:
+    """Return whether an item of `in_axes` is taken to name an axis. A variable may hold `None`, and is not."""
+    return isinstance(node, (ast.Constant, ast.Attribute, ast.Subscript, ast.Starred)) and node.value is not None

@@ -11,6 +11,7 @@ from rewriter.analysis.facts import CallSite
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.references import External, Instance, Nested
 from rewriter.analysis.statements import Interpreter
+from rewriter.analysis.syntax import callee_of, is_name
 from rewriter.analysis.text_resolver import TextClass
 from rewriter.analysis.values import (
     ARRAYS,
@@ -76,7 +77,7 @@ class JaxInterpreter(Interpreter):
         resolver = self.program.resolver
         for found in (target for target in value.references if isinstance(target, Transformed)):
             source = cls.module.functions.get(getattr(found.target, "node", None))  # type: ignore[arg-type]
-            if source is not None:  # `step = nn.remat(_step)` is a decorator, spelled out.
+            if source is not None:  # `step = nn.remat(_step)` is a decorator, written out.
                 self.program.decorators.add(found.site)
                 value = reference(resolver.function(source, resolver.instance(cls)))
             self.program.stored[resolver.instance(cls)] |= dict.fromkeys(names, value)
@@ -97,7 +98,7 @@ class JaxInterpreter(Interpreter):
     # Code that no tracer runs
 
     def _With(self, node: ast.With) -> bool:
-        functions = [getattr(item.context_expr, "func", item.context_expr) for item in node.items]
+        functions = [callee_of(item.context_expr) for item in node.items]
         names = {getattr(r, "name", "") for function in functions for r in self.evaluate(function).references}
         return self._run_unless_traced(super()._With, node, bool(names & contracts.EAGER_CONTEXTS))
 
@@ -106,15 +107,18 @@ class JaxInterpreter(Interpreter):
         return self._run_unless_traced(super()._Try, node, any(word in caught for word in contracts.TRACER_ERRORS))
 
     def _run_unless_traced(self, run: Any, node: ast.stmt, is_eager: bool) -> bool:
+        if not is_eager:
+            return run(node)
         outside = self.path.excluded
-        self.path = dataclasses.replace(self.path, excluded=outside | _JAX if is_eager else outside)
+        self.path = dataclasses.replace(self.path, excluded=outside | _JAX)
         goes_on = run(node)
-        self.path = dataclasses.replace(self.path, excluded=outside) if is_eager else self.path
+        self.path = dataclasses.replace(self.path, excluded=outside)
         return goes_on
 
     def _Compare(self, node: ast.Compare) -> Value:
         value = super()._Compare(node)
-        if getattr(getattr(node.left, "func", None), "id", "") != "type" or not _names_tracer(node.comparators[0]):
+        asks_type = isinstance(node.left, ast.Call) and is_name(node.left.func, "type")
+        if not asks_type or not _names_tracer(node.comparators[0]):
             return value
         is_same = isinstance(node.ops[0], (ast.Is, ast.Eq))
         return STATIC.but(true_under=_JAX) if is_same else STATIC.but(false_under=_JAX)
@@ -135,6 +139,7 @@ class JaxInterpreter(Interpreter):
         return ARRAY if any(map(_is_nnx, container.references)) else super().element(container, key)
 
     def _special(self, site: CallSite) -> Value | None:
+        """Return the result of a call that applies a transform, tests for a tracer, or is one of Flax's methods."""
         callee, node = self.facts.value(site.node.func), site.node
         self.program.note_call(site, callee)
         if site.name == "builtins.isinstance" and node.args[1:] and _names_tracer(node.args[1]):
@@ -159,16 +164,13 @@ class JaxInterpreter(Interpreter):
         return super()._special(site)
 
     def _unread(self, site: CallSite) -> Value:
-        owner, operation = getattr(site.node.func, "value", None), site.operation
-        if site.receiver is None or not site.receiver.may_be(ARRAYS | UNSURE) or operation in READERS:
+        if site.receiver is None or not site.receiver.may_be(ARRAYS | UNSURE) or site.operation in READERS:
             return super()._unread(site)
-        is_update = isinstance(owner, ast.Subscript) and getattr(owner.value, "attr", "") == "at"
+        match site.node.func:
+            case ast.Attribute(ast.Subscript(ast.Attribute(attr="at"))) if site.operation in contracts.UPDATES:
+                return ARRAY
         # What is traced may be a tree of arrays, with the methods of a dictionary.
-        return (
-            ARRAY
-            if operation in contracts.ARRAY_METHODS or (is_update and operation in contracts.UPDATES)
-            else UNKNOWN
-        )
+        return ARRAY if site.operation in contracts.ARRAY_METHODS else UNKNOWN
 
     def _call_reference(self, target: Any, site: CallSite) -> Value | None:
         if isinstance(target, Transformed):
@@ -210,7 +212,7 @@ def _is_nnx(target: Any) -> bool:
 
 
 def _wrapped(value: Value, wrap: Any) -> Value:
-    """A function that is wrapped in a loop would otherwise grow without end."""
+    """Wrap each function that `value` may be, up to a depth: one wrapped in a loop would grow without end."""
     return join_all(reference(t if _depth(t) >= MAX_WRAPPERS else wrap(t)) for t in value.references or [None])
 
 

@@ -14,7 +14,7 @@ from rewriter.analysis.signatures import defaults_of, parameters_of
 from rewriter.analysis.text_resolver import TextClass
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.jax_source import contracts
-from rewriter.jax_source.callables import Definition
+from rewriter.jax_source.callables import Definition, items_of
 from rewriter.jax_source.resolver import is_class_name
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ _SETTINGS = ("int", "bool", "str")
 
 
 class Roles:
+    """Sorts the parameters of a program's functions into `flags` and `arrays`."""
+
     def __init__(self, program: JaxProgram) -> None:
         self._program, self._facts = program, program.all_facts
         self._locals: dict[Definition, set[str]] = {}
@@ -45,7 +47,7 @@ class Roles:
         self.arrays -= self.flags
 
     def _spread(self, certain: set[ast.arg]) -> None:
-        """From the parameters of each callee to those of its callers."""
+        """Pass the roles on, from the parameters of each callee to those of its callers."""
         passes = [
             (signature.parameters[name], self._origins(node) - certain, self._itself(node))
             for call, signatures in self._program.uses.items()
@@ -55,8 +57,10 @@ class Roles:
         size = -1
         while size != (size := len(self.flags) + len(self.arrays)):
             for parameter, origins, itself in passes:
-                self.flags |= origins if parameter in self.flags else set()
-                self.arrays |= itself if parameter in self.arrays else set()
+                if parameter in self.flags:
+                    self.flags |= origins
+                if parameter in self.arrays:
+                    self.arrays |= itself
 
     # Where a value comes from
 
@@ -75,12 +79,12 @@ class Roles:
             found = self._assignments[scope] = {}
             for node in in_scope(scope.body if isinstance(scope.body, list) else []):
                 if isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign)) and node.value is not None:
-                    for name in assigned_names(getattr(node, "targets", None) or [node.target]):  # type: ignore[union-attr]
+                    for name in assigned_names(node.targets if isinstance(node, ast.Assign) else [node.target]):
                         found.setdefault(name, []).append(node.value)
         return self._assignments[scope]
 
     def _itself(self, node: ast.AST) -> set[ast.arg]:
-        """The parameter that `node` names, unless it was assigned since."""
+        """Return the parameter that `node` names, unless it was assigned since."""
         if not isinstance(node, ast.Name) or (scope := self._owner(node)) is None:
             return set()
         if node.id in self._assigned(scope) and node.id not in self._facts.value(node).storage:
@@ -88,7 +92,7 @@ class Roles:
         return {parameter for parameter in parameters_of(scope.args) if parameter.arg == node.id}
 
     def _origins(self, start: ast.AST) -> set[ast.arg]:
-        """The parameters from which plain Python computes `start`."""
+        """Return the parameters from which plain Python computes `start`."""
         found: set[ast.arg] = set()
         pending, seen = [start], set()
         while pending:
@@ -104,29 +108,32 @@ class Roles:
             elif isinstance(node, (ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.Compare, ast.IfExp, ast.Tuple, ast.List)):
                 pending += ast.iter_child_nodes(node)
             elif isinstance(node, ast.Call):
-                is_plain = self._facts.external(node.func) in contracts.NUMBER_BUILTINS | contracts.CHOOSERS
-                pending += node.args if is_plain else []
+                if self._facts.external(node.func) in contracts.NUMBER_BUILTINS | contracts.CHOOSERS:
+                    pending += node.args
         return found
 
     # How it is used
 
     def _python_operands(self, node: ast.AST) -> Iterator[ast.expr]:
-        """The parts of `node` that cannot be tracers."""
+        """Yield the parts of `node` that cannot be tracers."""
         yield from (test for test in _tested(node) if isinstance(test, ast.Name) and self._is_switch(test))
         if isinstance(node, ast.Slice):
             yield from filter(None, (node.lower, node.upper, node.step))
         elif isinstance(node, ast.Subscript) and self._facts.value(node.value).only(Kind.CONTAINER):
-            yield from [] if isinstance(node.slice, ast.Slice) else [node.slice]
+            if not isinstance(node.slice, ast.Slice):
+                yield node.slice
         elif isinstance(node, ast.Compare) and not _is_identity_test(node):
             is_key = isinstance(node.ops[0], (ast.In, ast.NotIn))
-            others = [part for side in node.comparators for part in getattr(side, "elts", [side])]
-            yield from [node.left] if any(self._facts.value(part).names() for part in others) else []
-            yield from node.comparators if self._facts.value(node.left).names() and not is_key else []
+            others = [part for side in node.comparators for part in items_of(side)]
+            if any(self._facts.value(part).names() for part in others):
+                yield node.left
+            if self._facts.value(node.left).names() and not is_key:
+                yield from node.comparators
         elif isinstance(node, ast.Call) and node in self._facts.calls:
             yield from self._static_arguments(self._facts.calls[node])
 
     def _is_switch(self, name: ast.Name) -> bool:
-        """`ok = x > 0` is a question about an array, unless `x` is known to be a setting."""
+        """Return whether a tested variable is a flag. `ok = x > 0` is not, unless `x` is known to be a setting."""
         scope = self._owner(name)
         values = [] if scope is None else self._assigned(scope).get(name.id, [])
         return not any(isinstance(n, (ast.Compare, ast.BinOp)) and not _is_identity_test(n) for n in values)
@@ -140,7 +147,7 @@ class Roles:
             yield from (value for name, value in keywords.items() if name in contracts.STATIC_KEYWORDS)
             if site.name.startswith(contracts.ARRAY_PREFIXES) or (site.receiver and not site.name and not references):
                 positions = contracts.STATIC_POSITIONS.get(site.operation, ())
-                yield from (arg for i, arg in enumerate(call.args, start=not site.name) if i in positions)
+                yield from (arg for i, arg in enumerate(call.args, start=0 if site.name else 1) if i in positions)
         for cls in map(_unwrapped, references):
             if isinstance(cls, TextClass) and self._program.resolver.family(cls) == contracts.LINEN:
                 fields = self._program.resolver.field_types(cls)
@@ -152,10 +159,11 @@ class Roles:
         return {origin for test in tests for origin in self._origins(test)}
 
     def _is_setting(self, parameter: ast.arg) -> bool:
-        """A parameter that is compared with a number could be traced. One that is declared a count is not."""
+        """Return whether the parameter is declared a count or a flag. Any other that is compared could be traced."""
         scope = self._program.scopes[parameter]
-        default = getattr(defaults_of(scope.args).get(parameter.arg), "value", None)
-        is_declared = _names_setting(parameter.annotation) or type(default).__name__ in _SETTINGS
+        default = defaults_of(scope.args).get(parameter.arg)
+        has_default = isinstance(default, ast.Constant) and isinstance(default.value, (int, str))
+        is_declared = has_default or _names_setting(parameter.annotation)
         return is_declared and parameter.arg not in self._assigned(scope)
 
     def _array_operands(self, node: ast.AST) -> Iterator[ast.expr]:
@@ -164,15 +172,15 @@ class Roles:
         elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple):
             yield node.value
         elif isinstance(node, ast.Call) and self._facts.value(node).only(ARRAYS):
-            references = self._facts.value(node.func).references
-            yield from node.args[:1] if any(isinstance(target, External) for target in references) else []
+            if any(isinstance(target, External) for target in self._facts.value(node.func).references):
+                yield from node.args[:1]
 
 
 _ARRAY_MEMBERS = contracts.ARRAY_METHODS | contracts.ARRAY_ATTRIBUTES | {"shape", "ndim"}
 
 
 def _tested(node: ast.AST) -> list[ast.expr]:
-    """The parts of `node` whose truth Python asks for."""
+    """Return the parts of `node` whose truth Python asks for."""
     if isinstance(node, ast.BoolOp):
         return node.values[:-1]
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
@@ -185,7 +193,7 @@ def _atoms(test: ast.expr) -> list[ast.expr]:
 
 
 def _is_identity_test(node: ast.AST) -> bool:
-    """`None` is an empty tree, so it is never traced."""
+    """Return whether `node` uses `is`. Such a test needs no value: `None` is an empty tree, and is never traced."""
     return isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot))
 
 

@@ -19,7 +19,7 @@ from rewriter.analysis.signatures import parameters_of
 from rewriter.analysis.text_resolver import TextClass
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Value, join
 from rewriter.jax_source import contracts
-from rewriter.jax_source.callables import Definition, Signature, Site, Transformed
+from rewriter.jax_source.callables import Definition, Signature, Site, Transformed, body_of
 from rewriter.jax_source.entries import traced_parameters
 from rewriter.jax_source.interpreter import ARRAY, JaxInterpreter, is_class
 from rewriter.jax_source.parameters import Roles
@@ -54,7 +54,7 @@ class JaxProgram(Program):
                 self.settle()
 
     def _roots(self) -> Iterator[Any]:
-        """Callers tend to come last in a file, and what they pass says more than a signature does."""
+        """Yield the functions to analyse, last first: callers tend to come last, and say more than a signature."""
         sources = [s for s in self.module.functions.values() if not is_helper(s.node) and (s.owner or not s.is_nested)]
         yield self.resolver.function(self.top)
         for source in sorted(sources, key=lambda s: (s.node.name not in contracts.SETTING_UP, -s.node.lineno)):
@@ -81,12 +81,12 @@ class JaxProgram(Program):
         return super().free_variable(unit, name) or self._imported_nearby(unit, name)
 
     def _imported_nearby(self, unit: Unit, name: str) -> Value | None:
-        """A class that is defined inside a function sees that function's imports."""
+        """Look a name up in all of the file's imports, since a class inside a function sees that function's."""
         imports = unit.source.module.all_imports if unit.source.is_nested else {}
         return self.resolver.imported(imports[name]) if name in imports else None
 
     def seeded(self, function: Definition, name: str, value: Value) -> Value:
-        """`value`, which callers pass for a parameter, with what transforms and its own use say of it."""
+        """Return `value`, which callers pass for a parameter, with what transforms and its own use say of it."""
         parameter = next((p for p in parameters_of(function.args) if p.arg == name), None)
         if self.roles is None or parameter is None:
             return value
@@ -99,11 +99,12 @@ class JaxProgram(Program):
 
     def apply_transform(self, site: Site, target: Any, is_decorator: bool) -> None:
         self.transformed[site][target] = None
-        self.decorators |= {site} if is_decorator else set()
+        if is_decorator:
+            self.decorators.add(site)
 
     def note_call(self, site: CallSite, callee: Value) -> None:
-        named = next((keyword.value for keyword in site.node.keywords if keyword.arg == "method"), None)
-        method = str(getattr(named, "attr", getattr(named, "value", "")))
+        """Record which functions a call runs, and which it hands to one of jax's branches, loops or callbacks."""
+        method = _method_name(site.node)
         found = {s for t in callee.references if not is_class(t) for s in self.resolver.signatures(t, method)}
         if found:
             self.uses.setdefault(site.node, set()).update(found)
@@ -115,7 +116,7 @@ class JaxProgram(Program):
     # Answers, once it has settled
 
     def family_at(self, node: ast.AST) -> str:
-        """The family of the module in one of whose methods `node` stands, else empty."""
+        """Return the family of the module in one of whose methods `node` stands, else empty."""
         scope: Any = node
         while (scope := self.scopes.get(scope)) is not None:
             if (source := self._sources.get(scope)) is not None and source.owner is not None:
@@ -131,15 +132,17 @@ class JaxProgram(Program):
         return sorted(set(found), key=lambda signature: (signature.node.lineno, signature.positional))
 
     def calls_through(self, site: Site, target: Signature) -> list[tuple[ast.Call, Signature]]:
-        """The calls that reach `target` by way of the transform at `site`."""
+        """Return the calls that reach `target` by way of the transform at `site`."""
         found = [(call, s) for call, signatures in self.uses.items() for s in signatures if s.node is target.node]
         return [(call, s) for call, s in found if site in s.sites or site in self.decorators]
 
     def facts_of(self, modules: Any = None) -> Facts:
-        """The tables of all functions, or of those in `modules`, as one."""
+        """Return the tables of all functions, or of those in `modules`, as one."""
         merged = Facts(self.top.node)
         for unit, facts in self.analysed():
-            for field in dataclasses.fields(Facts) if modules is None or unit.source.module in modules else ():
+            if modules is not None and unit.source.module not in modules:
+                continue
+            for field in dataclasses.fields(Facts):
                 if isinstance(table := getattr(facts, field.name), (dict, set)):
                     getattr(merged, field.name).update(table)
         return merged
@@ -150,27 +153,36 @@ class JaxProgram(Program):
 
     @functools.cached_property
     def scopes(self) -> dict[ast.AST, Definition]:
-        """The function that holds each node. Decorators and defaults belong to the function around."""
+        """Return the function that holds each node. Decorators and defaults belong to the function around."""
         found: dict[ast.AST, Definition] = {}
         pending: list[tuple[ast.AST, Any]] = [(node, self.top.node) for node in self.top.node.body]
         pending += [(source.node, None) for source in self.units if source.module is not self.module]
         while pending:
             node, scope = pending.pop()
-            found |= {node: scope} if scope else {}
-            own = (*parameters_of(node.args), *_body_of(node)) if isinstance(node, Definition) else ()
-            pending += [(child, node) for child in own]
-            children = [*node.args.defaults, *getattr(node, "decorator_list", ())] if own else None  # type: ignore[attr-defined]
-            pending += [(child, scope) for child in (ast.iter_child_nodes(node) if children is None else children)]
+            if scope:
+                found[node] = scope
+            if isinstance(node, Definition):
+                decorators = node.decorator_list if isinstance(node, ast.FunctionDef) else []
+                pending += [(child, node) for child in (*parameters_of(node.args), *body_of(node))]
+                pending += [(child, scope) for child in (*node.args.defaults, *decorators)]
+            else:
+                pending += [(child, scope) for child in ast.iter_child_nodes(node)]
         return found
 
 
-def _body_of(node: Definition) -> list[Any]:
-    return node.body if isinstance(node.body, list) else [node.body]
+def _method_name(call: ast.Call) -> str:
+    """Return what the `method=` of Flax's `apply` names. A lookup such as `methods[key]` matches no method."""
+    match next((keyword.value for keyword in call.keywords if keyword.arg == "method"), None):
+        case ast.Attribute(attr=name) | ast.Constant(value=name):
+            return str(name)
+        case ast.Subscript() as lookup:
+            return ast.unparse(lookup)
+    return ""
 
 
 @functools.lru_cache(maxsize=8)
 def top_level(module: SourceModule) -> SourceFunction:
-    """The file, as the body of a function."""
+    """Return the file, as the body of a function."""
     node = ast.parse("def top_level(): pass").body[0]
     assert isinstance(node, ast.FunctionDef)
     node.body, node.end_lineno = module.tree.body, len(module.lines)

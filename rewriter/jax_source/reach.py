@@ -14,7 +14,7 @@ from rewriter.analysis.values import DATA
 from rewriter.jax_source import contracts
 from rewriter.jax_source.callables import Definition, Site, Transformed
 from rewriter.jax_source.program import JaxProgram
-from rewriter.jax_source.resolver import is_helper
+from rewriter.jax_source.resolver import is_helper, is_setup
 
 
 class Reach:
@@ -30,7 +30,8 @@ class Reach:
                 self._calls[program.scopes[call]].append(call)
         self._nested: dict[Definition, list[Definition]] = collections.defaultdict(list)
         for node, scope in program.scopes.items():
-            self._nested[scope] += [node] if isinstance(node, Definition) else []
+            if isinstance(node, Definition):
+                self._nested[scope].append(node)
         self._on_host = self._handed_to(contracts.CALLBACKS)
 
         self.entries = {target.node for site in program.transformed for target in program.targets_of(site)}
@@ -46,7 +47,7 @@ class Reach:
         """That, and the functions of arrays that another file may trace."""
 
     def below(self, functions: Iterable[Definition]) -> set[Definition]:
-        """The functions, and all that they call or hold."""
+        """Return the functions, and all that they call or hold."""
         found: set[Definition] = set()
         pending = list(functions)
         while pending:
@@ -63,7 +64,7 @@ class Reach:
         return [signature.node for call in calls for table in tables for signature in table.get(call, ())]
 
     def transforms_at(self, call: ast.Call) -> Iterator[contracts.Transform]:
-        """The transforms around the function that `call` calls."""
+        """Yield the transforms around the function that `call` calls."""
         for target in self._facts.value(call.func).references:
             while isinstance(target, Transformed):
                 yield target.site.transform
@@ -82,18 +83,20 @@ class Reach:
                 yield node
 
     def _hosts(self, functions: list[Definition]) -> set[Definition]:
+        """Return the functions that look like host code, and those that call them."""
         found = {self._program.top.node, *self._on_host, *filter(self._looks_like_host, functions)}
         while more := [f for f in functions if f not in found and found.intersection(self.callees(self._calls[f]))]:
             found.update(more)
         return found
 
     def _looks_like_host(self, function: Definition) -> bool:
-        if getattr(function, "name", "") in contracts.SETTING_UP or is_helper(function):
+        if is_setup(function) or is_helper(function):
             return True
         inside = list(ast.walk(function))
         looped = {n for loop in inside if isinstance(loop, (ast.For, ast.While)) for n in ast.walk(loop)}
-        headers = [getattr(outer, "test", None) or getattr(outer, "iter", None) for outer in inside]
-        tested = {node for header in headers if header for node in ast.walk(header)}
+        headers = [node.test for node in inside if isinstance(node, (ast.If, ast.IfExp, ast.While, ast.Assert))]
+        headers += [node.iter for node in inside if isinstance(node, (ast.For, ast.AsyncFor, ast.comprehension))]
+        tested = {node for header in headers for node in ast.walk(header)}
         for call in self._calls[function]:
             site = self._facts.calls[call]
             reads = site.name in contracts.CONVERSIONS or site.operation in common.READERS
@@ -108,7 +111,10 @@ class Reach:
         return any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in inside)
 
     def _is_library(self, function: Definition, hosts: set[Definition]) -> bool:
-        """A function that takes nothing is a script's step. One inside host code is traced only if seen to be."""
+        """Return whether another file may trace the function.
+
+        A function that takes nothing is a script's step. One inside host code is traced only if seen to be.
+        """
         if (scope := self._program.scopes.get(function)) is None:  # It is in another file.
             return False
         if scope is not self._program.top.node:

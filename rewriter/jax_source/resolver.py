@@ -16,8 +16,12 @@ from rewriter.sources.module import SourceFunction, SourceModule
 
 
 def is_helper(node: ast.AST) -> bool:
-    """Whether an earlier rewrite added this function."""
+    """Return whether an earlier rewrite added this function."""
     return isinstance(node, ast.FunctionDef) and (ast.get_docstring(node) or "").endswith(contracts.HELPER_MARK)
+
+
+def is_setup(function: ast.AST) -> bool:
+    return isinstance(function, ast.FunctionDef) and function.name in contracts.SETTING_UP
 
 
 def helper_kind(node: ast.FunctionDef) -> str:
@@ -38,7 +42,7 @@ class JaxResolver(TextResolver):
         return Function((Layer(source),), found.receiver, is_property=found.is_property)
 
     def family(self, target: Any) -> str:
-        """`LINEN`, `NNX` or `TRAX` for a module or its class, else empty."""
+        """Return `LINEN`, `NNX` or `TRAX` for a module or its class, else an empty string."""
         if isinstance(target, Transformed):
             return self.family(target.target) if target.site.transform.self_at is not None else ""
         cls = target.cls if isinstance(target, Instance) else target
@@ -50,7 +54,7 @@ class JaxResolver(TextResolver):
         return Instance(cls, is_module=self.family(cls) == contracts.TRAX)
 
     def field_types(self, cls: TextClass) -> dict[str, ast.expr]:
-        """The annotation of each dataclass field, in the constructor's order."""
+        """Return the annotation of each dataclass field, in the constructor's order."""
         bodies = [base.node.body for base in self.lineage(cls)[::-1] if isinstance(base, TextClass)]
         declared = [node for body in bodies for node in body if isinstance(node, ast.AnnAssign)]
         return {node.target.id: node.annotation for node in declared if isinstance(node.target, ast.Name)}
@@ -70,7 +74,7 @@ class JaxResolver(TextResolver):
         return super().attribute(target, name)
 
     def signatures(self, target: Any, method: str = "") -> list[Signature]:
-        """What a call of `target` runs. For a module's class, what a call of its instances runs."""
+        """Return what a call of `target` runs, or for a module's class, what a call of its instances runs."""
         if isinstance(target, Function) and target.layers:
             return [Signature.of(target.layers[-1].source.node, target.receiver is not None)]
         if isinstance(target, Nested):

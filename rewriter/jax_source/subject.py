@@ -54,12 +54,12 @@ class JaxSubject(Subject):
         return self.program.scopes.get(node) in self.reach.traceable and "jax" not in self.facts.excluded.get(node, ())
 
     def find(self, *types: Any, guarded: bool = False) -> list[Any]:
-        """The nodes that jax may trace, in source order. With `guarded`, those of host code too."""
+        """Return the nodes that jax may trace, in source order. With `guarded`, those of host code too."""
         nodes = [node for kind in types for node in self._by_type.get(kind, ()) if guarded or self.is_traceable(node)]
         return sorted(nodes, key=lambda node: (node.lineno, node.col_offset))
 
     def fresh_at(self, node: ast.AST, name: str) -> str:
-        """`name`, or a numbered form of it, that the outermost function around `node` does not use yet."""
+        """Return `name`, or a numbered form of it, that the outermost function around `node` does not use yet."""
         scopes = [outer for outer in self.ancestors(node) if isinstance(outer, ast.FunctionDef)]
         scope = scopes[max(len(scopes) - 2, 0)]
         if scope not in self._taken:

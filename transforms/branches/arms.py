@@ -15,17 +15,19 @@ from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, local
 from rewriter.analysis.references import External, Function
 from rewriter.analysis.signatures import parameters_of
 from rewriter.analysis.state import modules_of, state_of
+from rewriter.analysis.syntax import callee_of, is_name
 from rewriter.analysis.values import ARRAYS, Kind, Value
 from rewriter.engine.code import Change, InsertBefore, Moved, expression, literal, statements, tuple_of
 from rewriter.engine.rule import Refusal
 from rewriter.engine.subject import Subject
 
 MOVE_OUT = "Make this decision in the caller, outside the traced model."
+MAX_LAMBDA_LENGTH = 40
 _LAZY = frozenset(f"builtins.{name}" for name in ("map", "zip", "filter", "enumerate", "reversed"))
 
 
 class Unlowerable(Exception):
-    """`what` completes the sentence "The branch ..."."""
+    """Raised for code that no graph can run conditionally. `what` completes the sentence "The branch ..."."""
 
     values = "tensor values"
 
@@ -37,7 +39,7 @@ class Unlowerable(Exception):
 
 
 def attribute_writes(subject: Subject, effects: Effects) -> list[Store]:
-    """`self.total += x` on a tensor is a change in place, and rebinds nothing."""
+    """Return the writes that rebind an attribute. `self.total += x` on a tensor does not: it works in place."""
     in_place = [node for node in effects.mutated if subject.value(node).only(ARRAYS)]
     return [store for store in effects.stores if store.node not in in_place]
 
@@ -61,12 +63,17 @@ def require_traceable(subject: Subject, at: ast.AST, nodes: Sequence[ast.AST], e
             raise Unlowerable(f"keeps a function or a string in `{store.name}`", "Keep an index in a buffer.")
     if used := [name for name in read_names(nodes) if _is_shared_iterator(subject, name, nodes)]:
         raise Unlowerable(f"advances `{used[0]}`, which has effects outside it", "Make it a list.")
-    assigned = set(assigned_names(nodes))
-    if stale := assigned & subject.liveness(at).captured(set(read_names(nodes)) - assigned):
+    if stale := stale_in_closures(subject, at, nodes):
         raise Unlowerable(f"sets `{min(stale)}`, which a closure reads", "Pass it to that function as an argument.")
-    scope = subject.scope_of(at)
-    if shared := [name for name in assigned if name not in local_names(scope) and not _in_lambda(subject, at)]:
+    shared = [name for name in assigned_names(nodes) if name not in local_names(subject.scope_of(at))]
+    if shared and not is_in_lambda(subject, at):
         raise Unlowerable(f"writes the outer variable `{shared[0]}`", "Keep it in a buffer of the module.")
+
+
+def stale_in_closures(subject: Subject, at: ast.AST, nodes: Sequence[ast.AST]) -> set[str]:
+    """Return the variables that the code assigns, and that a closure which it calls would read from outside."""
+    assigned = set(assigned_names(nodes))
+    return assigned & subject.liveness(at).captured(set(read_names(nodes)) - assigned)
 
 
 def _is_function(value: Value) -> bool:
@@ -80,7 +87,7 @@ def _is_shared_iterator(subject: Subject, name: str, nodes: Sequence[ast.AST]) -
     """
     inside = {inner for node in nodes for inner in ast.walk(node)}
     outside = [node for node in subject.find(ast.Name) if node.id == name and node not in inside]
-    sources = [getattr(subject.parent(node), "value", None) for node in outside if isinstance(node.ctx, ast.Store)]
+    sources = [value_of(subject.parent(node)) for node in outside if isinstance(node.ctx, ast.Store)]
     calls = [subject.facts.external(source.func) for source in sources if isinstance(source, ast.Call)]
     is_lazy = any(isinstance(source, ast.GeneratorExp) for source in sources) or not _LAZY.isdisjoint(calls)
     effects = subject.effects(source for source in sources if is_lazy and source is not None)
@@ -93,20 +100,20 @@ def _deletes_or_catches(node: ast.AST) -> bool:
     return isinstance(node, ast.Try)
 
 
-def _in_lambda(subject: Subject, node: ast.AST) -> bool:
+def is_in_lambda(subject: Subject, node: ast.AST) -> bool:
     return any(isinstance(outer, ast.Lambda) for outer in subject.ancestors(node))
 
 
 def is_in_try(subject: Subject, node: ast.AST) -> bool:
     """Return whether the model may catch an error from `node`: one that it raises itself, or else an operator's."""
     jumps = [jump.exc for jump in ast.walk(node) if isinstance(jump, ast.Raise) and jump.exc]
-    errors = [ast.unparse(error.func if isinstance(error, ast.Call) else error) for error in jumps]
-    errors += ["AssertionError"] if isinstance(node, ast.Assert) else []
+    errors = ["AssertionError"] if isinstance(node, ast.Assert) else [ast.unparse(callee_of(error)) for error in jumps]
     parents = subject.draft.parents
     return any(is_caught(subject.program, subject.unit, parents, node, error) for error in errors or OPERATOR_ERRORS)
 
 
 def draws_keyword(subject: Subject, at: ast.AST, effects: Effects) -> Any:
+    """Return the code for a helper's `draws` argument, which says when the arms draw random numbers."""
     if effects.draws is Draws.NEVER:
         return None
     receiver = subject.receiver_name(at)
@@ -114,9 +121,11 @@ def draws_keyword(subject: Subject, at: ast.AST, effects: Effects) -> Any:
 
 
 def variables_at(subject: Subject, node: ast.AST) -> Variables:
-    """The variables as the arms of a branch at `node` find them."""
+    """Return the variables as the arms of a branch at `node` find them."""
     statement = subject.statement_of(node)
-    heads = [node.test] if hasattr(node, "test") else [node] * isinstance(node, ast.expr)
+    heads = [node] if isinstance(node, ast.expr) else []
+    if isinstance(node, (ast.If, ast.IfExp, ast.While, ast.Assert)):
+        heads = [node.test]
     walruses = [n.target for head in heads for n in ast.walk(head) if isinstance(n, ast.NamedExpr)]
     loaded = [n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(node, ast.expr)]
     return {**subject.facts.before[statement], **{name.id: subject.value(name) for name in (*loaded, *walruses)}}
@@ -132,14 +141,17 @@ class Operands:
     arguments: list[Any]
     mutates: list[int]
     replacing: dict[ast.AST, Any]
-    """What must be spelled differently inside an arm."""
+    """The nodes that are written differently inside an arm."""
     preamble: list[Change]
 
     @classmethod
     def of(
         cls, subject: Subject, at: ast.AST, arms: Sequence[Sequence[Any]], results: Iterable[str], effects: Effects
     ) -> Operands:
-        """Each arm is a list of statements, or of one expression, and ends by returning the variables `results`."""
+        """Collect the variables and the attributes that `arms` need from outside.
+
+        Each arm is a list of statements, or of one expression, and ends by returning the variables `results`.
+        """
         variables, nodes = variables_at(subject, at), [node for arm in arms for node in arm]
         needed: list[str] = []
         for arm in arms:
@@ -147,10 +159,8 @@ class Operands:
                 incoming = Liveness(arm, results).at_start
                 needed += [name for name in dict.fromkeys([*assigned_names(arm), *results]) if name in incoming]
         own = _visible_names(subject, at)
-        tensors = [name for name in read_names(nodes) if name in own and name in variables]
-        tensors = [
-            n for n in tensors if variables[n].holds(ARRAYS | Kind.INPUT) and not variables[n].may_be(Kind.UNBOUND)
-        ]
+        read = {name: variables[name] for name in read_names(nodes) if name in own and name in variables}
+        tensors = [name for name, v in read.items() if v.holds(ARRAYS | Kind.INPUT) and not v.may_be(Kind.UNBOUND)]
         try:
             holders = mutated_holders(subject.facts, effects.mutated, nodes, variables)
         except Aliased as error:
@@ -158,7 +168,8 @@ class Operands:
         self = cls(subject, at, [], [], [], explicit_super(subject, nodes), [])
         for text in dict.fromkeys([*needed, *tensors, *holders]):
             self._add(text, variables, nodes)
-            self.mutates += [len(self.names) - 1] * (text in holders)
+            if text in holders:
+                self.mutates.append(len(self.names) - 1)
         return self
 
     def _add(self, text: str, variables: Variables, nodes: Sequence[ast.AST]) -> None:
@@ -177,19 +188,14 @@ class Operands:
         self.arguments.append(argument)
 
     def moved(self, arm: Any) -> Moved:
-        inside = {n for node in (arm if isinstance(arm, list) else [arm]) for n in ast.walk(node)}
-        return Moved(arm, {node: code for node, code in self.replacing.items() if node in inside})
+        return moved_with(arm, self.replacing)
 
     def function(self, name: str, arm: list[ast.stmt], result: Any = None) -> Any:
-        ending = [] if result is None else [statements("return {result}", result=result)]
-        return statements(
-            "def {name}({names}):\n    {body}", name=name, names=self.names, body=[self.moved(arm), *ending]
-        )
+        return function(name, self.names, [self.moved(arm)], result)
 
     def lambda_of(self, arm: Any) -> Any:
-        return expression(
-            "lambda {names}: {arm}", names=self.names, arm=self.moved(arm) if isinstance(arm, ast.AST) else arm
-        )
+        body = self.moved(arm) if isinstance(arm, ast.AST) else arm
+        return expression("lambda {names}: {body}", names=self.names, body=body)
 
     def passed(self) -> list[Any]:
         return [tuple_of(self.arguments)] if self.arguments else []
@@ -203,22 +209,19 @@ def _visible_names(subject: Subject, node: ast.AST) -> set[str]:
     for outer in subject.ancestors(node):
         if isinstance(outer, (ast.FunctionDef, ast.Lambda)):
             names.update(local_names(outer))
-        names.update(assigned_names(loop.target for loop in getattr(outer, "generators", ())))
+        elif isinstance(outer, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
+            names.update(assigned_names(loop.target for loop in outer.generators))
     return names
 
 
 def explicit_super(subject: Subject, nodes: Iterable[ast.AST]) -> dict[ast.AST, Any]:
-    """`super()` finds its instance only directly inside a method."""
-    calls = [
-        n for n in in_scope(nodes) if isinstance(n, ast.Call) and getattr(n.func, "id", "") == "super" and not n.args
-    ]
-    return (
-        dict.fromkeys(calls, expression("super(__class__, {own})", own=subject.node.args.args[0].arg)) if calls else {}
-    )
+    """Return the form with arguments of each `super()`, which finds its instance only directly inside a method."""
+    calls = [n for n in in_scope(nodes) if isinstance(n, ast.Call) and is_name(n.func, "super") and not n.args]
+    return {call: expression("super(__class__, {own})", own=subject.node.args.args[0].arg) for call in calls}
 
 
 def bound_for_certain(subject: Subject, at: ast.AST, name: str) -> list[Change]:
-    """The change, if one is needed, after which `name` can be read at `at`."""
+    """Return the change, if one is needed, after which `name` can be read at `at`."""
     scope = subject.scope_of(at)
     if name in [parameter.arg for parameter in parameters_of(scope.args)]:
         return []
@@ -229,13 +232,37 @@ def bound_for_certain(subject: Subject, at: ast.AST, name: str) -> list[Change]:
         earlier = [s for s in block[: block.index(outer)] if isinstance(s, ast.Assign)]
         if name in assigned_names(target for statement in earlier for target in statement.targets):
             return []
-    first = scope.body[ast.get_docstring(scope) is not None]
+    first = scope.body[0 if ast.get_docstring(scope) is None else 1]
     return [InsertBefore(first, statements("{name} = {rt}.UNBOUND", name=name))]
 
 
-def assignment(names: Sequence[str], value: Any) -> Any:
-    return (
-        statements("{names} = {value}", names=list(names), value=value)
-        if names
-        else statements("{value}", value=value)
-    )
+def assignment(names: Sequence[Any], value: Any) -> Any:
+    return statements("{names} = {value}" if names else "{value}", names=list(names), value=value)
+
+
+def function(name: str, parameters: list[str], body: list[Any], result: Any = None) -> Any:
+    """Return the definition of a function that runs `body`, and returns `result` if that is given."""
+    ending = [] if result is None else [statements("return {result}", result=result)]
+    return statements("def {name}({parameters}):\n    {body}", name=name, parameters=parameters, body=[*body, *ending])
+
+
+def moved_with(code: Any, replacing: dict[Any, Any]) -> Moved:
+    """Return an expression or a list of statements, with those of the replacements that lie inside it."""
+    inside = {inner for node in (code if isinstance(code, list) else [code]) for inner in ast.walk(node)}
+    return Moved(code, {node: new for node, new in replacing.items() if node in inside})
+
+
+def only_expression(arm: Sequence[ast.AST], results: list[str]) -> ast.expr | None:
+    """Return the expression that is all there is to an arm: it is returned, or assigned to the only result."""
+    match arm:
+        case [ast.expr() as value] | [ast.Return(value=ast.expr() as value)]:
+            return value
+        case [ast.Assign(targets=[ast.Name(id=name)], value=value)] if results == [name]:
+            return value
+    return None
+
+
+def value_of(node: ast.AST | None) -> ast.expr | None:
+    """Return the value of an assignment, a `return` or an expression statement, and `None` for anything else."""
+    has_value = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.NamedExpr, ast.Return, ast.Expr)
+    return node.value if isinstance(node, has_value) else None

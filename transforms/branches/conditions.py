@@ -7,12 +7,14 @@ import dataclasses
 from typing import Any
 
 from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, Kind, Mark
 from rewriter.engine.code import Moved, chained, expression
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.logic import SYMBOLS, conjuncts, negated
 from rewriter.transforms.checks.mask_counts import as_mask_sum
 
-SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
+_ZERO = ast.Constant(0)
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
@@ -41,24 +43,24 @@ class Condition:
         return expression("torch.as_tensor({code})", code=self.code) if self.may_be_python else self.code
 
     def as_scalar(self) -> Any:
-        """A 0-d tensor, which `torch.where` cannot broadcast into its result."""
+        """Return the code for a 0-d tensor, which `torch.where` cannot broadcast into its result."""
         return self.as_tensor() if self.is_scalar else expression("{code}.squeeze()", code=self.as_tensor())
 
 
 def reads_values(subject: Subject, node: ast.expr) -> bool:
-    """Whether tensor values decide the truth of `node`. The last operand of `and` or `or` may not be tested."""
+    """Return whether tensor values decide the truth of `node`. The last operand of `and` or `or` may not be tested."""
     value = subject.value(node)
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-        return reads_values(subject, node.operand)
+    if operand := negated(node):
+        return reads_values(subject, operand)
     if isinstance(node, ast.BoolOp):
         return any(reads_values(subject, part) for part in node.values)
     return subject.decides(node) or (value.may_be(DATA) and not value.may_be(Kind.NONE | Kind.CONTAINER))
 
 
 def is_layer_drop(test: ast.expr) -> bool:
-    """Whether the test is `rate > 0 and draw < rate`, which needs no lowering at the usual rate of zero."""
-    for node in ast.walk(test):
-        comparisons = [part for part in getattr(node, "values", ()) if isinstance(part, ast.Compare)]
+    """Return whether the test is `rate > 0 and draw < rate`, which needs no lowering at the usual rate of zero."""
+    for logic in (node for node in ast.walk(test) if isinstance(node, ast.BoolOp)):
+        comparisons = [part for part in logic.values if isinstance(part, ast.Compare)]
         texts = {ast.unparse(part) for part in comparisons}
         if any(f"{ast.unparse(c.comparators[0])} > 0" in texts and isinstance(c.ops[0], ast.Lt) for c in comparisons):
             return True
@@ -66,14 +68,14 @@ def is_layer_drop(test: ast.expr) -> bool:
 
 
 def split_settings(subject: Subject, test: ast.expr) -> tuple[list[ast.expr], list[ast.expr]]:
-    """The operands of an `and` that Python can decide, and those that tensor values do."""
-    parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+    """Split the operands of an `and` into those that Python can decide, and those that tensor values do."""
+    parts = conjuncts(test)
     settings = [part for part in parts if not reads_values(subject, part)]
     return settings, [part for part in parts if part not in settings]
 
 
 def condition_of(subject: Subject, parts: list[ast.expr], holds: bool = True) -> Condition:
-    """The condition that all `parts` are true, or with `holds=False` that one is not."""
+    """Return the condition that all `parts` are true, or with `holds=False` that one is not."""
     effects = subject.effects(parts)
     if assigned_names(parts) or effects.writes or effects.obstacles or (effects.draws and len(parts) > 1):
         raise NoPlainForm
@@ -98,17 +100,17 @@ def _condition(subject: Subject, node: ast.expr, holds: bool) -> Condition:
         callee = expression("{tensor}.isclose", tensor=arguments[0]) if is_method else "torch.isclose"
         return Condition(_inverted(expression("{close}.all()", close=Moved(node, {node.func: callee})), holds))
     if operation == "equal":
-        template = (
-            "{a}.shape == {b}.shape and ({a} == {b}).all()"
-            if holds
-            else "{a}.shape != {b}.shape or ({a} != {b}).any()"
-        )
-        return Condition(expression(template, a=arguments[0], b=arguments[1]), may_be_python=True)
+        same = "{a}.shape == {b}.shape and ({a} == {b}).all()"
+        different = "{a}.shape != {b}.shape or ({a} != {b}).any()"
+        return Condition(expression(same if holds else different, a=arguments[0], b=arguments[1]), may_be_python=True)
     return _truth(subject, node, holds)
 
 
 def _joined(subject: Subject, parts: list[ast.expr], is_and: bool, holds: bool) -> Condition:
-    """Python decides what it can first, and keeps its short circuit. All tensor operands are computed."""
+    """Join the operands of `and` or `or`.
+
+    Python decides what it can first, and keeps its short circuit. All tensor operands are computed.
+    """
     settings = [part for part in parts if not reads_values(subject, part)]
     tested = [part for part in parts if part not in settings]
     later = parts[parts.index(tested[0]) + 1 :]
@@ -123,7 +125,7 @@ def _joined(subject: Subject, parts: list[ast.expr], is_and: bool, holds: bool) 
 
 
 def may_always_run(subject: Subject, node: ast.expr) -> bool:
-    """Whether an operand cannot fail where the short circuit would have skipped it."""
+    """Return whether an operand cannot fail where the short circuit would have skipped it."""
     if isinstance(node, ast.Compare) and all(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops):
         return True
     operation, arguments = subject.traits.operation(node)
@@ -150,14 +152,16 @@ def _setting(subject: Subject, node: ast.expr, holds: bool) -> Any:
             return expression("{a} is not {b}" if isinstance(op, ast.Is) else "{a} is {b}", a=left, b=right)
         case ast.UnaryOp(op=ast.Not(), operand=operand) if not holds:
             return _setting(subject, operand, True)
-    is_bool = subject.traits.category(node) == "bool" or getattr(node, "attr", "") == "training"
-    return expression("not {node}" if not holds else "{node}" if is_bool else "bool({node})", node=node)
+    if not holds:
+        return expression("not {node}", node=node)
+    is_bool = subject.traits.category(node) == "bool" or attribute_of(node) == "training"
+    return expression("{node}" if is_bool else "bool({node})", node=node)
 
 
 def _truth(subject: Subject, node: ast.expr, holds: bool) -> Condition:
     traits = subject.traits
     if traits.category(node) != "bool":
-        return _compared(subject, node, "!=" if holds else "==", ast.Constant(0), True)
+        return _compared(subject, node, "!=" if holds else "==", _ZERO, True)
     if _is_tensor(subject, node) and not subject.value(node).may_be(NUMBERS):
         return Condition(_inverted(node, holds), is_scalar=traits.is_scalar(node))
     if subject.value(node).only(Kind.TENSOR | Kind.STATIC):
@@ -180,10 +184,11 @@ def _comparison(subject: Subject, node: ast.Compare, holds: bool) -> Condition:
 
 
 def _compared(subject: Subject, left: ast.expr, symbol: str, right: ast.expr, holds: bool) -> Condition:
+    """Return the condition `left <symbol> right`, or with `holds=False` its negation."""
     traits, sides = subject.traits, (left, right)
     sums = [as_mask_sum(subject, side) for side in sides]
-    codes = [total or (side if hasattr(side, "lineno") else "0") for side, total in zip(sides, sums, strict=True)]
-    others = [side for side, total in zip(sides, sums, strict=True) if total is None and hasattr(side, "lineno")]
+    codes = [total or ("0" if side is _ZERO else side) for side, total in zip(sides, sums, strict=True)]
+    others = [side for side, total in zip(sides, sums, strict=True) if total is None and side is not _ZERO]
     is_tensor = any(sums) or any(_is_tensor(subject, side) for side in others)
     for side in others:
         if not _is_tensor(subject, side) and subject.value(side).holds(DATA):
@@ -214,7 +219,7 @@ def _membership(subject: Subject, item: ast.expr, container: ast.expr, holds: bo
 
 
 def _is_tensor(subject: Subject, node: ast.expr) -> bool:
-    """An input of which nothing is known counts, as long as a number would do as well."""
+    """Return whether `node` may be a tensor. An unknown input counts, as long as a number would do as well."""
     value = subject.value(node)
     if value.may_be(Kind.CONTAINER) or (value.may_be(Kind.HOST) and value.may_be(ARRAYS)):
         raise NoPlainForm
@@ -230,9 +235,9 @@ def _is_compared(subject: Subject, node: ast.expr) -> bool:
 def _require_unbacked(subject: Subject, node: ast.expr) -> None:
     """Raise unless `node` is a number that a compiler holds as a symbol. A counter on a module is not."""
     is_state = any(
-        isinstance(inner, ast.Attribute) and subject.value(inner).may_be(Kind.HOST) and inner in subject.facts.values
+        subject.value(inner).may_be(Kind.HOST) and not subject.value(inner.value).may_be(DATA)
         for inner in ast.walk(node)
-        if not subject.value(getattr(inner, "value", inner)).may_be(DATA)
+        if isinstance(inner, ast.Attribute) and inner in subject.facts.values
     )
     is_many = subject.value(node).marks & (Mark.UNEVEN | Mark.LIST | Mark.NUMPY)
     if not subject.is_torch_only or is_state or is_many or not subject.traits.is_number(node):

@@ -9,42 +9,43 @@ from rewriter.analysis.effects import callee_units, passed_arguments, unit_effec
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope
 from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.syntax import name_of
 from rewriter.analysis.values import ARRAYS, NUMBERS, Kind, storage_of
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import Unlowerable
+from rewriter.transforms.branches.logic import is_identity_test
 
 _LAYOUT = ("stride", "storage_offset", "data_ptr")
 _TYPE_TESTS = ("builtins.isinstance", "builtins.type", "builtins.hasattr", "torch.is_tensor")
 
 
-def require_copies_do(subject: Subject, node: ast.If | ast.IfExp, results: list[str]) -> None:
+def require_copies_suffice(subject: Subject, node: ast.If | ast.IfExp, results: list[str]) -> None:
     """Raise if later code changes a shared result in place, or asks for its identity, its layout or its type."""
     statement = subject.statement_of(node)
     loops = [outer for outer in subject.ancestors(node) if isinstance(outer, (ast.For, ast.While))]
     start, inside = (loops[-1] if loops else node).lineno, set(in_scope([node]))
     mutated = subject.effects(subject.scope_of(node).body).mutated
     later = [target for target in mutated if target.lineno > start and target not in inside]
-    handed_on = _handed_on(subject, node, results)
+    storage = _result_storage(subject, node, results)
     try:
         check_results_may_be_copies(subject.facts, statement, results, subject.live_after(statement), later)
         returned = [jump.value for jump in subject.find(ast.Return) if jump.value and jump.lineno >= start]
-        if any(
-            isinstance(token, str) and token in storage_of(subject.value(v)) for token in handed_on for v in returned
-        ):
+        if any(isinstance(token, str) for value in returned for token in storage & storage_of(subject.value(value))):
             _check_callers(subject.program, subject.unit, set())
     except Aliased as error:
         raise Unlowerable(str(error), "Compute a new tensor there, and do not change one in place.") from error
     for test in subject.find(ast.Compare):
-        if isinstance(test.ops[0], (ast.Is, ast.IsNot)) and test.lineno > start and test not in inside:
+        if is_identity_test(test) and test.lineno > start and test not in inside:
             left, right = subject.value(test.left), subject.value(test.comparators[0])
-            if left.storage & right.storage & handed_on and left.may_be(ARRAYS | Kind.INPUT):
+            if left.storage & right.storage & storage and left.may_be(ARRAYS | Kind.INPUT):
                 raise Unlowerable(f"decides the answer to `{ast.unparse(test)}`", "Keep a flag, and test that.")
     for use in subject.find(ast.Name):
-        if use.id in results and use.lineno > start and use not in inside and (question := _question(subject, use)):
-            raise Unlowerable(f"decides the answer to `{ast.unparse(question)}`", "Keep a flag, and test that.")
+        is_later = use.lineno > start and use not in inside
+        if use.id in results and is_later and (revealing := _revealing_use(subject, use)):
+            raise Unlowerable(f"decides the answer to `{ast.unparse(revealing)}`", "Keep a flag, and test that.")
 
 
-def _question(subject: Subject, use: ast.Name) -> ast.AST | None:
+def _revealing_use(subject: Subject, use: ast.Name) -> ast.AST | None:
     """Return the code that can tell the result of a branch from a contiguous copy, or a number from a 0-d tensor."""
     parent, value = subject.parent(use), subject.value(use)
     if isinstance(parent, ast.Attribute):
@@ -66,13 +67,13 @@ def _tests_type(program: Program, facts: Facts, call: ast.Call, argument: ast.ex
         seen.add(unit)
         names = [name for name, node in passed_arguments(facts, call, function, unit).items() if node is argument]
         for site in unit.facts.calls.values():
-            for given in (node for node in site.node.args if getattr(node, "id", "") in names):
+            for given in (node for node in site.node.args if name_of(node) in names):
                 if site.name in _TYPE_TESTS or _tests_type(program, unit.facts, site.node, given, seen):
                     return True
     return False
 
 
-def _handed_on(subject: Subject, node: ast.If | ast.IfExp, results: list[str]) -> frozenset[object]:
+def _result_storage(subject: Subject, node: ast.If | ast.IfExp, results: list[str]) -> frozenset[object]:
     """Return the memory that the results of the branch may share."""
     if isinstance(node, ast.IfExp):
         return storage_of(subject.value(node))

@@ -11,11 +11,7 @@ from rewriter.analysis.liveness import read_names
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import call
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.arms import (
-    Operands,
-    draws_keyword,
-    variables_at,
-)
+from rewriter.transforms.branches.arms import Operands, draws_keyword, variables_at
 from rewriter.transforms.branches.conditions import NoPlainForm, condition_of, is_layer_drop
 from rewriter.transforms.branches.plain_numbers import guards_on_unbacked_size
 from rewriter.transforms.branches.results import are_plain_tensors
@@ -24,7 +20,7 @@ from rewriter.transforms.branches.results import are_plain_tensors
 def dispatch(
     subject: Subject, node: ast.If | ast.IfExp, arms: list[Any], operands: Operands, effects: Effects, pairs: Sequence
 ) -> Any:
-    """The call that runs one of the arms."""
+    """Return the call that runs one of the arms."""
     if subject.is_plain and (test := _tensor_test(subject, node, effects, pairs)) is not None:
         helper = "{rt}.tensor_where" if effects.may_run_needlessly else "{rt}.tensor_cond"
         return call(helper, test, *arms, *operands.passed())
@@ -39,7 +35,7 @@ def dispatch(
 
 
 def _tensor_test(subject: Subject, node: ast.If | ast.IfExp, effects: Effects, pairs: Sequence) -> Any:
-    """The test for a helper that takes tensors alone. `None` where the arms or the test need more."""
+    """Return the test for a helper that takes tensors alone, or `None` where the arms or the test need more."""
     values = [value for pair in pairs for side in pair for value in side.items or [side]]
     is_static = subject.is_torch_only or not any(subject.value(n).may_be(Kind.RAGGED) for n in ast.walk(node))
     if not values or not all(value.only(Kind.TENSOR | Kind.INPUT) for value in values) or not is_static:
@@ -58,8 +54,8 @@ def _tensor_test(subject: Subject, node: ast.If | ast.IfExp, effects: Effects, p
     return condition.code if condition.is_tensor else condition.as_tensor()
 
 
-def is_at_hand(subject: Subject, node: ast.expr) -> bool:
-    """Whether evaluating `node` on the side that is not taken is free, and cannot raise."""
+def is_free_to_evaluate(subject: Subject, node: ast.expr) -> bool:
+    """Return whether evaluating `node` on the side that is not taken is free, and cannot raise."""
     value = subject.value(node)
     if isinstance(node, ast.Attribute):
         owner = node.value

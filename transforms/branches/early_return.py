@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.liveness import always_leaves
-from rewriter.engine.code import Change, Replace, expression, statements
+from rewriter.engine.code import Change, Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.exits import (
@@ -13,6 +13,7 @@ from rewriter.transforms.branches.exits import (
     ends_function,
     exits_in,
     is_while_true,
+    statements_after,
     with_rest_folded_in,
 )
 from rewriter.transforms.branches.predication import needs_predication
@@ -32,20 +33,17 @@ REASON = "Tensor values decide whether the function returns here."
     leaves=[Example("if x.dim() == 1:\n    return x\nreturn x + 1")],
 )
 def early_return(subject: Subject) -> Outcomes:
-    """A `return` that tensor values decide is restructured, so that the branch around it can be lowered.
+    """A `return` that depends on tensor values is restructured, so that the branch around it can be traced.
 
     The rest of the function becomes the other side of the branch. Inside `with`, a loop or another branch, the result
     goes into a variable, and a flag keeps the remaining code from running.
     """
-    seen = set()
     for jump in subject.find(ast.Return):
         scope = subject.scope_of(jump)
         branch = deciding_branch(subject, jump, scope)
-        if branch is None or branch in seen:
+        if branch is None:
             continue
-        seen.add(branch)
-        block = subject.draft.block_of(branch)
-        rest = block[block.index(branch) + 1 :]
+        rest = statements_after(subject, branch)
         code = [branch, *rest]
         if _is_long_chain(subject, scope, code):
             yield Edit(branch, REASON, [_with_flag(subject, scope, branch, is_flat=True)], prepares=[branch.test])
@@ -54,7 +52,7 @@ def early_return(subject: Subject) -> Outcomes:
         if is_pure and not rest and ends_function(subject, branch):
             continue
         leaves = [always_leaves(arm, (ast.Return, ast.Raise)) for arm in (branch.body, branch.orelse)]
-        if is_pure and any(leaves) and ends_function(subject, block[-1]):
+        if is_pure and any(leaves) and ends_function(subject, code[-1]):
             change: Change = with_rest_folded_in(branch, rest)
         else:
             change = _with_flag(subject, scope, branch)
@@ -69,19 +67,16 @@ def _is_long_chain(subject: Subject, scope: ast.FunctionDef, code: list[ast.stmt
 
 
 def _with_flag(subject: Subject, scope: ast.FunctionDef, branch: ast.stmt, is_flat: bool = False) -> Change:
+    """Replace the returns from `branch` on by a variable for the result and a flag, with one `return` at the end."""
     top = next(outer for outer in (branch, *subject.ancestors(branch)) if outer in scope.body)
     body = scope.body[scope.body.index(top) :]
     result, pending = subject.fresh("result"), subject.fresh("pending")
-    flattening = Flattening(
-        ast.Return,
-        lambda jump: [statements("{result} = {value}", result=result, value=jump.value or "None")],
-        statements("{pending} = False", pending=pending),
-        expression("{pending}", pending=pending),
-    )
+    flattening = Flattening(ast.Return, pending, result)
     code = flattening.in_sequence(body) if is_flat else flattening.block(body, flagged=False)
     gives_value = always_leaves(body, (ast.Return, ast.Raise)) or _never_falls_out(body[-1])
     start = [statements("{result} = {rt}.UNBOUND" if gives_value else "{result} = None", result=result)]
-    start += [statements("{pending} = True", pending=pending)] * flattening.needs_flag
+    if flattening.needs_flag:
+        start.append(statements("{pending} = True", pending=pending))
     return Replace(body, [*start, *code, statements("return {result}", result=result)])
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ast
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rewriter.analysis.liveness import always_leaves, assigned_names
+from rewriter.analysis.syntax import is_constant
 from rewriter.engine.code import Moved, Replace, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import blocks_of
+from rewriter.transforms.guards.traced import if_chain, if_else
 
 MAX_NESTED = 6
 """A longer chain of exits or arms is lowered in sequence. The rewrite's time, and a tracer's, grow fast with depth."""
@@ -20,7 +22,7 @@ GROUP = 3
 
 
 def exits_in(body: Iterable[ast.stmt], *kinds: type) -> list[Any]:
-    """The statements of `kinds` that leave `body`. A `break` or `continue` of a loop inside it does not."""
+    """Return the statements of `kinds` that leave `body`. A `break` or `continue` of a loop inside it does not."""
     found: list[Any] = []
     for statement in body:
         if isinstance(statement, kinds):
@@ -34,7 +36,7 @@ def exits_in(body: Iterable[ast.stmt], *kinds: type) -> list[Any]:
 
 
 def ends_function(subject: Subject, statement: ast.stmt) -> bool:
-    """Whether nothing runs after `statement`."""
+    """Return whether nothing runs after `statement`."""
     parent = subject.parent(statement)
     if subject.draft.block_of(statement)[-1] is not statement:
         return False
@@ -43,8 +45,17 @@ def ends_function(subject: Subject, statement: ast.stmt) -> bool:
     )
 
 
+def statements_after(subject: Subject, statement: ast.stmt) -> list[ast.stmt]:
+    block = subject.draft.block_of(statement)
+    return block[block.index(statement) + 1 :]
+
+
+def is_in_loop(subject: Subject, node: ast.AST) -> bool:
+    return any(isinstance(outer, (ast.For, ast.While)) for outer in subject.ancestors(node))
+
+
 def deciding_branch(subject: Subject, jump: ast.stmt, within: ast.AST) -> ast.If | ast.While | None:
-    """The innermost statement, inside `within`, by which tensor values decide that `jump` runs."""
+    """Return the innermost statement, inside `within`, by which tensor values decide that `jump` runs."""
     for outer in subject.ancestors(jump):
         if outer is within:
             break
@@ -58,31 +69,40 @@ class Flattening:
     """Replaces each exit of one kind by assignments, and keeps what follows it from running."""
 
     kind: type
-    replacement: Callable[[Any], list[Any]]
-    """The statements that take an exit's place, without the one that sets the flag."""
-    set_flag: Any
-    goes_on: Any
-    """The test that no exit was taken."""
+    flag: str
+    """The variable that is true until an exit is taken."""
+    result: str = ""
+    """The variable that takes the value of a `return`."""
     needs_flag: bool = False
 
     def block(self, body: Sequence[ast.stmt], flagged: bool) -> list[Any]:
-        """`flagged` says that code after `body` has to know whether it was left."""
+        """Return `body` without its exits. `flagged` says that code after it has to know whether it was left."""
         for index, statement in enumerate(body):
             if exits_in([statement], self.kind):
                 return [*_moved(body[:index]), *self._from(statement, list(body[index + 1 :]), flagged)]
         return _moved(body)
 
     def in_sequence(self, body: Sequence[ast.stmt]) -> list[Any]:
-        """Like `block`, with one flat `if` on the flag for every few exits, so that the depth does not grow."""
+        """Flatten as `block` does, with one `if` on the flag for every few exits, so that the depth does not grow."""
         ends = [index + 1 for index, statement in enumerate(body) if exits_in([statement], self.kind)]
         ends = ends[GROUP - 1 :: GROUP]
         first, *others = [self.block(body[a:b], True) for a, b in itertools.pairwise([0, *ends, len(body)]) if a < b]
-        return [*first, *(statements("if {test}:\n    {body}", test=self.goes_on, body=part) for part in others)]
+        return [*first, *(if_chain([(self.flag, part)]) for part in others)]
+
+    def _exit(self, jump: Any, flagged: bool) -> list[Any]:
+        """Return the assignments that take the place of `jump`."""
+        self.needs_flag |= flagged
+        code = [statements("{name} = {value}", name=self.result, value=jump.value or "None")] if self.result else []
+        return [*code, statements("{flag} = False", flag=self.flag)] if flagged else code
+
+    def _unless_left(self, rest: list[ast.stmt], flagged: bool) -> list[Any]:
+        after = self.block(rest, flagged)
+        return [if_chain([(self.flag, after)])] if after else []
 
     def _from(self, statement: ast.stmt, rest: list[ast.stmt], flagged: bool) -> list[Any]:
+        """Flatten `statement`, which holds an exit, and the statements that follow it."""
         if isinstance(statement, self.kind):
-            self.needs_flag |= flagged
-            return [*self.replacement(statement), *[self.set_flag] * flagged]
+            return self._exit(statement, flagged)
         if isinstance(statement, ast.If):
             leaves = [always_leaves(arm, (self.kind, ast.Raise)) for arm in (statement.body, statement.orelse)]
             if any(leaves) or not rest:
@@ -90,36 +110,32 @@ class Flattening:
                     self._arm(arm, [] if left else rest, flagged)
                     for arm, left in zip((statement.body, statement.orelse), leaves, strict=True)
                 )
-                template = "if {test}:\n    {body}" + "\nelse:\n    {orelse}" * bool(orelse)
-                return [statements(template, test=statement.test, body=body or [statements("pass")], orelse=orelse)]
+                return [if_else(statement.test, body or [statements("pass")], orelse)]
         inner = flagged or bool(rest)
         if isinstance(statement, (ast.For, ast.While)) and self.kind is ast.Return:
             replacing = self._leaving_loop(statement)
         else:
             blocks = [block for block in blocks_of(statement) if exits_in(block, self.kind)]
             replacing = {tuple(block): self.block(block, inner) or [statements("pass")] for block in blocks}
-        after = self.block(rest, flagged)
-        guarded = [statements("if {test}:\n    {body}", test=self.goes_on, body=after)] if after else []
-        return [Moved([statement], replacing), *guarded]
+        return [Moved([statement], replacing), *self._unless_left(rest, flagged)]
 
     def _arm(self, arm: list[ast.stmt], rest: list[ast.stmt], flagged: bool) -> list[Any]:
         if not exits_in(arm, self.kind):
             return [*_moved(arm), *self.block(rest, flagged)]
-        after = self.block(rest, flagged)
-        guarded = [statements("if {test}:\n    {body}", test=self.goes_on, body=after)] if after else []
-        return [*self.block(arm, flagged or bool(after)), *guarded]
+        after = self._unless_left(rest, flagged)
+        return [*self.block(arm, flagged or bool(after)), *after]
 
     def _leaving_loop(self, loop: ast.For | ast.While) -> dict[Any, Any]:
-        """Inside a loop a `return` becomes a `break`, which the loop's own rule takes on."""
+        """Replace each `return` inside a loop by a `break`, which the loop's own rule takes on."""
         self.needs_flag = True
         replacing: dict[Any, Any] = {}
         pending = list(loop.body)
         while pending:
             statement = pending.pop()
             if isinstance(statement, ast.Return):
-                replacing[statement] = [*self.replacement(statement), self.set_flag, statements("break")]
+                replacing[statement] = [*self._exit(statement, True), statements("break")]
             elif isinstance(statement, (ast.For, ast.While)) and exits_in([statement], ast.Return):
-                leave = statements("if not {test}:\n    break", test=self.goes_on)
+                leave = statements("if not {test}:\n    break", test=self.flag)
                 replacing[statement] = [Moved([statement], self._leaving_loop(statement)), leave]
             elif exits_in([statement], ast.Return):
                 pending += [inner for block in blocks_of(statement) for inner in block]
@@ -134,14 +150,13 @@ def with_rest_folded_in(branch: ast.If | ast.While, rest: Sequence[ast.stmt]) ->
         [Moved(arm, {}), Moved([] if always_leaves(arm, (ast.Return, ast.Raise)) else rest, {})]
         for arm in (branch.body, branch.orelse)
     )
-    folded = statements("if {test}:\n    {body}\nelse:\n    {orelse}", test=branch.test, body=body, orelse=orelse)
-    return Replace([branch, *rest], folded)
+    return Replace([branch, *rest], if_else(branch.test, body, orelse))
 
 
 def without_continue(subject: Subject, loop: ast.For | ast.While) -> Replace:
     """Put what a `continue` skips under a branch."""
     flag = subject.fresh_at(loop, "in_step")
-    flattening = Flattening(ast.Continue, lambda jump: [], statements("{flag} = False", flag=flag), flag)
+    flattening = Flattening(ast.Continue, flag)
     body = flattening.block(loop.body, flagged=False)
     start = [statements("{flag} = True", flag=flag)] if flattening.needs_flag else []
     return Replace(loop.body, [*start, *body])
@@ -153,28 +168,32 @@ def without_break(subject: Subject, loop: ast.For | ast.While, leaves_when_eager
     With `leaves_when_eager`, a `for` loop still ends early where the flag is a Python bool.
     """
     flag = subject.fresh_at(loop, "running")
-    body = Flattening(ast.Break, lambda jump: [], statements("{flag} = False", flag=flag), flag).block(loop.body, True)
+    body = Flattening(ast.Break, flag).block(loop.body, True)
+    item = ""
+    if isinstance(loop, ast.For) and set(assigned_names([loop.target])) & subject.live_after(loop):
+        item = subject.fresh_at(loop, "item")  # The loop's own variable must keep the last iteration's item.
+        body.insert(0, statements("{own} = {item}", own=loop.target, item=item))
+    return loop_under_flag(loop, flag, body, item, leaves_when_eager)
+
+
+def loop_under_flag(
+    loop: ast.For | ast.While, flag: str, body: list[Any], target: str = "", leaves_when_eager: bool = False
+) -> list[Any]:
+    """Return the loop with a new `body`, which runs, as does the loop's `else`, only while `flag` is true."""
     if isinstance(loop, ast.While):
         test = flag if is_while_true(loop) else expression("{flag} and {test}", flag=flag, test=loop.test)
         new = statements("while {test}:\n    {body}", test=test, body=body)
     else:
-        target: Any = loop.target
-        if set(assigned_names([loop.target])) & subject.live_after(loop):  # It must keep the last iteration's item.
-            target = subject.fresh_at(loop, "item")
-            body.insert(0, statements("{own} = {item}", own=loop.target, item=target))
         template = "for {target} in {items}:\n    if {flag}:\n        {body}"
         if leaves_when_eager:
             template += "\n    if {flag} is False:\n        break"
-        new = statements(template, target=target, items=loop.iter, flag=flag, body=body)
-    otherwise = [statements("if {flag}:\n    {body}", flag=flag, body=Moved(loop.orelse, {}))] if loop.orelse else []
+        new = statements(template, target=target or loop.target, items=loop.iter, flag=flag, body=body)
+    otherwise = [if_chain([(flag, Moved(loop.orelse, {}))])] if loop.orelse else []
     return [statements("{flag} = True", flag=flag), new, *otherwise]
 
 
 def is_while_true(loop: ast.stmt) -> bool:
-    match loop:
-        case ast.While(test=ast.Constant(value=True)):
-            return True
-    return False
+    return isinstance(loop, ast.While) and is_constant(loop.test, True)
 
 
 def _moved(body: Sequence[ast.stmt]) -> list[Any]:

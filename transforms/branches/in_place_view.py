@@ -21,7 +21,7 @@ _GATED = "y = x.sum(0, keepdim=True)\nif x.sum() > 0:\n    {}\nreturn y"
     leaves=[Example("y = x.mean(0)\ny.unsqueeze_(0)\nreturn y")],
 )
 def in_place_view(subject: Subject) -> Outcomes:
-    """Near a branch on tensor values, `unsqueeze_`, `squeeze_` and `transpose_` become the forms that make a view.
+    """Near a branch on tensor values, `unsqueeze_`, `squeeze_` and `transpose_` become their out-of-place forms.
 
     `torch.cond` cannot hold a change of shape in place. The edit is made where only one variable holds the tensor.
     """
@@ -35,9 +35,8 @@ def in_place_view(subject: Subject) -> Outcomes:
             if isinstance(statement, ast.Expr) and isinstance(tensor, ast.Name):
                 view = Moved(node, {node.func: method})
                 change = Replace(statement, statements("{name} = {view}", name=tensor.id, view=view))
-            yield Edit(
-                node, f"`{node.func.attr}` changes a shape in place, which a branch of a graph cannot.", [change]
-            )
+            reason = f"`{node.func.attr}` changes a shape in place, which a branch of a graph cannot."
+            yield Edit(node, reason, [change])
 
 
 def _is_near_branch(unit: Unit, seen: set[Unit]) -> bool:

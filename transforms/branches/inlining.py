@@ -29,13 +29,13 @@ class Inlined:
 
 
 def inlined(subject: Subject, arm: Sequence[ast.stmt], results: Sequence[str]) -> list[Inlined] | None:
-    """The values of the variables `results` after `arm`, or else of what it returns. `None` if it is too long."""
+    """Return the values of the variables `results` after `arm`, or else what it returns. `None` if it is too long."""
     found = _Inliner(subject).run(arm, results)
     return found if found is not None and sum(value.length for value in found) <= MAX_LENGTH else None
 
 
 def only_logs_eagerly(subject: Subject, statement: ast.stmt) -> bool:
-    """Whether a traced arm can leave the statement out."""
+    """Return whether a traced arm can leave the statement out."""
     match statement:
         case ast.Expr(value=value):
             return is_log_call(subject.facts, value) and not subject.effects([value]).writes
@@ -66,16 +66,15 @@ class _Inliner:
                     self.values[name] = self._expression(value)
                     self.assigned.append(value)
                 case ast.Return(value=ast.expr() as value) if not assigned_names([value]):
-                    found = [
-                        self._expression(item) for item in (value.elts if isinstance(value, ast.Tuple) else [value])
-                    ]
+                    items = value.elts if isinstance(value, ast.Tuple) else [value]
+                    found = [self._expression(item) for item in items]
                 case _:
                     return None
         found = found or [self._variable(name) for name in results]
         return found if all(map(self._is_computed_once, self.assigned)) else None
 
     def _chain(self, node: ast.If, results: Sequence[str]) -> list[Inlined] | None:
-        """An `elif` with one result is a conditional expression."""
+        """Write an `elif` with one result as a conditional expression."""
         match inlined(self.subject, node.body, results), inlined(self.subject, node.orelse, results):
             case [first], [second] if not assigned_names([node.test]):
                 code = expression("{a} if {test} else {b}", a=first.code, test=node.test, b=second.code)
@@ -95,7 +94,7 @@ class _Inliner:
         return Inlined(Moved(node, {name: part.code for name, part in parts.items()}), node, length, is_branch)
 
     def _is_computed_once(self, value: ast.expr) -> bool:
-        """What Python computes without tensors may be repeated."""
+        """Return whether inlining neither drops nor repeats `value`. Work without tensors may be repeated."""
         is_free = not self.subject.value(value).holds(DATA | Kind.INPUT) and not self.subject.effects([value]).risky
         return self.uses[value] == 1 or (self.uses[value] > 1 and is_free)
 

@@ -1,8 +1,9 @@
 from __future__ import annotations
 
 import ast
+from typing import Any
 
-from rewriter.engine.code import Replace, expression, statements
+from rewriter.engine.code import Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.exits import GROUP, MAX_NESTED, exits_in
@@ -21,7 +22,9 @@ def long_chain(subject: Subject) -> Outcomes:
     Lowered as it is, each arm would be nested in the one before. `--plain` keeps the chain, since the flag may need
     the emulator.
     """
-    for node in subject.find(ast.If) if not subject.options.plain else ():
+    if subject.options.plain:
+        return
+    for node in subject.find(ast.If):
         arms = [] if subject.draft.is_elif(node) else arms_of(subject, node)
         tests = [test for test, _ in arms if test is not None and subject.decides(test)]
         if len(tests) <= MAX_NESTED or exits_in([node], ast.Return, ast.Break, ast.Continue):
@@ -30,8 +33,13 @@ def long_chain(subject: Subject) -> Outcomes:
         done = statements("{flag} = False", flag=flag)
         arms = [(test, [body, done]) for test, body in arms]
         groups = [arms[start : start + GROUP] for start in range(0, len(arms), GROUP)]
-        first, *others = [group[0][1] if group[0][0] is None else if_chain(group) for group in groups]
-        code = [statements("{flag} = True", flag=flag), first, *(if_chain([(expression(flag), a)]) for a in others)]
+        first, *others = map(_as_statement, groups)
+        code = [statements("{flag} = True", flag=flag), first, *(if_chain([(flag, a)]) for a in others)]
         # Taken back in the plain attempt, it would leave the nested form to be lowered there.
         prepares = [] if subject.is_plain else [node]
         yield Edit(node, "Tensor values decide among many arms.", [Replace(node, code)], prepares=prepares)
+
+
+def _as_statement(arms: list[tuple[Any, Any]]) -> Any:
+    test, body = arms[0]
+    return body if test is None else if_chain(arms)

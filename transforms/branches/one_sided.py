@@ -1,4 +1,4 @@
-"""A variable that only one arm sets has no value for `torch.cond` to return from the other."""
+"""Handles a variable that only one arm sets, for which `torch.cond` has no value to return from the other."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rewriter.transforms.branches.plain_operators import may_run_anyway
 def hoisted_definition(
     subject: Subject, node: ast.If, names: Sequence[str], pairs: Sequence[tuple[Value, Value]]
 ) -> list[Change]:
-    """Moves a cheap first assignment of such a variable in front of the branch. Empty where there is none."""
+    """Move a cheap first assignment of such a variable in front of the branch, if there is one."""
     one_sided = [name for name, (_, other) in zip(names, pairs, strict=False) if other.only(Kind.UNBOUND)]
     match node.body:
         case [ast.Assign(targets=[ast.Name(id=name)], value=value) as first, *rest] if name in one_sided:

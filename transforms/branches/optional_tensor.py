@@ -22,7 +22,7 @@ from rewriter.engine.subject import Subject
     leaves=[Example("bias = x if self.training else None\nreturn x if bias is None else x + bias")],
 )
 def optional_tensor(subject: Subject) -> Outcomes:
-    """Where tensor values decide whether a variable is `None`, the tests and uses of that variable follow suit.
+    """A variable that tensor values make either `None` or a tensor becomes traceable, with its tests and uses.
 
     While tracing, such a variable holds the tensor and a flag. `is None` reads the flag, also in callers and callees.
     """

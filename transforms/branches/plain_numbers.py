@@ -47,7 +47,11 @@ class Numbers:
                 self.arguments[name] = self._tensor_behind(subject, name, sources[0])
             else:
                 raise NoPlainForm
-            if categories == {"int"} and name in assigned and all(_counts(subject, n) for n in _uses(name, body)):
+            if (
+                categories == {"int"}
+                and name in assigned
+                and all(_is_counter_step(subject, n) for n in _uses(name, body))
+            ):
                 self.counters.add(name)
         return self
 
@@ -64,12 +68,12 @@ class Numbers:
         self.preamble.append(Replace(statement, code))
         return kept
 
-    def reading(self, names: Container[str]) -> list[Any]:
+    def unwrapped(self, names: Container[str]) -> list[Any]:
         """Return the statements that turn the parameters among `names` into numbers again."""
         numbers = [name for name in self.arguments if name in names and name not in self.counters]
         return [statements("{name} = {name}.item()", name=name) for name in numbers]
 
-    def counting(self, subject: Subject, body: Sequence[ast.stmt]) -> dict[Any, Any]:
+    def counter_updates(self, subject: Subject, body: Sequence[ast.stmt]) -> dict[Any, Any]:
         """Return a replacement for each `counter += 1`, which would change an operand in place."""
         found = {}
         for name in self.counters:
@@ -99,7 +103,7 @@ def _uses(name: str, body: Sequence[ast.stmt]) -> list[ast.Name]:
     return [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
 
 
-def _counts(subject: Subject, use: ast.Name) -> bool:
+def _is_counter_step(subject: Subject, use: ast.Name) -> bool:
     step = subject.parent(use)
     is_step = isinstance(step, ast.AugAssign) and isinstance(step.op, (ast.Add, ast.Sub))
     return is_step and isinstance(step.value, ast.Constant)

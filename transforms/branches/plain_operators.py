@@ -14,11 +14,12 @@ from rewriter.analysis.host_reads import index_parts
 from rewriter.analysis.liveness import Liveness, read_names
 from rewriter.analysis.program import Program
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, storage_of
-from rewriter.engine.code import call, expression, statements, tuple_of
+from rewriter.engine.code import call, expression, tuple_of
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.arms import variables_at
+from rewriter.transforms.branches.arms import is_in_lambda, variables_at
 from rewriter.transforms.branches.conditions import Condition, NoPlainForm
 from rewriter.transforms.branches.inlining import Inlined
+from rewriter.transforms.branches.logic import is_test_of
 from rewriter.transforms.branches.plain_numbers import guards_on_unbacked_size
 from rewriter.transforms.branches.plain_results import Result
 
@@ -32,11 +33,11 @@ def where_call(
     second: Inlined,
     effects: Effects,
 ) -> Any:
-    """`torch.where`, or `None` where it would broadcast, promote, fail or spoil a gradient."""
+    """Return the call of `torch.where`, or `None` where it would broadcast, promote, fail or spoil a gradient."""
     sources = [side.node for side in (first, second) if side.node is not None]
     if first.is_branch or second.is_branch or effects.writes or not all(may_run_anyway(subject, s) for s in sources):
         return None
-    if any(isinstance(outer, ast.Lambda) for outer in subject.ancestors(node)) and result.is_tensor:
+    if is_in_lambda(subject, node) and result.is_tensor:
         return None  # The result of an arm has to be contiguous.
     inside = set(ast.walk(node))
     assigned = [inner.value for inner in inside if isinstance(inner, ast.Assign)]
@@ -50,14 +51,14 @@ def where_call(
         if len(likes) > 1 or None in likes:
             return None
     elif result.needs_item and result.category == "float":
-        codes[0] = result.leaving(subject, first.code, None)
+        codes[0] = result.returned(subject, first.code, None)
     if not subject.is_torch_only and (condition.may_be_python or not result.is_tensor):
         return None  # Under torchax, these would make a tensor that is not on its device.
-    return result.arriving(call("torch.where", condition.as_scalar(), *codes))
+    return result.received(call("torch.where", condition.as_scalar(), *codes))
 
 
 def may_run_anyway(subject: Subject, node: ast.expr) -> bool:
-    """Whether computing it is cheap and cannot fail, and a zero gradient for its result stays zero."""
+    """Return whether computing it is cheap and cannot fail, and a zero gradient for its result stays zero."""
     effects = subject.effects([node])
     if effects.risky or effects.draws or effects.writes or effects.obstacles or effects.units:
         return False
@@ -78,7 +79,7 @@ def _is_linear(subject: Subject, node: ast.AST) -> bool:
 
 
 def cond_guard(subject: Subject, node: ast.AST, effects: Effects) -> Any:
-    """The test under which a literal `torch.cond` or `torch.while_loop` may run. Raises where there is none.
+    """Return the test under which a literal `torch.cond` or `torch.while_loop` may run. Raises where there is none.
 
     Under torch.compile, torch 2.13 silently drops a write to an attribute after such an operator, if the object was
     written before it too. It also draws random numbers again in backward, and inductor may mistake strides.
@@ -88,7 +89,7 @@ def cond_guard(subject: Subject, node: ast.AST, effects: Effects) -> Any:
         raise NoPlainForm
     if any(isinstance(inner, ast.Name) and inner.id == "super" for inner in ast.walk(node)):
         raise NoPlainForm
-    arms = [part for part in ast.iter_child_nodes(node) if part is not getattr(node, "test", None)]
+    arms = [part for part in ast.iter_child_nodes(node) if not is_test_of(node, part)]
     code = [*((subject.facts, arm) for arm in arms), *((u.facts, u.source.node) for u in effects.units if u.facts)]
     if "onnx" in subject.options.tracers and any(_has_literal(facts, part) for facts, part in code):
         raise NoPlainForm
@@ -102,7 +103,7 @@ def cond_guard(subject: Subject, node: ast.AST, effects: Effects) -> Any:
 
 
 def _reads_a_size_twice(subject: Subject, node: ast.AST, arms: list[ast.AST]) -> bool:
-    """Where such a size from outside is dynamic, export fails on its second use inside `torch.cond`."""
+    """Return whether an arm reads a size from outside twice. If it is dynamic, exporting `torch.cond` fails."""
     sizes = {name for name, value in variables_at(subject, node).items() if value.may_be(Kind.SHAPE)}
     sides = [node.body, node.orelse] if isinstance(node, ast.If) else [[arm] for arm in arms]
     reads = [
@@ -125,15 +126,14 @@ def _has_literal(facts: Facts, code: ast.AST) -> bool:
 
 
 def _logs(subject: Subject, facts: Facts) -> bool:
-    """The functions of an operator are compiled, also under export, and logging stops that."""
-    is_guarded_by_rule = "compile" in subject.options.tracers
-    return not is_guarded_by_rule and any(
-        is_log_call(facts, c) and "compile" not in facts.excluded[c] for c in facts.calls
-    )
+    """Return whether the function logs. That stops the functions of `torch.cond`, which export compiles too."""
+    if "compile" in subject.options.tracers:
+        return False  # `logging-call` puts it under a guard.
+    return any(is_log_call(facts, node) and "compile" not in facts.excluded[node] for node in facts.calls)
 
 
 def _writes_attributes(program: Program) -> bool:
-    """A method that is not read, such as a cache's `update`, may write too."""
+    """Return whether the model writes an attribute. A method that is not read, such as a cache's `update`, may."""
     for _, facts in program.analysed():
         if facts.stores or any(site.operation == "update" and not site.name for site in facts.calls.values()):
             return True
@@ -157,7 +157,10 @@ class CondOperands:
         passed: Mapping[str, str] | None = None,
         numbers: Mapping[str, Any] | None = None,
     ) -> CondOperands:
-        """`passed` are the tensors that the functions assign to, and `numbers` the 0-d tensors, by parameter."""
+        """Collect the operands for the branch or the loop `at`. Raise where one cannot cross.
+
+        `passed` are the tensors that the functions assign to, and `numbers` the 0-d tensors, by parameter.
+        """
         variables = variables_at(subject, at)
         arguments: dict[str, Any] = dict(passed or {})
         if not all(variables[name].only(ARRAYS | Kind.INPUT) for name in arguments.values() if name in variables):
@@ -211,8 +214,3 @@ def _attribute_storage(subject: Subject, node: ast.AST) -> set[Any]:
     attributes = [inner for inner in ast.walk(node) if isinstance(inner, ast.Attribute)]
     held = [subject.value(inner) for inner in attributes if not subject.value(inner.value).may_be(ARRAYS | UNSURE)]
     return {token for value in held if value.may_be(ARRAYS) for token in value.storage}
-
-
-def function(name: str, parameters: list[str], body: list[Any]) -> Any:
-    """Return the definition of a function for `torch.cond` or `torch.while_loop`."""
-    return statements("def {name}({parameters}):\n    {body}", name=name, parameters=parameters, body=body)

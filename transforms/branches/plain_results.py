@@ -27,8 +27,8 @@ class Result:
     needs_item: bool = False
     """For a number: whether later code needs a Python number, where a 0-d tensor would not do."""
 
-    def leaving(self, subject: Subject, code: Any, source: ast.expr | None) -> Any:
-        """What an arm returns. `source` is the expression that made the value, if nothing else holds that."""
+    def returned(self, subject: Subject, code: Any, source: ast.expr | None) -> Any:
+        """Return the code that an arm returns. `source` is the expression for the value, if nothing else holds it."""
         if not self.is_tensor:
             return as_scalar_tensor(code, is_float=self.needs_item and self.category == "float")
         if source is not None and subject.traits.is_contiguous(source):
@@ -36,7 +36,8 @@ class Result:
         is_new = source is not None and subject.traits.is_new(source)
         return expression("{tensor}.contiguous()" if is_new else COPY, tensor=code)
 
-    def arriving(self, code: Any) -> Any:
+    def received(self, code: Any) -> Any:
+        """Return the code that gives the value outside, from what `torch.cond` returns."""
         return expression("{tensor}.item()", tensor=code) if self.needs_item else code
 
 
@@ -46,7 +47,10 @@ def as_scalar_tensor(number: Any, is_float: bool) -> Any:
 
 
 def result_for(subject: Subject, pair: tuple[Value, Value], sources: Definitions, uses: Sequence[ast.expr]) -> Result:
-    """`sources` are the expressions that give the value on either side, and `uses` the places that read it."""
+    """Decide how a result crosses, as a tensor or as a number. Raise where it cannot.
+
+    `sources` are the expressions that give the value on either side, and `uses` the places that read it.
+    """
     if is_tensor_pair(pair):
         return Result(is_tensor=True)
     if not all(map(is_number, pair)):
@@ -67,7 +71,10 @@ def only_source(subject: Subject, name: str, body: Sequence[ast.stmt]) -> ast.ex
 
 
 def is_tensor_pair(pair: tuple[Value, Value]) -> bool:
-    """What an unknown layer returns is taken for a tensor if the other side gives one. `torch.cond` checks that."""
+    """Return whether both sides give a tensor.
+
+    What an unknown layer returns is taken for a tensor if the other side gives one. `torch.cond` checks that.
+    """
     is_sure = any(value.only(ARRAYS | Kind.INPUT) for value in pair)
     return is_sure and all(value.only(ARRAYS | Kind.INPUT | Kind.UNKNOWN) for value in pair)
 
@@ -80,7 +87,7 @@ def is_number(value: Value) -> bool:
 
 
 def _meets_tensor(subject: Subject, use: ast.expr) -> bool:
-    """Whether the number is an operand of a tensor with dimensions, where a 0-d tensor promotes as a number does."""
+    """Return whether the number is an operand of a tensor with dimensions, where a 0-d tensor promotes alike."""
     parent = subject.parent(use)
     if not isinstance(parent, ast.BinOp) or not isinstance(parent.op, _ARITHMETIC):
         return False

@@ -1,7 +1,7 @@
 """Lowers a branch that writes attributes or draws random numbers, neither of which `torch.cond` can hold.
 
-While tracing, both arms run in turn. Whatever must not run needlessly is wrapped, and each write is undone where its
-arm was not the one taken.
+While tracing, both arms run, one after the other. Whatever must not run needlessly is wrapped, and each write is
+undone where its arm was not the one taken.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from rewriter.analysis.facts import Store
 from rewriter.analysis.libraries import is_given_inplace
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope, read_names
 from rewriter.analysis.state import changes_nothing
+from rewriter.analysis.syntax import is_name
 from rewriter.analysis.values import ARRAYS, UNBOUND, UNSURE, Kind, storage_of
 from rewriter.engine.code import Change, Moved, Replace, call, expression, literal, statements, tuple_of
 from rewriter.engine.subject import Subject
@@ -27,11 +28,14 @@ from rewriter.transforms.branches.arms import (
     attribute_writes,
     bound_for_certain,
     draws_keyword,
+    moved_with,
+    value_of,
     variables_at,
 )
 
 
 def needs_predication(subject: Subject, nodes: Sequence[ast.AST], effects: Effects) -> bool:
+    """Return whether the code writes attributes or draws random numbers."""
     is_idle = effects.draws is Draws.IN_TRAINING and _is_evaluating(subject)
     draws = effects.draws and not is_idle and any(drawing_call(subject.facts, node) for node in in_scope(nodes))
     return bool(attribute_writes(subject, effects) or effects.called_stores or draws)
@@ -43,7 +47,7 @@ def _is_evaluating(subject: Subject) -> bool:
 
 
 def changes_shared_memory(subject: Subject, node: ast.If, effects: Effects) -> bool:
-    """Whether the arms cannot work on copies as a whole. Statement by statement they still may."""
+    """Return whether the arms cannot work on copies as a whole. Statement by statement they still may."""
     try:
         mutated_holders(subject.facts, effects.mutated, [*node.body, *node.orelse], variables_at(subject, node))
     except Aliased:
@@ -52,6 +56,7 @@ def changes_shared_memory(subject: Subject, node: ast.If, effects: Effects) -> b
 
 
 def predicated(subject: Subject, node: ast.If, results: Sequence[str]) -> list[Change]:
+    """Replace the branch by its two arms in sequence. `results` are the variables that later code reads."""
     taken, variables = subject.fresh("taken"), variables_at(subject, node)
     code = [statements("{taken} = {rt}.truth({test})", taken=taken, test=node.test)]
     preamble: list[Change] = []
@@ -82,7 +87,7 @@ class _Arm:
         """The variables that have their real values only where it is taken."""
 
     def lowered(self, body: list[ast.stmt], shared: Sequence[str]) -> list[Any]:
-        """`shared` are the variables that it sets and that code after it reads."""
+        """Return the arm, and the code that undoes it. `shared` are the variables that it sets for later code."""
         subject, opening, closing = self.subject, [], []
         for owner, names in self._written(body).items():
             before = subject.fresh("before")
@@ -95,7 +100,7 @@ class _Arm:
         return [*opening, self._block(body), *closing]
 
     def _written(self, body: list[ast.stmt]) -> dict[str, dict[str, Any]]:
-        """For each owner, the code that names each attribute."""
+        """Return the code that names each attribute which the arm writes, by owner."""
         subject, effects = self.subject, self.subject.effects(body)
         found: dict[str, dict[str, Any]] = {}
         for store in attribute_writes(subject, effects):
@@ -122,6 +127,7 @@ class _Arm:
         return Moved(body, replacing)
 
     def _statement(self, statement: ast.stmt, replacing: dict[Any, Any]) -> None:
+        """Add to `replacing` what keeps one statement from having an effect where the arm is not taken."""
         if isinstance(statement, (ast.FunctionDef, ast.Raise)):
             return
         effects, guarded = self.subject.effects([statement]), len(replacing)
@@ -142,23 +148,28 @@ class _Arm:
     def _guard(
         self, statement: ast.stmt, effects: Effects, in_place: list[ast.expr], replacing: dict[Any, Any]
     ) -> None:
+        """Wrap the statement, or the smallest parts of it that must not run needlessly."""
         subject = self.subject
-        opens_up = needs_predication(subject, [statement], effects)
+        is_predicated = needs_predication(subject, [statement], effects)
         if _calls_must_be_skipped(subject, effects) and not blocks_of(statement):
-            replacing[statement] = self._writing_segment(statement, effects)
-        elif blocks_of(statement) and (opens_up or (effects.may_run_needlessly and not in_place)):
+            replacing[statement] = self._when_writing(statement, effects)
+        elif blocks_of(statement) and (is_predicated or (effects.may_run_needlessly and not in_place)):
             heads = [child for child in ast.iter_child_nodes(statement) if not isinstance(child, ast.stmt)]
             if not subject.effects(heads).may_run_needlessly or subject.effects(heads).called_changes:
                 raise Unlowerable("writes attributes under a condition that may fail")
             for inner in (inner for block in blocks_of(statement) for inner in block):
                 self._statement(inner, replacing)
-        elif opens_up and in_place:
+        elif is_predicated and in_place:
             raise Unlowerable("draws or writes an attribute in a statement that also changes a tensor in place")
-        elif in_place or (not effects.may_run_needlessly and not opens_up and not isinstance(statement, ast.Assign)):
-            replacing[statement] = self._segment(statement, effects)
-        elif (value := getattr(statement, "value", None)) is not None:
-            is_write = any(store.node is value for store in effects.stores)
-            for part in [*value.args, *(k.value for k in value.keywords)] if is_write else [value]:
+        elif in_place or (
+            not effects.may_run_needlessly and not is_predicated and not isinstance(statement, ast.Assign)
+        ):
+            replacing[statement] = self._when_taken(statement, effects)
+        elif (value := value_of(statement)) is not None:
+            parts = [value]
+            if isinstance(value, ast.Call) and any(store.node is value for store in effects.stores):
+                parts = [*value.args, *(keyword.value for keyword in value.keywords)]
+            for part in parts:
                 self._expression(part, replacing)
                 if effects.stores and part not in replacing and self._is_attribute_alias(part):
                     replacing[part] = call("{rt}.detach_unless", self.taken, part)
@@ -168,8 +179,8 @@ class _Arm:
         is_held = any(isinstance(token, str) and "." in token for token in value.storage)
         return isinstance(node, (ast.Name, ast.Attribute)) and value.may_be(ARRAYS) and is_held
 
-    def _writing_segment(self, statement: ast.stmt, effects: Effects) -> list[Any]:
-        """For a statement that calls code which writes attributes, and which must not run needlessly."""
+    def _when_writing(self, statement: ast.stmt, effects: Effects) -> list[Any]:
+        """Wrap a statement that calls code which writes attributes, and which must not run needlessly."""
         written = set().union(*effects.called_stores.values())
         changed = set().union(*effects.called_changes.values())
         variables = variables_at(self.subject, statement)
@@ -179,9 +190,10 @@ class _Arm:
         written |= {(ast.unparse(store.owner), store.name) for store in effects.stores}
         if any("*" in name for _, name in written):
             raise Unlowerable("computes the name or the owner of an attribute that it writes")
-        return self._segment(statement, effects, sets=_places(written), changes=_places(changed))
+        return self._when_taken(statement, effects, sets=_places(written), changes=_places(changed))
 
-    def _segment(self, statement: ast.stmt, effects: Effects, **attributes: Any) -> list[Any]:
+    def _when_taken(self, statement: ast.stmt, effects: Effects, **attributes: Any) -> list[Any]:
+        """Move a statement into a function that runs only where the arm is taken."""
         subject = self.subject
         results = [name for name in assigned_names([statement]) if name in subject.live_after(statement)]
         operands, name = Operands.of(subject, statement, [[statement]], results, effects), subject.fresh("step")
@@ -192,34 +204,30 @@ class _Arm:
         return [operands.function(name, [statement], results or None), assignment(results, run)]
 
     def _expression(self, node: ast.expr, replacing: dict[Any, Any]) -> None:
+        """Wrap the draws and the risky parts of an expression, and detach it where its gradient could become NaN."""
         subject, effects = self.subject, self.subject.effects([node])
         kind = drawing_call(subject.facts, node)
-        if (
-            isinstance(node, ast.Call)
-            and (kind == "sampler" or (kind and node.args))
-            and _is_plain_draw(subject, node)
-        ):
+        is_draw = isinstance(node, ast.Call) and (kind == "sampler" or (kind and node.args))
+        if isinstance(node, ast.Call) and is_draw and _is_plain_draw(subject, node):
             inner: dict[Any, Any] = {}
             for argument in node.args:
                 self._expression(argument, inner)
-            arguments = [Moved(a, {n: c for n, c in inner.items() if n in ast.walk(a)}) for a in node.args]
+            arguments = [moved_with(argument, inner) for argument in node.args]
+            keywords = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
             helper = "{rt}.draw" if kind == "sampler" else "{rt}.drop"
-            replacing[node] = call(
-                helper, self.taken, node.func, *arguments, **{k.arg: k.value for k in node.keywords if k.arg}
-            )
-        elif effects.draws and isinstance(node, (ast.BinOp, ast.Compare)) and (not effects.risky or _is_total(node)):
+            replacing[node] = call(helper, self.taken, node.func, *arguments, **keywords)
+        elif (
+            effects.draws and isinstance(node, (ast.BinOp, ast.Compare)) and (not effects.risky or _cannot_fail(node))
+        ):
             for child in (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)):
                 self._expression(child, replacing)
-                if (
-                    effects.steep
-                    and not subject.effects([child]).draws
-                    and subject.value(child).may_be(ARRAYS | UNSURE)
-                ):
+                may_be_tensor = subject.value(child).may_be(ARRAYS | UNSURE)
+                if effects.steep and may_be_tensor and not subject.effects([child]).draws:
                     inside = {n: replacing.pop(n) for n in list(replacing) if n in ast.walk(child)}
                     replacing[child] = call("{rt}.detach_unless", self.taken, Moved(child, inside))
         elif not effects.may_run_needlessly:
             operands = Operands.of(subject, node, [[node]], (), effects)
-            draws = draws_keyword(subject, node, effects) if effects.draws is not Draws.NEVER else None
+            draws = draws_keyword(subject, node, effects)
             replacing[node] = call("{rt}.when", self.taken, operands.lambda_of(node), *operands.passed(), draws=draws)
         elif effects.steep:
             for name in (n for n in in_scope([node]) if isinstance(n, ast.Name) and self._may_carry_gradient(n)):
@@ -233,12 +241,12 @@ class _Arm:
 
 
 def _calls_must_be_skipped(subject: Subject, effects: Effects) -> bool:
-    """Whether undoing the writes of the code that is called does not make up for having run it."""
+    """Return whether undoing the writes of the code that is called does not make up for having run it."""
     calls = subject.effects(effects.called_stores)
     return bool(effects.called_changes or (effects.called_stores and not calls.may_run_needlessly))
 
 
-def _is_total(node: ast.expr) -> bool:
+def _cannot_fail(node: ast.expr) -> bool:
     return isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub, ast.Mult))
 
 
@@ -247,26 +255,23 @@ def _places(attributes: set[tuple[str, str]]) -> Any:
 
 
 def _is_plain_draw(subject: Subject, node: ast.Call) -> bool:
-    """A draw whose result has no gradient, or for dropout only that of a product."""
+    """Return whether the result of the draw has no gradient, or for dropout only that of a product."""
     site = subject.facts.calls[node]
     is_method = not site.name and not subject.value(node.func).references
-    return (
-        not is_method
-        and not site.open_ended
-        and not is_given_inplace(site)
-        and site.operation not in ("gumbel_softmax", "rrelu")
+    return not (
+        is_method or site.open_ended or is_given_inplace(site) or site.operation in ("gumbel_softmax", "rrelu")
     )
 
 
 def _name_expression(store: Store) -> Any:
     if isinstance(store.node, ast.Call):
-        name = store.node.args[getattr(store.node.func, "id", "") == "setattr"]
+        name = store.node.args[1 if is_name(store.node.func, "setattr") else 0]
         return literal(store.name) if isinstance(name, ast.Constant) else name
     return literal(store.name)
 
 
 def _plainly_written(body: list[ast.stmt]) -> set[str]:
-    """Attributes that the arm itself fills. For them its test is the test of whether they are unset."""
+    """Return the attributes that the arm itself fills. For them its test is the test of whether they are unset."""
     targets = [t for s in body if isinstance(s, ast.Assign) and not _reads_own_target(s) for t in s.targets]
     return {n.attr for target in targets for n in ast.walk(target) if isinstance(n, ast.Attribute)}
 

@@ -73,7 +73,7 @@ def _side(subject: Subject, rest: list[ast.stmt], branches: list[ast.If], flag: 
 
 
 def _is_tested(subject: Subject, node: ast.AST) -> bool:
-    """Whether only the truth of `node` counts."""
+    """Return whether only the truth of `node` counts."""
     parent = subject.parent(node)
     if isinstance(parent, ast.BoolOp):
         return _is_tested(subject, parent)

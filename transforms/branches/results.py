@@ -17,7 +17,10 @@ SAME_FORM = "Return the same structure from both sides, or make this decision in
 def require_same_form(
     subject: Subject, at: ast.AST, pairs: Sequence[tuple[Value, Value]], sources: Sequence = ()
 ) -> None:
-    """`sources` are the pairs of expressions that give the results, where those are known."""
+    """Raise unless both sides give results of the same structure and rank.
+
+    `sources` are the pairs of expressions that give the results, where those are known.
+    """
     if where := escaping_optionals(subject.program).get(subject.place(at)):
         raise Unlowerable(
             f"decides whether a value is None, which reaches code that cannot ask that ({where})", SAME_FORM
@@ -43,7 +46,7 @@ def _compare(a: Value, b: Value) -> None:
 
 
 def are_plain_tensors(pairs: Sequence[tuple[Value, Value]]) -> bool:
-    """Whether `torch.cond` takes the results as they are."""
+    """Return whether `torch.cond` takes the results as they are."""
     for a, b in pairs:
         if a.items is not None and b.items is not None and a.only(Kind.CONTAINER) and b.only(Kind.CONTAINER):
             if not are_plain_tensors(list(zip(a.items, b.items, strict=False))):

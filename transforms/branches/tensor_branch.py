@@ -11,15 +11,17 @@ from rewriter.engine.code import Change, Moved, Replace, call, chained, statemen
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import (
+    MAX_LAMBDA_LENGTH,
     Operands,
     Unlowerable,
     assignment,
+    only_expression,
     require_traceable,
     variables_at,
 )
 from rewriter.transforms.branches.conditions import NoPlainForm, is_layer_drop, may_always_run
-from rewriter.transforms.branches.copies import require_copies_do
-from rewriter.transforms.branches.dispatch import dispatch, is_at_hand
+from rewriter.transforms.branches.copies import require_copies_suffice
+from rewriter.transforms.branches.dispatch import dispatch, is_free_to_evaluate
 from rewriter.transforms.branches.exits import ends_function, exits_in
 from rewriter.transforms.branches.one_sided import hoisted_definition
 from rewriter.transforms.branches.plain_branch import plain_if
@@ -75,7 +77,7 @@ def tensor_branch(subject: Subject) -> Outcomes:
 
 
 def _plain(subject: Subject, node: ast.If) -> Edit | None:
-    """The literal `torch.where` or `torch.cond`. Branches inside the arms are left for the next round."""
+    """Lower to a literal `torch.where` or `torch.cond`. Branches inside the arms are left for the next round."""
     body = [*node.body, *node.orelse]
     effects = subject.effects(body)
     if not subject.is_plain or needs_predication(subject, body, effects) or is_layer_drop(node.test):
@@ -101,12 +103,15 @@ def _nested(subject: Subject, node: ast.If) -> list[Change]:
 
 
 def _checked_results(subject: Subject, node: ast.If, effects: Effects) -> tuple[list[str], list[tuple[Value, Value]]]:
-    """The variables that the branch hands on, and their values after each arm, or else what each arm returns."""
+    """Raise if the branch cannot be lowered. Else return the variables that it sets for later code.
+
+    With them come their values after each arm, or else what each arm returns.
+    """
     body = [*node.body, *node.orelse]
     require_traceable(subject, node, body, effects)
     _require_equal_growth(node)
-    for name, _ in read_on_one_side(subject, node) if subject.options.tracers & {"compile", "jax"} else ():
-        if is_tested_for_nan(subject, node, name):
+    for name, _ in read_on_one_side(subject, node):
+        if subject.options.tracers & {"compile", "jax"} and is_tested_for_nan(subject, node, name):
             raise Unlowerable(f"would send NaN gradients through `{name}`", f"Compute `{name}` inside the branch.")
     returns, in_place = bool(exits_in(body, ast.Return)), needs_predication(subject, body, effects)
     if exits_in(body, ast.Break, ast.Continue) or (returns and (in_place or not ends_function(subject, node))):
@@ -114,11 +119,12 @@ def _checked_results(subject: Subject, node: ast.If, effects: Effects) -> tuple[
     results = [] if returns else [name for name in assigned_names(body) if name in subject.live_after(node)]
     pairs = _returned(subject, node) if returns else _assigned(subject, node, results)
     require_same_form(subject, node, pairs, _final_expressions(node))
-    require_copies_do(subject, node, results)
+    require_copies_suffice(subject, node, results)
     return results, pairs
 
 
 def _lowered(subject: Subject, node: ast.If) -> list[Change]:
+    """Lower to a call of a runtime helper."""
     arms = [node.body, node.orelse]
     body = [*node.body, *node.orelse]
     effects = subject.effects(body)
@@ -127,11 +133,12 @@ def _lowered(subject: Subject, node: ast.If) -> list[Change]:
     if in_place or (not returns and changes_shared_memory(subject, node, effects)):
         return predicated(subject, node, results)
     operands = Operands.of(subject, node, arms, results, effects)
-    if not subject.is_plain and (picked := _picked(subject, node)) is not None:
+    if not subject.is_plain and (picked := _as_select(subject, node)) is not None:
         return [Replace(node, picked)]
     code, functions = [], []
     for arm, name in zip(arms, ("if_true", "if_false"), strict=True):
-        if (value := _only_expression(arm, results, returns)) is not None:
+        value = only_expression(arm, results)
+        if value is not None and len(ast.unparse(value)) <= MAX_LAMBDA_LENGTH and not assigned_names([value]):
             functions.append(operands.lambda_of(value))
         elif not all(isinstance(statement, ast.Pass) for statement in arm):
             functions.append(subject.fresh(name))
@@ -143,20 +150,8 @@ def _lowered(subject: Subject, node: ast.If) -> list[Change]:
     return [*operands.preamble, Replace(node, code)]
 
 
-def _only_expression(arm: list[ast.stmt], results: list[str], returns: bool) -> ast.expr | None:
-    """For an arm that is short enough to be a lambda."""
-    match arm:
-        case [ast.Return(value=value)] if returns:
-            pass
-        case [ast.Assign(targets=[ast.Name(id=name)], value=value)] if results == [name]:
-            pass
-        case _:
-            return None
-    return value if value is not None and len(ast.unparse(value)) <= 40 and not assigned_names([value]) else None
-
-
 def _lone_assignments(node: ast.If) -> tuple[ast.expr, ast.expr, ast.expr] | None:
-    """Where the branch only assigns one target: that target, and what it holds after each side."""
+    """Return the one target that the branch assigns, and what it holds after each side, if that is all it does."""
     match node.body:
         case [ast.Assign(targets=[target], value=first)]:
             match node.orelse:
@@ -167,11 +162,11 @@ def _lone_assignments(node: ast.If) -> tuple[ast.expr, ast.expr, ast.expr] | Non
     return None
 
 
-def _picked(subject: Subject, node: ast.If) -> Any:
-    """`rt.select`, where each side only names a value."""
+def _as_select(subject: Subject, node: ast.If) -> Any:
+    """Return an assignment from `rt.select`, if each side only names a value."""
     match _lone_assignments(node):
-        case (ast.Name(id=name), first, second) if is_at_hand(subject, first):
-            if node.orelse and is_at_hand(subject, second):
+        case (ast.Name(id=name), first, second) if is_free_to_evaluate(subject, first):
+            if node.orelse and is_free_to_evaluate(subject, second):
                 return assignment([name], call("{rt}.select", node.test, first, second))
             if not node.orelse and not variables_at(subject, node).get(name, UNBOUND).may_be(Kind.UNBOUND):
                 return assignment([name], call("{rt}.select", node.test, first, name))
@@ -187,17 +182,15 @@ def _assigned(subject: Subject, node: ast.If, results: list[str]) -> list[tuple[
 def _returned(subject: Subject, node: ast.If) -> list[tuple[Value, Value]]:
     sides = []
     for arm in (node.body, node.orelse):
-        values = [
-            subject.value(r.value) if r.value else NONE
-            for r in exits_in(arm, ast.Return)
-            if r in subject.facts.excluded
-        ]
-        sides.append(join_all([*values, *([NONE] if not arm or arm[-1] in subject.facts.after else [])]))
+        jumps = [jump for jump in exits_in(arm, ast.Return) if jump in subject.facts.excluded]
+        values = [subject.value(jump.value) if jump.value else NONE for jump in jumps]
+        falls_through = not arm or arm[-1] in subject.facts.after
+        sides.append(join_all([*values, NONE] if falls_through else values))
     return [(sides[0], sides[1])]
 
 
 def _final_expressions(node: ast.If) -> list[tuple[ast.expr, ast.expr]]:
-    """Where each side is one statement, their expressions are in terms of the same variables."""
+    """Return the expressions of both sides if each is one statement, so that both read the same variables."""
     match node.body, node.orelse:
         case [ast.Return(value=ast.expr() as first)], [ast.Return(value=ast.expr() as second)]:
             return [(first, second)]

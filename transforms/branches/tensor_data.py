@@ -11,6 +11,7 @@ from rewriter.engine.code import Moved, Replace, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
+from rewriter.transforms.branches.exits import is_in_loop
 from rewriter.transforms.guards.traced import in_place_of
 
 LEVEL = "self.level = nn.Parameter(torch.ones(4))"
@@ -64,16 +65,16 @@ def tensor_data(subject: Subject) -> Outcomes:
 
 
 def _is_shared(subject: Subject, tensor: ast.expr, assignment: ast.Assign) -> bool:
-    """Whether another variable holds the memory that `tensor` gives up, so that it must not be written over."""
+    """Return whether another variable holds the memory that `tensor` gives up, so that it must not be written over."""
     storage = subject.facts.value(tensor).storage
     others = subject.facts.before.get(assignment, {}).items()
     return any(name != ast.unparse(tensor) and storage & storage_of(value) for name, value in others)
 
 
 def _may_be_conditional(subject: Subject, node: ast.expr) -> bool:
-    is_in_loop = any(isinstance(outer, (ast.For, ast.While)) for outer in subject.ancestors(node))
+    """Return whether a branch on tensor values, here or in a caller, may decide that `node` runs."""
     last_line = subject.statement_of(node).end_lineno or node.lineno
-    if any(is_in_loop or test.lineno <= last_line for test in subject.facts.tests):
+    if any(is_in_loop(subject, node) or test.lineno <= last_line for test in subject.facts.tests):
         return True
     callers: set[Unit] = set()
     pending = list(subject.unit.callers)

@@ -4,23 +4,13 @@ import ast
 from typing import Any
 
 from rewriter.analysis.values import DATA, Kind
-from rewriter.engine.code import Moved, Replace, call, chained, expression
+from rewriter.engine.code import Moved, Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import Unlowerable, explicit_super, require_traceable
+from rewriter.transforms.branches.logic import is_tested, joined, unchained
 
-_TESTING_HELPERS = (
-    "truth",
-    "negate",
-    "emulated_assert_false",
-    "emulated_assert_true",
-    "cond",
-    "where",
-    "select",
-    "both",
-    "either",
-)
-_SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
+_TESTING_HELPERS = ("truth", "negate", "emulated_assert_false", "emulated_assert_true", "cond", "where", "select")
 
 
 @rule(
@@ -41,23 +31,17 @@ def tensor_logic(subject: Subject) -> Outcomes:
     """
     for node in subject.find(ast.BoolOp, ast.UnaryOp, ast.Compare):
         try:
-            code = _respelled(subject, node)
+            code = _lowered(subject, node)
         except Unlowerable as error:
             yield error.refusal(node, "condition")
             continue
         if code is not None:
             statement = subject.statement_of(node)
-            part = statement.test if isinstance(statement, (ast.If, ast.While)) else statement
-            at = statement if part is not statement else node
-            yield Edit(
-                at,
-                "Python asks for the truth of a tensor.",
-                [Replace(node, code)],
-                prepares=[at if at is node else part],
-            )
+            at, prepared = (statement, statement.test) if isinstance(statement, (ast.If, ast.While)) else (node, node)
+            yield Edit(at, "Python asks for the truth of a tensor.", [Replace(node, code)], prepares=[prepared])
 
 
-def _respelled(subject: Subject, node: Any) -> Any:
+def _lowered(subject: Subject, node: Any) -> Any:
     if isinstance(node, ast.BoolOp):
         return _short_circuit(subject, node)
     if isinstance(node, ast.UnaryOp):
@@ -71,24 +55,16 @@ def _respelled(subject: Subject, node: Any) -> Any:
         found = call("{rt}.contains", operands[1], operands[0])
         return found if isinstance(node.ops[0], ast.In) else expression("not {found}", found=found)
     effects = subject.effects(operands[1:-1])
-    if (
-        not (is_guess or any(subject.value(operand).may_be(DATA) for operand in operands[:-1]))
-        or effects.draws
-        or effects.writes
-    ):
-        return None
-    if not all(type(op) in _SYMBOLS for op in node.ops):
-        return None
-    slots = {f"operand{index}": operand for index, operand in enumerate(operands)}
-    links = [f"{{operand{i}}} {_SYMBOLS[type(op)]} {{operand{i + 1}}}" for i, op in enumerate(node.ops)]
-    return expression(" and ".join(links), **slots)
+    reads_values = is_guess or any(subject.value(operand).may_be(DATA) for operand in operands[:-1])
+    return unchained(node) if reads_values and not (effects.draws or effects.writes) else None
 
 
 def _short_circuit(subject: Subject, node: ast.BoolOp) -> Any:
+    """Replace the operands from the first that tensor values decide by a call of `rt.both` or `rt.either`."""
     index = next((i for i, part in enumerate(node.values[:-1]) if subject.decides(part)), None)
     if index is None:
         return None
-    word, helper = (" and ", "{rt}.both") if isinstance(node.op, ast.And) else (" or ", "{rt}.either")
+    helper = "{rt}.both" if isinstance(node.op, ast.And) else "{rt}.either"
     rest = node.values[index + 1 :]
     effects = subject.effects(rest)
     if effects.writes or any(isinstance(inner, ast.NamedExpr) for part in rest for inner in ast.walk(part)):
@@ -97,17 +73,19 @@ def _short_circuit(subject: Subject, node: ast.BoolOp) -> Any:
     require_traceable(subject, node, rest, effects)
     wants_value = not _is_only_tested(subject, node)
     is_safe = effects.may_run_needlessly if wants_value else not (effects.risky or effects.draws)
-    later = chained(word, [Moved(part, explicit_super(subject, [part])) for part in rest])
+    later = joined(node.op, [Moved(part, explicit_super(subject, [part])) for part in rest])
     keywords = {"guarded": None if is_safe else "True", "value": "True" if wants_value else None}
     lowered = call(helper, node.values[index], expression("lambda: {later}", later=later), **keywords)
-    return chained(word, [*node.values[:index], lowered])
+    return joined(node.op, [*node.values[:index], lowered])
 
 
 def _is_only_tested(subject: Subject, node: ast.AST) -> bool:
+    """Return whether only the truth of `node` counts, to Python or to a helper that an earlier round wrote."""
     parent = subject.parent(node)
-    if getattr(parent, "test", None) is node or isinstance(getattr(parent, "op", None), ast.Not):
-        return True
-    if isinstance(parent, ast.Call) and subject.helper(parent) in _TESTING_HELPERS:
-        is_operand = subject.helper(parent) in ("both", "either")
-        return "value" not in [k.arg for k in parent.keywords] if is_operand else parent.args[0] is node
-    return isinstance(parent, (ast.BoolOp, ast.Lambda)) and _is_only_tested(subject, parent)
+    if subject.helper(parent) in ("both", "either"):
+        return "value" not in [keyword.arg for keyword in parent.keywords]
+    if subject.helper(parent) in _TESTING_HELPERS:
+        return parent.args[0] is node
+    return is_tested(subject, node) or (
+        isinstance(parent, (ast.BoolOp, ast.Lambda)) and _is_only_tested(subject, parent)
+    )

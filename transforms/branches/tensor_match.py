@@ -7,6 +7,7 @@ from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.code import Moved, Replace, chained, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.guards.traced import if_else
 
 REASON = "The `match` statement depends on tensor values."
 
@@ -36,7 +37,7 @@ def tensor_match(subject: Subject) -> Outcomes:
 
 
 def _numbers(pattern: ast.pattern) -> list[Any] | None:
-    """The numbers that `pattern` accepts: none for `_`, and `None` for a pattern of another kind."""
+    """Return the numbers that `pattern` accepts: none for `_`, and `None` for a pattern of another kind."""
     match pattern:
         case ast.MatchAs(pattern=None, name=None):
             return []
@@ -55,8 +56,4 @@ def _chain(name: str, cases: list[ast.match_case]) -> list[Any]:
     numbers = _numbers(case.pattern) or []
     equals = [expression("{name} == {number}", name=name, number=literal(number)) for number in numbers]
     tests = ([chained(" or ", equals)] if equals else []) + ([case.guard] if case.guard else [])
-    if not tests:
-        return [body]
-    orelse = _chain(name, cases[1:])
-    template = "if {test}:\n    {body}" + "\nelse:\n    {orelse}" * bool(orelse)
-    return [statements(template, test=chained(" and ", tests), body=body, orelse=orelse)]
+    return [if_else(chained(" and ", tests), body, _chain(name, cases[1:]))] if tests else [body]

@@ -6,16 +6,17 @@ import dataclasses
 from typing import Any
 
 from rewriter.analysis.liveness import assigned_names
-from rewriter.engine.code import Moved, Replace, call, statements
+from rewriter.engine.code import Moved, Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.arms import Operands, Unlowerable, require_traceable
+from rewriter.transforms.branches.arms import Operands, Unlowerable, require_traceable, value_of
 from rewriter.transforms.branches.conditions import NoPlainForm
-from rewriter.transforms.branches.copies import require_copies_do
-from rewriter.transforms.branches.dispatch import dispatch, is_at_hand
+from rewriter.transforms.branches.copies import require_copies_suffice
+from rewriter.transforms.branches.dispatch import dispatch, is_free_to_evaluate
 from rewriter.transforms.branches.plain_branch import plain_ternary
 from rewriter.transforms.branches.predication import needs_predication
 from rewriter.transforms.branches.results import require_same_form
+from rewriter.transforms.guards.traced import if_else
 
 REASON = "The conditional expression depends on tensor values."
 
@@ -46,13 +47,10 @@ def _lowered(subject: Subject, node: ast.IfExp) -> Edit:
     arms = [node.body, node.orelse]
     effects, statement = subject.effects(arms), subject.statement_of(node)
     binds = any(isinstance(inner, ast.NamedExpr) for arm in arms for inner in ast.walk(arm))
-    is_whole_value = getattr(statement, "value", None) is node
+    is_whole_value = value_of(statement) is node
     if is_whole_value and (binds or effects.writes or needs_predication(subject, arms, effects)):
         body, orelse = (Moved([statement], {node: arm}) for arm in arms)
-        spelled_out = statements(
-            "if {test}:\n    {body}\nelse:\n    {orelse}", test=node.test, body=body, orelse=orelse
-        )
-        return Edit(node, REASON, [Replace(statement, spelled_out)], prepares=[statement])
+        return Edit(node, REASON, [Replace(statement, if_else(node.test, body, orelse))], prepares=[statement])
     if binds or effects.stores or effects.called_stores:
         raise Unlowerable("assigns inside an expression", "Write it as an `if` statement.")
     require_traceable(
@@ -60,12 +58,12 @@ def _lowered(subject: Subject, node: ast.IfExp) -> Edit:
     )
     pairs = [(subject.value(node.body), subject.value(node.orelse))]
     require_same_form(subject, node, pairs, [(node.body, node.orelse)])
-    require_copies_do(subject, node, assigned_names([statement]) if is_whole_value else [])
+    require_copies_suffice(subject, node, assigned_names([statement]) if is_whole_value else [])
     if subject.is_plain and not needs_predication(subject, arms, effects):
         with contextlib.suppress(NoPlainForm):
             return Edit(node, REASON, [plain_ternary(subject, node, effects)], prepares=[node])
         require_traceable(subject, node, arms, effects)
-    if not subject.is_plain and all(is_at_hand(subject, arm) for arm in arms):
+    if not subject.is_plain and all(is_free_to_evaluate(subject, arm) for arm in arms):
         code: Any = call("{rt}.select", node.test, *arms)
     else:
         operands = Operands.of(subject, node, [[arm] for arm in arms], (), effects)

@@ -7,6 +7,8 @@ from rewriter.analysis.liveness import assigned_names
 from rewriter.engine.code import Moved, Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.logic import negated
+from rewriter.transforms.guards.traced import if_else
 
 REASON = "A test of tensor values also assigns a variable."
 
@@ -21,9 +23,9 @@ REASON = "A test of tensor values also assigns a variable."
     leaves=[Example("if x.dim() > 1 and (rows := len(x)) > 1:\n    x = x / rows\nreturn x")],
 )
 def walrus_test(subject: Subject) -> Outcomes:
-    """A `:=` in a later operand of `and` or `or`, or in the test of a `while`, moves into an `if` of its own.
+    """A `:=` in a test of tensor values moves into a statement of its own, so that its variable stays visible.
 
-    The lowered forms of those tests are functions, from which the variable would not get out.
+    This concerns the test of a `while`, and later operands of `and` and `or`. Their lowered forms are functions.
     """
     for node in subject.find(ast.If, ast.While):
         if not subject.decides(node.test) or not assigned_names([node.test]):
@@ -33,18 +35,16 @@ def walrus_test(subject: Subject) -> Outcomes:
             code: Any = statements(template, test=node.test, body=Moved(node.body, {}))
         elif isinstance(node, ast.If) and _binds_late(subject, node.test):
             flag = subject.fresh("met")
-            template = "if {flag}:\n    {body}" + "\nelse:\n    {orelse}" * bool(node.orelse)
-            branch = statements(template, flag=flag, body=Moved(node.body, {}), orelse=Moved(node.orelse, {}))
-            code = [*_into_flag(node.test, flag), branch]
+            code = [*_into_flag(node.test, flag), if_else(flag, Moved(node.body, {}), Moved(node.orelse, {}))]
         else:
             continue
         yield Edit(node, REASON, [Replace(node, code)], prepares=[node.test])
 
 
 def _binds_late(subject: Subject, test: ast.expr) -> bool:
-    """Whether tensor values decide that a `:=` in `test` runs."""
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        return _binds_late(subject, test.operand)
+    """Return whether tensor values decide that a `:=` in `test` runs."""
+    if operand := negated(test):
+        return _binds_late(subject, operand)
     parts = test.values if isinstance(test, ast.BoolOp) else []
     return any(
         _binds_late(subject, part) or (subject.decides(part) and assigned_names(parts[index + 1 :]))
@@ -53,9 +53,9 @@ def _binds_late(subject: Subject, test: ast.expr) -> bool:
 
 
 def _into_flag(test: ast.expr, flag: str, holds: bool = True) -> list[Any]:
-    """Statements that set `flag` to `holds` where `test` is true, and to the opposite elsewhere."""
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        return _into_flag(test.operand, flag, not holds)
+    """Return statements that set `flag` to `holds` where `test` is true, and to the opposite elsewhere."""
+    if operand := negated(test):
+        return _into_flag(operand, flag, not holds)
     if not isinstance(test, ast.BoolOp) or not assigned_names([test]):
         template = "{flag} = {yes} if {test} else {no}"
         return [statements(template, flag=flag, test=test, yes=str(holds), no=str(not holds))]

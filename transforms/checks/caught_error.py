@@ -21,13 +21,12 @@ _TRY = "try:\n    scale = {}\nexcept {}:\n    scale = 1.0\nreturn x * scale"
     leaves=[Example(_TRY.format("1 / len(x)", "ZeroDivisionError")), Example(_TRY.format("x[x > 0][0]", "KeyError"))],
 )
 def caught_error(subject: Subject) -> Outcomes:
-    """Reports an error that tensor values cause, and that the model catches. In a graph it would be fatal."""
+    """Reports a `try` that catches an error which tensor values cause. In a graph that error would be fatal."""
     for node in subject.find(ast.Call, ast.BinOp, ast.Subscript):
         error, advice = _error_of(subject, node)
         if error and is_caught(subject.program, subject.unit, subject.draft.parents, node, error):
-            yield Refusal(
-                node, f"Tensor values decide whether this raises {error}, which a graph cannot catch.", advice
-            )
+            reason = f"Tensor values decide whether this raises {error}, which a graph cannot catch."
+            yield Refusal(node, reason, advice)
 
 
 def _error_of(subject: Subject, node: ast.AST) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from rewriter.engine.subject import Subject
 
 
 def as_mask_sum(subject: Subject, node: ast.expr) -> Any:
-    """The 0-d tensor that equals `node`, if that is the length or the number of elements of `x[mask]`. Else `None`."""
+    """Return the 0-d tensor that equals `node`, if that is the length or the number of elements of `x[mask]`."""
     match node:
         case ast.Call(func=ast.Attribute(value=selection, attr="numel" | "nelement"), args=[]):
             counts_elements = True
@@ -37,13 +37,14 @@ def _is_mask(subject: Subject, node: ast.Name) -> bool:
     return subject.value(node).only(Kind.TENSOR | Kind.INPUT) and subject.traits.category(node) == "bool"
 
 
-def _has_shape_of(subject: Subject, node: ast.expr | None, tensor: ast.Name) -> bool:
+def _has_shape_of(subject: Subject, node: ast.expr, tensor: ast.Name) -> bool:
     traits = subject.traits
     if isinstance(node, ast.Name):
-        definitions = traits.definitions(node)
-        is_earlier = len(definitions) == 1 and getattr(definitions[0], "lineno", node.lineno) < node.lineno
-        return is_earlier and _has_shape_of(subject, definitions[0], tensor)
-    operation, arguments = traits.operation(node) if node is not None else ("", [])
+        match traits.definitions(node):
+            case [ast.expr() as source] if source.lineno < node.lineno:
+                return _has_shape_of(subject, source, tensor)
+        return False
+    operation, arguments = traits.operation(node)
     if operation == "to":
         return _has_shape_of(subject, arguments[0], tensor)
     match operation, arguments:

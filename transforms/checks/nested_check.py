@@ -22,7 +22,7 @@ from rewriter.engine.subject import Subject
     leaves=[Example('if x.dim() > 2:\n    if x.shape[0] > 1:\n        raise ValueError("one batch only")\nreturn x')],
 )
 def nested_check(subject: Subject) -> Outcomes:
-    """A `raise` that a setting selects, inside a branch on tensor values, moves in front of that branch as a check.
+    """A `raise` under a Python condition, inside a branch on tensor values, moves in front of that branch as a check.
 
     Left inside, it would be raised while tracing, whatever the values are.
     """
@@ -47,9 +47,8 @@ def nested_check(subject: Subject) -> Outcomes:
         kept = [prelude if needed.intersection(assigned_names(prelude)) else [], other, following]
         body: list[Any] = [Moved(block, {}) for block in kept if block] or [statements("pass")]
         reason = "Tensor values decide whether this `raise` is reached."
-        yield Edit(
-            node, reason, [Replace(node, [check, Moved([node], {tuple(node.body): body})])], prepares=[node.test]
-        )
+        remainder = Moved([node], {tuple(node.body): body})
+        yield Edit(node, reason, [Replace(node, [check, remainder])], prepares=[node.test])
 
 
 def _is_pure(subject: Subject, node: ast.AST) -> bool:

@@ -9,11 +9,15 @@ from rewriter.analysis import contracts
 from rewriter.engine.code import Moved, Replace, call, chained, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import Condition, NoPlainForm, condition_of, split_settings
+from rewriter.transforms.branches.logic import negated
 from rewriter.transforms.guards.traced import beside, if_chain
 
 
 def plain_check(subject: Subject, node: ast.If | ast.Assert, must_hold: bool, message: Any) -> Replace | None:
-    """With `must_hold`, the input is rejected where the test is false. `None` where the test needs the emulator."""
+    """Return the traceable check, or `None` where its test needs the emulator.
+
+    With `must_hold`, the input is rejected where the test is false, and else where it is true.
+    """
     try:
         if not subject.is_torch_only:
             return _with_helper(subject, node, must_hold, message)
@@ -24,11 +28,10 @@ def plain_check(subject: Subject, node: ast.If | ast.Assert, must_hold: bool, me
 
 def _with_helper(subject: Subject, node: ast.If | ast.Assert, must_hold: bool, message: Any) -> Replace:
     test = node.test
-    if is_negated := isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        test, must_hold = test.operand, not must_hold
-    helper = "{rt}.assert_true" if must_hold else "{rt}.assert_false"
-    code = call(helper, condition_of(subject, [test]).code, message)
-    return Replace(node.test, expression("not {code}", code=code) if is_negated else code)
+    if operand := negated(test):
+        test, must_hold = operand, not must_hold
+    code = call("{rt}.assert_true" if must_hold else "{rt}.assert_false", condition_of(subject, [test]).code, message)
+    return Replace(node.test, code if test is node.test else expression("not {code}", code=code))
 
 
 def _with_torch(subject: Subject, node: ast.If | ast.Assert, must_hold: bool, message: Any) -> Replace:
@@ -51,10 +54,11 @@ def _with_torch(subject: Subject, node: ast.If | ast.Assert, must_hold: bool, me
 
 
 def _enclosing_tests(subject: Subject, node: ast.If | ast.Assert) -> tuple[ast.stmt, list[ast.expr]]:
-    """The outermost branch on tensor values that holds nothing but this check, and the tests on the way to it."""
+    """Return the outermost branch on tensor values that holds only this check, and the tests on the way to it."""
     outermost: ast.stmt = node
     tests: list[ast.expr] = []
-    while not getattr(node, "orelse", None) and isinstance(parent := subject.parent(outermost), ast.If):
+    has_else = isinstance(node, ast.If) and bool(node.orelse)
+    while not has_else and isinstance(parent := subject.parent(outermost), ast.If):
         if parent.body != [outermost] or parent.orelse or not subject.decides(parent.test):
             break
         outermost, tests = parent, [parent.test, *tests]
@@ -68,7 +72,7 @@ def _assertion(condition: Condition, message: Any) -> Any:
 
 
 def _with_library(subject: Subject, node: ast.If | ast.Assert, must_hold: bool) -> Replace | None:
-    """The check that the repository itself has. It serves compile and export, and fails under ONNX."""
+    """Use the repository's own helper for checks. It serves compile and export, and fails under ONNX."""
     if contracts.UPSTREAM_CHECK not in subject.options.library_helpers or "onnx" in subject.options.tracers:
         return None
     match node:

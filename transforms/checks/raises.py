@@ -1,10 +1,12 @@
-"""Recognises code that only raises an error, and reads its message."""
+"""Shared by the rules for checks: recognises code that only raises, and builds the parts of a traced check."""
 
 from __future__ import annotations
 
 import ast
+from typing import Any
 
 from rewriter.analysis.liveness import always_leaves
+from rewriter.engine.code import Replace, call, literal
 from rewriter.transforms.branches.exits import exits_in
 
 
@@ -12,13 +14,26 @@ def only_raises(arm: list[ast.stmt]) -> bool:
     return always_leaves(arm, (ast.Raise,)) and not exits_in(arm, ast.Return, ast.Break, ast.Continue)
 
 
-def message_text(node: ast.AST | None) -> str:
-    """The fixed part of a message."""
-    if isinstance(node, ast.Call):
-        is_format = isinstance(node.func, ast.Attribute) and node.func.attr == "format"
-        return message_text(node.func.value if is_format else next(iter(node.args), None))  # type: ignore[attr-defined]
-    if isinstance(node, ast.JoinedStr):
-        return "".join(message_text(part) or "..." for part in node.values)
-    if isinstance(node, ast.BinOp):
-        return message_text(node.left)
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+def check_message(error: ast.AST | None, test: ast.expr) -> Any:
+    """Return the string literal that a graph raises in the place of `error`."""
+    return literal(_fixed_text(error) or f"check failed: {ast.unparse(test)}")
+
+
+def _fixed_text(node: ast.AST | None) -> str:
+    """Return the part of a message that does not depend on values."""
+    match node:
+        case (
+            ast.Call(func=ast.Attribute(value=text, attr="format")) | ast.Call(args=[text, *_]) | ast.BinOp(left=text)
+        ):
+            return _fixed_text(text)
+        case ast.JoinedStr(values=parts):
+            return "".join(_fixed_text(part) or "..." for part in parts)
+        case ast.Constant(value=str(message)):
+            return message
+    return ""
+
+
+def traced_check(check: ast.Call, position: int) -> Replace:
+    """Wrap one of torch's `_check` functions, whose condition is the argument at `position`."""
+    arguments = [check.func, literal(position)] if position else [check.func]
+    return Replace(check.func, call("{rt}.traced_check", *arguments))

@@ -4,9 +4,10 @@ import ast
 
 from rewriter.analysis.contracts import CHECKS
 from rewriter.analysis.values import DATA, UNSURE
-from rewriter.engine.code import Replace, call, literal
+from rewriter.engine.code import Replace
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.checks.raises import traced_check
 
 
 @rule(
@@ -23,11 +24,11 @@ def torch_check(subject: Subject) -> Outcomes:
             continue
         if subject.is_torch_only and _traces_as_it_is(name, subject.options.tracers):
             continue
-        if subject.value(node.args[position]).may_be(DATA | (UNSURE if "tensor" in name else DATA)):
-            wrapped = call("{rt}.traced_check", node.func, *[literal(position)] * bool(position))
-            changes, condition = [Replace(node.func, wrapped)], node.args[position]
-            if subject.helper(condition) == "materialize":  # The helper takes a proxy as it is.
-                changes.append(Replace(condition, condition.args[0]))  # type: ignore[attr-defined]
+        condition = node.args[position]
+        if subject.value(condition).may_be(DATA | UNSURE if "tensor" in name else DATA):
+            changes = [traced_check(node, position)]
+            if isinstance(condition, ast.Call) and subject.helper(condition) == "materialize":
+                changes.append(Replace(condition, condition.args[0]))  # The helper takes a proxy as it is.
             blocks = ("jax",) if name.endswith("async") else None
             if blocks is None or "jax" in subject.options.tracers:
                 reason = "The check reads tensor values."

@@ -5,13 +5,14 @@ from typing import Any
 
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.liveness import read_names
-from rewriter.engine.code import Replace, call, expression, literal
+from rewriter.engine.code import Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import is_in_try
 from rewriter.transforms.branches.exits import exits_in
+from rewriter.transforms.branches.logic import negated
 from rewriter.transforms.checks.plain_check import plain_check
-from rewriter.transforms.checks.raises import message_text, only_raises
+from rewriter.transforms.checks.raises import check_message, only_raises
 
 REASON = "The check depends on tensor values."
 NOTE = "Compiled and exported models reject the input with a RuntimeError. ONNX and jax drop the check."
@@ -48,18 +49,17 @@ def value_check(subject: Subject) -> Outcomes:
         else:
             continue
         if is_in_try(subject, node):
-            yield Refusal(
-                node, f"{REASON} It stands in a `try`, and a graph cannot catch errors.", "Use `if` and `else`."
-            )
+            reason = f"{REASON} It stands in a `try`, and a graph cannot catch errors."
+            yield Refusal(node, reason, "Use `if` and `else`.")
         else:
-            text = literal(message_text(message) or f"check failed: {ast.unparse(node.test)}")
+            text = check_message(message, node.test)
             change = plain_check(subject, node, must_hold, text) if subject.is_plain else None
             change = change or Replace(node.test, _checked(node.test, must_hold, text))
             yield Edit(node, REASON, [change], NOTE, prepares=[node.test])
 
 
 def _errors(subject: Subject, arm: list[ast.stmt]) -> list[Any]:
-    """If `arm` never ends but by an error, the exceptions that it raises, or the call that does so."""
+    """Return the exceptions that `arm` raises, or the call that does so, if it always ends in an error."""
     if only_raises(arm):
         return [jump.exc for jump in exits_in(arm, ast.Raise)]
     if not arm or not isinstance(arm[-1], ast.Expr) or exits_in(arm, ast.Return, ast.Break, ast.Continue):
@@ -67,12 +67,12 @@ def _errors(subject: Subject, arm: list[ast.stmt]) -> list[Any]:
     called = [unit for _, unit in callee_units(subject.program, subject.facts, arm[-1].value)]
     # An abstract method raises too. Only a live model shows that no subclass has replaced it.
     is_abstract = any("NotImplementedError" in read_names(unit.source.node.body) for unit in called)
-    is_function = isinstance(getattr(arm[-1].value, "func", None), ast.Name)
+    is_function = isinstance(arm[-1].value, ast.Call) and isinstance(arm[-1].value.func, ast.Name)
     is_known = subject.program.resolver.is_live or is_function or not is_abstract
     return [arm[-1].value] if is_known and called and all(only_raises(u.source.node.body) for u in called) else []
 
 
 def _checked(test: ast.expr, must_hold: bool, message: Any) -> Any:
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        return expression("not {inner}", inner=_checked(test.operand, not must_hold, message))
+    if operand := negated(test):
+        return expression("not {inner}", inner=_checked(operand, not must_hold, message))
     return call("{rt}.emulated_assert_true" if must_hold else "{rt}.emulated_assert_false", test, message)

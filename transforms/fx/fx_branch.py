@@ -9,7 +9,8 @@ from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 from rewriter.engine.code import Moved, Replace, call, expression, statements, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.arms import is_in_try
+from rewriter.transforms.branches.arms import function, is_in_try, only_expression
+from rewriter.transforms.branches.exits import statements_after
 from rewriter.transforms.fx.symbolic import FX, Symbolic, can_be_deferred
 
 REASON = "torch.fx cannot decide a branch on sizes, ranks or dtypes."
@@ -30,7 +31,11 @@ def fx_branch(subject: Subject) -> Outcomes:
     """A branch on sizes whose arms only compute tensors is kept whole in an fx graph, which then fits every size."""
     symbolic = Symbolic.of(subject)
     for node in subject.find(ast.If, ast.IfExp):
-        if not symbolic.number(node.test) or not symbolic.test(node.test) or is_in_try(subject, node):
+        if (
+            not symbolic.may_be_number(node.test)
+            or not symbolic.may_fail_as_test(node.test)
+            or is_in_try(subject, node)
+        ):
             continue
         change = _expression(subject, node) if isinstance(node, ast.IfExp) else _statement(subject, node)
         if change is not None:
@@ -58,9 +63,9 @@ def _expression(subject: Subject, node: ast.IfExp) -> Replace | None:
 
 
 def _statement(subject: Subject, node: ast.If) -> Replace | None:
-    block = subject.draft.block_of(node)
+    """Replace an `if` statement by a call of `rt.fx_choice`, with a function for each arm."""
     returns = isinstance(node.body[-1], ast.Return)
-    rest = block[block.index(node) + 1 :] if returns and not node.orelse else []
+    rest = statements_after(subject, node) if returns and not node.orelse else []
     arms = [node.body, node.orelse or rest]
     exits = [inner for inner in in_scope([*arms[0], *arms[1]]) if isinstance(inner, ast.Return)]
     if exits != ([arm[-1] for arm in arms if arm] if returns else []) or (returns and len(exits) != 2):
@@ -83,19 +88,17 @@ def _statement(subject: Subject, node: ast.If) -> Replace | None:
     for name, arm, short in zip(("if_true", "if_false"), arms, shorts, strict=True):
         if short is None:
             functions.append(subject.fresh(name))
-            body = [Moved(arm, {}), *[statements("return {results}", results=results)] * bool(results)]
-            template = "def {name}({names}):\n    {body}"
-            definitions.append(statements(template, name=functions[-1], names=operands, body=body))
+            definitions.append(function(functions[-1], operands, [Moved(arm, {})], results or None))
         else:
             functions.append(expression("lambda {names}: {arm}", names=operands, arm=short))
-    chosen = call("{rt}.fx_choice", node.test, *functions, *[tuple_of(operands)] * bool(operands))
+    passed = [tuple_of(operands)] if operands else []
+    chosen = call("{rt}.fx_choice", node.test, *functions, *passed)
     last = statements("return {chosen}" if returns else "{results} = {chosen}", results=results, chosen=chosen)
     return Replace([node, *rest], [*definitions, last])
 
 
 def _as_expression(arm: list[Any], results: list[str]) -> Any:
-    """What the arm gives, where one expression says it all."""
-    if not arm:
-        return results[0] if len(results) == 1 else tuple_of(results)
-    assigns_result = len(results) == 1 and [ast.unparse(t) for t in getattr(arm[0], "targets", ())] == results
-    return arm[0].value if len(arm) == 1 and (assigns_result or isinstance(arm[0], ast.Return)) else None
+    """Return what the arm gives, where one expression says it all."""
+    if arm:
+        return only_expression(arm, results)
+    return results[0] if len(results) == 1 else tuple_of(results)

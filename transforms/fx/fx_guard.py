@@ -22,11 +22,15 @@ def can_skip(mask, length):
     leaves=[Example("return x + 1 if torch.compiler.is_exporting() else 1 + x")],
 )
 def fx_guard(subject: Subject) -> Outcomes:
-    """A shortcut on sizes that export skips is skipped under fx too, even where the guard's tensor is `None`."""
+    """A guard that keeps export from a shortcut on sizes is widened, so that torch.fx skips that shortcut too.
+
+    Such a guard asks whether a tensor is an fx proxy, which says nothing where that tensor is `None`.
+    """
     symbolic = Symbolic.of(subject)
     hidden = [node for node in subject.facts.excluded if isinstance(node, ast.Compare)]
     if not any(
-        "fx" in subject.facts.excluded[node] - subject.unit.excluded and symbolic.number(node) for node in hidden
+        "fx" in subject.facts.excluded[node] - subject.unit.excluded and symbolic.may_be_number(node)
+        for node in hidden
     ):
         return
     for guard in subject.find(ast.BoolOp):

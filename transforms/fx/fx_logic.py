@@ -7,10 +7,10 @@ from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, call, expression, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.logic import SYMBOLS, is_test_of, joined, unchained
 from rewriter.transforms.fx.symbolic import FX, Symbolic, can_be_deferred, is_shape
 
 REASON = "Python's logic asks torch.fx for the truth of a size."
-_SYMBOLS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _LOOKUPS = {ast.In: "in", ast.NotIn: "not in"}
 
 
@@ -30,38 +30,35 @@ def fx_logic(subject: Subject) -> Outcomes:
         if isinstance(node, ast.BoolOp):
             code = _connected(subject, symbolic, node)
         elif isinstance(node, ast.Compare):
-            code = _compared(subject, symbolic, node) if symbolic.test(node) else None
+            code = _compared(subject, symbolic, node) if symbolic.may_fail_as_test(node) else None
         else:
-            is_asked = getattr(subject.parent(node), "test", None) is node  # `fx-question` answers the operand.
-            is_open = isinstance(node.op, ast.Not) and not is_asked and symbolic.number(node) and symbolic.test(node)
+            is_asked = is_test_of(subject.parent(node), node)  # `fx-question` answers the operand.
+            is_open = (
+                isinstance(node.op, ast.Not)
+                and not is_asked
+                and symbolic.may_be_number(node)
+                and symbolic.may_fail_as_test(node)
+            )
             code = call("{rt}.fx_not", node.operand) if is_open else None
         if code is not None:
             yield Edit(node, REASON, [Replace(node, code)])
-
-
-def _joined(word: str, parts: list[Any]) -> Any:
-    slots = {f"part{index}": part for index, part in enumerate(parts)}
-    return expression(f" {word} ".join(f"{{{slot}}}" for slot in slots), **slots)
 
 
 def _connected(subject: Subject, symbolic: Symbolic, node: ast.BoolOp) -> Any:
     word = "and" if isinstance(node.op, ast.And) else "or"
     for index, part in enumerate(node.values[:-1]):
         rest = node.values[index + 1 :]
-        if symbolic.number(part) and symbolic.test(part) and can_be_deferred(subject, rest):
-            joined = call(f"{{rt}}.fx_{word}", part, expression("lambda: {rest}", rest=_joined(word, rest)))
-            return _joined(word, [*node.values[:index], joined])
+        if symbolic.may_be_number(part) and symbolic.may_fail_as_test(part) and can_be_deferred(subject, rest):
+            lowered = call(f"{{rt}}.fx_{word}", part, expression("lambda: {rest}", rest=joined(node.op, rest)))
+            return joined(node.op, [*node.values[:index], lowered])
     return None
 
 
 def _compared(subject: Subject, symbolic: Symbolic, node: ast.Compare) -> Any:
     operands, kinds = [node.left, *node.comparators], [type(op) for op in node.ops]
     if len(kinds) > 1:
-        if not all(kind in _SYMBOLS for kind in kinds) or not can_be_deferred(subject, operands[1:-1]):
-            return None
-        pairs = zip(operands, kinds, operands[1:], strict=False)
-        return _joined("and", [expression(f"{{a}} {_SYMBOLS[kind]} {{b}}", a=a, b=b) for a, kind, b in pairs])
+        return unchained(node) if can_be_deferred(subject, operands[1:-1]) else None
     # Python compares the items of two tuples itself, and asks for the truth of each result.
     is_itemwise = all(subject.value(o).may_be(Kind.CONTAINER) and not is_shape(o) for o in operands)
-    symbol = _LOOKUPS.get(kinds[0]) or (_SYMBOLS.get(kinds[0]) if is_itemwise else None)
+    symbol = _LOOKUPS.get(kinds[0]) or (SYMBOLS.get(kinds[0]) if is_itemwise else None)
     return call("{rt}.fx_operate", operands[0], literal(symbol), operands[1]) if symbol else None

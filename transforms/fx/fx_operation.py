@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from rewriter.analysis import contracts, fx_proxies
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.libraries import is_in_place
+from rewriter.analysis.syntax import attribute_of, name_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 from rewriter.engine.code import Replace, call, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.fx.symbolic import FX, Symbolic, helper_name
+from rewriter.transforms.fx.symbolic import FX, Symbolic, call_sites, helper_name
 
 _AUGMENTED = {
     ast.Add: "+=",
@@ -48,9 +49,9 @@ def fx_operation(subject: Subject) -> Outcomes:
         if _needs_operand(subject, symbolic, subscript):
             yield _wrapped(subscript.value, "fx_operand", "torch.fx cannot record this subscript.")
     changed = set(_changed_names(subject))
-    for node in subject.find(ast.Call):
-        if node in subject.facts.calls and not helper_name(node) and not helper_name(node.func):
-            yield from _call(subject, symbolic, subject.facts.calls[node], changed)
+    for site in call_sites(subject):
+        if not helper_name(site.node) and not helper_name(site.node.func):
+            yield from _call(subject, symbolic, site, changed)
     for update in subject.find(ast.AugAssign):
         target, symbol = update.target, _AUGMENTED.get(type(update.op))
         if isinstance(target, ast.Name) and symbol and subject.value(target).may_be(ARRAYS):
@@ -70,8 +71,10 @@ def _needs_operand(subject: Subject, symbolic: Symbolic, node: ast.Subscript) ->
     if isinstance(node.ctx, ast.Store) and owner.may_be(ARRAYS | UNSURE):
         return True
     if owner.may_be(Kind.CONTAINER):
-        return symbolic.number(node.slice)
-    return owner.may_be(ARRAYS | UNSURE) and not symbolic.sure_proxy(node.value) and symbolic.size(node.slice)
+        return symbolic.may_be_number(node.slice)
+    return (
+        owner.may_be(ARRAYS | UNSURE) and not symbolic.is_input_tensor(node.value) and symbolic.may_be_size(node.slice)
+    )
 
 
 def _changed_names(subject: Subject) -> Iterator[str]:
@@ -80,60 +83,56 @@ def _changed_names(subject: Subject) -> Iterator[str]:
 
 
 def _call(subject: Subject, symbolic: Symbolic, site: CallSite, changed: set[str]) -> Iterator[Edit]:
+    """Yield the edit that makes torch.fx record this call, if it needs one."""
     node, name = site.node, site.name
     arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
     reason = f"torch.fx cannot record `{site.operation}` here."
     if name == "builtins.len":
-        if node.args and (symbolic.sequence(node.args[0]) or symbolic.sure_proxy(node.args[0])):
+        if node.args and (symbolic.may_be_sequence(node.args[0]) or symbolic.is_input_tensor(node.args[0])):
             yield Edit(node, reason, [Replace(node.func, call("{rt}.fx_function", node.func))])
     elif name in fx_proxies.RECORDED_BUILTINS:
-        items = [getattr(argument, "elt", argument) for argument in arguments]
-        is_traced = any(symbolic.size(item) or subject.value(item).holds(ARRAYS) for item in items)
+        items = [a.elt if isinstance(a, (ast.GeneratorExp, ast.ListComp, ast.SetComp)) else a for a in arguments]
+        is_traced = any(symbolic.may_be_size(item) or subject.value(item).holds(ARRAYS) for item in items)
         if is_traced and "key" not in site.keywords:
             yield _wrapped(node.func, "fx_function", reason)
-    elif _may_be_loose_layer(subject, symbolic, node.func):
+    elif _may_be_unregistered_layer(subject, symbolic, node.func):
         yield _wrapped(node.func, "fx_function", "torch.fx has no name for a layer that is not part of the model.")
     elif name.startswith("torch.") and not name.startswith(contracts.STATIC_PREFIXES):
-        dispatches = any(symbolic.sure_proxy(a) and subject.value(a).only(ARRAYS | Kind.NONE) for a in arguments)
+        dispatches = any(symbolic.is_input_tensor(a) and subject.value(a).only(ARRAYS | Kind.NONE) for a in arguments)
         if (dispatches and site.operation != "tensor") or (site.operation[:1].isupper() and name != "torch.Size"):
             return
         if site.operation in contracts.SAMPLERS or _is_changed_later(subject, node, changed):
             yield _wrapped(node.func, "fx_function", "torch.fx would keep the result as a constant.", always="True")
-        elif any(map(symbolic.size, arguments)) or (
+        elif any(map(symbolic.may_be_size, arguments)) or (
             site.operation == "tensor" and site.args and site.args[0].is_fed()
         ):
             yield _wrapped(node.func, "fx_function", reason)
     elif not name and isinstance(node.func, ast.Attribute) and not helper_name(owner := node.func.value):
-        is_real = subject.value(owner).may_be(ARRAYS) and not symbolic.sure_proxy(owner)
+        is_real = subject.value(owner).may_be(ARRAYS) and not symbolic.is_input_tensor(owner)
         if is_real and _is_changed_later(subject, node, changed):
             yield _wrapped(owner, "fx_operand", "torch.fx would make this call once, as it traces.", always="True")
         elif is_real and any(
-            symbolic.size(a) or (is_in_place(site.operation) and symbolic.tensor(a)) for a in arguments
+            symbolic.may_be_size(a) or (is_in_place(site.operation) and symbolic.may_be_tensor(a)) for a in arguments
         ):
             yield _wrapped(owner, "fx_operand", reason)
 
 
 def _is_changed_later(subject: Subject, node: ast.Call, changed: set[str]) -> bool:
-    """Whether a new tensor is changed in place, at once or under the name that its statement gives it."""
+    """Return whether a new tensor is changed in place, at once or under the name that its statement gives it."""
     if subject.facts.calls[node].operation not in fx_proxies.NEW_TENSORS:
         return False
-    targets = getattr(subject.statement_of(node), "targets", ())
-    is_named = any(getattr(target, "id", None) in changed for target in targets)
-    return is_named or is_in_place(getattr(subject.parent(node), "attr", ""))
+    statement = subject.statement_of(node)
+    is_named = isinstance(statement, ast.Assign) and any(name_of(target) in changed for target in statement.targets)
+    return is_named or is_in_place(attribute_of(subject.parent(node)))
 
 
-def _may_be_loose_layer(subject: Subject, symbolic: Symbolic, callee: ast.expr) -> bool:
-    """A layer that `forward` builds, takes from a table that builds it, or finds in a global variable."""
-    value = subject.value(callee)
-    is_layer = any(
-        getattr(target, "is_module", False) or getattr(target, "built", False) for target in value.references
-    )
+def _may_be_unregistered_layer(subject: Subject, symbolic: Symbolic, callee: ast.expr) -> bool:
+    """Return whether it is a layer that `forward` builds, takes from a table that builds it, or finds in a global."""
+    targets = subject.value(callee).references
+    is_layer = any(getattr(target, "is_module", False) or getattr(target, "built", False) for target in targets)
     if isinstance(callee, ast.Subscript):
-        return (
-            isinstance(callee.value, ast.Name)
-            and _is_global(subject, callee.value)
-            and not subject.facts.callees.get(subject.parent(callee))
-        )
+        is_table = isinstance(callee.value, ast.Name) and _is_global(subject, callee.value)
+        return is_table and not subject.facts.callees.get(subject.parent(callee))
     if isinstance(callee, ast.Name):
         return is_layer and (_is_global(subject, callee) or symbolic.defined_as(callee, _is_call))
     return is_layer and _is_call(callee)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.syntax import attribute_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.fx.symbolic import FX
@@ -26,6 +27,6 @@ def fx_state(subject: Subject) -> Outcomes:
             yield Edit(answer.at, "", answer.changes)
     for scope in (subject.node, *subject.find(ast.FunctionDef)):
         for decorator in (node for node in scope.decorator_list if isinstance(node, ast.Call) and node.args):
-            if getattr(decorator.func, "attr", "") == "stateful":
+            if attribute_of(decorator.func) == "stateful":
                 reason = f"An fx graph cannot keep {ast.unparse(decorator.args[0])} from one call to the next."
                 yield Refusal(decorator, reason, "Keep it in a buffer, and change that in place.")

@@ -22,7 +22,7 @@ _HELPERS = {name: helper for helper, name in fx_proxies.ALIASES.items()}
     leaves=[Example("return x + 1 if isinstance(self.gain, float) else x", "self.gain = 2.0")],
 )
 def fx_type_test(subject: Subject) -> Outcomes:
-    """`isinstance` and `hasattr` answer for what an fx proxy stands for.
+    """`isinstance` and `hasattr` on an fx proxy answer for the value that it stands for.
 
     A proxy is no `Tensor` and has every attribute, so torch.fx would take the wrong branch in silence.
     """
@@ -38,18 +38,14 @@ def fx_type_test(subject: Subject) -> Outcomes:
         value = subject.value(node.args[0])
         # Objects such as configurations are asked for attributes all the time, and no input flows into those.
         is_open = value.may_be(UNSURE) and (value.fed or not name.endswith("attr"))
-        if (
-            value.may_be(ARRAYS | Kind.SHAPE)
-            or is_open
-            or symbolic.number(node.args[0])
-            or symbolic.sequence(node.args[0])
-        ):
+        may_be_proxy = symbolic.may_be_number(node.args[0]) or symbolic.may_be_sequence(node.args[0])
+        if value.may_be(ARRAYS | Kind.SHAPE) or is_open or may_be_proxy:
             helper = expression(f"{{rt}}.{_HELPERS[name]}")
             yield Edit(node, "torch.fx would answer for the proxy itself.", [Replace(node.func, helper)])
 
 
 def _may_match(subject: Subject, classes: ast.expr) -> bool:
-    """Whether what a proxy stands for can be an instance of `classes`. No class of the model's own is."""
+    """Return whether what a proxy stands for can be an instance of `classes`. No class of the model's own is."""
     if isinstance(classes, (ast.Tuple, ast.BinOp)):
         return any(_may_match(subject, part) for part in ast.iter_child_nodes(classes) if isinstance(part, ast.expr))
     name = subject.facts.external(classes)

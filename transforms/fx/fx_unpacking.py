@@ -10,7 +10,7 @@ from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.fx.symbolic import FX, Symbolic
+from rewriter.transforms.fx.symbolic import FX, Symbolic, call_sites
 
 REASON = "torch.fx cannot iterate over a proxy."
 NOTE = "The example inputs give the number of items. The graph checks it, and rejects inputs that would give another."
@@ -32,7 +32,7 @@ def fx_unpacking(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Tuple, ast.Call):
         parts = node.elts if isinstance(node, ast.Tuple) else node.args
         starred = [part.value for part in parts if isinstance(part, ast.Starred)]
-        if not any(map(symbolic.sequence, starred)) or not all(_is_shape(subject, part) for part in starred):
+        if not any(map(symbolic.may_be_sequence, starred)) or not all(_is_shape(subject, part) for part in starred):
             continue
         if isinstance(node, ast.Tuple) and not isinstance(subject.parent(node), ast.Subscript):
             change = Replace(node, _tuple(parts))
@@ -46,7 +46,7 @@ def fx_unpacking(subject: Subject) -> Outcomes:
         joined.update(starred)
         yield Edit(node, REASON, [change])
     for iterated in _iterated(subject):
-        if iterated not in joined and symbolic.sequence(iterated):
+        if iterated not in joined and symbolic.may_be_sequence(iterated):
             yield Edit(iterated, REASON, [Replace(iterated, call("{rt}.fx_items", iterated))], NOTE)
 
 
@@ -70,9 +70,10 @@ def _iterated(subject: Subject) -> Iterator[ast.expr]:
     for node in subject.find(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp):
         yield from (loop.iter for loop in node.generators)
     for assignment in subject.find(ast.Assign):
-        if any(isinstance(part, ast.Starred) for part in getattr(assignment.targets[0], "elts", ())):
-            yield from [assignment.value] * (len(assignment.targets) == 1)
-    for site in (subject.facts.calls[node] for node in subject.find(ast.Call) if node in subject.facts.calls):
+        match assignment.targets:
+            case [ast.Tuple(parts) | ast.List(parts)] if any(isinstance(part, ast.Starred) for part in parts):
+                yield assignment.value
+    for site in call_sites(subject):
         if site.name in fx_proxies.ITERATING_BUILTINS:
-            iterables = site.node.args[site.operation == "map" :]
+            iterables = site.node.args[1:] if site.operation == "map" else site.node.args
             yield from (arg for arg in iterables if not isinstance(arg, ast.Starred))

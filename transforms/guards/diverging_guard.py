@@ -3,11 +3,14 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.liveness import always_leaves, in_scope
+from rewriter.analysis.syntax import is_constant
 from rewriter.analysis.values import DATA
 from rewriter.engine.code import Change, Moved, Replace, chained
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.exits import exits_in
+from rewriter.transforms.branches.arms import value_of
+from rewriter.transforms.branches.exits import exits_in, statements_after
+from rewriter.transforms.branches.logic import conjuncts, joined
 from rewriter.transforms.experts.emptiness import skips_idle_work
 from rewriter.transforms.guards.shortcuts import hides_values, is_guard, is_shortcut, matters
 from rewriter.transforms.guards.traced import has_traced_form
@@ -51,7 +54,8 @@ def diverging_guard(subject: Subject) -> Outcomes:
         found = _in_condition(subject, node) or (_whole_condition(subject, node) if isinstance(node, ast.If) else None)
         if found is not None:
             reason = "A tracer skips this test of tensor values, and so computes something else than eager mode."
-            yield Edit(node, reason, [found[0]], prepares=found[1])
+            change, uncovered = found
+            yield Edit(node, reason, [change], prepares=uncovered)
 
 
 def _calls_a_branch(subject: Subject, statement: ast.AST) -> bool:
@@ -60,6 +64,7 @@ def _calls_a_branch(subject: Subject, statement: ast.AST) -> bool:
 
 
 def _in_condition(subject: Subject, node: ast.If | ast.IfExp) -> tuple[Change, list[ast.AST]] | None:
+    """Remove a guard that is an operand of the same test. Return the change, and the code that it uncovers."""
     test = node.test
     if not isinstance(test, ast.BoolOp) or not hides_values(subject, test) or not matters(subject, node):
         return None
@@ -67,16 +72,16 @@ def _in_condition(subject: Subject, node: ast.If | ast.IfExp) -> tuple[Change, l
     kept = [part for part in test.values if not is_guard(subject, part, is_or) or hides_values(subject, part)]
     if len(kept) == len(test.values) or idle_test(subject, node) is not None:
         return None
-    return Replace(test, chained(" or " if is_or else " and ", kept)), [node]
+    return Replace(test, joined(test.op, kept)), [node]
 
 
 def _whole_condition(subject: Subject, node: ast.If) -> tuple[Change, list[ast.AST]] | None:
-    block = subject.draft.block_of(node)
-    rest = block[block.index(node) + 1 :]
+    """Remove a guard that hides tests in an arm, or after it. Return the change, and the code that it uncovers."""
+    rest = statements_after(subject, node)
     if hides_values(subject, node.test):
         return None
     test = node.test
-    parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+    parts = conjuncts(test)
     others = [part for part in parts if not is_guard(subject, part, False)]
     if len(others) < len(parts):
         hidden = node.body
@@ -85,7 +90,7 @@ def _whole_condition(subject: Subject, node: ast.If) -> tuple[Change, list[ast.A
         return None
     elif node.orelse:
         hidden, change = node.orelse, Replace(node, Moved(node.orelse, {}))
-    elif rest and _answers_blindly(subject, node.body, rest):
+    elif rest and _returns_fixed_answer(subject, node.body, rest):
         return Replace([node, rest[0]], Moved(rest[:1], {})), [node, *rest]
     elif rest and _returns_at_once(node.body):
         hidden, change = rest, Replace([node, rest[0]], Moved(rest[:1], {}))
@@ -98,8 +103,8 @@ def _whole_condition(subject: Subject, node: ast.If) -> tuple[Change, list[ast.A
     return (change, [node, *hidden]) if calls or any(matters(subject, test) for test in tests) else None
 
 
-def _answers_blindly(subject: Subject, body: list[ast.stmt], rest: list[ast.stmt]) -> bool:
-    """Whether `body` gives a fixed answer to what `rest` asks of tensor values, and a caller computes by it."""
+def _returns_fixed_answer(subject: Subject, body: list[ast.stmt], rest: list[ast.stmt]) -> bool:
+    """Return whether `body` gives a fixed answer to what `rest` asks of tensor values, and a caller computes by it."""
     match body:
         case [ast.Return(value=ast.Constant(value=bool()))] if not is_shortcut(subject, body):
             answers = [subject.value(jump.value) for jump in exits_in(rest, ast.Return) if jump.value]
@@ -108,6 +113,6 @@ def _answers_blindly(subject: Subject, body: list[ast.stmt], rest: list[ast.stmt
 
 
 def _returns_at_once(body: list[ast.stmt]) -> bool:
-    value = getattr(body[0], "value", None)
-    is_bare = value is None or isinstance(value, ast.Name) or (isinstance(value, ast.Constant) and value.value is None)
+    value = value_of(body[0])
+    is_bare = value is None or isinstance(value, ast.Name) or is_constant(value, None)
     return len(body) == 1 and always_leaves(body, (ast.Return,)) and is_bare

@@ -4,10 +4,12 @@ import ast
 from collections.abc import Iterator
 
 from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.syntax import name_of
 from rewriter.analysis.values import DATA
-from rewriter.engine.code import Moved, Replace, chained
+from rewriter.engine.code import Moved, Replace
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.logic import joined
 from rewriter.transforms.guards.shortcuts import callers_skip_work, hides_values, is_guard, matters
 
 REASON = "A tracer takes a fixed answer here, where eager mode asks tensor values, and so computes something else."
@@ -25,7 +27,7 @@ SHIFT = "\nif low:\n    x = x + 1\nreturn x"
     leaves=[Example("low = not torch.compiler.is_compiling() and x.shape[0] > 100" + SHIFT)],
 )
 def diverging_value(subject: Subject) -> Outcomes:
-    """A flag that tensor values set in eager mode, and that is fixed under a tracer, follows the values there too.
+    """A flag that is computed from tensor values in eager mode, but fixed under a tracer, is computed there too.
 
     It is left alone where it only picks a shortcut, or decides whether to log.
     """
@@ -46,7 +48,7 @@ def _unguarded_value(subject: Subject, value: ast.expr | None) -> Replace | None
         is_or = isinstance(value.op, ast.Or)
         kept = [part for part in value.values if not is_guard(subject, part, is_or) or _asks_values(subject, part)]
         if len(kept) < len(value.values) and any(_asks_values(subject, part) for part in kept):
-            return Replace(value, chained(" or " if is_or else " and ", kept))
+            return Replace(value, joined(value.op, kept))
     elif isinstance(value, ast.IfExp):
         for answer, traced, eager in ((True, value.body, value.orelse), (False, value.orelse, value.body)):
             if _only_guards(subject, value.test, answer) and _is_number(traced) and _asks_values(subject, eager):
@@ -78,12 +80,12 @@ def _asks_values(subject: Subject, node: ast.expr) -> bool:
 
 
 def _deciding_users(subject: Subject, after: ast.stmt, names: set[str]) -> Iterator[ast.AST]:
-    """The later code whose result, and not only its speed, depends on one of `names`."""
+    """Yield the later code whose result, and not only its speed, depends on one of `names`."""
     for node in subject.find(ast.If, ast.IfExp, ast.While, ast.Assert, ast.Return):
         if node.lineno <= (after.end_lineno or after.lineno):
             continue
         if not isinstance(node, ast.Return):
             if names.intersection(read_names([node.test])) and matters(subject, node):
                 yield node
-        elif getattr(node.value, "id", None) in names and not callers_skip_work(subject):
+        elif name_of(node.value) in names and not callers_skip_work(subject):
             yield node

@@ -9,12 +9,14 @@ from typing import Any
 from rewriter.analysis.contracts import COMPILING, EAGER, TRACERS
 from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.liveness import assigned_names, in_scope
+from rewriter.analysis.syntax import is_constant, name_of
 from rewriter.engine.code import expression
 from rewriter.engine.subject import Subject
+from rewriter.transforms.branches.arms import value_of
 
 
 def is_guard(subject: Subject, node: ast.expr, answer: bool) -> bool:
-    """Whether `node` is the model's own test for a compiler, and gives `answer` under it."""
+    """Return whether `node` is the model's own test for a compiler, and gives `answer` under it."""
     value = subject.value(node)
     is_ours = any(subject.helper(inner) for inner in ast.walk(node))
     tracers, others = (value.true_under, value.false_under) if answer else (value.false_under, value.true_under)
@@ -23,8 +25,9 @@ def is_guard(subject: Subject, node: ast.expr, answer: bool) -> bool:
 
 
 def matters(subject: Subject, node: Any) -> bool:
+    """Return whether a test decides more than a shortcut, or whether to log."""
     if isinstance(node, ast.IfExp):
-        return not any(isinstance(arm, ast.Constant) and arm.value is None for arm in (node.body, node.orelse))
+        return not any(is_constant(arm, None) for arm in (node.body, node.orelse))
     if isinstance(node, ast.If):
         arms = [arm for arm in (node.body, node.orelse) if arm]
         return not any(is_shortcut(subject, arm) for arm in arms) and not only_logs(subject, node, node.body)
@@ -32,7 +35,7 @@ def matters(subject: Subject, node: Any) -> bool:
 
 
 def only_logs(subject: Subject, branch: ast.stmt, body: Sequence[ast.stmt]) -> bool:
-    """Whether `body`, a part of `branch`, does nothing but report, and prepare what it reports."""
+    """Return whether `body`, a part of `branch`, does nothing but report, and prepare what it reports."""
     if not any(is_log_call(subject.facts, node) for node in in_scope(body)):
         return False
     if set(assigned_names(body)) & subject.live_after(branch):
@@ -50,36 +53,33 @@ def only_logs(subject: Subject, branch: ast.stmt, body: Sequence[ast.stmt]) -> b
 
 
 def is_shortcut(subject: Subject, body: Sequence[ast.stmt]) -> bool:
-    """Whether `body` only answers `None`, or answers whether some work can be skipped."""
+    """Return whether `body` only answers `None`, or answers whether some work can be skipped."""
     if not body:
         return False
     for statement in body:
         if isinstance(statement, ast.If):
             if not all(is_shortcut(subject, arm) for arm in (statement.body, statement.orelse) if arm):
                 return False
-        elif not isinstance(statement, (ast.Return, ast.Assign)) or not _answers_briefly(subject, statement):
+        elif not isinstance(statement, (ast.Return, ast.Assign)) or not _gives_none_or_flag(subject, statement):
             return False
     return True
 
 
-def _answers_briefly(subject: Subject, statement: ast.Return | ast.Assign) -> bool:
+def _gives_none_or_flag(subject: Subject, statement: ast.Return | ast.Assign) -> bool:
     value = statement.value
-    if value is None or (isinstance(value, ast.Constant) and value.value is None):
+    if value is None or is_constant(value, None):
         return True
     if isinstance(statement, ast.Assign):
         names = assigned_names(statement.targets)
-        uses = [
-            n
-            for n in ast.walk(subject.node)
-            if isinstance(n, ast.Name) and n.id in names and isinstance(n.ctx, ast.Load)
-        ]
+        reads = [n for n in ast.walk(subject.node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+        uses = [read for read in reads if read.id in names]
         if not names or not all(isinstance(subject.parent(use), ast.Return) for use in uses):
             return False
     return isinstance(value, ast.Constant) and isinstance(value.value, bool) and callers_skip_work(subject)
 
 
 def callers_skip_work(subject: Subject) -> bool:
-    """Whether every known caller uses this function's answer to pick `None` or a flag, and for nothing else."""
+    """Return whether every known caller uses this function's answer to pick `None` or a flag, and for nothing else."""
     for caller in subject.unit.callers:
         callees = caller.facts.callees if caller.facts else {}
         sites = [
@@ -90,9 +90,8 @@ def callers_skip_work(subject: Subject) -> bool:
         assigned = [s for s in ast.walk(caller.source.node) if isinstance(s, ast.Assign) and s.value in sites]
         names = set(assigned_names(assigned))
         for branch in (node for node in ast.walk(caller.source.node) if isinstance(node, ast.If)):
-            if any(node in sites or getattr(node, "id", None) in names for node in ast.walk(branch.test)):
-                answers = [getattr(arm[-1], "value", None) for arm in (branch.body, branch.orelse) if arm]
-                if not any(isinstance(answer, ast.Constant) for answer in answers):
+            if any(node in sites or name_of(node) in names for node in ast.walk(branch.test)):
+                if not any(isinstance(value_of(arm[-1]), ast.Constant) for arm in (branch.body, branch.orelse) if arm):
                     return False
     return True
 
@@ -102,6 +101,7 @@ def eager_only(subject: Subject, test: Any) -> Any:
 
 
 def hides_values(subject: Subject, node: ast.AST) -> bool:
+    """Return whether `node` holds a test of tensor values that a guard keeps from some tracer."""
     facts = subject.facts
     hidden = [inner for inner in ast.walk(node) if facts.excluded.get(inner, TRACERS) - subject.unit.excluded]
     return any(inner in facts.guarded_tests or inner in facts.tests for inner in hidden)

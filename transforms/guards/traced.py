@@ -19,9 +19,9 @@ def _implies(subject: Subject, test: ast.expr, guard: Template) -> bool:
 
 
 def is_traced_only(subject: Subject, node: ast.AST, guard: Template) -> bool:
-    """Whether `node` runs only where `guard` is true."""
+    """Return whether `node` runs only where `guard` is true."""
     chain = [node, *subject.ancestors(node)]
-    for inner, outer in zip(chain, chain[1:], strict=False):
+    for inner, outer in itertools.pairwise(chain):
         if isinstance(outer, (ast.If, ast.IfExp)) and _implies(subject, outer.test, guard):
             if inner in (outer.body if isinstance(outer, ast.If) else [outer.body]):
                 return True
@@ -29,7 +29,7 @@ def is_traced_only(subject: Subject, node: ast.AST, guard: Template) -> bool:
 
 
 def is_fallback(subject: Subject, node: ast.AST) -> bool:
-    """Whether `node` stands in the `else` of a test for a tracer, which has code of its own."""
+    """Return whether `node` stands in the `else` of a test for a tracer, which has code of its own."""
     chain = [node, *subject.ancestors(node)]
     branches = [
         outer for inner, outer in itertools.pairwise(chain) if isinstance(outer, ast.If) and inner in outer.orelse
@@ -46,7 +46,7 @@ def with_real_sizes(subject: Subject, names: Iterable[ast.Name]) -> tuple[Templa
 
 
 def has_traced_form(subject: Subject, node: ast.If | ast.IfExp) -> bool:
-    """Whether `node` gives a tracer code of its own that follows tensor values."""
+    """Return whether `node` gives a tracer code of its own that follows tensor values."""
     if not isinstance(node.test, ast.Call) or "export" not in subject.value(node.test).true_under:
         return False
     traced = node.body if isinstance(node, ast.If) else [node.body]
@@ -55,7 +55,7 @@ def has_traced_form(subject: Subject, node: ast.If | ast.IfExp) -> bool:
 
 
 def beside(subject: Subject, node: ast.stmt, traced: Any, guard: Any, eager: Any = None) -> Any:
-    """Statements that run `traced` under `guard`, and else `eager`, which is `node` unless given."""
+    """Return statements that run `traced` under `guard`, and else `eager`, which is `node` unless given."""
     if is_traced_only(subject, node, guard):
         return traced
     if eager is None and isinstance(node, ast.If):
@@ -64,7 +64,7 @@ def beside(subject: Subject, node: ast.stmt, traced: Any, guard: Any, eager: Any
 
 
 def arms_of(subject: Subject, node: ast.If) -> list[tuple[Any, Any]]:
-    """The test and the body of each part of an `if`, `elif` and `else`."""
+    """Return the test and the body of each part of an `if`, `elif` and `else`."""
     first = [(node.test, Moved(node.body, {}))]
     if node.orelse and isinstance(following := node.orelse[0], ast.If) and subject.draft.is_elif(following):
         return [*first, *arms_of(subject, following)]
@@ -72,7 +72,7 @@ def arms_of(subject: Subject, node: ast.If) -> list[tuple[Any, Any]]:
 
 
 def if_chain(arms: Sequence[tuple[Any, Any]]) -> Any:
-    """One `if` statement. An arm whose test is `None` is its `else`."""
+    """Return one `if` statement of these tests and bodies. An arm whose test is `None` is its `else`."""
     lines = []
     parts: dict[str, Any] = {}
     for index, (test, body) in enumerate(arms):
@@ -82,8 +82,14 @@ def if_chain(arms: Sequence[tuple[Any, Any]]) -> Any:
     return statements("\n".join(lines), **parts)
 
 
+def if_else(test: Any, body: Any, orelse: Any) -> Any:
+    """Return an `if` statement, which has an `else` unless `orelse` is empty."""
+    has_else = orelse.nodes if isinstance(orelse, Moved) else orelse
+    return if_chain([(test, body), (None, orelse)] if has_else else [(test, body)])
+
+
 def stands_alone(subject: Subject, node: ast.expr) -> bool:
-    """Whether `node` is evaluated once, on every run of a simple statement."""
+    """Return whether `node` is evaluated once, on every run of a simple statement."""
     statement = subject.statement_of(node)
     chain = [node, *subject.ancestors(node)]
     deferred = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -92,7 +98,7 @@ def stands_alone(subject: Subject, node: ast.expr) -> bool:
 
 
 def in_place_of(subject: Subject, node: ast.expr, traced: Any, guard: Any, before: Sequence[Any] = ()) -> Replace:
-    """The change by which a tracer evaluates `traced` for `node`. `before` needs a node that stands alone."""
+    """Return the change by which a tracer evaluates `traced` for `node`. `before` needs a node that stands alone."""
     statement = subject.statement_of(node)
     if not before and is_traced_only(subject, node, guard):
         return Replace(node, traced)

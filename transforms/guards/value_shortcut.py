@@ -10,10 +10,12 @@ from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.optionals import escaping_optionals
 from rewriter.analysis.values import Kind
-from rewriter.engine.code import Moved, Replace, chained, expression
+from rewriter.engine.code import Moved, Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EVERY_TRACER
+from rewriter.transforms.branches.arms import value_of
+from rewriter.transforms.branches.logic import joined, negated
 
 NOTE = (
     "Every tracer now takes the path that the code already takes under torch.compile. Eager mode keeps the shortcut."
@@ -56,16 +58,12 @@ def value_shortcut(subject: Subject) -> Outcomes:
             reason = "A tracer takes another path here, and on the example inputs that changes the outputs."
             yield Edit(call, reason, [_removed(subject, call)], "Tracers now take the path of eager mode.")
             return
-    missing = frozenset().union(*(subject.options.tracers - tracers for tracers in _guarded_reads(subject)))
-    for guard in _guards(subject) if missing else ():
-        if blocks := tuple(sorted(missing - subject.value(guard).true_under)):
-            wider = expression("{guard} or {tracing}", guard=guard, tracing=subject.tracing)
-            reason = f"The guard does not keep {' and '.join(blocks)} from a test of tensor values."
-            yield Edit(guard, reason, [Replace(guard, wider)], NOTE, blocks=blocks)
+    if missing := frozenset().union(*(subject.options.tracers - tracers for tracers in _guarded_reads(subject))):
+        yield from _widened_guards(subject, missing)
     for node in subject.find(ast.If, ast.IfExp):
         if subject.decides(node.test) and subject.place(node) in escaping_optionals(subject.program):
             last = node.body[-1] if isinstance(node, ast.If) else node.body
-            answer = getattr(last, "value", last) if isinstance(last, ast.stmt) else last
+            answer = (value_of(last) or last) if isinstance(last, ast.stmt) else last
             gives_none = subject.value(answer).only(Kind.NONE)
             template = "not {tracing} and {test}" if gives_none else "{tracing} or {test}"
             test = expression(template, tracing=subject.tracing, test=node.test)
@@ -73,6 +71,15 @@ def value_shortcut(subject: Subject) -> Outcomes:
             yield Edit(
                 node, reason, [Replace(node.test, test)], assumes="None has the same effect as the general value"
             )
+
+
+def _widened_guards(subject: Subject, missing: frozenset[str]) -> Outcomes:
+    """Make each guard true under the tracers `missing` too."""
+    for guard in _guards(subject):
+        if blocks := tuple(sorted(missing - subject.value(guard).true_under)):
+            wider = expression("{guard} or {tracing}", guard=guard, tracing=subject.tracing)
+            reason = f"The guard does not keep {' and '.join(blocks)} from a test of tensor values."
+            yield Edit(guard, reason, [Replace(guard, wider)], NOTE, blocks=blocks)
 
 
 def _exempts_export(subject: Subject, guard: ast.Call) -> bool:
@@ -84,12 +91,12 @@ def _exempts_export(subject: Subject, guard: ast.Call) -> bool:
 
 def _removed(subject: Subject, guard: ast.Call) -> Replace:
     """Return the change after which the code runs as if `guard` were false."""
-    is_negated = isinstance(parent := subject.parent(guard), ast.UnaryOp) and isinstance(parent.op, ast.Not)
-    test = parent if is_negated else guard
+    is_negated = negated(subject.parent(guard)) is guard
+    test = subject.parent(guard) if is_negated else guard
     match outer := subject.parent(test):
         case ast.BoolOp(joint, parts) if isinstance(joint, ast.And) == is_negated:
             if isinstance(subject.parent(outer), ast.If):
-                return Replace(outer, chained(" and " if is_negated else " or ", [p for p in parts if p is not test]))
+                return Replace(outer, joined(joint, [p for p in parts if p is not test]))
         case ast.If(_, body, orelse) if (is_negated or orelse) and not subject.draft.is_elif(outer):
             if not any(isinstance(inner, ast.If) and subject.draft.is_elif(inner) for inner in orelse):
                 return Replace(outer, Moved(body if is_negated else orelse, {}))
@@ -97,7 +104,10 @@ def _removed(subject: Subject, guard: ast.Call) -> Replace:
 
 
 def _diverges(subject: Subject, node: Any) -> bool:
-    """Python may file a test that spans lines under any of them, or under the first of its statement."""
+    """Return whether the example inputs gave other outputs with this guard.
+
+    Python may file a test that spans lines under any of them, or under the first of its statement.
+    """
     path, diverging = subject.place(node)[0], subject.program.evidence.diverging
     first = subject.statement_of(node).lineno if node in subject.facts.guarded_tests else node.lineno
     lines = range(first, node.end_lineno + 1) if diverging else ()
@@ -110,7 +120,7 @@ def _reads(facts: Facts) -> Iterator[ast.AST]:
 
 
 def _guarded_reads(subject: Subject) -> Iterator[frozenset[str]]:
-    """For each read of tensor values behind a guard of this function, the tracers that are kept from it."""
+    """Yield the tracers that are kept from each read of tensor values behind a guard of this function."""
     facts, program = subject.facts, subject.program
     nodes = list(_reads(facts))
     for call in (call for call in facts.callees if "compile" in facts.excluded.get(call, ())):
@@ -128,12 +138,10 @@ def _guarded_reads(subject: Subject) -> Iterator[frozenset[str]]:
 
 
 def _guards(subject: Subject) -> Iterator[ast.expr]:
-    """The outermost expressions that ask whether a tracer runs."""
+    """Yield the outermost expressions that ask whether a tracer runs."""
     for node in subject.find(ast.BoolOp, ast.Call, guarded=True):
         is_own = any(isinstance(inner, ast.Call) for inner in ast.walk(node)) and not subject.helper(node)
-        is_inner = (
-            isinstance(subject.parent(node), ast.BoolOp)
-            and "compile" in subject.value(subject.parent(node)).true_under
-        )
+        parent = subject.parent(node)
+        is_inner = isinstance(parent, ast.BoolOp) and "compile" in subject.value(parent).true_under
         if "compile" in subject.value(node).true_under and is_own and not is_inner:
             yield node

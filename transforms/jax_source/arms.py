@@ -8,13 +8,13 @@ from typing import Any
 
 from rewriter.analysis import contracts as common
 from rewriter.analysis.effects import is_log_call
-from rewriter.analysis.liveness import Liveness, assigned_names, local_names, read_names
-from rewriter.analysis.signatures import parameters_of
+from rewriter.analysis.liveness import Liveness, assigned_names
+from rewriter.analysis.syntax import is_name
 from rewriter.analysis.values import ARRAYS, Kind, Value
-from rewriter.engine.code import Moved, statements
+from rewriter.jax_source.callables import body_of
 from rewriter.jax_source.subject import JaxSubject
-from rewriter.transforms.branches.arms import Unlowerable
-from rewriter.transforms.jax_source.hazards import body_of, outer_names, python_read, writes_in
+from rewriter.transforms.branches.arms import Unlowerable, stale_in_closures
+from rewriter.transforms.jax_source.hazards import outer_names, own_variables, python_read, writes_in
 
 SAME_FORM = "Give both sides the same structure and shapes, or make the decision a static argument."
 
@@ -24,7 +24,7 @@ class UnlowerableInJax(Unlowerable):
 
 
 def called_from(subject: JaxSubject, nodes: Sequence[ast.AST]) -> list[Any]:
-    """The functions that the code calls, at any depth."""
+    """Return the functions that the code calls, at any depth."""
     calls = [inner for node in nodes for inner in ast.walk(node) if isinstance(inner, ast.Call)]
     return sorted(subject.reach.below(subject.reach.callees(calls)), key=lambda function: function.lineno)
 
@@ -39,7 +39,7 @@ def require_pure(subject: JaxSubject, at: ast.AST, nodes: Sequence[ast.AST], tes
             )
         if isinstance(node, (ast.Try, ast.Delete, ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)):
             raise UnlowerableInJax(f"holds `{ast.unparse(node)[:30].splitlines()[0]}`", "Move that out of it.")
-        if getattr(node, "id", "") == "super":
+        if is_name(node, "super"):
             raise UnlowerableInJax("calls `super()`", "Call it through a method of this class.")
         if node not in tests and (node in facts.tests or python_read(facts, node)):
             raise UnlowerableInJax(
@@ -49,21 +49,19 @@ def require_pure(subject: JaxSubject, at: ast.AST, nodes: Sequence[ast.AST], tes
             raise UnlowerableInJax(*reason)
     _require_no_writes(subject, nodes, outer_names(scope), _made_in(nodes), "")
     for function in called_from(subject, nodes):
-        name, inside = f"calls `{getattr(function, 'name', 'lambda')}`, which ", list(ast.walk(function))
+        name = f"calls `{function.name if isinstance(function, ast.FunctionDef) else 'lambda'}`, which "
+        inside = list(ast.walk(function))
         if any((n in facts.tests or python_read(facts, n)) and "jax" not in facts.excluded[n] for n in inside):
             raise UnlowerableInJax(f"{name}cannot be traced", "Fix that function first.")
         for what, advice in filter(None, (_side_effect(subject, node) for node in inside)):
             raise UnlowerableInJax(name + what, advice)
-        own = set(local_names(function)) - {parameter.arg for parameter in parameters_of(function.args)}
-        _require_no_writes(subject, body_of(function), outer_names(function), own, name)
-    if isinstance(scope, ast.FunctionDef):
-        assigned = set(assigned_names(nodes))
-        if stale := assigned & subject.liveness(at).captured(set(read_names(nodes)) - assigned):
-            raise UnlowerableInJax(f"sets `{min(stale)}`, which a closure reads", "Pass it to that function instead.")
+        _require_no_writes(subject, body_of(function), outer_names(function), own_variables(function), name)
+    if isinstance(scope, ast.FunctionDef) and (stale := stale_in_closures(subject, at, nodes)):
+        raise UnlowerableInJax(f"sets `{min(stale)}`, which a closure reads", "Pass it to that function instead.")
 
 
 def _made_in(nodes: Sequence[ast.AST]) -> set[str]:
-    """The variables that the code binds to a new list, dictionary or object."""
+    """Return the variables that the code binds to a new list, dictionary or object."""
     new = (ast.List, ast.Dict, ast.ListComp, ast.DictComp, ast.Call)
     assignments = [node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, new)]
     incoming = Liveness([node for node in nodes if isinstance(node, ast.stmt)]).at_start
@@ -106,10 +104,3 @@ def require_arrays(name: str, *values: Value, allow_none: bool = False) -> None:
     if all(value.items is not None for value in values):
         for items in zip(*(value.items or () for value in values), strict=True):
             require_arrays(name, *items)
-
-
-def function(name: str, parameters: list[str], body: Sequence[Any], replacing: dict[Any, Any], result: Any) -> Any:
-    inside = {inner for node in body for inner in ast.walk(node)}
-    code: list[Any] = [Moved(list(body), {node: new for node, new in replacing.items() if node in inside})]
-    code += [] if result is None else [statements("return {result}", result=result)]
-    return statements("def {name}({parameters}):\n    {code}", name=name, parameters=parameters, code=code)

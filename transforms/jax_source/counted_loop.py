@@ -36,7 +36,7 @@ def jax_counted_loop(subject: JaxSubject) -> Outcomes:
         is_read = loop.target.id in read_names(loop.body)
         count = loop.target.id if is_plain and is_read else subject.fresh_at(loop, "count")
         advance = statements("{count} += 1", count=count)
-        own = [statements("{name} = {count}", name=loop.target.id, count=count)] * is_read
+        own = [statements("{name} = {count}", name=loop.target.id, count=count)] if is_read else []
         body = [Moved(loop.body, {}), advance] if is_plain else [*own, advance, Moved(loop.body, {})]
         template = "{count}, {end} = {start}, {stop}\nwhile {count} < {end}:\n    {body}"
         code = statements(template, count=count, end=subject.fresh_at(loop, "end"), start=start, stop=stop, body=body)

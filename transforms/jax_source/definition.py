@@ -21,7 +21,7 @@ class JaxExample(Example):
     def source(self) -> str:
         blocks = [inspect.cleandoc("\n" + code) for code in (self.outside, self.forward)]
         code = [blocks[0], f"def model(x):\n{textwrap.indent(blocks[1], '    ')}"]
-        imports = ["import flax.linen as nn"] * ("nn.Module" in self.outside)
+        imports = ["import flax.linen as nn"] if "nn.Module" in self.outside else []
         imports += [line for prefix, line in _IMPORTS.items() if prefix == "jax." or prefix in "".join(code)]
         return "\n\n\n".join(filter(None, ["\n".join(imports), *code])) + "\n"
 

@@ -5,6 +5,7 @@ import itertools
 from typing import Any
 
 from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.syntax import callee_of
 from rewriter.engine.code import Moved, Replace, statements
 from rewriter.engine.rule import Edit, Outcomes, Stage
 from rewriter.jax_source.subject import JaxSubject
@@ -13,6 +14,7 @@ from rewriter.transforms.branches.exits import (
     ends_function,
     exits_in,
     is_while_true,
+    statements_after,
     with_rest_folded_in,
     without_break,
     without_continue,
@@ -32,10 +34,10 @@ _LOOPS = (ast.For, ast.While)
     leaves=[JaxExample("if x.ndim == 1:\n    return x\nreturn x + 1")],
 )
 def jax_early_exit(subject: JaxSubject) -> Outcomes:
-    """A `return`, `break` or `continue` that array values decide is restructured into plain branches.
+    """A `return`, `break` or `continue` that depends on array values is restructured into plain branches.
 
     What follows a `return` becomes the other side. A `break` becomes a flag; a `for` loop is then traced to its full
-    length, and each later step is skipped.
+    length, and each later iteration is skipped.
     """
     for jump in subject.find(ast.Return):
         if branch := deciding_branch(subject, jump, subject.scope_of(jump)):
@@ -44,8 +46,9 @@ def jax_early_exit(subject: JaxSubject) -> Outcomes:
     for loop in subject.find(*_LOOPS):
         jumps = exits_in(loop.body, ast.Break, ast.Continue)
         branches = [found for jump in jumps if (found := deciding_branch(subject, jump, loop))]
-        branches += [loop] if jumps and isinstance(loop, ast.While) and subject.decides(loop.test) else []
-        is_endless = subject.facts.external(getattr(getattr(loop, "iter", loop), "func", loop)).startswith("itertools")
+        if jumps and isinstance(loop, ast.While) and subject.decides(loop.test):
+            branches.append(loop)
+        is_endless = isinstance(loop, ast.For) and subject.facts.external(callee_of(loop.iter)).startswith("itertools")
         if branches and not is_endless and not exits_in(loop.body, ast.Return):
             if exits_in(loop.body, ast.Continue):
                 change = without_continue(subject, loop)
@@ -56,7 +59,7 @@ def jax_early_exit(subject: JaxSubject) -> Outcomes:
 
 
 def _without_return(subject: JaxSubject, jump: ast.Return, branch: ast.stmt) -> Replace | None:
-    """One step towards a function in which nothing follows the branches that hold `jump`."""
+    """Take one step towards a function in which nothing follows the branches that hold `jump`."""
     outer = list(subject.ancestors(jump))
     outer = outer[: outer.index(subject.scope_of(jump))]
     if not all(isinstance(node, (ast.If, *_LOOPS)) for node in outer):
@@ -66,21 +69,17 @@ def _without_return(subject: JaxSubject, jump: ast.Return, branch: ast.stmt) -> 
     node = next((node for node in outer[::-1] if not ends_function(subject, node)), None)
     if node is None or node not in (branch, *subject.ancestors(branch)):
         return None
-    block = subject.draft.block_of(node)
-    return with_rest_folded_in(node, block[block.index(node) + 1 :])
+    return with_rest_folded_in(node, statements_after(subject, node))
 
 
 def _as_break(subject: JaxSubject, jump: ast.Return, loop: ast.For | ast.While) -> Replace:
     """Leave the loop, and return after it: the variables are then as the `return` found them."""
-    block = subject.draft.block_of(loop)
-    following = block[block.index(loop) + 1 :][:1]
+    following = statements_after(subject, loop)
     if following and ast.dump(following[0]) == ast.dump(jump):
         return Replace(jump, statements("break"))
     if is_while_true(loop) and exits_in(loop.body, ast.Return, ast.Break) == [jump]:
-        return Replace(
-            loop,
-            [Moved([loop], {jump: statements("break")}), statements("return {value}", value=jump.value or "None")],
-        )
+        moved = Moved([loop], {jump: statements("break")})
+        return Replace(loop, [moved, statements("return {value}", value=jump.value or "None")])
     flag = subject.fresh_at(loop, "returning")
     moved = Moved([loop], {jump: statements("{flag} = True\nbreak", flag=flag)})
     template = "{flag} = False\n{loop}\nif {flag}:\n    return {value}"

@@ -8,9 +8,12 @@ from collections.abc import Iterable, Iterator
 
 from rewriter.analysis import contracts as common
 from rewriter.analysis.facts import Facts
-from rewriter.analysis.liveness import in_scope, root_name
+from rewriter.analysis.liveness import in_scope, local_names, root_name
+from rewriter.analysis.signatures import parameters_of
+from rewriter.analysis.syntax import attribute_of, is_constant
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind, Mark, Value
 from rewriter.jax_source import contracts
+from rewriter.jax_source.callables import body_of, items_of
 
 _COMPARING = ("builtins.bool", "builtins.max", "builtins.min", "builtins.sorted", "builtins.any", "builtins.all")
 
@@ -20,29 +23,33 @@ def _is_array(value: Value) -> bool:
 
 
 def python_read(facts: Facts, node: ast.AST) -> str:
-    """Why `node` needs the value of an array while it is traced, as a sentence. Empty if it does not."""
+    """Return why `node` needs the value of an array while it is traced, as a sentence. Empty if it does not."""
     if isinstance(node, ast.Subscript):
-        parts = getattr(node.slice, "elts", [node.slice])
-        if any(isinstance(part, ast.Slice) and facts.value(part).may_be(DATA) for part in parts):
-            return "Array values decide the bounds of this slice."
-        if facts.value(node.value).only(Kind.CONTAINER) and facts.value(node.slice).may_be(DATA):
-            return "Array values pick an item of a Python container." * (not facts.value(node.slice).names())
-        is_masked = any(_is_array(facts.value(part)) and Mark.MASK in facts.value(part).marks for part in parts)
-        is_update = getattr(node.value, "attr", "") == "at"
-        return "A mask decides the shape of this selection." * (is_masked and not is_update)
+        return _subscript_read(facts, node)
     if (site := facts.calls.get(node)) is None:  # type: ignore[call-overload]
         return ""
-    spelled, arrays = f"`{ast.unparse(site.node.func)[-40:]}`", [v for v in site.inputs if _is_array(v)]
+    callee, arrays = f"`{ast.unparse(site.node.func)[-40:]}`", [v for v in site.inputs if _is_array(v)]
     if site.name.startswith("jax.numpy.") and "size" not in site.keywords:
         finds = site.operation in common.FINDERS or (site.operation == "where" and len(site.inputs) == 1)
-        return f"Array values decide the shape that {spelled} gives." * finds
+        return f"Array values decide the shape that {callee} gives." if finds else ""
     if site.name == "builtins.range":
         arrays = [value for value in site.args if value.may_be(DATA) and not value.only(NUMBERS)]
     elif site.name in (*contracts.CONVERSIONS, *_COMPARING) or site.name.startswith(("numpy.", "math.")):
         arrays = [] if site.operation in contracts.STATIC_FUNCTIONS else arrays
     elif site.name or site.operation not in common.READERS:
         return ""
-    return f"{spelled} needs the value of an array." * bool(arrays)
+    return f"{callee} needs the value of an array." if arrays else ""
+
+
+def _subscript_read(facts: Facts, node: ast.Subscript) -> str:
+    parts = items_of(node.slice)
+    if any(isinstance(part, ast.Slice) and facts.value(part).may_be(DATA) for part in parts):
+        return "Array values decide the bounds of this slice."
+    if facts.value(node.value).only(Kind.CONTAINER) and facts.value(node.slice).may_be(DATA):
+        return "" if facts.value(node.slice).names() else "Array values pick an item of a Python container."
+    is_masked = any(_is_array(facts.value(part)) and Mark.MASK in facts.value(part).marks for part in parts)
+    is_update = attribute_of(node.value) == "at"
+    return "A mask decides the shape of this selection." if is_masked and not is_update else ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +62,18 @@ class Write:
 
     @property
     def root(self) -> str:
-        """The variable through which the target is reached."""
+        """Return the variable through which the target is reached."""
         return root_name(self.target)
 
     @property
     def is_to_variable(self) -> bool:
-        """Whether it is how Flax's variables are written: `v.value = x` or `v[...] = x`."""
-        is_whole = isinstance(self.target, ast.Subscript) and getattr(self.target.slice, "value", None) is Ellipsis
-        return is_whole or getattr(self.target, "attr", "") == "value"
+        """Return whether it is how Flax's variables are written: `v.value = x` or `v[...] = x`."""
+        is_whole = isinstance(self.target, ast.Subscript) and is_constant(self.target.slice, ...)
+        return is_whole or attribute_of(self.target) == "value"
 
 
 def writes_in(facts: Facts, nodes: Iterable[ast.AST], outer_names: Iterable[str] = ()) -> Iterator[Write]:
-    """`outer_names` are those that the function declares `global` or `nonlocal`."""
+    """Yield the writes that may outlast the code. `outer_names` are those declared `global` or `nonlocal`."""
     shared = set(outer_names)
     for node in in_scope(nodes):
         if isinstance(node, (ast.Attribute, ast.Subscript, ast.Name)) and not isinstance(node.ctx, ast.Load):
@@ -82,7 +89,7 @@ def writes_in(facts: Facts, nodes: Iterable[ast.AST], outer_names: Iterable[str]
             elif is_method and (site.receiver.may_be(Kind.CONTAINER | UNSURE) or not site.receiver.references):
                 given = [value for value in site.inputs[1:] if value.holds(ARRAYS)]
                 yield Write(node, site.node.func.value, given[0] if given else Value(Kind.STATIC))
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("pop", "setdefault"):
+        elif isinstance(node, ast.Call) and attribute_of(node.func) in ("pop", "setdefault"):
             yield Write(node, node.func.value, facts.value(node.args[1]) if node.args[1:] else Value(Kind.STATIC))  # type: ignore[attr-defined]
 
 
@@ -91,5 +98,6 @@ def outer_names(function: ast.FunctionDef | ast.Lambda) -> list[str]:
     return [name for node in declared for name in node.names]
 
 
-def body_of(function: ast.FunctionDef | ast.Lambda) -> list[ast.AST]:
-    return list(function.body) if isinstance(function.body, list) else [function.body]
+def own_variables(function: ast.FunctionDef | ast.Lambda) -> set[str]:
+    """Return the local variables that are not named parameters."""
+    return set(local_names(function)) - {parameter.arg for parameter in parameters_of(function.args)}

@@ -8,6 +8,7 @@ from rewriter.analysis.values import ARRAYS
 from rewriter.engine.rule import Outcomes, Refusal, Stage
 from rewriter.jax_source import contracts
 from rewriter.jax_source.subject import JaxSubject
+from rewriter.transforms.branches.exits import is_in_loop
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 
 STEP = "gradient = jax.grad(lambda w: (w * w).sum())\n"
@@ -19,7 +20,7 @@ STEP = "gradient = jax.grad(lambda w: (w * w).sum())\n"
     leaves=[JaxExample(STEP + "for _ in range(3):\n    x = x - gradient(x)\nreturn jax.device_get(x)")],
 )
 def jax_host_transfer(subject: JaxSubject) -> Outcomes:
-    """Points at arrays that a training step moves to the host. That blocks no tracer, but stalls every step.
+    """Reports arrays that a training step moves to the host. That blocks no tracer, but stalls every step.
 
     A training step is a loop that takes gradients, or else a function that does. Trax's `on_cpu` is reported anywhere,
     because what it moves stays on the CPU.
@@ -34,11 +35,10 @@ def jax_host_transfer(subject: JaxSubject) -> Outcomes:
             continue
         is_in_step = scope in called or bool(steps.intersection(subject.ancestors(call)))
         if is_in_step or site.name.startswith(contracts.TRAX):
-            where = " in every training step" * is_in_step
+            where = " in every training step" if is_in_step else ""
             reason = f"`{ast.unparse(call.func)}` moves arrays to the host{where}."
-            yield Refusal(
-                call, reason, "Keep weights and state on the device, and fetch results less often.", blocks=()
-            )
+            advice = "Keep weights and state on the device, and fetch results less often."
+            yield Refusal(call, reason, advice, blocks=())
 
 
 def _differentiates(subject: JaxSubject, call: ast.Call) -> bool:
@@ -48,18 +48,11 @@ def _differentiates(subject: JaxSubject, call: ast.Call) -> bool:
 
 
 def _step_around(subject: JaxSubject, call: ast.Call) -> ast.AST | None:
-    """The loop around `call`, or its function if it stands in no loop and runs none."""
+    """Return the loop around `call`, or its function if it stands in no loop and runs none."""
     outer = next(o for o in subject.ancestors(call) if isinstance(o, (ast.For, ast.While, ast.FunctionDef)))
     inner = subject.reach.calls_in(subject.reach.below(subject.reach.callees([call])))
-    loops = [
-        c
-        for c in inner
-        if isinstance(subject.parent(c), ast.AST)
-        and any(isinstance(o, (ast.For, ast.While)) for o in subject.ancestors(c))
-    ]
-    runs_loop = any(
-        subject.program.scopes[c] not in subject.reach.traced and _differentiates(subject, c) for c in loops
-    )
+    on_host = [c for c in inner if is_in_loop(subject, c) and subject.program.scopes[c] not in subject.reach.traced]
+    runs_loop = any(_differentiates(subject, found) for found in on_host)
     return None if runs_loop and isinstance(outer, ast.FunctionDef) else outer
 
 

@@ -4,14 +4,16 @@ import ast
 from typing import Any
 
 from rewriter.analysis.liveness import local_names
-from rewriter.analysis.signatures import parameters_of
+from rewriter.analysis.syntax import name_of
 from rewriter.analysis.values import ARRAYS
 from rewriter.engine.rule import Outcomes, Refusal, Stage
 from rewriter.jax_source import contracts
+from rewriter.jax_source.callables import body_of
 from rewriter.jax_source.interpreter import is_class
+from rewriter.jax_source.resolver import is_setup
 from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
-from rewriter.transforms.jax_source.hazards import Write, body_of, outer_names, writes_in
+from rewriter.transforms.jax_source.hazards import Write, outer_names, own_variables, writes_in
 
 RECORD = "seen = []\n\n\n@jax.jit\ndef double(x):\n    {}.append(x * 2)\n    return x"
 
@@ -33,7 +35,7 @@ def jax_leaked_tracer(subject: JaxSubject) -> Outcomes:
         for call in subject.reach.calls_in([function]):
             targets = facts.value(call.func).references
             is_layer = any(program.resolver.family(t) == contracts.TRAX and not is_class(t) for t in targets)
-            is_own = isinstance(call.func, ast.Call) or getattr(call.func, "id", "") in _own_variables(function)
+            is_own = isinstance(call.func, ast.Call) or name_of(call.func) in own_variables(function)
             if is_layer and not is_own and function in subject.reach.transformed and not _in_layer(subject, call):
                 reason = f"`{ast.unparse(call.func)}` is a Trax layer, which stores its traced state on itself."
                 yield Refusal(call, reason, "Call its `pure_fn`, and return the new state.")
@@ -43,14 +45,11 @@ def _in_layer(subject: JaxSubject, node: ast.AST) -> bool:
     return subject.program.family_at(node) == contracts.TRAX
 
 
-def _own_variables(function: Any) -> set[str]:
-    return set(local_names(function)) - {parameter.arg for parameter in parameters_of(function.args)}
-
-
 def _outlives(subject: JaxSubject, function: Any, write: Write) -> bool:
+    """Return whether what is written to was made outside the trace, and is no variable that Flax or Trax carries."""
     program, family = subject.program, subject.program.family_at(write.node)
     if write.root == "self":
-        if getattr(function, "name", "") in contracts.SETTING_UP or family == contracts.NNX:
+        if is_setup(function) or family == contracts.NNX:
             return False
         if family == contracts.TRAX:
             return ast.unparse(write.target).partition(".")[2].split("[")[0] not in contracts.TRAX_THREADED

@@ -3,17 +3,19 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.liveness import Liveness, assigned_names, read_names
+from rewriter.analysis.syntax import name_of
 from rewriter.analysis.values import UNBOUND, Kind
 from rewriter.engine.code import Moved, Replace, call, statements, tuple_of
 from rewriter.engine.rule import Edit, Outcomes, Stage
 from rewriter.jax_source import contracts
 from rewriter.jax_source.subject import JaxSubject
+from rewriter.transforms.branches.arms import function
 from rewriter.transforms.branches.exits import exits_in
-from rewriter.transforms.jax_source.arms import UnlowerableInJax, function, require_arrays, require_pure
+from rewriter.transforms.jax_source.arms import UnlowerableInJax, require_arrays, require_pure
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
+from rewriter.transforms.jax_source.imports import Imports
 from rewriter.transforms.jax_source.modules import ModuleUse, module_use
 from rewriter.transforms.jax_source.shapes import shapes_differ
-from rewriter.transforms.jax_source.spelling import Spelling
 
 
 @jax_rule(
@@ -48,31 +50,23 @@ def _lowered(subject: JaxSubject, node: ast.While) -> Edit:
     needed |= Liveness(node.body, needed).at_start
     state = [name for name in assigned_names(node.body) if name in needed]
     _require_one_form(subject, node, state)
-    spelling = Spelling(subject, node)
+    imports = Imports(subject, node)
     keep_going, step = subject.fresh_at(node, "keep_going"), subject.fresh_at(node, "step")
-    code = [
-        function(keep_going, state, [], {}, node.test),
-        function(step, state, node.body, {}, tuple_of(state) if len(state) < 2 else state),
-    ]
-    if use.family == contracts.LINEN and use.calls:
+    carried = tuple_of(state) if len(state) == 1 else state
+    code = [function(keep_going, state, [], node.test), function(step, state, [Moved(node.body, {})], carried)]
+    if use.creates_variables:
         template = "if {module}.is_initializing():  # Variables cannot be created inside the loop.\n    {call}"
         code.append(statements(template, module=use.receiver, call=call(step, *state)))
-    run = call(spelling.helper("_while_loop"), keep_going, step, *state)
-    code += [
-        statements("{names} = {run}", names=tuple_of(state) if len(state) < 2 else state, run=run),
-        Moved(node.orelse, {}),
-    ]
+    run = call(imports.helper("_while_loop"), keep_going, step, *state)
+    code += [statements("{names} = {run}", names=carried, run=run), Moved(node.orelse, {})]
     note = "When traced, gradients are NaN if the loop takes more than 1024 steps."
-    return Edit(node, "The loop depends on array values.", [Replace(node, code), *spelling.changes], note)
+    return Edit(node, "The loop depends on array values.", [Replace(node, code), *imports.changes], note)
 
 
 def _require_read_only(subject: JaxSubject, use: ModuleUse) -> None:
     is_unknown = any(not subject.value(found.func).references for found in use.calls)
-    if (
-        is_unknown
-        or use.writes
-        or use.layers & {contracts.DRAWS, *contracts.DRAWING_LAYERS, *contracts.STATEFUL_LAYERS}
-    ):
+    has_state = use.layers & {contracts.DRAWS, *contracts.DRAWING_LAYERS, *contracts.STATEFUL_LAYERS}
+    if is_unknown or use.writes or has_state:
         what = "uses a module that may write variables or draw keys"
         raise UnlowerableInJax(what, "Use Flax's `while_loop`, and say which collections it carries.")
 
@@ -84,9 +78,9 @@ def _require_one_form(subject: JaxSubject, node: ast.While, state: list[str]) ->
     starts_static = isinstance(node.test, ast.Name) and start.get(node.test.id, UNBOUND).only(Kind.STATIC)
     for name in state:
         require_arrays(f"`{name}`", start.get(name, UNBOUND), end.get(name, UNBOUND), allow_none=starts_static)
-    assignments = [s for s in node.body if isinstance(s, ast.Assign) and getattr(s.targets[0], "id", "") in state]
+    assignments = [s for s in node.body if isinstance(s, ast.Assign) and name_of(s.targets[0]) in state]
     for statement in assignments:
-        is_only = sum(other.targets[0].id == statement.targets[0].id for other in assignments) == 1  # type: ignore[attr-defined]
+        is_only = sum(name_of(other.targets[0]) == name_of(statement.targets[0]) for other in assignments) == 1
         if is_only and shapes_differ(subject, statement.value, statement.targets[0]):
             what = f"changes the shape of `{ast.unparse(statement.targets[0])}`"
             raise UnlowerableInJax(what, "Write into an array of the largest size, with `.at[i].set`.")

@@ -8,16 +8,30 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
-from rewriter.analysis.liveness import assigned_names, local_names, read_names
+from rewriter.analysis.liveness import assigned_names, local_names, read_names, root_name
 from rewriter.analysis.references import Function, Nested
+from rewriter.analysis.syntax import attribute_of, name_of
 from rewriter.engine.code import statements
 from rewriter.jax_source import contracts
+from rewriter.jax_source.callables import body_of
 from rewriter.jax_source.interpreter import VARIABLE, is_class
 from rewriter.jax_source.subject import JaxSubject
+from rewriter.transforms.branches.exits import is_in_loop
 from rewriter.transforms.jax_source.arms import UnlowerableInJax, called_from
-from rewriter.transforms.jax_source.hazards import body_of, writes_in
+from rewriter.transforms.jax_source.hazards import writes_in
 
 BEFORE = "Create it above, once."
+_ALWAYS_EVALUATING = (
+    ast.Call
+    | ast.keyword
+    | ast.BinOp
+    | ast.UnaryOp
+    | ast.Tuple
+    | ast.Subscript
+    | ast.Assign
+    | ast.AugAssign
+    | ast.Return
+)
 
 
 @dataclasses.dataclass
@@ -36,8 +50,14 @@ class ModuleUse:
     layers: set[str] = dataclasses.field(default_factory=set)
     """Flax's own layers that it may call, at any depth, and `make_rng`."""
 
+    @property
+    def creates_variables(self) -> bool:
+        """Return whether `init` may create variables in the code, as linen's submodules do on their first call."""
+        return self.family == contracts.LINEN and bool(self.calls)
+
 
 def module_use(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]]) -> ModuleUse:
+    """Return how `arms` use the Flax module in whose method they stand. Raise where Flax cannot trace that."""
     program = subject.program
     nodes = [node for arm in arms for node in arm]
     inside = [inner for node in nodes for inner in ast.walk(node)]
@@ -56,7 +76,7 @@ def module_use(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]]) 
     use.captured = [n for n, node in names.items() if n != use.receiver and _is_scoped(subject, node)]
     use.captured = [name for name in use.captured if name not in assigned_names(nodes)]
     use.calls = [call for call in calls if _runs_module(subject, call, use)]
-    reads = any(getattr(node, "attr", "") == "value" for node in inside)
+    reads = any(attribute_of(node) == "value" for node in inside)
     bodies = [*nodes, *(node for function in called_from(subject, nodes) for node in body_of(function))]
     use.writes = any(write.is_to_variable for write in writes_in(program.all_facts, bodies))
     if not (use.calls or use.captured or reads or use.writes):
@@ -81,28 +101,26 @@ def _builds(node: Any, subject: JaxSubject) -> TypeGuard[ast.Call]:
 
 
 def _runs_module(subject: JaxSubject, call: ast.Call, use: ModuleUse) -> bool:
-    if getattr(call.func, "attr", "") in contracts.MODULE_FACTS:
+    if attribute_of(call.func) in contracts.MODULE_FACTS:
         return False
-    root = call.func
-    while isinstance(root, (ast.Attribute, ast.Subscript)):
-        root = root.value
-    is_handed = any(getattr(arg, "id", "") in (use.receiver, *use.captured) for arg in call.args)
-    return is_handed or _is_scoped(subject, call.func) or getattr(root, "id", "") in (use.receiver, *use.captured)
+    modules = (use.receiver, *use.captured)
+    is_handed = any(name_of(argument) in modules for argument in call.args)
+    return is_handed or _is_scoped(subject, call.func) or root_name(call.func) in modules
 
 
 def _layers_in(subject: JaxSubject, nodes: Sequence[ast.AST]) -> set[str]:
     facts = subject.program.all_facts
     calls = [inner for node in nodes for inner in ast.walk(node) if isinstance(inner, ast.Call)]
     names = {getattr(t, "name", "") for call in calls for t in facts.value(call.func).references}
-    return {name.rpartition(".")[2] for name in names} | {getattr(call.func, "attr", "") for call in calls}
+    return {name.rpartition(".")[2] for name in names} | {attribute_of(call.func) for call in calls}
 
 
 def _require_no_creation(subject: JaxSubject, calls: list[ast.Call], receiver: str, depth: int = 0) -> None:
-    """Flax names and seeds what a compact method creates by the order in which it is created."""
+    """Raise if the calls create a variable or a submodule: Flax names and seeds those in the order of creation."""
     facts = subject.program.all_facts
     for call in calls:
-        owner = getattr(getattr(call.func, "value", None), "id", "")
-        if (owner == receiver and getattr(call.func, "attr", "") in contracts.MAKES_VARIABLE) or (
+        owner = name_of(call.func.value) if isinstance(call.func, (ast.Attribute, ast.Subscript)) else ""
+        if (owner == receiver and attribute_of(call.func) in contracts.MAKES_VARIABLE) or (
             depth and _builds(call, subject)
         ):
             raise UnlowerableInJax(f"creates a variable or a submodule with `{ast.unparse(call.func)}`", BEFORE)
@@ -116,7 +134,8 @@ def _require_no_creation(subject: JaxSubject, calls: list[ast.Call], receiver: s
 
 def _hoist(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]], use: ModuleUse, method: Any) -> None:
     """Build the submodules of both sides beforehand, under the names that Flax gave them."""
-    known: dict[tuple[str, str], tuple[str, str]] = {}
+    variables: dict[tuple[str, str], str] = {}
+    built: dict[tuple[str, str], str] = {}
     counts: list[dict[str, int]] = []
     for arm in arms:
         counts.append({})
@@ -126,23 +145,30 @@ def _hoist(subject: JaxSubject, at: ast.AST, arms: Sequence[Sequence[Any]], use:
                 raise UnlowerableInJax(f"builds `{cls}` from its own variables, or repeatedly", BEFORE)
             counts[-1][cls] = counts[-1].get(cls, 0) + (name is None)
             key = ("", ast.unparse(name)) if name else (cls, str(counts[-1][cls]))
-            if key not in known:
-                stem = getattr(name, "value", cls.rpartition(".")[2])
-                stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", stem).lower() if str(stem).isidentifier() else "layer"
-                known[key] = subject.fresh_at(at, stem if stem.endswith("layer") else f"{stem}_layer"), ast.dump(call)
-                use.hoisted.append(statements("{name} = {call}", name=known[key][0], call=call))
-            elif known[key][1] != ast.dump(call):
+            if key not in variables:
+                variables[key], built[key] = subject.fresh_at(at, _variable_name(cls, name)), ast.dump(call)
+                use.hoisted.append(statements("{name} = {call}", name=variables[key], call=call))
+            elif built[key] != ast.dump(call):
                 raise UnlowerableInJax(f"builds two different `{cls}` that Flax names alike", "Give each a `name`.")
-            use.replacing[call] = known[key][0]
-    use.captured += [variable for variable, _ in known.values()]
+            use.replacing[call] = variables[key]
+    use.captured += variables.values()
     uneven = {cls for cls in {*counts[0], *counts[-1]} if counts[0].get(cls, 0) != counts[-1].get(cls, 0)}
-    is_repeated = any(isinstance(outer, (ast.For, ast.While)) for outer in subject.ancestors(at))
+    is_repeated = is_in_loop(subject, at)
     for call in (node for node in ast.walk(method) if _builds(node, subject)):
         is_later = is_repeated or (call not in use.replacing and _position(call) > _position(at))
         if is_later and ast.unparse(call.func) in uneven and not any(k.arg == "name" for k in call.keywords):
             raise UnlowerableInJax(
                 f"decides which name Flax gives a later `{ast.unparse(call.func)}`", "Give each a `name`."
             )
+
+
+def _variable_name(cls: str, name: ast.expr | None) -> str:
+    """Return a name such as `dense_layer` for a submodule, from its `name=` or else from its class."""
+    if isinstance(name, (ast.Attribute, ast.Subscript)):
+        return "layer"
+    stem = str(name.value) if isinstance(name, ast.Constant) else cls.rpartition(".")[2]
+    stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", stem).lower() if stem.isidentifier() else "layer"
+    return stem if stem.endswith("layer") else f"{stem}_layer"
 
 
 def _position(node: Any) -> tuple[int, int]:
@@ -152,37 +178,21 @@ def _position(node: Any) -> tuple[int, int]:
 def _is_movable(subject: JaxSubject, call: ast.Call, at: ast.AST, arm: Sequence[Any]) -> bool:
     between = list(subject.ancestors(call))
     between = between[: between.index(at)]
-    is_direct = all(
-        isinstance(
-            n,
-            (
-                ast.Call,
-                ast.BinOp,
-                ast.UnaryOp,
-                ast.Tuple,
-                ast.keyword,
-                ast.Assign,
-                ast.AugAssign,
-                ast.Return,
-                ast.Subscript,
-            ),
-        )
-        for n in between
-    )
+    is_direct = all(isinstance(outer, _ALWAYS_EVALUATING) for outer in between)
     earlier = [statement for statement in arm if statement.end_lineno < call.lineno]
     is_nested = any(_builds(outer, subject) for outer in between)
     return is_direct and not is_nested and not set(read_names([call])) & set(assigned_names(earlier))
 
 
 def _require_own_keys(subject: JaxSubject, at: ast.AST, use: ModuleUse, method: ast.FunctionDef) -> None:
-    """Flax counts a module's draws in Python, so tracing a side that is not taken shifts its later keys."""
-    is_repeated = any(isinstance(outer, (ast.For, ast.While)) for outer in subject.ancestors(at))
-    spelled = [ast.unparse(node.func) for node in ast.walk(method) if isinstance(node, ast.Call)]
+    """Raise if tracing a side that is not taken would shift later keys, since Flax counts draws in Python."""
+    is_repeated = is_in_loop(subject, at)
+    callees = [ast.unparse(node.func) for node in ast.walk(method) if isinstance(node, ast.Call)]
     for call in use.calls:
         bodies = [call, *(node for function in called_from(subject, [call]) for node in body_of(function))]
         if _layers_in(subject, bodies) & {contracts.DRAWS, *contracts.DRAWING_LAYERS}:
             is_shared = list(use.replacing.values()).count(use.replacing.get(call.func)) > 1
             is_inline = call.func in use.replacing
-            if is_shared or (not is_inline and (is_repeated or spelled.count(ast.unparse(call.func)) > 1)):
+            if is_shared or (not is_inline and (is_repeated or callees.count(ast.unparse(call.func)) > 1)):
                 what = f"decides how often `{ast.unparse(call.func)}` draws a key"
                 raise UnlowerableInJax(what, "Draw the key above the branch, and pass it in.")

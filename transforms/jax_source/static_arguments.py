@@ -7,14 +7,14 @@ from typing import Any
 
 from rewriter.analysis.signatures import defaults_of
 from rewriter.analysis.values import ARRAYS, Kind
-from rewriter.engine.code import Change, Replace, expression, literal
+from rewriter.engine.code import Change, Replace, escaped, expression, literal
 from rewriter.engine.draft import Splice
 from rewriter.engine.rule import Edit, Outcomes, Refusal, Stage
 from rewriter.jax_source import contracts
 from rewriter.jax_source.callables import Signature, Site, alternatives, is_open_ended
 from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
-from rewriter.transforms.jax_source.spelling import Spelling
+from rewriter.transforms.jax_source.imports import Imports
 
 BLOCK = """
     class Block(nn.Module):
@@ -42,9 +42,8 @@ def jax_static_arguments(subject: JaxSubject) -> Outcomes:
     position, the calls in the file pass them by position.
     """
     program = subject.program
-    for site in sorted(
-        (s for s in program.transformed if s.node in subject.draft.parents), key=lambda s: s.node.lineno
-    ):
+    sites = [site for site in program.transformed if site.node in subject.draft.parents]
+    for site in sorted(sites, key=lambda site: site.node.lineno):
         if not site.transform.numbers or (site.call is not None and is_open_ended(site.call)):
             continue
         answers = [_Repair(subject, site, target).answer() for target in program.targets_of(site)]
@@ -57,6 +56,8 @@ def jax_static_arguments(subject: JaxSubject) -> Outcomes:
 
 @dataclasses.dataclass
 class _Repair:
+    """Works out how the options of one transform, and its calls, must change so that its flags are static."""
+
     subject: JaxSubject
     site: Site
     target: Signature
@@ -85,7 +86,7 @@ class _Repair:
         return is_unseen or any(not facts.value(node).only(Kind.NONE) for node in self._passed(name))
 
     def _position(self, name: str) -> int | None:
-        """`None` where the transform cannot be told of the parameter by a number."""
+        """Return the number by which the transform knows the parameter, or `None` if no number can name it."""
         target, transform = self.target, self.transform
         if name not in target.positional:
             return None
@@ -95,11 +96,12 @@ class _Repair:
         return None if is_checked and is_past else position
 
     def _name_at(self, number: Any) -> str:
-        index = number - self.first if number >= 0 or self.transform.self_at is not None else number
-        is_valid = (
-            -len(self.target.positional) * (self.transform.self_at is None) <= index < len(self.target.positional)
-        )
-        return self.target.positional[index] if is_valid else ""
+        """Return the parameter that a static position names, if any. Flax's transforms do not count from the end."""
+        positional = self.target.positional
+        if number < 0 and self.transform.self_at is None:
+            return positional[number] if -number <= len(positional) else ""
+        index = number - self.first
+        return positional[index] if 0 <= index < len(positional) else ""
 
     def answer(self) -> Edit | Refusal | None:
         if any(items is None for _, items in (*self.numbers, *self.names)):
@@ -110,27 +112,29 @@ class _Repair:
             return Refusal(self.site.node, reason, "Bind it with `functools.partial` first, or make it positional.")
         options = self._options(by_name)
         try:
-            moves = self._to_keywords(by_name) or self._moves()
+            moves = self._to_keywords(by_name) or self._to_positions()
         except ValueError as error:
-            return Refusal(
-                self.site.node, str(error), "Pass each static argument in the way that the transform is told of it."
-            )
+            advice = "Pass each static argument in the way that the transform is told of it."
+            return Refusal(self.site.node, str(error), advice)
         if not options and not moves:
             return None
-        spelling = Spelling(self.subject, self.site.node)
-        changes = self._declared(options, spelling) if options else moves
+        imports = Imports(self.subject, self.site.node)
+        changes = self._declared(options, imports) if options else moves
         listed = ", ".join(f"`{name}`" for name in self.flags)
         reason = f"{listed} must be static: used as a Python value." if listed else "An array is declared static."
         by_position = not self.transform.infers_names and not self.calls and bool(self.flags)
         is_optional = any(name in defaults_of(self.target.node.args) for name in self.flags)
-        assumes = f"every caller passes {listed}" * (by_position and is_optional and not self.transform.compiles)
-        note = f"Callers in other files must pass {listed} by {'keyword' if by_name else 'position'}." * by_position
-        return Edit(self.site.node, reason, [*changes, *spelling.changes], note, assumes=assumes)
+        assumes = (
+            f"every caller passes {listed}" if by_position and is_optional and not self.transform.compiles else ""
+        )
+        way = "keyword" if by_name else "position"
+        note = f"Callers in other files must pass {listed} by {way}." if by_position else ""
+        return Edit(self.site.node, reason, [*changes, *imports.changes], note, assumes=assumes)
 
     # The options
 
     def _options(self, by_name: list[str]) -> dict[Any, Any]:
-        """The new items, by the expression that they replace, or by keyword for an option that is missing."""
+        """Return the new items, by the expression that they replace, or by keyword for an option that is missing."""
         transform = self.transform
         infers = transform.infers_names and not self.target.is_hidden
         # Given only one of the two options, `jax.jit` derives the other.
@@ -142,11 +146,8 @@ class _Repair:
         if transform.infers_names and (by_name or self.names or not infers):
             numbered = [self._name_at(number) for _, items in self.numbers for number in items or ()]
             derived = [name for name in numbered if name and infers and not self.names]
-            by_name = [
-                *by_name,
-                *(name for name in self.flags if self._is_by_keyword(name) or not self.calls),
-                *derived,
-            ]
+            keywords = [name for name in self.flags if self._is_by_keyword(name) or not self.calls]
+            by_name = [*by_name, *keywords, *derived]
         return options | self._corrected(transform.names, self.names, by_name)
 
     def _is_by_keyword(self, name: str) -> bool:
@@ -159,6 +160,7 @@ class _Repair:
         )
 
     def _corrected(self, keyword: str, given: list[tuple[Any, Any]], wanted: list[Any]) -> dict[Any, Any]:
+        """Return new items, as text, for each form of an option that lacks one of `wanted` or has a wrong one."""
         found = {}
         for node, items in given or [(keyword, [])]:
             named = [self._name_at(item) if isinstance(item, int) else item for item in items]
@@ -169,19 +171,18 @@ class _Repair:
                 if not self._is_mistaken(item, name, bool(missing))
             ]
             if missing or kept != items:
-                spelled = [json.dumps(item) for item in sorted({*kept, *missing})]
-                found[node] = ", ".join(spelled) + "," * (len(spelled) == 1)
+                texts = [json.dumps(item) for item in sorted({*kept, *missing})]
+                found[node] = f"{texts[0]}," if len(texts) == 1 else ", ".join(texts)
         return found
 
     def _is_mistaken(self, item: Any, name: str, lacks_flag: bool) -> bool:
-        """A static array cannot be hashed. Beside a flag that is traced, it is most likely counted wrongly."""
+        """Return whether an item of an option has to go.
+
+        A static array cannot be hashed. Beside a flag that is traced, it is most likely counted wrongly.
+        """
         if name not in self.target.parameters:
-            return (
-                lacks_flag
-                and isinstance(item, int)
-                and not self.transform.infers_names
-                and not self.target.node.args.vararg
-            )
+            may_be_meant = self.transform.infers_names or self.target.node.args.vararg
+            return lacks_flag and isinstance(item, int) and not may_be_meant
         if name in self.flags and isinstance(item, int) and self._position(name) is None:
             return True
         if self._is_array(name):
@@ -189,36 +190,37 @@ class _Repair:
         roles = self.subject.program.roles
         return lacks_flag and roles is not None and self.target.parameters[name] in roles.arrays
 
-    def _declared(self, options: dict[Any, Any], spelling: Spelling) -> list[Change]:
+    def _declared(self, options: dict[Any, Any], imports: Imports) -> list[Change]:
+        """Return the changes that write `options` into the transform."""
         replaced: list[Change] = [
             Replace(node, expression(f"({items})")) for node, items in options.items() if not isinstance(node, str)
         ]
-        added, call = {key: code for key, code in options.items() if isinstance(key, str)}, self.site.call
         if replaced:
             return replaced
-        keywords = {name: expression(f"({items})") for name, items in added.items()}
-        if call is None:
-            return [
-                Replace(self.site.function, _call(spelling.name("functools.partial"), [self.site.function], keywords))
-            ]
-        last = max((*call.args, *call.keywords), key=self.subject.draft.end_of, default=None)
-        text = ", ".join(f"{name}=({items})" for name, items in added.items())
+        draft, node, transform = self.subject.draft, self.site.call, self.site.function
+        keywords = {name: expression(f"({items})") for name, items in options.items()}
+        if node is None:
+            return [Replace(transform, _call(imports.name("functools.partial"), [transform], keywords))]
+        last = max((*node.args, *node.keywords), key=draft.end_of, default=None)
         if last is None:
-            return [Replace(call, _call(call.func, [], keywords))]
-        end = self.subject.draft.end_of(last)
-        is_bracketed = self.subject.draft.text_between(end, self.subject.draft.end_of(call)).count(")") > 1
-        end = (call.end_lineno or 0, self.subject.draft.end_of(call)[1] - 1) if is_bracketed else end
-        return [self._respliced(call, [Splice(end, end, f", {text}")])]
+            return [Replace(node, _call(node.func, [], keywords))]
+        end = draft.end_of(last)
+        if draft.text_between(end, draft.end_of(node)).count(")") > 1:  # The last argument is in parentheses.
+            line, column = draft.end_of(node)
+            end = (line, column - 1)
+        text = "".join(f", {name}=({items})" for name, items in options.items())
+        return [self._edited_in_place(node, [Splice(end, end, text)])]
 
-    def _respliced(self, call: ast.Call, splices: list[Splice]) -> Replace:
-        """The call keeps its layout and its comments."""
+    def _edited_in_place(self, call: ast.Call, splices: list[Splice]) -> Replace:
+        """Apply `splices` to the text of a call, which so keeps its layout and its comments."""
         draft = self.subject.draft
         text = draft.text_between(draft.start_of(call), draft.end_of(call), splices)
-        return Replace(call, expression(text.replace("{", "{{").replace("}", "}}")))
+        return Replace(call, expression(escaped(text)))
 
     # The calls
 
     def _to_keywords(self, names: list[str]) -> list[Change]:
+        """Change the calls to pass `names`, and all that follows them, by keyword."""
         changes: list[Change] = []
         for call, signature in self.calls:
             by_position = signature.positional[: len(call.args)]
@@ -230,8 +232,8 @@ class _Repair:
                 changes.append(Replace(call, _call(call.func, call.args[:start], keywords)))
         return changes
 
-    def _moves(self) -> list[Change]:
-        """For a transform that knows static arguments by position alone."""
+    def _to_positions(self) -> list[Change]:
+        """Change the calls to pass flags by position, for a transform that knows static arguments only that way."""
         named = {name for _, items in self.names for name in items or ()}
         static = [name for name in self.flags if self._position(name) is not None and name not in named]
         if self.transform.infers_names or not static:
@@ -251,10 +253,12 @@ class _Repair:
             raise ValueError(f"A call passes `{needed[0]}` by keyword, and cannot be changed from here.")
         draft, moved = self.subject.draft, call.keywords[: end - len(call.args)]
         if tuple(keyword.arg for keyword in moved) == signature.positional[len(call.args) : end]:
-            names = [
-                (draft.start_of(k), draft.text_between(draft.start_of(k), draft.end_of(k)).index("=")) for k in moved
-            ]
-            return self._respliced(call, [Splice(at, (at[0], at[1] + width + 1), "") for at, width in names])
+            splices = []
+            for keyword in moved:
+                line, column = start = draft.start_of(keyword)
+                width = draft.text_between(start, draft.end_of(keyword)).index("=") + 1
+                splices.append(Splice(start, (line, column + width), ""))
+            return self._edited_in_place(call, splices)
         defaults, args = defaults_of(signature.node.args), list[Any](call.args)
         for name in signature.positional[len(args) : end]:
             if name not in keywords and not isinstance(defaults.get(name), ast.Constant):
@@ -264,6 +268,8 @@ class _Repair:
 
 
 def _call(function: Any, args: list[Any], keywords: dict[Any, Any]) -> Any:
-    slots = ["{args}"] * bool(args) + [f"{name}={{keyword_{name}}}" for name in keywords]
+    """Build a call as `engine.code.call` does, but with any keyword, `function` included."""
+    slots = ["{args}"] if args else []
+    slots += [f"{name}={{keyword_{name}}}" for name in keywords]
     parts = {f"keyword_{name}": value for name, value in keywords.items()}
     return expression(f"{{function}}({', '.join(slots)})", function=function, args=args, **parts)

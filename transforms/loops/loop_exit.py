@@ -2,16 +2,12 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.syntax import callee_of
 from rewriter.engine.code import Replace
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import NoPlainForm
-from rewriter.transforms.branches.exits import (
-    deciding_branch,
-    exits_in,
-    without_break,
-    without_continue,
-)
+from rewriter.transforms.branches.exits import deciding_branch, exits_in, without_break, without_continue
 from rewriter.transforms.loops.plain_loops import flagged_loop
 
 LAYERS = "self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
@@ -43,9 +39,9 @@ LAYERS = "self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
     ],
 )
 def loop_exit(subject: Subject) -> Outcomes:
-    """A `break` or `continue` that tensor values decide becomes a flag, and the code it skips becomes a branch.
+    """A `break` or `continue` that depends on tensor values becomes a flag, and the code it skips becomes a branch.
 
-    Eager mode still leaves the loop. A traced `for` loop is unrolled to its full length, and each later step is
+    Eager mode still leaves the loop. A traced `for` loop is unrolled to its full length, and each later iteration is
     skipped by `torch.cond`.
     """
     for loop in subject.find(ast.For, ast.While):
@@ -69,4 +65,4 @@ def loop_exit(subject: Subject) -> Outcomes:
 
 
 def _is_endless(subject: Subject, items: ast.expr) -> bool:
-    return subject.facts.external(getattr(items, "func", items)) in ("itertools.count", "itertools.cycle")
+    return subject.facts.external(callee_of(items)) in ("itertools.count", "itertools.cycle")

@@ -13,13 +13,13 @@ from rewriter.analysis.liveness import Liveness, assigned_names
 from rewriter.analysis.values import TENSOR, UNBOUND, Kind
 from rewriter.engine.code import Change, Moved, Replace, call, expression, statements, tuple_of
 from rewriter.engine.subject import Subject
-from rewriter.transforms.branches.arms import assignment, variables_at
+from rewriter.transforms.branches.arms import assignment, function, variables_at
 from rewriter.transforms.branches.conditions import NoPlainForm, condition_of
-from rewriter.transforms.branches.exits import exits_in
+from rewriter.transforms.branches.exits import exits_in, loop_under_flag
 from rewriter.transforms.branches.plain_numbers import Numbers
-from rewriter.transforms.branches.plain_operators import CondOperands, cond_guard, function, read_by
+from rewriter.transforms.branches.plain_operators import CondOperands, cond_guard, read_by
 from rewriter.transforms.branches.plain_results import COPY, only_source, result_for
-from rewriter.transforms.guards.traced import beside, if_chain, is_traced_only
+from rewriter.transforms.guards.traced import beside, if_else, is_traced_only
 
 MAX_REPEATED_LINES = 16
 
@@ -43,27 +43,26 @@ def plain_while(subject: Subject, loop: ast.While, effects: Effects, names: list
     operands = CondOperands.of(subject, loop, [loop.test, *loop.body], names, tensors, numbers.arguments)
     # Each carried tensor has to be contiguous on the way in and out, and may not alias another.
     arguments = {**operands.arguments, **{name: expression(COPY, tensor=name) for name in tensors}}
-    leaving = [
+    carried = [
         expression("{name}.clone()", name=name)
         if name in numbers.counters or name not in names
-        else results[name].leaving(subject, name, only_source(subject, name, loop.body))
+        else results[name].returned(subject, name, only_source(subject, name, loop.body))
         for name in arguments
     ]
     body_fn = subject.fresh("body_fn")
     body = [
-        *numbers.reading(Liveness(loop.body, names).at_start),
-        Moved(loop.body, numbers.counting(subject, loop.body)),
-        statements("return {values}", values=tuple_of(leaving) if len(leaving) == 1 else leaving),
+        *numbers.unwrapped(Liveness(loop.body, names).at_start),
+        Moved(loop.body, numbers.counter_updates(subject, loop.body)),
     ]
     condition = condition_of(_with_tensors(subject, loop.test, list(numbers.arguments)), [loop.test])
     test = expression("{flag}.clone()", flag=loop.test) if isinstance(loop.test, ast.Name) else condition.as_scalar()
     run = call("torch.while_loop", operands.lambda_of(test), body_fn, tuple_of(list(arguments.values())))
     targets = [name if name in names else subject.fresh("_") for name in arguments]
     code = [
-        function(body_fn, list(arguments), body),
+        function(body_fn, list(arguments), body, tuple_of(carried) if len(carried) == 1 else carried),
         statements("{targets} = {run}", targets=tuple_of(targets) if len(targets) == 1 else targets, run=run),
         *(
-            assignment([n], results[n].arriving(n))
+            assignment([n], results[n].received(n))
             for n in names
             if n not in tensors and n in _read_after(subject, loop)
         ),
@@ -77,16 +76,8 @@ def flagged_loop(subject: Subject, loop: ast.For | ast.While) -> list[Change]:
     guard, flag = _guard(subject, loop, subject.effects(loop.body)), subject.fresh("running")
     if isinstance(loop, ast.For) and set(assigned_names([loop.target])) & _read_after(subject, loop):
         raise NoPlainForm
-    body = _until_break(subject, loop.body, flag)
-    if isinstance(loop, ast.For):
-        template = "for {target} in {items}:\n    if {flag}:\n        {body}"
-        traced = statements(template, target=loop.target, items=loop.iter, flag=flag, body=body)
-    else:
-        is_endless = isinstance(loop.test, ast.Constant) and loop.test.value is True
-        test = flag if is_endless else expression("{flag} and {test}", flag=flag, test=loop.test)
-        traced = statements("while {test}:\n    {body}", test=test, body=body)
-    otherwise = [if_chain([(flag, Moved(loop.orelse, {}))])] if loop.orelse else []
-    return [Replace(loop, beside(subject, loop, [statements("{flag} = True", flag=flag), traced, *otherwise], guard))]
+    traced = loop_under_flag(loop, flag, _until_break(subject, loop.body, flag))
+    return [Replace(loop, beside(subject, loop, traced, guard))]
 
 
 def _until_break(subject: Subject, body: Sequence[ast.stmt], flag: str) -> list[Any]:
@@ -104,8 +95,7 @@ def _until_break(subject: Subject, body: Sequence[ast.stmt], flag: str) -> list[
     code = [Moved(list(body[:index]), {}), statements("{flag} = {value}", flag=flag, value=value)]
     rest = _until_break(subject, body[index + 1 :], flag)
     if last or rest:
-        arms = [(flag, rest or statements("pass")), *([(None, Moved(last, {}))] if last else [])]
-        code.append(if_chain(arms))
+        code.append(if_else(flag, rest or statements("pass"), Moved(last, {})))
     return code
 
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 
 from rewriter.analysis.liveness import Liveness, assigned_names, read_names
+from rewriter.analysis.syntax import attribute_of
 from rewriter.engine.code import Change, Moved, Replace, call, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
@@ -51,7 +52,7 @@ def tensor_while(subject: Subject) -> Outcomes:
 
 def _lowered(subject: Subject, loop: ast.While) -> list[Change]:
     effects = subject.effects([*loop.body, loop.test])
-    effects.blockers = [node for node in effects.blockers if node is not loop.test and not _passed_on(loop.test, node)]
+    effects.blockers = [node for node in effects.blockers if not _gives_result(loop.test, node)]
     if subject.is_torch_only:
         effects.blockers = []  # They are lowered in later rounds, inside the loop's function.
     require_traceable(subject, loop, loop.body, effects)
@@ -61,9 +62,7 @@ def _lowered(subject: Subject, loop: ast.While) -> list[Change]:
         raise Unlowerable("writes attributes", "Keep the value in a variable, and store it after the loop.")
     for target in effects.mutated:
         name = ast.unparse(target)
-        if getattr(subject.parent(target), "attr", "") in ("append", "extend") and name not in assigned_names(
-            loop.body
-        ):
+        if attribute_of(subject.parent(target)) in ("append", "extend") and name not in assigned_names(loop.body):
             raise Unlowerable(f"decides how long `{name}` is", "Write into a tensor of the largest size.")
     later = Liveness(loop.orelse, subject.live_after(loop)).at_start
     live = Liveness(loop.body).at_start | later | set(read_names([loop.test]))
@@ -79,11 +78,11 @@ def _lowered(subject: Subject, loop: ast.While) -> list[Change]:
     targets = [name if name in results else "_" for name in operands.names]
     if "_" in targets and "_" in subject.live_after(loop):
         targets = [subject.fresh("unused") if name == "_" else name for name in targets]
-    finish = assignment([tuple_of(targets)] if len(targets) == 1 else targets, run)  # type: ignore[list-item]
+    finish = assignment([tuple_of(targets)] if len(targets) == 1 else targets, run)
     code = [operands.function(step, loop.body, tuple_of(operands.names)), finish, Moved(loop.orelse, {})]
     return [*operands.preamble, Replace(loop, code)]
 
 
-def _passed_on(test: ast.expr, node: ast.AST) -> bool:
-    """The last operand of `and` or `or` is the result, and Python does not test it."""
-    return isinstance(test, ast.BoolOp) and (node is test.values[-1] or _passed_on(test.values[-1], node))
+def _gives_result(test: ast.expr, node: ast.AST) -> bool:
+    """Return whether `node` is the whole test, or the last operand of its `and` or `or`."""
+    return node is test or (isinstance(test, ast.BoolOp) and _gives_result(test.values[-1], node))

@@ -1,1 +1,1 @@
-"""Code that torchax cannot run as it is spelled."""
+"""Code that torchax cannot run as it is written."""

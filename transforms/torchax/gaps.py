@@ -1,4 +1,4 @@
-"""What torchax 0.0.13 lacks. `rewriter.runtime.torchax.operations` has a spelling for each of `OPERATIONS`."""
+"""What torchax 0.0.13 lacks. `rewriter.runtime.torchax.operations` has a workaround for each of `OPERATIONS`."""
 
 from __future__ import annotations
 

@@ -9,6 +9,7 @@ from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.liveness import in_scope, local_names
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Nested
+from rewriter.analysis.syntax import name_of
 from rewriter.analysis.values import ARRAYS, DATA, Kind, Value
 from rewriter.engine.code import Decorate, Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -32,7 +33,7 @@ REASON = "torchax leaves a tensor that is made without a device on the host, and
     ],
 )
 def jax_constant(subject: Subject) -> Outcomes:
-    """Tensors that are made without a device, or held in a global, reach jax.
+    """Tensors that are made without a device, or held in a global, are converted for jax.
 
     torchax converts a module's own tensors, and no others. Under jax alone, a decorator converts each where it first
     meets a converted one. One that the input is written into goes through `rt.torchax_tensor`, and is converted at
@@ -41,24 +42,27 @@ def jax_constant(subject: Subject) -> Outcomes:
     constants = [
         node
         for node in _host_tensors(subject.program, subject.facts)
-        if not any(ast.unparse(mark).endswith("converts_constants") for mark in _runner(subject, node).decorator_list)
+        if not any(
+            ast.unparse(mark).endswith("converts_constants")
+            for mark in _running_function(subject, node).decorator_list
+        )
     ]
     if written := [node for node in constants if _takes_input(subject, node)]:
         yield from (Edit(node, REASON, [Replace(node, call("{rt}.torchax_tensor", node))]) for node in written)
     elif constants:
-        decorator = Decorate(_runner(subject, constants[0]), expression("{rt}.torchax_converts_constants"))
+        decorator = Decorate(_running_function(subject, constants[0]), expression("{rt}.torchax_converts_constants"))
         yield Edit(constants[0], REASON, [decorator])
 
 
-def _runner(subject: Subject, node: ast.AST) -> ast.FunctionDef:
-    """The function that is running when `node` is. A decorator has returned by the time its wrapper is called."""
+def _running_function(subject: Subject, node: ast.AST) -> ast.FunctionDef:
+    """Return the function that is running when `node` is. A decorator has returned before its wrapper is called."""
     scopes = [outer for outer in subject.ancestors(node) if isinstance(outer, ast.FunctionDef)]
     returns_function = any(isinstance(target, Nested) for target in subject.facts.result.references)
     return scopes[-2] if returns_function and len(scopes) > 1 else subject.node
 
 
 def _host_tensors(program: Program, facts: Facts) -> Iterator[ast.expr]:
-    """The expressions that may give a tensor on the host, of more than one element."""
+    """Yield the expressions that may give a tensor on the host, of more than one element."""
     nodes = [node for node in facts.values if "jax" not in facts.excluded.get(node, ())]
     moved = {_moved_by(facts, site) for site in facts.calls.values()}
     scopes = [n for n in facts.excluded if isinstance(n, (ast.FunctionDef, ast.Lambda))]
@@ -70,39 +74,42 @@ def _host_tensors(program: Program, facts: Facts) -> Iterator[ast.expr]:
                 yield node
         elif node in facts.calls and _makes_on_host(facts.calls[node]):
             yield node
-        elif any(_lets_out(program, unit) for _, unit in callee_units(program, facts, node)):
+        elif any(_leaks_host_tensor(program, unit) for _, unit in callee_units(program, facts, node)):
             yield node
 
 
 def _moved_by(facts: Facts, site: CallSite) -> ast.AST | None:
-    """The call that begins a chain of methods, where `site` ends it with a move to a device."""
+    """Return the call that begins a chain of methods, where `site` ends it with a move to a device."""
     if site.operation == "torchax_tensor" and site.args:
         return site.node.args[0]
     targets = [*site.node.args, *(keyword.value for keyword in site.node.keywords)]
     if site.operation != "to" or not any("device" in ast.unparse(n) or facts.value(n).may_be(ARRAYS) for n in targets):
         return None
-    node = getattr(site.node.func, "value", None)
+    node = _receiver(site.node)
     while isinstance(node, ast.Call) and not facts.external(node.func) and not facts.value(node).fed:
-        node = getattr(node.func, "value", None)
+        node = _receiver(node)
     return node
+
+
+def _receiver(node: ast.Call) -> ast.expr | None:
+    return node.func.value if isinstance(node.func, (ast.Attribute, ast.Subscript)) else None
 
 
 def _makes_on_host(site: CallSite) -> bool:
     if not site.name.startswith("torch.") or site.operation not in FACTORIES or "**" in site.keywords:
         return False
     if "device" in site.keywords:
-        return bool(site.keywords["device"].constants) and set(site.keywords["device"].constants or ()) <= {
-            None,
-            "cpu",
-        }
+        devices = set(site.keywords["device"].constants or ())
+        return bool(devices) and devices <= {None, "cpu"}
     first = site.node.args[0] if site.args else None
     if site.operation in ("tensor", "as_tensor"):
         return first is not None and not site.args[0].only(Kind.STATIC | Kind.SHAPE | DATA)
-    return getattr(first, "elts", None) != []
+    is_scalar = isinstance(first, (ast.Tuple, ast.List)) and not first.elts
+    return not is_scalar
 
 
-def _lets_out(program: Program, unit: Unit) -> bool:
-    """Whether a host tensor may outlive the call: in its result, or in an attribute."""
+def _leaks_host_tensor(program: Program, unit: Unit) -> bool:
+    """Return whether a host tensor may outlive the call: in its result, or in an attribute."""
     key = ("host tensors", unit)
     if key not in program.memo:
         program.memo[key] = False  # What a recursive call sees.
@@ -117,14 +124,15 @@ def _holds_constant(value: Value) -> bool:
 
 
 def _takes_input(subject: Subject, made: ast.expr) -> bool:
-    """Whether a statement changes the new tensor in place, with values that come from the inputs or the weights."""
+    """Return whether a statement changes the new tensor in place, with values from the inputs or the weights."""
     if not isinstance(made, ast.Call):
         return False
     statement = subject.statement_of(made)
-    is_bound = isinstance(statement, ast.Assign) and made in ast.walk(statement.value)
-    names = {ast.unparse(target) for target in statement.targets} if is_bound else set()  # type: ignore[attr-defined]
+    names = set()
+    if isinstance(statement, ast.Assign) and made in ast.walk(statement.value):
+        names = {ast.unparse(target) for target in statement.targets}
     for target in subject.effects(subject.node.body).mutated:
-        if any(n is made or getattr(n, "id", None) in names for n in ast.walk(target)) and subject.parent(target):
+        if any(n is made or name_of(n) in names for n in ast.walk(target)) and subject.parent(target):
             others = [n for n in in_scope([subject.statement_of(target)]) if n not in ast.walk(target)]
             if any(subject.value(n).may_be(DATA | Kind.INPUT) and subject.value(n).fed for n in others):
                 return True

@@ -4,7 +4,8 @@ import ast
 import inspect
 from typing import Any
 
-from rewriter.analysis.host_reads import is_wrapped, may_be_mask
+from rewriter.analysis.host_reads import index_parts, is_wrapped, may_be_mask
+from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -23,7 +24,7 @@ from rewriter.transforms.torchax.gaps import BLOCKS, OPERATIONS, POSITIONAL, SLI
     leaves=[Example("return x[:, x[0].argsort()] + torch.arange(4, device=x.device)")],
 )
 def jax_operation(subject: Subject) -> Outcomes:
-    """Operations that torchax lacks, or spells otherwise, get a spelling that it can run.
+    """Operations that torchax lacks or gets wrong are replaced, under jax, by ones that it can run.
 
     `rt.torchax_operation` gives back the function that it is given, and `rt.torchax_indexable` the tensor, except
     under jax.
@@ -34,17 +35,17 @@ def jax_operation(subject: Subject) -> Outcomes:
         if isinstance(node, ast.Subscript):
             if isinstance(node.ctx, ast.Store) and may_be_mask(node.slice, subject.facts):
                 if _is_slice(subject, node.value):
-                    staged = Replace(node.value, call("{rt}.emulate", node.value))
-                    yield Edit(node, "torchax cannot write to a slice through a mask.", [staged])
-            elif _is_advanced(subject, node.slice) and _is_slice(subject, node.value) and type(node.ctx) is ast.Load:
-                solid = Replace(node.value, call("{rt}.torchax_indexable", node.value))
-                yield Edit(node, "torchax cannot index a slice by a tensor or a list.", [solid])
-        elif (edit := _respelled(subject, node) or _by_position(subject, node) or _copied(subject, node)) is not None:
+                    emulated = Replace(node.value, call("{rt}.emulate", node.value))
+                    yield Edit(node, "torchax cannot write to a slice through a mask.", [emulated])
+            elif _is_advanced(subject, node) and _is_slice(subject, node.value) and type(node.ctx) is ast.Load:
+                copied = Replace(node.value, call("{rt}.torchax_indexable", node.value))
+                yield Edit(node, "torchax cannot index a slice by a tensor or a list.", [copied])
+        elif (edit := _workaround(subject, node) or _by_position(subject, node) or _copied(subject, node)) is not None:
             yield edit
 
 
 def _copied(subject: Subject, node: ast.Call) -> Edit | None:
-    method, reason = getattr(node.func, "attr", ""), "torchax cannot copy from a slice."
+    method, reason = attribute_of(node.func), "torchax cannot copy from a slice."
     if method == "copy_" and node.args and _is_slice(subject, node.args[0]):
         return Edit(node, reason, [Replace(node.args[0], call("{rt}.torchax_indexable", node.args[0]))])
     names = {method}.union(*map(_names_in_kernel, subject.value(node.func).references))
@@ -54,7 +55,7 @@ def _copied(subject: Subject, node: ast.Call) -> Edit | None:
 
 
 def _names_in_kernel(target: Any) -> tuple[str, ...]:
-    """The names that a function uses, if the `kernels` package has made it a layer, which is not rewritten."""
+    """Return the names that a function uses, if the `kernels` package has made it a layer, which is not rewritten."""
     forward = getattr(getattr(target, "cls", None), "forward", None)
     if not inspect.isfunction(forward) or not forward.__globals__.get("__name__", "").startswith("kernels."):
         return ()
@@ -62,7 +63,7 @@ def _names_in_kernel(target: Any) -> tuple[str, ...]:
     return inspect.unwrap(inner).__code__.co_names if inspect.isfunction(inner) else ()
 
 
-def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
+def _workaround(subject: Subject, node: ast.Call) -> Edit | None:
     site = subject.facts.calls.get(node)
     function = node.func.args[0] if is_wrapped(node.func) else node.func  # type: ignore[attr-defined]
     if site is None or node in subject.facts.callees or isinstance(function, ast.Call):
@@ -78,13 +79,14 @@ def _respelled(subject: Subject, node: ast.Call) -> Edit | None:
     if gap.keywords and all(value.known_truth() is False for value in passed):
         return None
     reason = f"For `{site.operation}`, torchax {gap.fault}."
-    if site.operation.endswith("_") and isinstance(getattr(function, "value", None), ast.Subscript):
-        return None  # `jax-view-write` takes it.
+    match function:
+        case ast.Attribute(value=ast.Subscript()) if site.operation.endswith("_"):
+            return None  # `jax-view-write` takes it.
     return Edit(node, reason, [Replace(function, call("{rt}.torchax_operation", function))])
 
 
 def _by_position(subject: Subject, node: ast.Call) -> Edit | None:
-    """Only keywords that come first are moved, so the arguments are still evaluated in their order."""
+    """Pass leading keywords by position. Only those that come first move, so arguments keep their order."""
     names = POSITIONAL.get(subject.facts.external(node.func), ())[len(node.args) :]
     given = [keyword.arg for keyword in node.keywords]
     if not names or list(names) != given[: len(names)] or "start" in given or None in given or "step" in given:
@@ -103,12 +105,13 @@ def _is_slice(subject: Subject, node: ast.expr) -> bool:
     return any(
         isinstance(source, ast.Subscript)
         and subject.value(source.value).may_be(ARRAYS | UNSURE)
-        and not _is_advanced(subject, source.slice)
+        and not _is_advanced(subject, source)
         for source in sources
     )
 
 
-def _is_advanced(subject: Subject, index: ast.expr) -> bool:
-    items = [subject.value(item) for item in (index.elts if isinstance(index, ast.Tuple) else [index])]
-    is_list = any(isinstance(item, ast.List) for item in ast.walk(index))
+def _is_advanced(subject: Subject, node: ast.Subscript) -> bool:
+    """Return whether the subscript indexes by a list, or by a tensor that is no mask."""
+    items = map(subject.value, index_parts(node))
+    is_list = any(isinstance(item, ast.List) for item in ast.walk(node.slice))
     return is_list or any(item.may_be(Kind.TENSOR | Kind.INPUT) and Mark.MASK not in item.marks for item in items)

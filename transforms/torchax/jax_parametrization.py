@@ -3,6 +3,7 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.construction import can_set_up, initialiser_of
+from rewriter.analysis.syntax import attribute_of, name_of
 from rewriter.engine.code import call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
@@ -35,12 +36,12 @@ def _has_parametrized_layer(subject: Subject) -> bool:
         return any(map(_holds_parametrization, built))
     initialiser = initialiser_of(subject.unit.source)
     nodes = list(ast.walk(initialiser.node)) if initialiser else []
-    names = {getattr(node, "attr", getattr(node, "id", "")) for node in nodes}
+    names = {attribute_of(node) or name_of(node) for node in nodes}
     return bool(names & PARAMETRIZERS) and "torchax_keep_parametrizations" not in map(current_name, names)
 
 
 def _holds_parametrization(module: object) -> bool:
-    """In itself, or in one of torch's own modules below it, which have no source to edit."""
+    """Return whether the module has one, or a module of torch's below it, which has no source to edit."""
     children = getattr(module, "_modules", {})
     return "parametrizations" in children or any(
         type(child).__module__.startswith("torch.") and _holds_parametrization(child) for child in children.values()

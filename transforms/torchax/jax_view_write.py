@@ -7,6 +7,7 @@ from rewriter.analysis import contracts
 from rewriter.analysis.aliases import storage_of
 from rewriter.analysis.borrowing import lenders
 from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -42,7 +43,7 @@ class _View:
     ],
 )
 def jax_view_write(subject: Subject) -> Outcomes:
-    """Under jax, a view and its base share their values wherever one of them is changed in place.
+    """A change in place through a view reaches its base under jax too, where torchax would lose it.
 
     `rt.torchax_share_views` gives back the tensor, except under jax.
     """
@@ -80,7 +81,7 @@ def _stored_views(subject: Subject) -> list[_View]:
     for node in subject.find(ast.Assign, ast.Call, guarded=True):
         if isinstance(node, ast.Assign):
             nodes += [part for target in node.targets for part in _stored_by(subject, target, node.value)]
-        elif getattr(node.func, "attr", "") in ("append", "insert", "extend"):
+        elif attribute_of(node.func) in ("append", "insert", "extend"):
             nodes += [part for argument in node.args for part in _items(argument)]
     return [view for node in nodes if (view := _view(subject, node)) is not None and view.steps]
 
@@ -135,7 +136,7 @@ def _uses_of_views(subject: Subject) -> list[ast.AST]:
 
 
 def _changed_by_arms(subject: Subject) -> list[ast.expr]:
-    """The operands that a lowered branch or loop changes in place."""
+    """Return the operands that a lowered branch or loop changes in place."""
     found = []
     for node in subject.find(ast.Call, guarded=True):
         places = [ast.literal_eval(k.value) for k in node.keywords if k.arg == "mutates" and subject.helper(node)]
@@ -145,6 +146,7 @@ def _changed_by_arms(subject: Subject) -> list[ast.expr]:
 
 
 def _view(subject: Subject, node: ast.expr) -> _View | None:
+    """Return `node` as a chain of views of a variable or an attribute, or `None` if it is no such thing."""
     shared = storage_of(subject.value(node))
     function: tuple[ast.expr, ...] = ()
     match node:
@@ -175,7 +177,7 @@ def _is_tensor(subject: Subject, node: ast.expr) -> bool:
 
 
 def _is_carried_over(subject: Subject, view: _View, target: ast.expr) -> bool:
-    """Whether torchax itself takes the change of `target` from the view to its base."""
+    """Return whether torchax itself takes the change of `target` from the view to its base."""
     steps = {step for step in view.steps if step not in KEEP_IDENTITY and not step.endswith("_")}
     match subject.parent(target):
         case ast.Subscript():
@@ -190,7 +192,7 @@ def _is_carried_over(subject: Subject, view: _View, target: ast.expr) -> bool:
 
 
 def _held_views(subject: Subject, statement: ast.Assign | ast.For) -> list[_View]:
-    """The views that the statement binds to variables."""
+    """Return the views that the statement binds to variables."""
     value = statement.value if isinstance(statement, ast.Assign) else statement.iter
     nodes = value.elts if isinstance(value, (ast.Tuple, ast.List)) else [value]
     if isinstance(value, ast.Call) and subject.facts.external(value.func) in ("builtins.enumerate", "builtins.zip"):
@@ -206,7 +208,7 @@ def _held_views(subject: Subject, statement: ast.Assign | ast.For) -> list[_View
 
 
 def _shows_in_both(subject: Subject, statement: ast.stmt, view: _View, target: ast.expr) -> bool:
-    """Whether `target` is changed through one of the view and its base, while the other is still in use."""
+    """Return whether `target` is changed through the view or its base, while the other is still in use."""
     change = subject.statement_of(target)
     storage, base = subject.value(target).storage, ast.unparse(view.base)
     if not _may_follow(subject, statement, target) or not storage & subject.value(view.base).storage:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rewriter.analysis.liveness import assigned_names, in_scope, local_names
-from rewriter.engine.code import Change, InsertBefore, statements
+from rewriter.engine.code import Change, InsertBefore, escaped, statements
 from rewriter.jax_source import contracts
 from rewriter.jax_source.resolver import helper_kind
 from rewriter.jax_source.subject import JaxSubject
@@ -18,8 +18,8 @@ from rewriter.sources.module import flat_statements
 from rewriter.transforms.jax_source import helpers
 
 
-class Spelling:
-    """For one edit at `at`. Its `changes` go with the edit's own."""
+class Imports:
+    """The imports and helpers of one edit at `at`. Its `changes` go with the edit's own."""
 
     def __init__(self, subject: JaxSubject, at: ast.AST) -> None:
         self._subject, self._at, self._module = subject, at, subject.program.module
@@ -30,7 +30,7 @@ class Spelling:
         return list(self._added.values())
 
     def name(self, dotted: str) -> str:
-        """Such as `jnp.where` for `jax.numpy.where`."""
+        """Return the file's name for a library function, such as `jnp.where` for `jax.numpy.where`."""
         visible = [(alias, name) for _, alias, name in self._imports() if f"{dotted}.".startswith(f"{name}.")]
         if visible:
             alias, name = max(visible, key=lambda pair: len(pair[1]))
@@ -41,7 +41,7 @@ class Spelling:
         return dotted
 
     def helper(self, kind: str) -> str:
-        """The name of one of the functions in `helpers`."""
+        """Return the name of one of the functions in `helpers`, and add it to the file if it is missing."""
         body = self._subject.node.body
         user = next(node for node in (self._at, *self._subject.ancestors(self._at)) if node in body)
         earlier = [node for node in body[: body.index(user)] if isinstance(node, ast.FunctionDef)]
@@ -54,13 +54,13 @@ class Spelling:
         above = [node for node in body[: body.index(user)] if isinstance(node, (ast.Import, ast.ImportFrom))]
         imported = {alias: name for node in above for alias, name in self._module.imported_by(node).items()}
         text = text.replace("    import jax\n\n", "") if imported.get("jax") == "jax" else text
-        for alias in [alias for alias, name in imported.items() if name == "jax.numpy"][:1]:
+        if alias := next((alias for alias, name in imported.items() if name == "jax.numpy"), ""):
             text = text.replace("jax.numpy.", f"{alias}.")
-        self._added[kind] = InsertBefore(first, statements(text.replace("{", "{{").replace("}", "}}")))
+        self._added[kind] = InsertBefore(first, statements(escaped(text)))
         return name
 
     def _imports(self) -> Iterator[tuple[Any, str, str]]:
-        """The imports that have run, and are not shadowed, where the edit is. Innermost first."""
+        """Yield the imports that have run, and are not shadowed, where the edit is. Innermost first."""
         hidden: set[str] = set()
         for scope in self._subject.ancestors(self._at):
             if isinstance(scope, ast.FunctionDef):
@@ -78,7 +78,7 @@ class Spelling:
         return statement.lineno < self._at.lineno and not is_for_types  # type: ignore[attr-defined]
 
     def _below_imports(self, package: str) -> ast.stmt:
-        """The statement above which `import package` belongs: beside the file's import of jax, wherever that is."""
+        """Return the statement above which `import package` belongs: beside the file's import of jax."""
         family = [node for node, _, name in self._imports() if name.partition(".")[0] in contracts.PACKAGES]
         anchor = family[0] if family else self._subject.statement_of(self._at)
         block = self._subject.draft.block_of(anchor)
