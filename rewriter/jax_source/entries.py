@@ -46,7 +46,8 @@ def _traced_by(program: JaxProgram, site: Site, target: Signature) -> list[str]:
     if not transform.numbers:
         return []
     static = _at(program, site.option(transform.numbers), target, target.first_position(transform), [])
-    static += [name for _, names in alternatives(site.option(transform.names), {}) for name in names or ()]
+    by_name = alternatives(site.option(transform.names), program.module.definitions)
+    static += [name for _, names in by_name for name in names or ()]
     options = [site.option(transform.numbers), site.option(transform.names)]
     if any(items is None for option in options for _, items in alternatives(option, program.module.definitions)):
         return []

@@ -37,7 +37,13 @@ GATED = """
         JaxExample("norm = jnp.linalg.norm(x)\nreturn x * (1 / norm if norm > 1 else 1)"),
         JaxExample("return Gated().init_with_output(jax.random.key(0), x)[0]", outside=GATED),
     ],
-    leaves=[JaxExample("if x.ndim == 1:\n    x = x[None]\nreturn x")],
+    leaves=[
+        JaxExample("if x.ndim == 1:\n    x = x[None]\nreturn x"),
+        JaxExample(
+            "return jax.jit(head, static_argnames=STATIC)(x, 3)",
+            outside='STATIC = ("rows",)\n\n\ndef head(x, rows):\n    return x[:2] if rows > 2 else x',
+        ),
+    ],
     refuses=[
         JaxExample("if x.sum() > 0:\n    x = x[:2]\nreturn x"),
         JaxExample('if jnp.isnan(x).any():\n    raise ValueError("NaN")\nreturn x'),
