@@ -256,6 +256,11 @@ TABLE_ATTENTION = Attention(
     1, "attention_mask", "dropout", words("attention_mask dropout is_causal scaling") | {None}, 1, True
 )
 
+# The methods of transformers' `Cache` and its layers that `copy_` into their state: from a slice that they take
+# themselves, or from an argument. They are known by name, since a cache arrives as an argument of unknown class.
+CACHE_COPIES_SLICE = words("update_conv_state")
+CACHE_COPIES_ARGUMENT = words("update_recurrent_state update_compressed_states")
+
 # The helpers that a transformers checkout may have, and the modules from which its models import them.
 UPSTREAM_CHECK = "torch_compilable_check"
 UPSTREAM_GUARD = "is_torchdynamo_compiling"
