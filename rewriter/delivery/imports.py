@@ -65,21 +65,24 @@ def with_import(module: SourceModule, statement: str, line_length: int, needs_to
     new, lines = ast.parse(statement).body[0], list(module.lines)
     assert isinstance(new, Import)
     guarded = _guarded_torch(module) if needs_torch else None
-    same = next((node for node in opening_imports(module) if _is_same_origin(node, new)), None)
+    imports = opening_imports(module)
+    if needs_torch or _imports_torch(new):  # Code above torch's first import may set up its environment.
+        imports = next((run for run in _import_runs(module) if any(map(_imports_torch, run))), imports)
+    same = next((node for node in imports if _is_same_origin(node, new)), None)
     if guarded is not None:
         at = guarded.end_lineno or guarded.lineno
         lines[at:at] = ["", lines[guarded.lineno - 1][: guarded.col_offset] + statement]
     elif same is not None and not _has_comments(module, same):
         lines[same.lineno - 1 : same.end_lineno] = _merged(module, same, new, line_length)
     else:
-        at, added = _sorted_in(module, new, statement)
+        at, added = _sorted_in(module, imports, new, statement)
         lines[at:at] = added
     return SourceModule("\n".join(lines), module.path, module.name)
 
 
-def _sorted_in(module: SourceModule, new: Import, statement: str) -> tuple[int, list[str]]:
-    """Return the index of the line at which `new` belongs, and the lines to insert there."""
-    own, imports = module.name.partition(".")[0], opening_imports(module)
+def _sorted_in(module: SourceModule, imports: list[Import], new: Import, statement: str) -> tuple[int, list[str]]:
+    """Return the index of the line at which `new` belongs among `imports`, and the lines to insert there."""
+    own = module.name.partition(".")[0]
     key = _order(new, own)
     before = [node for node in imports if _order(node, own) <= key]
     after = imports[imports.index(before[-1]) + 1 :] if before else imports
