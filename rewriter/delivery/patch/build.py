@@ -26,7 +26,7 @@ from rewriter.sources.discovery import generated_from
 from rewriter.sources.module import SourceFunction, SourceModule
 
 MAX_SHARED_FILES = 12
-_KEEPS_STATE = re.compile(r"\.(stateful|stateless|commit)\(")
+_KEEPS_STATE = re.compile(r"\.(stateful|stateless|rollback_unless)\(")
 
 
 @dataclasses.dataclass
