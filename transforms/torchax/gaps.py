@@ -40,8 +40,6 @@ POSITIONAL = {"torch.arange": ("end",), "torch.nn.functional.linear": ("input", 
 KEEP_IDENTITY = words("to type_as contiguous float double half bfloat16 long int bool cpu cuda data")
 # The only writes that torchax carries over from a slice to its base.
 WRITES_TO_SLICES = words("[] add_ sub_ mul_ div_ copy_")
-# The methods of transformers' `Cache` that copy from a slice. Their code is not rewritten.
-SLICE_COPIERS = words("update_conv_state")
 
 # These make a tensor on the host, unless they are given a device.
 FACTORIES = words(

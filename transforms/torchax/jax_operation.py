@@ -4,13 +4,14 @@ import ast
 import inspect
 from typing import Any
 
+from rewriter.analysis import contracts
 from rewriter.analysis.host_reads import index_parts, is_wrapped, may_be_mask
 from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.torchax.gaps import BLOCKS, OPERATIONS, POSITIONAL, SLICE_COPIERS
+from rewriter.transforms.torchax.gaps import BLOCKS, OPERATIONS, POSITIONAL
 
 
 @rule(
@@ -20,6 +21,11 @@ from rewriter.transforms.torchax.gaps import BLOCKS, OPERATIONS, POSITIONAL, SLI
         Example("return torch.searchsorted(x.sort().values, x, right=True)"),
         Example("return x + torch.arange(end=4, device=x.device)"),
         Example("rest = x[1:]\nreturn rest[:, x[0].argsort()]"),
+        Example(
+            "cache = SimpleNamespace(update_recurrent_state=x.new_zeros(4).copy_)\n"
+            "return cache.update_recurrent_state(x[-1])",
+            outside="from types import SimpleNamespace",
+        ),
     ],
     leaves=[Example("return x[:, x[0].argsort()] + torch.arange(4, device=x.device)")],
 )
@@ -45,11 +51,16 @@ def jax_operation(subject: Subject) -> Outcomes:
 
 
 def _copied(subject: Subject, node: ast.Call) -> Edit | None:
+    """Work around a copy from a slice, by `copy_` itself or inside a cache, whose code is not rewritten."""
     method, reason = attribute_of(node.func), "torchax cannot copy from a slice."
     if method == "copy_" and node.args and _is_slice(subject, node.args[0]):
         return Edit(node, reason, [Replace(node.args[0], call("{rt}.torchax_indexable", node.args[0]))])
+    if node in subject.facts.callees or isinstance(node.func, ast.Call):
+        return None
     names = {method}.union(*map(_names_in_kernel, subject.value(node.func).references))
-    if names & SLICE_COPIERS and node not in subject.facts.callees and not isinstance(node.func, ast.Call):
+    arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+    passes_slice = method in contracts.CACHE_COPIES_ARGUMENT and any(_is_slice(subject, a) for a in arguments)
+    if passes_slice or names & contracts.CACHE_COPIES_SLICE:
         return Edit(node, reason, [Replace(node.func, call("{rt}.torchax_converting", node.func))])
     return None
 
