@@ -55,7 +55,6 @@ class Applied:
     """`module.apply` or `module.init`: variables or keys go before the module's own arguments."""
 
     module: Any
-    initialises: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,7 +132,7 @@ class JaxInterpreter(Interpreter):
             return ARRAY
         built = [target for target in owner.references if isinstance(target, External) and target.built]
         if built and name in ("apply", "init") and self.program.resolver.family(built[0]) == contracts.LINEN:
-            return reference(Applied(built[0], name == "init"))
+            return reference(Applied(built[0]))
         return UNKNOWN if built else super().attribute(node, owner_node, owner, name)
 
     def element(self, container: Value, key: Value | None = None) -> Value:

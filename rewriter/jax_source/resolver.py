@@ -62,7 +62,7 @@ class JaxResolver(TextResolver):
     def attribute(self, target: Any, name: str) -> Value | None:
         is_linen = self.family(target) == contracts.LINEN
         if name in ("apply", "init", "init_with_output") and is_linen:
-            return reference(Applied(target, name != "apply"))
+            return reference(Applied(target))
         if isinstance(target, Transformed) and is_linen:
             return self.attribute(target.target, name)
         if isinstance(target, (Transformed, Partial, Applied, Configured)):

@@ -30,7 +30,7 @@ def fx_logic(subject: Subject) -> Outcomes:
         if isinstance(node, ast.BoolOp):
             code = _connected(subject, symbolic, node)
         elif isinstance(node, ast.Compare):
-            code = _compared(subject, symbolic, node) if symbolic.may_fail_as_test(node) else None
+            code = _compared(subject, node) if symbolic.may_fail_as_test(node) else None
         else:
             is_asked = is_test_of(subject.parent(node), node)  # `fx-question` answers the operand.
             is_open = (
@@ -54,7 +54,7 @@ def _connected(subject: Subject, symbolic: Symbolic, node: ast.BoolOp) -> Any:
     return None
 
 
-def _compared(subject: Subject, symbolic: Symbolic, node: ast.Compare) -> Any:
+def _compared(subject: Subject, node: ast.Compare) -> Any:
     operands, kinds = [node.left, *node.comparators], [type(op) for op in node.ops]
     if len(kinds) > 1:
         return unchained(node) if can_be_deferred(subject, operands[1:-1]) else None
