@@ -15,8 +15,8 @@ class Aliased(Exception):
     """Copies would not behave as the originals. The message completes the sentence "The branch ..."."""
 
 
-def outer_storage(tokens: Iterable[Any], inside: Sequence[ast.AST], variables: Variables) -> set[Any]:
-    """Those of `tokens` that stand for memory which exists before the code `inside` runs."""
+def _outer_storage(tokens: Iterable[Any], variables: Variables) -> set[Any]:
+    """Return those of `tokens` that stand for memory which an attribute or one of the `variables` holds."""
     held = frozenset().union(*(storage_of(value) for value in variables.values()))
     return {token for token in tokens if token in held or (isinstance(token, str) and "." in token)}
 
@@ -24,7 +24,7 @@ def outer_storage(tokens: Iterable[Any], inside: Sequence[ast.AST], variables: V
 def mutated_holders(
     facts: Facts, mutated: list[ast.expr], body: Sequence[ast.stmt], variables: Variables
 ) -> list[str]:
-    """The outer variables and attribute paths, as source text, through which `body` changes something in place."""
+    """Return the text of the outer variables and attribute paths through which `body` changes something in place."""
     holders: dict[str, None] = {}
     assigned = assigned_names(body)
     reads = [name for name in read_names(body) if name in variables]
@@ -35,16 +35,17 @@ def mutated_holders(
     for target in mutated:
         value = facts.value(target)
         if value.storage and value.storage <= inside and not value.may_be(Kind.UNBOUND):
-            continue  # It is always made in here, although in a loop the variable also holds the last step's.
+            continue  # It is always made in here, although the variable may also hold the last iteration's.
         if not value.storage and set(read_names([target])) & set(reads):
             if not isinstance(target, ast.Name):
                 raise Aliased(f"changes `{ast.unparse(target)}` in place, inside a container that outlives it")
             if value.only(Kind.STATIC) and value.kind and target.id not in assigned:
                 raise Aliased(f"changes `{target.id}` in place, which is not a tensor")
-        for token in outer_storage(value.storage, body, variables):
+        for token in _outer_storage(value.storage, variables):
             sharing = [name for name in reads if token in storage_of(variables[name])]
             paths = [n for s in body for n in ast.walk(s) if isinstance(n, ast.Attribute) and ast.unparse(n) == token]
-            sharing += [token] if paths else []
+            if paths:
+                sharing.append(token)
             sharing += [name for name in passed_on if sharing and token in variables[name].storage]
             if len(sharing) > 1:
                 raise Aliased(
@@ -63,14 +64,18 @@ def mutated_holders(
 def check_results_may_be_copies(
     facts: Facts, statement: ast.stmt, results: Iterable[str], live: Iterable[str], later: list[ast.expr]
 ) -> None:
-    """A traced branch hands back copies. That shows only if shared memory is then changed in place, by `later`."""
+    """Raise `Aliased` if `later` changes memory in place that a result shares. A traced branch returns copies."""
     before, after = facts.before[statement], facts.after.get(statement, {})
     changed = frozenset().union(*(facts.value(target).storage for target in later))
     for name in (name for name in results if name in after):
-        for token in outer_storage(after[name].storage & changed, [statement], before):
+        for token in _outer_storage(after[name].storage & changed, before):
             others = [
                 other for other in live if other != name and other in after and token in storage_of(after[other])
             ]
-            if others or isinstance(token, str):
-                shared = f"`{others[0]}`" if others else f"`{token}`" if "." in token else "the caller's tensor"
-                raise Aliased(f"decides whether `{name}` shares memory with {shared}, which is then changed in place")
+            if others:
+                shared = f"`{others[0]}`"
+            elif isinstance(token, str):
+                shared = f"`{token}`" if "." in token else "the caller's tensor"
+            else:
+                continue
+            raise Aliased(f"decides whether `{name}` shares memory with {shared}, which is then changed in place")

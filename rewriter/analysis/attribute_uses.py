@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from rewriter.analysis.effects import callee_units, unit_effects
 from rewriter.analysis.facts import Facts, Store
 from rewriter.analysis.program import Program, Unit
-from rewriter.analysis.references import Instance, Nested
+from rewriter.analysis.references import Instance
 from rewriter.analysis.state import modules_of
-from rewriter.sources.module import blocks_of
+from rewriter.sources.module import blocks_of, parents_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,12 +25,12 @@ class Use:
 
 
 def stem(pattern: str) -> str:
-    """The name without a computed prefix: `f"{kind}_table"` and `table` hold the same thing for different callers."""
+    """Return the name without a computed prefix: for two callers, `f"{kind}_table"` and `table` hold one thing."""
     return pattern.rpartition("*")[2].lstrip("_") if "*" in pattern else pattern
 
 
 def loaded_name(facts: Facts, node: ast.AST) -> str | None:
-    """The stem of the attribute of a module that `node` reads."""
+    """Return the stem of the attribute of a module that `node` reads."""
     return next((use.name for use in _uses(facts) if use.node is node and use.store is None), None)
 
 
@@ -42,13 +42,13 @@ def _uses(facts: Facts) -> Iterator[Use]:
 
 
 def uses_of(program: Program, unit: Unit, facts: Facts, modules: set[Instance]) -> list[Use]:
-    """The uses in the whole program. `facts` are those of the present text of `unit`."""
+    """Return the uses in the whole program. `facts` are those of the present text of `unit`."""
     every = [facts, *(known for other, known in program.analysed() if other is not unit)]
     return [use for known in every for use in _uses(known) if use.modules & modules]
 
 
 def uses_in(program: Program, facts: Facts, nodes: Iterable[ast.AST], without: Unit | None = None) -> list[Use]:
-    """The uses in `nodes` and in all that they call. Calls that lead to `without` are not followed."""
+    """Return the uses in `nodes` and in all that they call. Calls that lead to `without` are not followed."""
     inside: set[ast.AST] = set()
     units: set[Unit] = set()
     pending = [node for node in nodes if not isinstance(node, ast.FunctionDef)]
@@ -58,16 +58,17 @@ def uses_in(program: Program, facts: Facts, nodes: Iterable[ast.AST], without: U
         inside.add(node)
         pending += ast.iter_child_nodes(node)
         if isinstance(node, ast.Name):
-            pending += [r.node for r in facts.value(node).references if isinstance(r, Nested)]
+            pending += facts.nested_functions(node)
         called = {unit for _, unit in callee_units(program, facts, node)}
         called |= {inner for unit in called for inner in unit_effects(program, unit).units}
-        units |= called if without not in called else set()
+        if without not in called:
+            units |= called
     own = [use for use in _uses(facts) if use.node in inside]
     return [*own, *(use for unit in units if unit.facts is not None for use in _uses(unit.facts))]
 
 
 def uses_around(program: Program, unit: Unit, facts: Facts, span: Sequence[ast.stmt]) -> tuple[list[Use], list[Use]]:
-    """The uses that a call of the model may run before the statements in `span`, and those after them."""
+    """Return the uses that a call of the model may run before the statements in `span`, and those after them."""
     before: list[Use] = []
     after: list[Use] = []
     pending: list[tuple[Unit, Facts, ast.AST, ast.AST]] = [(unit, facts, span[0], span[-1])]
@@ -84,8 +85,8 @@ def uses_around(program: Program, unit: Unit, facts: Facts, span: Sequence[ast.s
 
 
 def _neighbours(function: ast.AST, first: ast.AST, last: ast.AST) -> tuple[ast.AST, list[ast.AST], list[ast.AST]]:
-    """The function around the code, and what may run before and after the code in there."""
-    parents = {child: parent for parent in ast.walk(function) for child in ast.iter_child_nodes(parent)}
+    """Return the function around the code, and what may run before and after the code in there."""
+    parents = parents_in(function)
     earlier: list[ast.AST] = [*first.args, *first.keywords] if isinstance(first, ast.Call) else []
     later: list[ast.AST] = []
     while not isinstance(first, ast.FunctionDef):
@@ -97,17 +98,19 @@ def _neighbours(function: ast.AST, first: ast.AST, last: ast.AST) -> tuple[ast.A
             later += block[block.index(last) + 1 :]  # type: ignore[arg-type]
             # Of an `if`, only the test runs too.
             others = [parent.test] if isinstance(parent, ast.If) else [node for node in others if node not in block]
-        earlier += [] if isinstance(parent, ast.FunctionDef) else others
+        if not isinstance(parent, ast.FunctionDef):
+            earlier += others
         first = last = parent
     return first, earlier, later
 
 
 def _call_sites(program: Program, unit: Unit, facts: Facts, scope: ast.AST) -> list[tuple[Unit, Facts, ast.AST]]:
-    """A nested function that its own unit does not call is a decorator's wrapper, which the unit's callers run."""
+    """Return the calls of the function `scope`.
+
+    A nested function that its own unit does not call is a decorator's wrapper, which the unit's callers run.
+    """
     sites: list[tuple[Unit, Facts, ast.AST]] = [
-        (unit, facts, node)
-        for node in facts.calls
-        if any(isinstance(r, Nested) and r.node is scope for r in facts.value(node.func).references)
+        (unit, facts, node) for node in facts.calls if scope in facts.nested_functions(node.func)
     ]
     return sites or [
         (caller, caller.facts, node)

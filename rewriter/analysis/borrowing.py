@@ -10,6 +10,7 @@ from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import in_scope, read_names
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.signatures import parameters_of
+from rewriter.analysis.syntax import binding_of, name_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, storage_of
 
 _Callers = tuple[Unit, ...]
@@ -18,21 +19,22 @@ _Callers = tuple[Unit, ...]
 def lenders(
     program: Program, facts: Facts, nodes: Iterable[ast.AST], changed: Iterable[ast.expr], inside: _Callers = ()
 ) -> Iterator[ast.expr]:
-    """The subscripts, calls and sequences among `nodes` that may have handed out what `changed` writes to."""
+    """Yield the subscripts, calls and sequences among `nodes` that may have handed out what `changed` writes to."""
     names: set[str] = set()
     tokens: set[object] = set()
     for target in changed:
-        storage = facts.value(target).storage
-        tokens |= storage
-        names |= set() if storage else {_root(target)}
+        if storage := facts.value(target).storage:
+            tokens |= storage
+        else:
+            names.add(_root(target))
     if not names and not tokens:
         return
-    for node in nodes:
-        targets, source = _binding(node)
+    for node in (node for node in nodes if not isinstance(node, ast.AugAssign)):
+        targets, source = binding_of(node)
         bound = (name for target in targets for name in ast.walk(target) if isinstance(name, ast.Name))
         if source is None or not any(name in tokens or name.id in names for name in bound):
             continue
-        if isinstance(node, (ast.For, ast.comprehension)) or _takes_out(program, facts, source, inside):
+        if isinstance(node, (ast.For, ast.comprehension)) or _may_be_existing(program, facts, source, inside):
             yield source
 
 
@@ -85,7 +87,7 @@ def _items(node: ast.expr) -> Iterator[ast.expr]:
 
 
 def is_kept_by_module(facts: Facts, source: ast.expr) -> bool:
-    """Whether `source`, one of `lenders`, hands out a module's own tensors."""
+    """Return whether `source`, one of `lenders`, hands out a module's own tensors."""
     if isinstance(source, ast.Subscript):
         return is_kept_by_module(facts, source.value)
     if isinstance(source, ast.Attribute):
@@ -94,40 +96,32 @@ def is_kept_by_module(facts: Facts, source: ast.expr) -> bool:
         return False
     if site.name.startswith("builtins."):
         return any(is_kept_by_module(facts, argument) for argument in site.node.args)
-    owner = getattr(site.node.func, "value", None)
-    if site.operation in ("values", "items", "get") and owner is not None:
-        return is_kept_by_module(facts, owner)
+    if site.operation in ("values", "items", "get") and isinstance(site.node.func, (ast.Attribute, ast.Subscript)):
+        return is_kept_by_module(facts, site.node.func.value)
     return site.operation in contracts.MODULE_TENSORS
-
-
-def _binding(node: ast.AST) -> tuple[list[ast.expr], ast.expr | None]:
-    if isinstance(node, (ast.For, ast.comprehension)):
-        return [node.target], node.iter
-    if isinstance(node, (ast.AnnAssign, ast.NamedExpr)):
-        return [node.target], node.value
-    return (node.targets, node.value) if isinstance(node, ast.Assign) else ([], None)
 
 
 def _root(node: ast.AST) -> str:
     while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
         node = node.func if isinstance(node, ast.Call) else node.value
-    return getattr(node, "id", "")
+    return name_of(node)
 
 
-def _takes_out(program: Program, facts: Facts, source: ast.expr, inside: _Callers) -> bool:
+def _may_be_existing(program: Program, facts: Facts, source: ast.expr, inside: _Callers) -> bool:
+    """Return whether `source` may give a tensor that exists already, such as an item of a list."""
     if isinstance(source, ast.Subscript):
-        return not facts.value(source.value).only(ARRAYS) or _takes_out(program, facts, source.value, inside)
+        return not facts.value(source.value).only(ARRAYS) or _may_be_existing(program, facts, source.value, inside)
     if (site := facts.calls.get(source)) is None:  # type: ignore[call-overload]
         return False
     if site.operation in contracts.VIEWS and isinstance(site.node.func, ast.Attribute) and not site.name:
-        return _takes_out(program, facts, site.node.func.value, inside)
+        return _may_be_existing(program, facts, site.node.func.value, inside)
     if layers := [layer for callee in facts.callees.get(source, ()) for layer in callee.function.layers]:
-        return any(_may_lend(program, program.unit_of(layer.source), inside) for layer in layers)
+        return any(_may_return_existing(program, program.unit_of(layer.source), inside) for layer in layers)
     return not site.name.startswith("torch.") and not (site.receiver and site.receiver.only(ARRAYS))
 
 
-def _may_lend(program: Program, unit: Unit | None, inside: _Callers) -> bool:
-    """Whether a function may return a tensor that it did not make."""
+def _may_return_existing(program: Program, unit: Unit | None, inside: _Callers) -> bool:
+    """Return whether a function may return a tensor that it did not make."""
     if unit is None or (facts := unit.facts) is None or unit in inside:
         return True
     inside, nodes = (*inside, unit), list(in_scope(unit.source.node.body))
@@ -137,6 +131,6 @@ def _may_lend(program: Program, unit: Unit | None, inside: _Callers) -> bool:
     return any(
         facts.value(part).may_be(Kind.CONTAINER | UNSURE)
         or any(isinstance(token, str) for token in facts.value(part).storage)
-        or _takes_out(program, facts, part, inside)
+        or _may_be_existing(program, facts, part, inside)
         for part in parts
     ) or any(lenders(program, facts, nodes, parts, inside))

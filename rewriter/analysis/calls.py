@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 
-from rewriter.analysis import contracts, data_dependence, fx_proxies, libraries
-from rewriter.analysis.capacities import is_capacity
-from rewriter.analysis.expressions import Evaluator, Path
+from rewriter.analysis import contracts, data_dependence, libraries
+from rewriter.analysis.attribute_writes import WriteEvaluator
 from rewriter.analysis.facts import Callee, CallSite, Store
 from rewriter.analysis.layers import entry_method, layer_call
 from rewriter.analysis.references import External, Function, Instance, Nested, Route
 from rewriter.analysis.signatures import bind_arguments, name_patterns
+from rewriter.analysis.syntax import attribute_of, name_of
 from rewriter.analysis.values import (
     ARRAYS,
     DATA,
@@ -19,7 +19,6 @@ from rewriter.analysis.values import (
     NO_MARK,
     NONE,
     NOTHING,
-    NUMBERS,
     SHAPE,
     STATIC,
     UNKNOWN,
@@ -27,69 +26,43 @@ from rewriter.analysis.values import (
     Kind,
     Mark,
     Value,
-    choose,
     constant,
     container_of,
-    join,
     join_all,
     map_parts,
-    reference,
     tuple_of,
 )
 
-FLAG = Value(Kind.TENSOR, fed=True)
-
 
 def _as_new_tensors(value: Value) -> Value:
-    """What a control flow operator returns for the results of its functions."""
+    """Return what a control flow operator gives for the results of its functions: new tensors."""
     if value.parts():
         return map_parts(value.but(storage=frozenset()), _as_new_tensors)
     return Value(value.kind & ARRAYS or Kind.TENSOR, fed=True, marks=value.marks & Mark.MASK)
 
 
-def _as_carried(value: Value) -> Value:
-    """A loop holds each number in a tensor, even one that no iteration changes."""
-    is_number = value.only(NUMBERS) and not value.references and not value.names()
-    return value.but(kind=value.kind | Kind.HOST, constants=None, fed=True) if is_number else value
-
-
-def _read_for_type(node: ast.AST) -> list[ast.expr]:
-    """Return the operands of which only the dtype or the device is read, as `x` in `table.to(x)` and `x.device`."""
-    match node:
-        case ast.Attribute(tensor, "device" | "dtype"):
-            return [tensor]
-        case ast.Call(ast.Attribute(attr="to" | "type_as"), tensors):
-            return tensors
-    return []
-
-
-class CallEvaluator(Evaluator):
-    statement: ast.stmt
-    branches: tuple[ast.If, ...] = ()
-    """The `if` statements around `statement`."""
+class CallEvaluator(WriteEvaluator):
     is_in_long_loop = False
 
     def run_nested(self, node: ast.FunctionDef | ast.Lambda, arguments: dict[str, Value]) -> Value:
         raise NotImplementedError
 
-    def call(self, node: ast.Call) -> Value:
+    def _Call(self, node: ast.Call) -> Value:
         callee = self.evaluate(node.func)
         args = [self.evaluate(arg) for arg in node.args]
-        if getattr(node.func, "attr", "") in contracts.SIZE_ARGUMENTS:  # Each size of a list counts by itself.
+        if attribute_of(node.func) in contracts.SIZE_ARGUMENTS:  # Each size of a list counts by itself.
             args = [self._itemized(arg) or value for arg, value in zip(node.args, args, strict=True)]
         keywords = {keyword.arg or "**": self.evaluate(keyword.value) for keyword in node.keywords}
-        starred = [index for index, arg in enumerate(node.args) if isinstance(arg, ast.Starred)]
+        is_open = any(isinstance(arg, ast.Starred) for arg in node.args) or "**" in keywords
         owner = self.facts.values.get(node.func.value) if isinstance(node.func, ast.Attribute) else None
-        name = self.facts.external(node.func)
-        site = CallSite(node, name, owner, tuple(args), keywords, bool(starred) or "**" in keywords)
+        site = CallSite(node, self.facts.external(node.func), owner, tuple(args), keywords, is_open)
         self.facts.calls[node] = site
         if not callee.kind:
             return NOTHING
-        if (special := self._special(site)) is not None:
-            return special
-        return self._invoke(callee, site)
+        return self._special(site) or self._invoke(callee, site)
 
     def _itemized(self, node: ast.expr) -> Value | None:
+        """Return a list that is written out as a tuple, which keeps its items apart."""
         if isinstance(node, ast.List) and not any(isinstance(item, ast.Starred) for item in node.elts):
             return tuple_of(map(self.facts.value, node.elts))
         return None
@@ -110,7 +83,7 @@ class CallEvaluator(Evaluator):
         node = site.node
         keywords = [keyword for keyword in node.keywords if keyword.arg not in contracts.CHECKPOINT_OPTIONS]
         inner = ast.copy_location(ast.Call(node.args[0], node.args[1:], keywords), node)
-        return self.call(self.facts.forwarded.setdefault(node, inner))
+        return self._Call(self.facts.forwarded.setdefault(node, inner))
 
     def _mapped(self, site: CallSite) -> Value | None:
         """Follow `map(function, items)` and `filter(function, items)` as the call `function(items[0])`."""
@@ -128,14 +101,17 @@ class CallEvaluator(Evaluator):
 
     def _constructed(self, target: object, site: CallSite) -> Value | None:
         """Call a class. The fields of a record hold what its arguments do."""
-        result = self.program.resolver.construct(target)
-        given = dict(zip(self.program.resolver.fields(target), site.args, strict=False)) | site.keywords
-        for instance in result.references if result is not None and not self.program.is_constructing else ():
-            for name in (name for name in self.program.resolver.fields(target) if given.get(name, NONE).holds(ARRAYS)):
+        result, fields = self.program.resolver.construct(target), self.program.resolver.fields(target)
+        if result is None or self.program.is_constructing:
+            return result
+        given = dict(zip(fields, site.args, strict=False)) | site.keywords
+        for instance in result.references:
+            for name in (name for name in fields if given.get(name, NONE).holds(ARRAYS)):
                 self.program.store(self.unit, instance, Store(site.node, site.node, name, given[name], False, False))
         return result
 
     def _unread(self, site: CallSite) -> Value:
+        """Return the result of a callee whose source is not read."""
         if site.receiver is None:
             return UNKNOWN.but(fed=any(value.is_fed() for value in site.inputs))
         return libraries.method_result(site, site.receiver)
@@ -175,7 +151,10 @@ class CallEvaluator(Evaluator):
         return result
 
     def _excluded_from_callee(self) -> frozenset[str]:
-        """A guard that only skips an assignment may be removed, so it is no shelter for what the assignment calls."""
+        """Return the tracers that guards keep away from the function that is called here.
+
+        A guard that only skips an assignment may be removed, so it does not count for what the assignment calls.
+        """
         skips = [b for b in self.branches if not b.orelse and self.facts.value(b.test).false_under & {"compile"}]
         is_result = isinstance(self.statement, (ast.Assign, ast.AugAssign))
         return self.unit.excluded if skips and is_result else self.path.excluded
@@ -194,67 +173,24 @@ class CallEvaluator(Evaluator):
         return bool(setters)
 
     def call_value(self, callee: Value, site: CallSite, args: tuple[Value, ...]) -> Value:
-        """Call a function that was itself passed to the helper at `site`."""
+        """Call a nested function or a lambda that was passed to the call at `site`."""
         inner = CallSite(site.node, "", None, args, {}, False)
         nested = [target for target in callee.references if isinstance(target, Nested)]
         return join_all(self._call_reference(target, inner) or UNKNOWN for target in nested) if nested else UNKNOWN
 
-    def store(self, node: ast.AST, owner_node: ast.expr, name: str, value: Value) -> None:
-        own = [n for n in ast.walk(self.statement) if isinstance(n, ast.Attribute)]
-        own = [n for n in own if self.attribute_name(n) == name]
-        accumulates = isinstance(self.statement, ast.AugAssign) or any(isinstance(n.ctx, ast.Load) for n in own)
-        reflections = [
-            n for n in ast.walk(self.statement) if self.facts.external(getattr(n, "func", n)) == "builtins.getattr"
-        ]
-        accumulates = accumulates or any(
-            getattr(arg, "value", 0) == name for n in reflections for arg in getattr(n, "args", ())
-        )
-        accumulates = accumulates and (self.program.is_constructing or not is_capacity(self.facts, node, name))
-        accumulates = accumulates or (value.constants in ({True}, {False}) and self._marks_first_call(name))
-        accumulates = accumulates or (value.only(NUMBERS | Kind.HOST) and self._replaces_operand(name))
-        store = Store(node, owner_node, name, value, self.path.decided, accumulates)
-        earlier = self.facts.stores.get((node, name))
-        self.facts.stores[node, name] = (
-            dataclasses.replace(store, value=join(earlier.value, value)) if earlier else store
-        )
-        for target in self.facts.value(owner_node).references:
-            if isinstance(target, Instance):
-                self.program.store(self.unit, target, store)
-
-    def _replaces_operand(self, name: str) -> bool:
-        """Whether every call overwrites the attribute here, after it has computed with the old value."""
-        if self.program.is_constructing or self.statement not in self.facts.function.body:
-            return False
-        loads = [node for node, loaded in self.facts.loads if loaded == name and node.lineno < self.statement.lineno]  # type: ignore[attr-defined]
-        if not loads or any(n == name and s.lineno <= loads[0].lineno for s, n in self.facts.stores):  # type: ignore[attr-defined]
-            return False
-        tests = [node.test for node in ast.walk(self.facts.function) if isinstance(node, (ast.If, ast.IfExp))]
-        return not {part for test in tests for part in ast.walk(test)}.issuperset(loads)
-
-    def _marks_first_call(self, name: str) -> bool:
-        """Whether the attribute is the flag of a branch, around this statement, that learns from the inputs."""
-        for branch in self.branches:
-            if any(getattr(node, "attr", "") == name for node in ast.walk(branch.test)):
-                nodes = [node for statement in branch.body for node in ast.walk(statement)]
-                models = {model for node in nodes for model in _read_for_type(node)}
-                names = [node.id for node in nodes if isinstance(node, ast.Name) and node not in models]
-                return any(self.path.variables.get(name, STATIC).is_fed() for name in names)
-        return False
-
-    # Calls that the interpreter has to see through
+    # Calls that the interpreter evaluates itself
 
     def _special(self, site: CallSite) -> Value | None:
+        """Evaluate a call that runs the functions it is given, or changes a variable. Return `None` for any other."""
         package, _, operation = site.name.rpartition(".")
         if site.name == contracts.EXPORTING and self.program.only_exports:
             return STATIC.but(true_under=contracts.COMPILING, false_under=contracts.EAGER)
-        if getattr(site.node.func, "attr", "") == "__call__" and ast.unparse(site.node.func) == "super().__call__":
+        if attribute_of(site.node.func) == "__call__" and ast.unparse(site.node.func) == "super().__call__":
             modules = [target for target in self.unit.receivers() if target.is_module]
             if modules and not any(isinstance(r, Function) for r in self.facts.value(site.node.func).references):
                 return join_all(self._call_method(module, "forward", site) for module in modules)
-        if site.name in contracts.TENSOR_BRANCHES and len(site.args) > 2:
-            operands = site.args[3].parts() if len(site.args) > 3 else ()
-            results = join_all(self.call_value(arm, site, operands) for arm in site.args[1:3])
-            return _as_new_tensors(results) if results.holds(ARRAYS | Kind.INPUT) else None
+        if site.name == "torch.cond" and len(site.args) > 2:
+            return self._cond(site)
         if site.name == "torch.while_loop" and len(site.args) == 3:
             self.call_value(site.args[0], site, site.args[2].parts())
             return _as_new_tensors(self.call_value(site.args[1], site, site.args[2].parts()))
@@ -266,14 +202,8 @@ class CallEvaluator(Evaluator):
             return None
         if package == "builtins":
             return self._builtin(operation, site) if site.args else None
-        if site.name in (contracts.GROUPING, f"{contracts.RUNTIME}.groupby") and site.args:
-            return self._grouping(site)
-        if site.name in contracts.LAZY_PIECES and site.args:
-            return container_of(site.args[0])
-        if site.name == contracts.CAPTURES_SIZES:
-            return None
-        if package == contracts.RUNTIME:
-            return self._helper(operation, site)
+        if site.name == contracts.GROUPING and site.args:
+            return self._groupby(site)
         if site.receiver is None or site.name or not isinstance(site.node.func, ast.Attribute):
             return None
         owner_node, receiver = site.node.func.value, site.receiver
@@ -286,7 +216,16 @@ class CallEvaluator(Evaluator):
             return self._container_method(site, owner_node, receiver)
         return None
 
-    def _grouping(self, site: CallSite) -> Value | None:
+    def _arm_results(self, site: CallSite) -> tuple[Value, Value]:
+        """Run both arms of a call whose arguments are those of `torch.cond`."""
+        operands = site.args[3].parts() if len(site.args) > 3 else ()
+        return self.call_value(site.args[1], site, operands), self.call_value(site.args[2], site, operands)
+
+    def _cond(self, site: CallSite) -> Value | None:
+        results = join_all(self._arm_results(site))
+        return _as_new_tensors(results) if results.holds(ARRAYS | Kind.INPUT) else None
+
+    def _groupby(self, site: CallSite) -> Value | None:
         item = self.element(site.args[0])
         key = site.args[1] if len(site.args) > 1 else site.keywords.get("key")
         found = item if key is None else self.call_value(key, site, (item,))
@@ -296,14 +235,15 @@ class CallEvaluator(Evaluator):
         operation = site.operation
         if operation in ("append", "insert", "add", "extend", "update") and site.args:
             added = self.element(site.args[-1]) if operation in ("extend", "update") else site.args[-1]
-            marks = site.args[-1].marks & data_dependence.BOUNDLESS if operation == "extend" else NO_MARK
+            marks = site.args[-1].marks & data_dependence.UNBOUNDED_LENGTH if operation == "extend" else NO_MARK
             if self.path.decided and operation == "append":
-                marks = data_dependence.BOUNDLESS if self.is_in_long_loop else Mark.UNEVEN
+                marks = data_dependence.UNBOUNDED_LENGTH if self.is_in_long_loop else Mark.UNEVEN
             self.grow(owner_node, added, marks)
             return NONE
         if operation in ("get", "pop", "setdefault") or (operation.startswith("get_") and self._is_table(receiver)):
             found = self.element(receiver, site.args[0] if site.args else UNKNOWN)
-            return join_all([found, *site.args[1:], *([NONE] if operation == "get" and len(site.args) < 2 else [])])
+            defaults = (NONE,) if operation == "get" and len(site.args) < 2 else site.args[1:]
+            return join_all([found, *defaults])
         if operation == "items":
             return container_of(tuple_of([STATIC, self.element(receiver, UNKNOWN)]))
         if operation in ("values", "copy"):
@@ -311,7 +251,7 @@ class CallEvaluator(Evaluator):
         return None
 
     def _is_table(self, container: Value) -> bool:
-        """Whether it is a registry of functions, which may have getters of its own."""
+        """Return whether it is a registry of functions, which may have getters of its own."""
         return any(isinstance(target, Function) for target in self.element(container, UNKNOWN).references)
 
     def grow(self, container_node: ast.expr, added: Value, marks: Mark = NO_MARK) -> None:
@@ -329,7 +269,7 @@ class CallEvaluator(Evaluator):
         if operation in ("getattr", "hasattr", "setattr") and len(site.args) > 1:
             return self._reflection(operation, site)
         if operation == "isinstance" and len(nodes) == 2:
-            guard = contracts.GUARD_TYPES.get(getattr(nodes[1], "attr", getattr(nodes[1], "id", "")))
+            guard = contracts.GUARD_TYPES.get(attribute_of(nodes[1]) or name_of(nodes[1]))
             return STATIC if guard is None else STATIC.but(true_under=guard, false_under=contracts.EAGER)
         if operation == "len":
             return SHAPE if first.may_be(ARRAYS | UNSURE) else STATIC
@@ -359,6 +299,7 @@ class CallEvaluator(Evaluator):
         return None
 
     def _reflection(self, operation: str, site: CallSite) -> Value:
+        """Evaluate `getattr`, `hasattr` or `setattr`."""
         owner_node, owner = site.node.args[0], site.args[0]
         names = name_patterns(site.node.args[1], site.args[1])
         if operation == "setattr":
@@ -367,125 +308,13 @@ class CallEvaluator(Evaluator):
             return NONE
         found = [self.attribute(site.node, owner_node, owner, name) for name in names]
         is_exact = self.program.resolver.is_live and owner.only(Kind.STATIC) and bool(owner.references)
-        missing = [value is None or value.may_be(Kind.UNBOUND) or not is_exact for value in found]
+        may_be_missing = any(value is None or value.may_be(Kind.UNBOUND) or not is_exact for value in found)
         if operation == "hasattr":
-            absent = is_exact and all(value is None for value in found)
-            return constant(False) if absent else STATIC if any(missing) else constant(True)
+            if is_exact and all(value is None for value in found):
+                return constant(False)
+            return STATIC if may_be_missing else constant(True)
         value = join_all(value for value in found if value is not None)
         value = value.but(kind=value.kind & ~Kind.UNBOUND)
-        return (
-            join_all([value, *site.args[2:]])
-            if any(missing) and len(site.args) > 2
-            else value
-            if value.kind
-            else UNKNOWN
-        )
-
-    def _helper(self, operation: str, site: CallSite) -> Value | None:
-        """The runtime's own helpers, in code that was rewritten already."""
-        args, place = site.args, self.place(site.node)
-        if staged := data_dependence.helper_result(
-            site, self.element, lambda f, given: self.call_value(f, site, given)
-        ):
-            return staged
-        if proxied := fx_proxies.helper_result(site, lambda f, given: self.call_value(f, site, given)):
-            return proxied
-        if operation == "strides":
-            return container_of(SHAPE)
-        if operation == "can_stack":
-            return STATIC.but(false_under=(contracts.TRACERS | contracts.EAGER) - {"compile"})
-        if operation in ("every_index", "where_rows"):
-            return container_of(FLAG) if operation == "every_index" else FLAG
-        if operation == "stacked":
-            return reference(External("torch.nn.Linear", built=True))
-        if operation in ("truth", "negate_truth"):
-            return FLAG
-        if operation in ("negate", "contains", "identical", "is_none", "is_some", "is_unset"):
-            return HOST
-        if operation in ("emulated_assert_false", "assert_false"):
-            return STATIC.but(false_under=contracts.TRACERS)
-        if operation in ("emulated_assert_true", "assert_true"):
-            return STATIC.but(true_under=contracts.TRACERS)
-        if operation in ("detach_unless", "unwrapped", "attention_mask", "underlying_data") and args:
-            return args[-1].but(optional=frozenset())
-        if operation == "select" and len(args) == 3:
-            return choose(args[1], args[2], place)
-        if operation in ("snapshot", "rollback_unless", "traced_check", "undo_caching"):
-            return STATIC
-        if operation in ("read_cached_property", "recurrent") and len(args) == 2 and args[1].names():
-            return self.attribute(site.node, site.node.args[0], args[0], args[1].names()[0])
-        if operation in ("convert_to", "counted_along", "torchax_share_views", "grouped_product") and args:
-            return args[0]
-        if operation == "mask_sum" and args:
-            return Value(Kind.TENSOR, fed=args[0].fed)
-        if operation == "divide_sizes":
-            return HOST if any(value.may_be(DATA) for value in args) else SHAPE
-        if operation == "fold_constant":
-            return STATIC
-        if operation in ("draw", "drop"):
-            return FLAG
-        if (sized := self._size_helper(operation, site)) is not None:
-            return sized
-        inside = Path(self.path.variables, self.path.excluded, True)
-        with self.along(inside):
-            if operation in ("both", "either") and len(args) == 2:
-                second = self.call_value(args[1], site, ())
-                return choose(args[0], second, place) if "value" in site.keywords else HOST
-            if operation in ("when", "when_writing") and len(args) > 1:
-                return self.call_value(args[1], site, args[2].parts() if len(args) > 2 else ())
-            if operation in ("cond", "where") and len(args) > 2:
-                operands = args[3].parts() if len(args) > 3 else ()
-                return choose(
-                    self.call_value(args[1], site, operands), self.call_value(args[2], site, operands), place
-                )
-            if operation == "for_each" and len(args) == 3:
-                return self._turns(site)
-            if operation == "while_loop" and len(args) == 3:
-                start = map_parts(args[2], _as_carried)
-                carried = choose(start, self.call_value(args[1], site, start.parts()), place)
-                self.call_value(args[0], site, carried.parts())
-                return choose(carried, self.call_value(args[1], site, carried.parts()), place)
-        return None
-
-    def _turns(self, site: CallSite) -> Value:
-        items, turn, carried = site.args
-        outer, self.is_in_long_loop = self.is_in_long_loop, True
-        for _ in range(2):
-            stepped = self.call_value(turn, site, (self.element(items), *carried.parts()))
-            carried = choose(carried, stepped, self.place(site.node))
-        self.is_in_long_loop = outer
-        given = [keyword.value for keyword in site.node.keywords if keyword.arg == "grows"]
-        grows = [place.value for node in given for place in ast.walk(node) if isinstance(place, ast.Constant)]
-        lists = [
-            data_dependence.marked(v, data_dependence.BOUNDLESS) if i in grows else v
-            for i, v in enumerate(carried.parts())
-        ]
-        return carried if carried.items is None else carried.but(items=tuple(lists))
-
-    def _size_helper(self, operation: str, site: CallSite) -> Value | None:
-        """Helpers that leave the decision to Python, for every tracer but one."""
-        args = site.args
-        if (
-            operation
-            in (
-                "any_length",
-                "comparable_size",
-                "torchax_operation",
-                "torchax_tensor",
-                "torchax_indexable",
-                "torchax_converting",
-            )
-            and args
-        ):
-            return args[0]
-        if operation in ("size_not", "same_sizes", "initial_capacity"):
-            return SHAPE
-        if operation in ("size_and", "size_or", "capacity_for") and len(args) > 1:
-            self.call_value(args[1], site, ())
-            return SHAPE
-        if operation == "build_for_longest" and len(args) > 2:
-            self.call_value(args[2], site, (SHAPE,))
-            return NONE
-        if operation == "by_size" and len(args) > 2:
-            return join_all(self.call_value(arm, site, args[3].parts() if len(args) > 3 else ()) for arm in args[1:3])
-        return None
+        if may_be_missing and len(site.args) > 2:
+            return join_all([value, *site.args[2:]])
+        return value if value.kind else UNKNOWN

@@ -14,18 +14,19 @@ from typing import Any
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.host_reads import index_parts, is_of_tensor, reads_number, size_arguments
+from rewriter.analysis.syntax import arguments_of, attribute_of, binding_of, is_negation, name_of, owner_of
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, Kind, Mark
 
 
-class Certainty:
-    """A branch on a size stops no tracer at one shape. It counts only where `sizes_vary`."""
+class Confidence:
+    """Judges one function. A branch on a size stops no tracer at one shape, so it counts only where `sizes_vary`."""
 
     def __init__(self, facts: Facts, sizes_vary: bool) -> None:
         self.facts, self.sizes_vary = facts, sizes_vary
-        self._open: set[str] = set()
+        self._visiting: set[str] = set()
 
     def blocks(self, node: Any) -> bool:
-        """`node` is where a rule found something. It holds unless tensor values are what the finding is about."""
+        """Return whether a rule's finding at `node` is certain. One that is not about tensor values always is."""
         facts = self.facts
         if isinstance(node, (ast.If, ast.While, ast.Assert, ast.IfExp)):
             asks = any(part in facts.tests for part in ast.walk(node.test)) or facts.value(node.test).may_be(DATA)
@@ -48,7 +49,7 @@ class Certainty:
         if site.name.startswith(contracts.HOST_RANDOM) or site.name in contracts.LOG_FUNCTIONS:
             return True
         if site.name.startswith(("builtins.", "math.", "numpy.")) and site.operation != "setattr":
-            return any(map(self._varies, _arguments(node)))
+            return any(map(self._varies, arguments_of(node)))
         if site.operation in contracts.IN_PLACE_UNDER_JAX and isinstance(node.func, ast.Attribute):
             return self._outlives(node.func.value)
         sizes = size_arguments(site)
@@ -57,7 +58,7 @@ class Certainty:
         return any(self.facts.value(part) in sizes and self._varies(part) for part in self._sizes(node))
 
     def _outlives(self, node: ast.expr) -> bool:
-        """Whether other code may see a change to the tensor. A temporary has no such observer."""
+        """Return whether other code may see a change to the tensor. None sees a change to a temporary."""
         if not isinstance(node, ast.Name):
             return isinstance(node, (ast.Attribute, ast.Subscript))
         uses = [n for n in self.facts.values if isinstance(n, ast.Name) and n.id == node.id]
@@ -66,11 +67,11 @@ class Certainty:
 
     def _sizes(self, node: ast.Call) -> list[ast.expr]:
         site = self.facts.calls[node]
-        has_subject = site.name and site.operation not in contracts.FACTORIES and len(_arguments(node)) > 1
-        return _arguments(node)[bool(has_subject) :]
+        has_subject = site.name and site.operation not in contracts.FACTORIES and len(arguments_of(node)) > 1
+        return arguments_of(node)[1:] if has_subject else arguments_of(node)
 
     def _varies(self, node: ast.AST) -> bool:
-        """Whether the original code surely computes `node` from tensor values."""
+        """Return whether the original code surely computes `node` from tensor values."""
         facts, value = self.facts, self.facts.value(node)
         if (measured := self._measured(node)) is not None:
             return self._is_uneven(measured)
@@ -78,7 +79,7 @@ class Certainty:
             return False
         if isinstance(node, (ast.BoolOp, ast.UnaryOp, ast.Compare, ast.BinOp, ast.Tuple, ast.List, ast.Starred)):
             parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
-            is_logic = isinstance(node, ast.BoolOp) or isinstance(getattr(node, "op", None), ast.Not)
+            is_logic = isinstance(node, ast.BoolOp) or is_negation(node)
             parts = [part for part in parts if not is_logic or not self._is_presence(part)]
             return value.holds(DATA) and any(map(self._varies, parts))
         is_size = any(Mark.SIZE in part.marks for part in (value, *value.parts()))
@@ -88,16 +89,19 @@ class Certainty:
         if is_pure and value.may_be(ARRAYS):
             return True
         if isinstance(node, ast.Name):
-            return self._through(node, self._varies, is_pure)
+            return self._any_source(node, self._varies, is_pure)
         if isinstance(node, ast.Attribute) or node in facts.callees:
             return is_pure
         if node in facts.calls and is_of_tensor(site := facts.calls[node]) and reads_number(site):  # type: ignore[index]
             return True
         if isinstance(node, ast.Call):
-            return any(map(self._varies, [*_arguments(node), getattr(node.func, "value", node.func)]))
+            return any(map(self._varies, [*arguments_of(node), owner_of(node.func)]))
         if isinstance(node, ast.IfExp):
             return self._varies(node.body) or self._varies(node.orelse)
-        return any(map(self._varies, [getattr(node, field) for field in ("value", "elt") if hasattr(node, field)]))
+        if isinstance(node, (ast.ListComp, ast.SetComp, ast.GeneratorExp)):
+            return self._varies(node.elt)
+        with_value = (ast.Subscript, ast.NamedExpr, ast.DictComp, ast.FormattedValue)
+        return isinstance(node, with_value) and self._varies(node.value)
 
     def _is_presence(self, node: ast.expr) -> bool:
         value = self.facts.value(node)
@@ -108,7 +112,7 @@ class Certainty:
         return not value.may_be(ARRAYS | Kind.UNKNOWN | Kind.INPUT)
 
     def _measured(self, node: ast.AST) -> ast.expr | None:
-        """The tensor whose length or number of elements `node` is."""
+        """Return the tensor whose length or number of elements `node` is."""
         match node:
             case ast.Subscript(value=ast.Attribute(value=tensor, attr="shape"), slice=ast.Constant(value=0)):
                 return tensor
@@ -121,14 +125,14 @@ class Certainty:
         return None
 
     def _is_uneven(self, node: ast.AST) -> bool:
-        """Whether this function makes tensor values decide the length of `node`."""
+        """Return whether this function makes tensor values decide the length of `node`."""
         value = self.facts.value(node)
         if not value.holds(Kind.RAGGED) and not value.marks & (Mark.UNEVEN | Mark.FOUND):
             return False
         if Mark.FOUND in value.marks:
             return True
         if isinstance(node, ast.Name):
-            return self._through(node, self._is_uneven, False)
+            return self._any_source(node, self._is_uneven, False)
         if isinstance(node, ast.Subscript):
             return self._selects(node)
         if isinstance(node, (ast.ListComp, ast.GeneratorExp)):
@@ -138,7 +142,7 @@ class Certainty:
         site = self.facts.calls[node]
         if site.operation in ("range", "arange", "set"):
             return any(map(self._varies, node.args))
-        subjects = node.args if site.name else [getattr(node.func, "value", node.func)]
+        subjects = node.args if site.name else [owner_of(node.func)]
         keeps_length = site.name.startswith("builtins.") or site.operation in contracts.GENTLE | contracts.READERS
         return site.operation in contracts.SELECTORS or (keeps_length and any(map(self._is_uneven, subjects)))
 
@@ -152,19 +156,19 @@ class Certainty:
         if Mark.MASK in value.marks:
             return not value.may_be(NUMBERS)
         # Only its name speaks for it. That counts for an input, and not for what the function has computed.
-        words = ast.unparse(node).lower().rpartition(".")[2].split("_") if isinstance(node, ast.expr) else []
-        is_given = isinstance(node, ast.Attribute) or (isinstance(node, ast.Name) and node.id in self._parameters)
-        return isinstance(node, (ast.Name, ast.Attribute)) and (words[-1] == "mask" or (is_given and "mask" in words))
+        words = (name_of(node) or attribute_of(node)).lower().split("_")
+        is_given = isinstance(node, ast.Attribute) or name_of(node) in self._parameters
+        return words[-1] == "mask" or (is_given and "mask" in words)
 
-    def _through(self, name: ast.Name, holds: Any, as_parameter: bool) -> bool:
-        """Whether `holds` is true of anything that is assigned to `name`."""
-        if name.id in self._open:
+    def _any_source(self, name: ast.Name, holds: Any, as_parameter: bool) -> bool:
+        """Return whether `holds` is true of anything that is assigned to `name`."""
+        if name.id in self._visiting:
             return False
-        self._open.add(name.id)
+        self._visiting.add(name.id)
         try:
             return (as_parameter and name.id in self._parameters) or any(map(holds, self._sources[name.id]))
         finally:
-            self._open.discard(name.id)
+            self._visiting.discard(name.id)
 
     @functools.cached_property
     def _parameters(self) -> set[str]:
@@ -174,22 +178,13 @@ class Certainty:
     def _sources(self) -> dict[str, list[ast.expr]]:
         found = collections.defaultdict(list)
         for node in ast.walk(self.facts.function):
-            if isinstance(node, ast.Assign):
-                pairs = [(target, node.value) for target in node.targets]
-            elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value is not None:
-                pairs = [(node.target, node.value)]
-            elif isinstance(node, (ast.For, ast.comprehension)):
-                pairs = [(node.target, node.iter)]
-            else:
+            targets, source = binding_of(node)
+            if source is None:
                 continue
-            for target, source in pairs:
+            for target in targets:
                 is_paired = isinstance(target, ast.Tuple) and isinstance(source, ast.Tuple)
                 for part, origin in zip(target.elts, source.elts, strict=False) if is_paired else [(target, source)]:  # type: ignore[attr-defined]
                     for name in ast.walk(part):
                         if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store):
                             found[name.id].append(origin)
         return found
-
-
-def _arguments(node: ast.Call) -> list[ast.expr]:
-    return [*node.args, *(keyword.value for keyword in node.keywords)]

@@ -8,6 +8,7 @@ from typing import Any
 from rewriter.analysis.liveness import in_scope
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import Instance
+from rewriter.analysis.syntax import callee_of
 from rewriter.sources.module import SourceFunction, SourceModule
 
 REGISTRATION = "self.register_buffer({name}, vars(self).pop({name}), persistent=False)"
@@ -15,7 +16,7 @@ REGISTRATION = "self.register_buffer({name}, vars(self).pop({name}), persistent=
 
 
 def initialiser_of(source: SourceFunction) -> SourceFunction | None:
-    """The `__init__` beside a method, if it runs to its end for every instance that this module can build."""
+    """Return the `__init__` beside a method, if it runs to its end for every instance that the file can build."""
     body = source.owner.body if source.owner is not None else []
     found = next((node for node in body if isinstance(node, ast.FunctionDef) and node.name == "__init__"), None)
     if found is None or source.owner is None or [parameter.arg for parameter in found.args.args[:1]] != ["self"]:
@@ -30,35 +31,34 @@ def initialiser_of(source: SourceFunction) -> SourceFunction | None:
 
 
 def initialisers_for(unit: Unit) -> list[SourceFunction | None]:
-    """The `__init__` beside a method, or those beside the methods of its file that a decorator wraps."""
+    """Return the `__init__` beside a method, or those beside the methods of its file that a decorator wraps."""
     source = unit.source
     return [initialiser_of(method) for method in ([source] if source.owner else decorated_by(source, source.module))]
 
 
 def decorated_by(decorator: SourceFunction, module: SourceModule) -> list[SourceFunction]:
-    """The methods of `module` that have the decorator."""
+    """Return the methods of `module` that have the decorator."""
     dotted = f"{decorator.module.name}.{decorator.qualname}"
     names = {alias for alias, name in module.imports.items() if name == dotted}
-    names |= {decorator.qualname} if module is decorator.module else set()
+    if module is decorator.module:
+        names.add(decorator.qualname)
     return [
         function
         for function in module.functions.values()
-        if function.owner is not None
-        and any(ast.unparse(d.func if isinstance(d, ast.Call) else d) in names for d in function.node.decorator_list)
+        if function.owner is not None and any(ast.unparse(callee_of(d)) in names for d in function.node.decorator_list)
     ]
 
 
 def is_buffer(resolver: Any, module: Instance, name: str) -> bool | None:
-    """Whether construction makes the attribute a buffer. `None` for a parameter, and where that is not known."""
+    """Return whether construction makes the attribute a buffer, or `None` for a parameter and where unknown."""
     if resolver.is_live:
         answers = {
             name in own._buffers or (False if name in vars(own) else None) for own in resolver.instances(module)
         }
         return answers.pop() if len(answers) == 1 else None
-    if isinstance(module.cls, SourceFunction):
+    if isinstance(module.cls, SourceFunction) or "__init__" not in (members := resolver.members(module.cls)):
         return None
-    members = resolver.members(module.cls)
-    for statement in members["__init__"].body if "__init__" in members else ():
+    for statement in members["__init__"].body:
         match statement:
             case ast.Expr(ast.Call(ast.Attribute(attr="register_buffer"), [ast.Constant(key), *_])) if key == name:
                 return True
@@ -80,6 +80,7 @@ def _methods_named(cls: type, name: str) -> set[object]:
 
 
 def can_set_up(program: Program, unit: Unit) -> bool:
+    """Return whether an edit of the method can add statements to `__init__`, for every instance that runs it."""
     receivers = unit.receivers()
     if program.resolver.is_live:
         built = program.resolver.modules  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What the rewriter knows of other libraries. No other file in the analysis names their functions."""
+"""What the rewriter knows of other libraries, as tables. `helpers.py` has those for its own runtime."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ BOOKKEEPING = words("transformers.modeling_utils")
 
 
 def is_opaque(module: str) -> bool:
+    """Return whether the analysis knows a module by these tables alone, and never reads its source."""
     top = module.partition(".")[0]
     if top in sys.stdlib_module_names and top not in ("__main__", "test", "code", "types"):
         return True
@@ -53,11 +54,7 @@ GUARDS = {
     "torch.compiler.is_dynamo_compiling": words("compile"),
     EXPORTING: words("export onnx"),
     "torch.onnx.is_in_onnx_export": words("onnx"),
-    f"{RUNTIME}.is_tracing": TRACERS,
-    f"{RUNTIME}.under_jax": words("jax"),
 }
-CAPTURES_SIZES = f"{RUNTIME}.captures_sizes"
-LAZY_PIECES = words(f"{RUNTIME}.lazy_list {RUNTIME}.lazy_split")
 NEVER_WHEN_TRACED = words("torch.jit.is_tracing torch.jit.is_scripting")
 GUARD_TYPES = {"Proxy": words("fx"), "Tracer": words("jax")}
 
@@ -96,8 +93,7 @@ RESHAPING_IN_PLACE = words("unsqueeze_ squeeze_ transpose_ t_ swapaxes_ swapdims
 # These read only the shape, dtype and device of their first argument.
 LIKES = words(
     "zeros_like ones_like full_like empty_like rand_like randn_like randint_like new_zeros new_ones new_full "
-    "new_empty "
-    "new_tensor"
+    "new_empty new_tensor"
 )
 # These read only the shape, dtype and device of their other arguments.
 CASTS = words("to type_as expand_as view_as reshape_as")
@@ -107,11 +103,10 @@ GENTLE = (
     | (LIKES - words("rand_like randn_like randint_like"))
     | words(
         "tensor zeros ones full empty arange linspace eye clone cat concat concatenate stack repeat tile flip roll "
-        "pad "
         "tril triu where masked_fill fill zero copy add sub neg abs sum mean cumsum max min amax amin maximum minimum "
         "clamp clamp_min clamp_max clip relu nan_to_num floor ceil round sign argmax argmin any all eq ne lt le gt ge "
         "isnan isinf isfinite isclose logical_and logical_or logical_not logical_xor count_nonzero diff array asarray "
-        "astype"
+        "astype pad"
     )
 )
 # Cheap and defined for all values, but a zero gradient times an infinite slope is NaN.
@@ -195,7 +190,7 @@ MODULE_WRITES = words("train eval apply load_state_dict requires_grad_ zero_grad
 MODULE_ADDITIONS = words("append extend insert register_forward_hook register_forward_pre_hook")
 SEEDING = words("manual_seed manual_seed_all set_rng_state set_state fork_rng")
 MODULE_TENSORS = words("parameters buffers named_parameters named_buffers get_parameter get_buffer state_dict")
-# Worth nothing to a traced model, whether they run or not.
+# A traced model gives the same results whether these run or not.
 IDLE_METHODS = words("flatten_parameters")
 
 # Each of torch's checks, and the position of its condition.
@@ -209,7 +204,7 @@ CHECKS = {
     "torch._assert": 0,
     "torch._assert_async": 0,
 }
-# Calls that give a Python bool from tensor values, and how to ask the same of the graph.
+# Calls that give a Python bool from tensor values.
 TENSOR_PREDICATES = words("equal allclose is_nonzero")
 ATTENTION = ("torch.nn.functional.scaled_dot_product_attention", "attn_mask", 3)
 FLAG_KEYWORDS = words("is_causal largest descending align_corners antialias unbiased")
@@ -277,9 +272,8 @@ HOST_RANDOM = ("random.", "numpy.random.")
 OUTSIDE_WORLD = tuple(
     words(
         "builtins.open builtins.input builtins.exec builtins.eval builtins.locals builtins.vars builtins.next "
-        "os.path. "
-        "os.listdir os.remove os.system subprocess. shutil. pathlib. pickle. json.load time. torch.load torch.save "
-        "numpy.load numpy.save torch.manual_seed torch.distributed.all_ torch.distributed.barrier"
+        "os.path. os.listdir os.remove os.system subprocess. shutil. pathlib. pickle. json.load time. torch.load "
+        "torch.save numpy.load numpy.save torch.manual_seed torch.distributed.all_ torch.distributed.barrier"
     )
 )
 
@@ -337,8 +331,7 @@ INTO_FIRST = words(
 """Their result has the shape of their first argument."""
 MASK_MAKERS = words(
     "bool eq ne lt le gt ge greater greater_equal less less_equal not_equal isnan isinf isfinite isin isclose "
-    "isneginf "
-    "isposinf any all logical_and logical_or logical_not logical_xor BoolTensor"
+    "isneginf isposinf any all logical_and logical_or logical_not logical_xor BoolTensor"
 )
 KEEP_DTYPE = VIEWS - words("float double half bfloat16 long int type_as") | words(
     "clone repeat tile cat concat stack flip roll tril triu gather index_select pad masked_fill scatter numpy copy "
@@ -364,7 +357,6 @@ FLOATING_LAYERS = CONTIGUOUS_LAYERS | words("LayerNorm RMSNorm GroupNorm Conv1d 
 """Layers whose result is a new floating tensor."""
 ROUNDING = words("ceil floor trunc")
 # The operators and assertions by which a graph follows tensor values.
-TENSOR_BRANCHES = words(f"torch.cond {RUNTIME}.tensor_cond {RUNTIME}.tensor_where")
 GRAPH_CONTROL = words("torch.cond torch.where torch.while_loop torch._assert_async torch._check")
 NUMPY_COUNTING = words("numpy.lcm numpy.gcd numpy.ceil numpy.floor")
 GROUPED_OPERATORS = r"torch\.ops\.\w+\.grouped_mm\w*"

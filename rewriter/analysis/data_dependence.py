@@ -1,15 +1,14 @@
 """Where tensor values become Python values (`HOST`) or shapes (`RAGGED`), and how those spread.
 
-The interpreter hands every expression's value to `refined`. Wrappers such as `rt.emulate(x)` are seen through, so a
-function has the same kinds before and after its rewrite.
+The interpreter hands every expression's value to `refined`.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from rewriter.analysis import contracts, libraries
+from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.host_reads import (
     fixed_width,
@@ -21,13 +20,15 @@ from rewriter.analysis.host_reads import (
     size_arguments,
     subject_of,
 )
-from rewriter.analysis.references import External, Instance
+from rewriter.analysis.references import Instance, classes_of, is_built, runs_torch_code
+from rewriter.analysis.syntax import is_negation, keyword_of, owner_of
 from rewriter.analysis.values import (
     ARRAYS,
     DATA,
     HOST,
     NO_KIND,
     NO_MARK,
+    NOTHING,
     NUMBERS,
     STATIC,
     UNSURE,
@@ -36,43 +37,40 @@ from rewriter.analysis.values import (
     Value,
     container_of,
     join,
-    join_all,
     map_parts,
     tuple_of,
 )
 
-RAGGED = Value(Kind.RAGGED, fed=True)
-_STAGED = Mark.UNEVEN | Mark.MEMBER | Mark.TEXT
-BOUNDLESS = Mark.UNEVEN | Mark.LONG
-_PRESENCE = Value(Kind.TENSOR, fed=True)
+_PROXY_MARKS = Mark.UNEVEN | Mark.MEMBER | Mark.TEXT
+UNBOUNDED_LENGTH = Mark.UNEVEN | Mark.LONG
 
 
 def reads_values(call: CallSite) -> bool:
-    """Whether this call, as it is written, takes values out of the graph or gives a shape that depends on them."""
+    """Return whether this call, as written, takes values out of the graph or gives a shape that they decide."""
     function = call.node.func
-    if is_wrapped(function) or is_wrapped(getattr(function, "value", None)):
+    if is_wrapped(function) or is_wrapped(owner_of(function)):
         return False
     first = subject_of(call)
     return (reads_number(call) or makes_ragged(call)) and first.may_be(ARRAYS | UNSURE)
 
 
 def is_uneven(value: Value) -> bool:
-    """Whether tensor values may decide the length of this sequence."""
+    """Return whether tensor values may decide the length of this sequence."""
     return Mark.UNEVEN in value.marks or value.may_be(Kind.RAGGED)
 
 
 def is_proxy(value: Value) -> bool:
-    """Whether, while tracing, `value` may be or hold one of the runtime's proxies."""
-    return value.holds(Kind.HOST | Kind.RAGGED) or any(part.marks & _STAGED for part in (value, *value.parts()))
+    """Return whether, while tracing, `value` may be or hold one of the runtime's proxies."""
+    return value.holds(Kind.HOST | Kind.RAGGED) or any(part.marks & _PROXY_MARKS for part in (value, *value.parts()))
 
 
 def follows_values(value: Value) -> bool:
-    """Whether tensor values decide a number or a shape in `value`, or whether a part of it is `None`."""
+    """Return whether tensor values decide a number or a shape in `value`, or whether a part of it is `None`."""
     return is_proxy(value) or bool(value.optional) or any(map(follows_values, value.parts()))
 
 
 def made_plain(value: Value) -> Value:
-    """What `value` is where no tensor value has become a number or a shape."""
+    """Return what `value` is where no tensor value has become a number or a shape."""
     kind = value.kind & ~(Kind.HOST | Kind.RAGGED)
     kind |= Kind.TENSOR if value.may_be(Kind.RAGGED) else NO_KIND
     kind |= Kind.STATIC if value.may_be(Kind.HOST) else NO_KIND
@@ -92,13 +90,14 @@ def _marks_of(values: Iterable[Value], wanted: Mark) -> Mark:
 
 
 def _as_kind(value: Value, kind: Kind) -> Value:
-    """`value`, with its tensors turned into `kind`."""
+    """Return `value` with its tensors turned into `kind`."""
     if value.may_be(ARRAYS | UNSURE) and not value.parts():
         return value.but(kind=value.kind & ~(ARRAYS | UNSURE) | kind, fed=value.fed or kind is Kind.RAGGED)
     return map_parts(value, lambda part: _as_kind(part, kind))
 
 
 def refined(node: ast.expr, value: Value, facts: Facts) -> Value:
+    """Return the value of an expression, with the kinds and marks that tensor values give it."""
     if not value.kind:
         return value
     if isinstance(node, ast.Call) and node in facts.calls:
@@ -127,14 +126,14 @@ def _operator(node: ast.Compare | ast.BinOp | ast.UnaryOp, value: Value, operand
         return marked(value, _marks_of(operands, Mark.UNEVEN | Mark.LIST))
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
         return HOST if operands[-1].holds(Kind.HOST) or Mark.UNEVEN in operands[-1].marks else value
-    if not value.may_be(DATA | UNSURE) or isinstance(getattr(node, "op", None), ast.Not):
+    if not value.may_be(DATA | UNSURE) or is_negation(node):
         return value
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
         return value
     marks = _marks_of(operands, Mark.MEMBER)
     if value.may_be(Kind.HOST):
         marks |= _marks_of(operands, Mark.NUMPY | Mark.UNEVEN)
-        marks |= Mark.SIZE if all(Mark.SIZE in side.marks or not side.may_be(DATA) for side in operands) else NO_MARK
+        marks |= Mark.SIZE if _are_sizes(operands) else NO_MARK
     if isinstance(node, ast.Compare) or isinstance(node.op, ast.Invert):
         marks |= Mark.MASK
     elif isinstance(node.op, (ast.BitAnd, ast.BitOr, ast.BitXor, ast.Mult)):
@@ -148,8 +147,10 @@ def _attribute(owner: Value, name: str, value: Value) -> Value:
         return value
     if name == "shape" and (owner.may_be(Kind.RAGGED) or Mark.UNEVEN in owner.marks):
         return container_of(marked(HOST, Mark.SIZE))
-    if Mark.NUMPY in owner.marks and name in ("T", "size"):
-        return owner if name == "T" else marked(HOST, Mark.SIZE) if is_uneven(owner) else value
+    if Mark.NUMPY in owner.marks and name == "T":
+        return owner
+    if Mark.NUMPY in owner.marks and name == "size" and is_uneven(owner):
+        return marked(HOST, Mark.SIZE)
     return marked(value, owner.marks & Mark.MASK) if name in contracts.TENSOR_ATTRIBUTES else value
 
 
@@ -161,7 +162,7 @@ def _subscript(node: ast.Subscript, value: Value, facts: Facts) -> Value:
         if is_slice:
             return marked(value, Mark.UNEVEN if by_data else container.marks & Mark.UNEVEN)
         if by_data or Mark.UNEVEN in container.marks:
-            return _chosen(value)
+            return picked_by_values(value)
         return marked(value, container.marks & Mark.FOUND)
     if container.may_be(Kind.HOST) and not container.may_be(ARRAYS):
         stays = container.marks & (
@@ -175,33 +176,29 @@ def _subscript(node: ast.Subscript, value: Value, facts: Facts) -> Value:
     return marked(value, container.marks & (Mark.MASK | Mark.FOUND | Mark.MEMBER))
 
 
-def _chosen(value: Value) -> Value:
-    """An item of a Python container that tensor values pick."""
-    if value.may_be(NUMBERS) and not value.references:
-        return (
-            value.but(kind=value.kind | Kind.HOST, constants=None, fed=True)
-            if not value.names()
-            else marked(value, Mark.TEXT)
-        )
-    return map_parts(value, _chosen)
+def picked_by_values(value: Value) -> Value:
+    """Return what an item of a Python container is when tensor values pick it."""
+    if not value.may_be(NUMBERS) or value.references:
+        return map_parts(value, picked_by_values)
+    if value.names():
+        return marked(value, Mark.TEXT)
+    return value.but(kind=value.kind | Kind.HOST, constants=None, fed=True)
 
 
 def iteration_result(iterable: Value) -> Value | None:
-    """The element that a loop over `iterable` sees."""
+    """Return the element that a loop over a tensor, or over values read from one, sees. Else return `None`."""
     if iterable.only(Kind.HOST):
         return marked(HOST, iterable.marks & Mark.NUMPY)
-    if iterable.only(ARRAYS) and Mark.FOUND in iterable.marks:
+    if not iterable.only(ARRAYS):
+        return None
+    if Mark.FOUND in iterable.marks:
         # It may be the tuple that `where` gives, so only `loop_element` can drop RAGGED.
         return iterable
-    return (
-        marked(Value(iterable.kind, fed=iterable.fed, storage=iterable.storage), iterable.marks & Mark.MASK)
-        if iterable.only(ARRAYS)
-        else None
-    )
+    return marked(Value(iterable.kind, fed=iterable.fed, storage=iterable.storage), iterable.marks & Mark.MASK)
 
 
 def loop_element(iterable: Value, element: Value) -> Value:
-    """What a `for` statement binds, given the element of what it runs over."""
+    """Return what a `for` statement binds, given the element of what it runs over."""
     if iterable.may_be(Kind.RAGGED) and Mark.FOUND in iterable.marks:
         return Value(Kind.TENSOR, fed=True, marks=Mark.MEMBER)
     return marked(element, Mark.MEMBER) if iterable.may_be(Kind.RAGGED) else element
@@ -218,21 +215,19 @@ def _call(site: CallSite, value: Value, facts: Facts) -> Value:
         if not from_data and not reads_number(site):
             return value
         return _numpy(site) if site.name.startswith("numpy.") else HOST
-    if site.operation == "format" and site.receiver is not None and site.receiver.names():
+    receiver = site.receiver or NOTHING
+    if site.operation == "format" and receiver.names():
         return marked(STATIC, Mark.TEXT) if from_data else value
     if is_of_tensor(site):
         return _tensor_call(site, value, facts)
-    if (
-        site.receiver is not None
-        and not site.name
-        and site.receiver.may_be(Kind.HOST)
-        and not site.receiver.references
-    ):
-        return _numpy(site) if Mark.NUMPY in site.receiver.marks else HOST
-    if site.receiver is not None and site.receiver.may_be(Kind.CONTAINER) and from_data:
+    if not site.name and receiver.may_be(Kind.HOST) and not receiver.references:
+        return _numpy(site) if Mark.NUMPY in receiver.marks else HOST
+    if receiver.may_be(Kind.CONTAINER) and from_data:
         if site.operation in ("index", "count"):
             return HOST
-        return _chosen(value) if site.operation == "get" and site.args and site.args[0].may_be(DATA) else value
+        return (
+            picked_by_values(value) if site.operation == "get" and site.args and site.args[0].may_be(DATA) else value
+        )
     if any(argument.holds(Kind.RAGGED) for argument in site.args):
         # One of torch's layers, or a callable that is not known: as many rows come out as went in.
         return _as_kind(value, Kind.RAGGED) if passes_proxies(site, facts) else value
@@ -240,7 +235,7 @@ def _call(site: CallSite, value: Value, facts: Facts) -> Value:
 
 
 def passes_proxies(site: CallSite, facts: Facts) -> bool:
-    """Whether a callee whose source is not read is, or probably is, a layer made of torch functions."""
+    """Return whether a callee whose source is not read is, or probably is, a layer made of torch functions."""
     function = site.node.func
     function = function.args[0] if is_wrapped(function) else function  # type: ignore[attr-defined]
     references = facts.value(function).references
@@ -250,31 +245,24 @@ def passes_proxies(site: CallSite, facts: Facts) -> bool:
 
 
 def is_torch_layer(target: object) -> bool:
-    """Whether `target` is one of torch's own modules, whose source is not read."""
-    if isinstance(target, External):
-        return target.built
-    return isinstance(target, Instance) and target.is_module and _runs_torch_code(target.cls)
+    """Return whether `target` is one of torch's own modules, whose source is not read."""
+    return is_built(target) or (isinstance(target, Instance) and target.is_module and runs_torch_code(target.cls))
 
 
 def torch_layers(value: Value) -> set[str]:
-    """The names of torch's own layers that `value` can be."""
-    targets = [target for target in value.references if isinstance(target, External) and target.built]
-    classes = [cls for target in value.references if isinstance(cls := getattr(target, "cls", None), type)]
-    names = {target.name.rpartition(".")[2] for target in targets}
-    return names | {cls.__name__ for cls in classes if cls.__module__.startswith("torch.nn.")}
+    """Return the names of torch's own layers that `value` can be."""
+    names = {target.name.rpartition(".")[2] for target in value.references if is_built(target)}
+    return names | {cls.__name__ for cls in classes_of(value) if cls.__module__.startswith("torch.nn.")}
 
 
-def _runs_torch_code(cls: object) -> bool:
-    return str(getattr(getattr(cls, "forward", None), "__module__", "")).startswith("torch.")
+def _finds_positions(operation: str, site: CallSite) -> bool:
+    """Return whether the call is `nonzero`, `unique`, or another whose result has one row for each hit."""
+    return operation in contracts.FINDERS or (operation == "where" and len(site.inputs) == 1)
 
 
 def _numpy(site: CallSite) -> Value:
     operation, inputs = site.operation, site.inputs
-    uneven = (
-        Mark.UNEVEN
-        if operation in contracts.FINDERS or operation == "where" and len(inputs) == 1
-        else _marks_of(inputs, Mark.UNEVEN)
-    )
+    uneven = Mark.UNEVEN if _finds_positions(operation, site) else _marks_of(inputs, Mark.UNEVEN)
     if operation in contracts.FULL_REDUCTIONS and len(inputs) == 1:
         uneven = NO_MARK
     if operation in ("item", "tolist"):
@@ -301,14 +289,15 @@ def _tensor_call(site: CallSite, value: Value, facts: Facts) -> Value:
     elif value.holds(Kind.RAGGED):
         value = _as_kind(value, Kind.TENSOR)
     if operation in contracts.SPLITTERS and any(Mark.UNEVEN in size.marks for size in size_arguments(site)):
-        return marked(value, BOUNDLESS)
-    if operation in contracts.FINDERS or operation == "where" and len(site.inputs) == 1:
+        return marked(value, UNBOUNDED_LENGTH)
+    if _finds_positions(operation, site):
         return marked(value, Mark.FOUND)
     kept = first.marks & (Mark.FOUND | Mark.MEMBER) if operation in contracts.VIEWS else NO_MARK
     return marked(value, kept | (Mark.MASK if _gives_mask(site, operation, first) else NO_MARK))
 
 
 def _is_ragged(site: CallSite, operation: str, facts: Facts) -> bool:
+    """Return whether tensor values decide the shape of a tensor operation's result."""
     if operation == "bincount":
         return "minlength" not in site.keywords and len(site.inputs) < 3
     if operation == "repeat_interleave" and "output_size" in site.keywords:
@@ -337,94 +326,64 @@ def _gives_mask(site: CallSite, operation: str, first: Value) -> bool:
     ]
     if operation in contracts.MASK_MAKERS or any(text in ("torch.bool", "bool") for text in dtypes):
         return True
-    is_cast = (
-        "dtype" in site.keywords or operation in ("to", "type") and any("torch." in t or "dtype" in t for t in dtypes)
-    )
-    return (
-        operation in contracts.KEEP_DTYPE
-        and not is_cast
-        and any(Mark.MASK in v.marks for v in (first, *first.parts()))
-    )
+    is_cast = operation in ("to", "type") and any("torch." in text or "dtype" in text for text in dtypes)
+    if is_cast or "dtype" in site.keywords or operation not in contracts.KEEP_DTYPE:
+        return False
+    return any(Mark.MASK in value.marks for value in (first, *first.parts()))
 
 
 def _builtin(operation: str, site: CallSite, value: Value, facts: Facts) -> Value:
     first = subject_of(site)
     uneven = Mark.UNEVEN if any(is_uneven(argument) for argument in site.args) else NO_MARK
     uneven |= _marks_of(site.args, Mark.LONG)
+    if operation == "len" and uneven:
+        return marked(HOST, Mark.SIZE)
     if operation == "len":
-        return marked(HOST, Mark.SIZE) if uneven else STATIC if first.only(Kind.HOST) else value
+        return STATIC if first.only(Kind.HOST) else value
     if operation in ("int", "float", "bool", "round"):
         return marked(HOST, first.marks & Mark.SIZE) if reads_number(site) else value
     if operation == "str":
         return marked(value, Mark.TEXT) if first.may_be(DATA) else value
-    if operation == "range":
-        is_size = all(Mark.SIZE in bound.marks or not bound.may_be(DATA) for bound in site.args)
-        kind = Mark.SIZE if is_size else NO_MARK if _heads_a_loop(site.node, facts) else Mark.LONG
-        return marked(value, Mark.UNEVEN | kind) if value.holds(DATA) else value
+    if operation == "range" and value.holds(DATA):
+        if _are_sizes(site.args):
+            return marked(value, Mark.UNEVEN | Mark.SIZE)
+        # The `range` of a loop has rules of its own, which look for a bound in the loop's body.
+        return marked(value, Mark.UNEVEN if _heads_a_loop(site.node, facts) else UNBOUNDED_LENGTH)
     if operation == "set" and first.holds(DATA):
         return marked(value, Mark.UNEVEN)
     if operation in ("max", "min", "sorted") and is_ranked_by_values(site, facts):
-        return marked(_chosen(value), uneven if operation == "sorted" else NO_MARK)
+        return marked(picked_by_values(value), uneven if operation == "sorted" else NO_MARK)
     if operation in ("sum", "next", "max", "min", "any", "all"):
-        return _chosen(value) if uneven else value
+        return picked_by_values(value) if uneven else value
     if operation in ("enumerate", "zip"):
-        return marked(_chosen(value), uneven) if uneven else value
+        return marked(picked_by_values(value), uneven) if uneven else value
     return marked(value, uneven) if operation in ("list", "tuple", "reversed", "sorted") else value
 
 
+def _are_sizes(values: Iterable[Value]) -> bool:
+    """Return whether each of the values that tensors decide is a size with a static bound."""
+    return all(Mark.SIZE in value.marks or not value.may_be(DATA) for value in values)
+
+
 def _heads_a_loop(node: ast.Call, facts: Facts) -> bool:
-    """Such a `range` has rules of its own, which look for a bound in the loop's body."""
-    return any(getattr(loop, "iter", None) is node for loop in ast.walk(facts.function))
+    loops = (ast.For, ast.AsyncFor, ast.comprehension)
+    return any(isinstance(loop, loops) and loop.iter is node for loop in ast.walk(facts.function))
 
 
 def is_ranked_by_values(site: CallSite, facts: Facts) -> bool:
-    """Whether the `key` of `max`, `min` or `sorted` gives tensor values."""
-    keys = [keyword.value for keyword in site.node.keywords if keyword.arg == "key"]
-    if not keys:
+    """Return whether the `key` of `max`, `min` or `sorted` gives tensor values."""
+    if (key := keyword_of(site.node, "key")) is None:
         return False
-    if isinstance(keys[0], ast.Lambda):
-        return facts.value(keys[0].body).holds(DATA | Kind.INPUT)
-    if isinstance(keys[0], ast.Attribute) and facts.value(keys[0].value).holds(DATA):
+    if isinstance(key, ast.Lambda):
+        return facts.value(key.body).holds(DATA | Kind.INPUT)
+    if isinstance(key, ast.Attribute) and facts.value(key.value).holds(DATA):
         return True
-    return not facts.external(keys[0]).startswith("builtins.") and any(value.holds(DATA) for value in site.args)
+    return not facts.external(key).startswith("builtins.") and any(value.holds(DATA) for value in site.args)
 
 
 def groups_of(item: Value, key: Value) -> Value:
-    """The result of `groupby` over tensor values."""
-    item = _chosen(item)
-    return marked(container_of(tuple_of([_chosen(key), marked(container_of(item), BOUNDLESS)])), BOUNDLESS)
-
-
-def helper_result(
-    site: CallSite, element_of: Callable[[Value], Value], call: Callable[[Value, tuple[Value, ...]], Value]
-) -> Value | None:
-    """The result of one of the runtime's helpers for values. `call` runs a function that was passed to it."""
-    operation, first = site.operation, site.args[0] if site.args else STATIC
-    if operation in ("emulate", "keep_real_size", "index_as_view", "materialize", "as_output", "as_slice_bound"):
-        return first
-    if operation == "invert":
-        return marked(first.but(storage=frozenset()), Mark.MASK)
-    if operation == "matmul":
-        return libraries.combined(*site.args)
-    if operation == "traced_range":
-        return marked(container_of(HOST), Mark.UNEVEN)
-    if operation == "masked_iter":
-        return container_of(tuple_of([_PRESENCE, loop_element(first, element_of(first))]))
-    if operation == "appended" and len(site.args) == 3:
-        added = site.args[2].but(kind=site.args[2].kind & ~Kind.UNBOUND)
-        return join(first, marked(container_of(join_all([*first.parts(), added])), Mark.UNEVEN))
-    if operation == "collect" and len(site.args) > 1:
-        item = loop_element(first, element_of(first))
-        arguments = (item.items or (element_of(item),) * 8) if "spread" in site.keywords else (item,)
-        results = [call(function, arguments) for function in site.args[1:]]
-        return marked(container_of(results[0]), Mark.UNEVEN | first.marks & Mark.LONG)
-    if operation == "long_list":
-        return marked(HOST, Mark.LIST | BOUNDLESS)
-    if operation == "cursor":
-        return container_of(element_of(first))
-    if operation == "advance":
-        return _chosen(element_of(element_of(first) if site.args[1:] else first))
-    if operation == "extended" and len(site.args) == 2:
-        more = site.args[1]
-        return join(first, marked(container_of(element_of(more)), Mark.UNEVEN | more.marks & Mark.LONG))
-    return None
+    """Return the result of `groupby` over tensor values."""
+    item = picked_by_values(item)
+    return marked(
+        container_of(tuple_of([picked_by_values(key), marked(container_of(item), UNBOUNDED_LENGTH)])), UNBOUNDED_LENGTH
+    )

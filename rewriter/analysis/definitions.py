@@ -6,7 +6,8 @@ import ast
 from collections.abc import Mapping, Sequence
 
 from rewriter.analysis.liveness import always_leaves, assigned_names
-from rewriter.analysis.signatures import parameters_of
+from rewriter.analysis.signatures import parameter_names
+from rewriter.analysis.syntax import ancestors
 from rewriter.sources.module import blocks_of
 
 Definitions = list[ast.expr | None]
@@ -16,7 +17,7 @@ _SCOPES = (ast.FunctionDef, ast.Lambda)
 
 
 def definitions_of(name: str, at: ast.AST, parents: Mapping[ast.AST, ast.AST]) -> Definitions:
-    """What `name` may hold just before the statement or expression `at` runs."""
+    """Return what `name` may hold just before the statement or expression `at` runs."""
     found: Definitions = []
     while (parent := parents.get(at)) is not None:
         if isinstance(at, ast.stmt):
@@ -36,13 +37,13 @@ def definitions_of(name: str, at: ast.AST, parents: Mapping[ast.AST, ast.AST]) -
 
 
 def definitions_after(name: str, block: Sequence[ast.stmt], parents: Mapping[ast.AST, ast.AST]) -> Definitions:
-    """What `name` may hold at the end of a block that is not empty."""
+    """Return what `name` may hold at the end of a block that is not empty."""
     found: Definitions = []
     return found if _collect(name, block, found) else [*found, *definitions_of(name, block[0], parents)]
 
 
 def _collect(name: str, block: Sequence[ast.stmt], found: Definitions) -> bool:
-    """Adds the definitions that reach the end of `block`. Returns whether every way through it has one."""
+    """Add the definitions that reach the end of `block`. Return whether every path through it has one."""
     for statement in reversed(block):
         if name not in assigned_names([statement]):
             continue
@@ -89,11 +90,9 @@ def _value_for(name: str, target: ast.expr, value: ast.expr | None) -> ast.expr 
 
 
 def _binds_itself(name: str, node: ast.AST) -> bool:
-    """Whether the header of a compound statement, a comprehension or a function binds `name`."""
+    """Return whether the header of a compound statement, a comprehension or a function binds `name`."""
     if isinstance(node, _SCOPES):
-        return any(
-            p is not None and p.arg == name for p in (*parameters_of(node.args), node.args.vararg, node.args.kwarg)
-        )
+        return name in parameter_names(node.args)
     if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
         return name in assigned_names(loop.target for loop in node.generators)
     if not isinstance(node, ast.stmt) or not blocks_of(node):
@@ -102,11 +101,12 @@ def _binds_itself(name: str, node: ast.AST) -> bool:
 
 
 def _is_assigned_later(name: str, function: ast.FunctionDef | ast.Lambda, parents: Mapping[ast.AST, ast.AST]) -> bool:
-    """A nested function reads a variable when it is called. One that is passed to a call is taken to run there."""
+    """Return whether `name` is assigned below a nested function, which reads it only when it is called.
+
+    A function that is passed to a call is taken to run there.
+    """
     if function not in parents or isinstance(parents[function], ast.Call):
         return False
-    outer: ast.AST = function
-    while outer in parents:
-        outer = parents[outer]
+    *_, outer = ancestors(parents, function)
     stores = [node for node in ast.walk(outer) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
     return any(node.id == name and node.lineno > (function.end_lineno or 0) for node in stores)

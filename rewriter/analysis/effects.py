@@ -8,24 +8,19 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rewriter.analysis import contracts, data_dependence, operators
+from rewriter.analysis import contracts, data_dependence, helpers, operators
 from rewriter.analysis.borrowing import changed_through_containers, is_kept_by_module, lenders
 from rewriter.analysis.facts import CallSite, Facts, Store
-from rewriter.analysis.indirect_writes import indirect_write
+from rewriter.analysis.indirect_writes import indirect_write, is_plain_object
 from rewriter.analysis.introspection import variable_questions
 from rewriter.analysis.layers import LayerCall, layer_call, writing_hook
 from rewriter.analysis.libraries import is_given_inplace, is_in_place
 from rewriter.analysis.program import Program, Unit
-from rewriter.analysis.references import Config, External, Function, Instance, Nested
+from rewriter.analysis.references import Config, External, Function, Instance, Nested, classes_of, is_built, is_module
 from rewriter.analysis.reshaping import reshapes_in_place, reshapes_own_tensor
 from rewriter.analysis.signatures import argument_nodes, parameters_of
+from rewriter.analysis.syntax import attribute_of, owner_of
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark
-
-_HARMLESS_HELPERS = contracts.words(
-    "truth negate_truth negate contains both either select where detach_unless snapshot rollback_unless "
-    "unwrapped attention_mask is_tracing under_jax underlying_data fold_constant torchax_share_views mask_sum "
-    "is_none is_some is_unset divide_sizes recurrent counted_along tensor_where"
-)
 
 
 class Draws(enum.IntEnum):
@@ -68,13 +63,14 @@ class Effects:
 
     @property
     def may_run_needlessly(self) -> bool:
-        """Provided that its variables are cut off from gradients."""
+        """Return whether it may run with its result unused, once its variables are cut off from gradients."""
         return not (self.risky or self.draws or (self.steep and self.reads_weights))
 
 
 def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whole: bool = False) -> Effects:
-    """The effects of the parts of `nodes` that some tracer runs. With `is_whole` they are all of a function."""
+    """Return the effects of the parts of `nodes` that some tracer runs. With `is_whole` they are all of a function."""
     collector = _Collector(program, facts, is_whole)
+    found = collector.found
     seen: set[ast.AST] = set()
     pending = list(nodes)
     while pending:
@@ -85,29 +81,31 @@ def effects_of(program: Program, facts: Facts, nodes: Iterable[ast.AST], is_whol
             continue
         if isinstance(node, ast.If) and facts.value(node.test).known_truth() is not None and _asks_mode(node.test):
             # What the other mode runs was not analysed, and the model may be switched to it.
-            collector.found.risky, collector.found.draws = True, max(collector.found.draws, Draws.IN_TRAINING)
+            found.risky, found.draws = True, max(found.draws, Draws.IN_TRAINING)
         seen.add(node)
         collector.visit(node)
         pending += ast.iter_child_nodes(node)
         if isinstance(node, ast.Name):
-            nested = [r.node for r in facts.value(node).references if isinstance(r, Nested)]
+            nested = facts.nested_functions(node)
             pending += [function for function in nested if function in facts.excluded]
-            collector.found.reads_weights |= bool(nested) and not is_whole  # Its variables are no operands.
-    collector.found.stores = [store for (node, _), store in facts.stores.items() if node in seen]
-    tokens = [token for node in collector.found.mutated for token in facts.value(node).storage]
-    collector.found.mutated_arguments = any(isinstance(token, str) and "." not in token for token in tokens)
-    sources = list(lenders(program, facts, seen, collector.found.mutated))
-    collector.found.risky |= bool(sources or collector.found.mutated_items)
-    held = [] if is_whole else sorted(map(ast.unparse, collector.found.mutated_items))
-    collector.found.obstacles += [f"changes `{name}` in place, inside a container that outlives it" for name in held]
+            found.reads_weights |= bool(nested) and not is_whole  # Its variables are no operands.
+    found.stores = [store for (node, _), store in facts.stores.items() if node in seen]
+    tokens = [token for node in found.mutated for token in facts.value(node).storage]
+    found.mutated_arguments = any(isinstance(token, str) and "." not in token for token in tokens)
+    sources = list(lenders(program, facts, seen, found.mutated))
+    found.risky |= bool(sources or found.mutated_items)
+    if not is_whole:
+        held = sorted(map(ast.unparse, found.mutated_items))
+        found.obstacles += [f"changes `{name}` in place, inside a container that outlives it" for name in held]
     kept = sorted(ast.unparse(source) for source in sources if is_kept_by_module(facts, source))
-    collector.found.obstacles += [f"changes tensors in place that it takes from `{source}`" for source in kept]
-    collector.found.obstacles += [] if is_whole else variable_questions(facts.function, seen)
-    return collector.found
+    found.obstacles += [f"changes tensors in place that it takes from `{source}`" for source in kept]
+    if not is_whole:
+        found.obstacles += variable_questions(facts.function, seen)
+    return found
 
 
 def _asks_mode(test: ast.expr) -> bool:
-    return any(isinstance(node, ast.Attribute) and node.attr == "training" for node in ast.walk(test))
+    return any(attribute_of(node) == "training" for node in ast.walk(test))
 
 
 def unit_effects(program: Program, unit: Unit) -> Effects:
@@ -132,10 +130,10 @@ def passed_arguments(facts: Facts, node: ast.Call, function: Function, unit: Uni
     passed = argument_nodes(signature, node, function.receiver is not None)
     if function.receiver is not None and parameters_of(signature):
         is_method = any(isinstance(r, Function) for r in facts.value(node.func).references)
-        holders = facts.value(getattr(node.func, "value", node.func)).references
+        holders = facts.value(owner_of(node.func)).references
         if any(isinstance(holder, Instance) for holder in holders) and function.receiver not in holders:
             is_method = False  # An attribute holds a method of another object.
-        passed[parameters_of(signature)[0].arg] = getattr(node.func, "value", node.func) if is_method else node.func
+        passed[parameters_of(signature)[0].arg] = owner_of(node.func) if is_method else node.func
     return passed
 
 
@@ -158,13 +156,13 @@ def is_tensor_data(facts: Facts, node: ast.AST) -> bool:
 
 
 def drawing_call(facts: Facts, node: ast.AST) -> str:
-    """`"sampler"` or `"dropout"` for a call that draws from torch's generator, else empty."""
+    """Return `"sampler"` or `"dropout"` for a call that draws from torch's generator, else an empty string."""
     site = facts.calls.get(node)  # type: ignore[call-overload]
     if site is None:
         return ""
-    names = [r.name for r in facts.value(site.node.func).references if isinstance(r, External)]
-    classes = [r.cls for r in facts.value(site.node.func).references if isinstance(getattr(r, "cls", None), type)]
-    names += [f"{cls.__module__}.{cls.__name__}" for cls in classes]
+    callee = facts.value(site.node.func)
+    names = [r.name for r in callee.references if isinstance(r, External)]
+    names += [f"{cls.__module__}.{cls.__name__}" for cls in classes_of(callee)]
     if any(name.startswith("torch.") and name.rpartition(".")[2] in contracts.DROPOUTS for name in names):
         return "dropout"
     of_tensor = site.name.startswith("torch.") or (not site.name and site.receiver and site.receiver.may_be(ARRAYS))
@@ -180,15 +178,17 @@ class _Collector:
         if node in facts.tests and node not in facts.guesses:
             found.blockers.append(node)
         if isinstance(node, (ast.Call, ast.With, ast.AugAssign)):
-            found.obstacles += filter(None, [indirect_write(self.program.resolver, facts, node)])
+            if obstacle := indirect_write(self.program.resolver, facts, node):
+                found.obstacles.append(obstacle)
         if isinstance(node, ast.Call) and node in facts.calls:
             self._call(facts.calls[node])
         elif isinstance(node, ast.Attribute):
-            is_field = any(isinstance(r, Instance) and not r.is_module for r in facts.value(node.value).references)
+            is_field = is_plain_object(facts, node.value)
             value = facts.value(node)
             is_tensor = value.may_be(ARRAYS) or (value.may_be(UNSURE) and (value.fed or is_field))
             found.reads_weights |= is_tensor and not facts.value(node.value).may_be(ARRAYS | Kind.INPUT)
-            found.mutated += [node.value] if isinstance(node.ctx, ast.Store) and is_tensor_data(facts, node) else []
+            if isinstance(node.ctx, ast.Store) and is_tensor_data(facts, node):
+                found.mutated.append(node.value)
             self._follow(node)
         elif isinstance(node, ast.Subscript):
             found.risky |= facts.value(node.slice).holds(DATA)
@@ -208,14 +208,14 @@ class _Collector:
             found.obstacles.append(f"writes the outer variable `{node.names[0]}`")
 
     def _has_unknown_effect(self, node: ast.Call) -> bool:
-        """A call whose result is dropped is made for its effect. Is none known?"""
+        """Return whether no effect is known of a call whose result is dropped, and which is thus made for one."""
         facts, site = self.facts, self.facts.calls.get(node)
         if site is None or site.name.startswith(f"{contracts.RUNTIME}.") or is_log_call(facts, node):
             return False
         if site.name.startswith("torch."):  # All but its operators may set a mode, such as that for gradients.
             is_operator = is_in_place(site.operation) or site.operation in operators.TABLES["known"]
             return not (is_operator or site.name.startswith(contracts.IDLE_PREFIXES) or node in facts.forwarded)
-        is_read = node in facts.callees or any(isinstance(r, Nested) for r in facts.value(site.node.func).references)
+        is_read = node in facts.callees or facts.nested_functions(node.func)
         if is_read or any(store is node for store, _ in facts.stores) or site.operation in contracts.IDLE_METHODS:
             return False
         owners = site.receiver.references if site.receiver else frozenset()
@@ -257,13 +257,15 @@ class _Collector:
         elif name.startswith(contracts.HOST_RANDOM):
             found.obstacles.append("draws from a random generator that is not torch's")
         elif name.startswith(f"{contracts.RUNTIME}."):
-            found.risky |= site.operation not in _HARMLESS_HELPERS or "guarded" in site.keywords
-            found.draws = Draws.ALWAYS if site.operation in ("draw", "drop") else found.draws
-            found.mutated += site.node.args[:1] if site.operation in ("set_data", "advance", "extended") else []
+            found.risky |= site.operation not in helpers.HARMLESS or "guarded" in site.keywords
+            if site.operation in helpers.DRAWING:
+                found.draws = Draws.ALWAYS
+            if site.operation in helpers.MUTATING:
+                found.mutated += site.node.args[:1]
         elif name.startswith(("builtins.", "math.", "numpy.", "operator.", "typing.")):
             found.risky |= any(value.may_be(DATA) for value in site.args) and name.startswith(("math.", "numpy."))
-            writes = name.startswith("operator.") and site.operation.strip("_") in contracts.WRITING_OPERATORS
-            found.mutated += site.node.args[:1] if writes else []
+            if name.startswith("operator.") and site.operation.strip("_") in contracts.WRITING_OPERATORS:
+                found.mutated += site.node.args[:1]
             found.risky |= site.operation in ("map", "filter")  # What they call is not followed.
         elif self._follow(site.node) or any(isinstance(target, (Nested, Config)) for target in references):
             pass
@@ -273,16 +275,17 @@ class _Collector:
             self._unread_call(site, references)
 
     def _unread_call(self, site: CallSite, references: frozenset[Any]) -> None:
+        """Add the effects of a function or a method whose source is not read."""
         found, receiver, operation = self.found, site.receiver, site.operation
-        owner = getattr(site.node.func, "value", None)
-        if any(isinstance(r, Instance) or (isinstance(r, External) and r.built) for r in references):
+        owner = owner_of(site.node.func)
+        if any(isinstance(target, Instance) or is_built(target) for target in references):
             found.risky = found.reads_weights = True
             return
-        if operation in contracts.MODULE_WRITES and owner is not None and _may_be_module(self.facts, owner):
+        owners = self.facts.value(owner).references
+        if operation in contracts.MODULE_WRITES and any(is_module(target) or is_built(target) for target in owners):
             found.obstacles.append(f"calls `{ast.unparse(site.node.func)}`, whose effect cannot be undone")
         if kind := drawing_call(self.facts, site.node):
-            flag = next((k.value for k in site.node.keywords if k.arg == "training"), None)
-            flag = site.node.args[2] if len(site.node.args) > 2 else flag
+            flag = operators.argument(site, 2, "training")
             follows_mode = kind == "dropout" and flag is not None and not isinstance(flag, ast.Constant)
             found.draws = max(found.draws, Draws.IN_TRAINING if follows_mode else Draws.ALWAYS)
         elif (site.name.startswith("torch.") or not site.name) and operators.draws(site):
@@ -291,14 +294,15 @@ class _Collector:
         found.mutated += operators.hidden_writes(site)
         found.mutated += [keyword.value for keyword in site.node.keywords if keyword.arg == "out"]
         if site.name:
-            in_place = is_in_place(operation) or is_given_inplace(site)
-            found.mutated += site.node.args[:1] if in_place else []
-        elif receiver is not None and owner is not None:
+            if is_in_place(operation) or is_given_inplace(site):
+                found.mutated += site.node.args[:1]
+        elif receiver is not None:
             if reshapes_in_place(self.facts, site.node) and not reshapes_own_tensor(self.facts, site.node):
                 found.obstacles.append(f"changes a shape in place, with `{operation}`")
             is_container = not receiver.only(ARRAYS | Kind.NONE | Kind.UNBOUND)
             if is_in_place(operation) or (is_container and operation in contracts.CONTAINER_WRITES):
-                found.mutated += [] if receiver.only(ARRAYS) and self._makes_new(owner) else [owner]
+                if not (receiver.only(ARRAYS) and self._makes_new(owner)):
+                    found.mutated.append(owner)
                 found.risky |= receiver.may_be(UNSURE)
             if operation == "register_buffer" or not receiver.may_be(DATA | UNSURE):
                 return
@@ -331,8 +335,8 @@ class _Collector:
             found.obstacles.append(f"calls `{callee}`, which writes state that cannot be named here")
         if layer.hidden_write:
             found.obstacles.append(f"calls `{callee}`, where {layer.hidden_write} writes state")
-        own = Draws.ALWAYS if layer.always_draws else Draws.IN_TRAINING if layer.draws_in_training else Draws.NEVER
-        found.draws = max(found.draws, own, *(effects.draws for effects in inner))
+        own = Draws.IN_TRAINING if layer.draws_in_training else Draws.NEVER
+        found.draws = max(found.draws, Draws.ALWAYS if layer.always_draws else own, *(e.draws for e in inner))
         found.obstacles += [f"calls `{callee}`, which {reason}" for e in inner for reason in e.obstacles[:1]]
 
     def _inner_effects(self, layer: LayerCall) -> list[Effects]:
@@ -345,7 +349,7 @@ class _Collector:
         return [unit_effects(self.program, unit) for unit in units]
 
     def _follow(self, node: Any) -> bool:
-        """Add the effects of the functions that `node` calls. Returns whether it calls any."""
+        """Add the effects of the functions that `node` calls. Return whether it calls any."""
         called = list(callee_units(self.program, self.facts, node))
         for function, unit in called:
             inner, found = unit_effects(self.program, unit), self.found
@@ -366,7 +370,7 @@ class _Collector:
         return bool(called)
 
     def _translate(self, node: Any, passed: dict[str, ast.expr], unit: Unit, facts: Facts, inner: Effects) -> None:
-        """Spell what a callee writes in the caller's terms."""
+        """Add what a callee writes, in the caller's terms."""
         found, changed = self.found, set().union(*inner.called_changes.values())
         for argument in changed_through_containers(
             self.program, node, passed, facts, inner.mutated, inner.mutated_items
@@ -384,7 +388,9 @@ class _Collector:
                     changed.add((token.rpartition(".")[0], token.rpartition(".")[2]))
                 else:
                     found.obstacles.append(f"calls `{unit.source.qualname}`, which changes `{token}` in place")
-        written = {(ast.unparse(store.owner), store.name) for store in inner.stores if _is_module(facts, store.owner)}
+        written = {
+            (ast.unparse(store.owner), store.name) for store in inner.stores if _may_be_module(facts, store.owner)
+        }
         for owner, name in written.union(changed, *inner.called_stores.values()):
             root, dot, rest = owner.partition(".")
             spelled = ast.unparse(passed[root]) + dot + rest if root in passed else "?"
@@ -395,13 +401,10 @@ class _Collector:
 
 def _is_module_attribute(facts: Facts, path: str) -> bool:
     return any(
-        f"{ast.unparse(owner)}.{name}" == path and _is_module(facts, owner) for (_, name), owner in facts.loads.items()
+        f"{ast.unparse(owner)}.{name}" == path and _may_be_module(facts, owner)
+        for (_, name), owner in facts.loads.items()
     )
 
 
-def _is_module(facts: Facts, node: ast.AST) -> bool:
-    return any(isinstance(target, Instance) and target.is_module for target in facts.value(node).references)
-
-
 def _may_be_module(facts: Facts, node: ast.AST) -> bool:
-    return _is_module(facts, node) or any(getattr(target, "built", False) for target in facts.value(node).references)
+    return any(map(is_module, facts.value(node).references))

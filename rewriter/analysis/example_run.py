@@ -47,6 +47,7 @@ def as_call(example: Any) -> Call:
 
 
 def observe(model: torch.nn.Module, example: Any) -> Evidence:
+    """Run the model on the example, and return what the run showed."""
     watcher, diverging = _Watcher(), frozenset[Place]()
     kept = frozenset[str]()
     for with_gradients in (False, True):  # A forward pass may itself take gradients.
@@ -95,7 +96,7 @@ def _tensors_in(result: Any, copies: bool = False) -> list[torch.Tensor]:
 def _diverging(model: torch.nn.Module, example: Any, outputs: Any, seen: _Watcher) -> frozenset[Place]:
     """Run again as the model's own guards would have it run under torch.compile, and compare.
 
-    Gives the tests of tensor values that a guard skips to some effect. Where it skips none, it gives the guard.
+    Return the tests of tensor values that a guard skips to some effect. For a guard that skips none, return its line.
     """
 
     def skipped(guards: set[Place]) -> set[Place] | None:
@@ -117,7 +118,7 @@ def _diverging(model: torch.nn.Module, example: Any, outputs: Any, seen: _Watche
 
 
 def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Two kernels for one formula differ by rounding. This looks for more than that."""
+    """Return whether two tensors differ by no more than rounding, as two kernels for one formula do."""
     if a.shape != b.shape or not a.is_floating_point() or not a.numel():
         return a.shape == b.shape
     a, b, tolerance = a.detach().double(), b.double(), 1e-3 if a.dtype.itemsize > 2 else 0.1
@@ -134,11 +135,11 @@ def run_copy(model: torch.nn.Module, example: Any) -> Any:
 
 
 class _Watcher(TorchFunctionMode):
-    """The guards at the places in `fooled` are told that torch.compile is running."""
+    """Gathers the evidence. The guards at the places in `as_compiled` are told that torch.compile is running."""
 
-    def __init__(self, fooled: Container[Place] = ()) -> None:
+    def __init__(self, as_compiled: Container[Place] = ()) -> None:
         super().__init__()
-        self.fooled = fooled
+        self.as_compiled = as_compiled
         self.guards: set[Place] = set()
         self.arguments: dict[Place, dict[str, Value]] = {}
         self.tested: set[Place] = set()
@@ -156,7 +157,7 @@ class _Watcher(TorchFunctionMode):
             sys.setprofile(earlier)
             torch.compiler._is_compiling_flag = was_compiling
 
-    def _reads(self, frame: types.FrameType) -> bool:
+    def _is_model_code(self, frame: types.FrameType) -> bool:
         if frame.f_code not in self._is_read:
             self._is_read[frame.f_code] = not contracts.is_opaque(frame.f_globals.get("__name__") or "")
         return self._is_read[frame.f_code]
@@ -167,9 +168,10 @@ class _Watcher(TorchFunctionMode):
             while frame.f_back is not None and _GUARD_NAME.fullmatch(frame.f_code.co_name):
                 frame = frame.f_back
             place = (frame.f_code.co_filename, frame.f_lineno)
-            self.guards |= {place} if self._reads(frame) else set()
-            torch.compiler._is_compiling_flag = event == "call" and place in self.fooled
-        elif event == "call" and self._reads(frame) and not code.co_flags & inspect.CO_GENERATOR:
+            if self._is_model_code(frame):
+                self.guards.add(place)
+            torch.compiler._is_compiling_flag = event == "call" and place in self.as_compiled
+        elif event == "call" and self._is_model_code(frame) and not code.co_flags & inspect.CO_GENERATOR:
             seen, variables = self.arguments.setdefault((code.co_filename, code.co_firstlineno), {}), frame.f_locals
             for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
                 if (value := _described(variables.get(name))) is not UNKNOWN:
@@ -187,7 +189,7 @@ class _Watcher(TorchFunctionMode):
     def _caller(self) -> Place:
         """Return the line of the model's code that called the running torch function."""
         frame = sys._getframe(2)
-        while frame.f_back is not None and not self._reads(frame):
+        while frame.f_back is not None and not self._is_model_code(frame):
             frame = frame.f_back
         return frame.f_code.co_filename, frame.f_lineno
 
@@ -197,4 +199,6 @@ def _described(thing: Any, depth: int = 0) -> Value:
         return Value(Kind.TENSOR, fed=True, marks=Mark.MASK if thing.dtype == torch.bool else NO_MARK)
     if type(thing) in (tuple, list) and thing and depth < 2:
         return container_of(join_all(_described(item, depth + 1) for item in thing[:8]))
-    return Value(Kind.NONE) if thing is None else STATIC if isinstance(thing, (bool, int, float, str)) else UNKNOWN
+    if thing is None:
+        return Value(Kind.NONE)
+    return STATIC if isinstance(thing, (bool, int, float, str)) else UNKNOWN

@@ -11,9 +11,10 @@ import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from rewriter.analysis import contracts, data_dependence, fx_proxies, libraries
+from rewriter.analysis import contracts, data_dependence, helpers, libraries
 from rewriter.analysis.facts import Facts, Variables
 from rewriter.analysis.references import Config, External, Function, Instance, Nested
+from rewriter.analysis.syntax import is_name
 from rewriter.analysis.values import (
     ARRAYS,
     DATA,
@@ -36,7 +37,6 @@ from rewriter.analysis.values import (
     reference,
     tuple_of,
 )
-from rewriter.runtime.aliases import current_name
 from rewriter.sources.module import mangled
 
 if TYPE_CHECKING:
@@ -67,16 +67,13 @@ class Path:
 
 
 class Evaluator:
-    """The expression half of the interpreter. `statements.Interpreter` completes it."""
+    """The base of `statements.Interpreter`. The classes between them add attribute writes, calls and helpers."""
 
     def __init__(self, program: Program, unit: Unit, facts: Facts, origins: list[int] | None) -> None:
         self.program, self.unit, self.facts, self.origins = program, unit, facts, origins
         self.path = Path({}, unit.excluded)
         self.nested: dict[ast.AST, bool] = {}
         """Each nested function, and whether a call to it was seen."""
-
-    def call(self, node: ast.Call) -> Value:
-        raise NotImplementedError
 
     def assign(self, target: ast.expr, value: Value) -> None:
         raise NotImplementedError
@@ -99,11 +96,12 @@ class Evaluator:
             self.path = before
 
     def as_traced(self, value: Value) -> Value:
-        """What only eager mode computes is no tracer's concern."""
+        """Return `value`, or a static one on a path that only eager mode takes, which is no tracer's concern."""
         is_eager = self.path.excluded >= self.program.tracers and not self.unit.excluded >= self.program.tracers
         return Value(Kind.STATIC) if is_eager and value.may_be(DATA) else value
 
     def mark(self, node: ast.AST) -> None:
+        """Note which tracers the guards keep away from `node`, on every path that reaches it."""
         excluded = self.facts.excluded
         excluded[node] = excluded[node] & self.path.excluded if node in excluded else self.path.excluded
 
@@ -135,17 +133,21 @@ class Evaluator:
             guess = not sure and value.may_be(Kind.INPUT) and not presence
             decided = sure or guess
         if decided and "compile" in self.path.excluded:
-            self.facts.guarded_tests.update([] if guess else [node])
+            if not guess:
+                self.facts.guarded_tests.add(node)
         elif decided:
             self.facts.tests.add(node)
-            (self.facts.guesses.add if guess else self.facts.guesses.discard)(node)
+            if guess:
+                self.facts.guesses.add(node)
+            else:
+                self.facts.guesses.discard(node)
         return value
 
     def _seen_tested(self, node: ast.expr) -> bool:
         return self.place(node) in self.program.evidence.tested
 
     def split(self, node: ast.expr, value: Value) -> tuple[Path | None, Path | None]:
-        """The ways on which the evaluated test `node` is true and false. `None` for one that cannot be taken."""
+        """Return the paths on which the evaluated test `node` is true and false, with `None` for an impossible one."""
         known = value.known_truth() if self.program.resolver.is_live or isinstance(node, ast.Constant) else None
         decided = self.path.decided or self.decides(node, value)
         true, false = (
@@ -159,10 +161,11 @@ class Evaluator:
         return None if known is False else true, None if known is True else false
 
     def decides(self, node: ast.expr, value: Value) -> bool:
-        """Whether a compiled model has to choose by tensor values here."""
+        """Return whether a compiled model has to choose by tensor values here."""
         return node in self.facts.tests and "compile" not in value.false_under | value.true_under
 
     def _narrowed(self, node: ast.expr, truth: bool, variables: Variables) -> Variables:
+        """Return `variables`, given that a test for `None` or for a type has the answer `truth`."""
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return self._narrowed(node.operand, not truth, variables)
         if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And) == truth:
@@ -171,13 +174,12 @@ class Evaluator:
             return variables
         subject, kind = None, Kind.NONE
         match node:
-            case ast.Compare(left=ast.Name() as name, ops=[ast.Is() | ast.IsNot() as op], comparators=[other]):
-                if isinstance(other, ast.Constant) and other.value is None:
-                    subject, truth = name, truth == isinstance(op, ast.Is)
+            case ast.Compare(ast.Name() as name, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+                subject, truth = name, truth == isinstance(op, ast.Is)
             case ast.Call(func=function, args=[ast.Name() as name, *rest]):
                 callee = self.facts.external(function)
-                if callee in (f"{contracts.RUNTIME}.is_none", f"{contracts.RUNTIME}.is_some"):
-                    subject, truth = name, truth == callee.endswith("none")
+                if callee in helpers.NONE_TESTS:
+                    subject, truth = name, truth == helpers.NONE_TESTS[callee]
                 elif callee == "torch.is_tensor" or (callee == "builtins.isinstance" and self._is_tensor_class(rest)):
                     subject, kind = name, ARRAYS
                 elif callee == "builtins.isinstance" and truth and ast.unparse(rest[0]) in ("int", "float", "str"):
@@ -206,7 +208,7 @@ class Evaluator:
         return found or (reference(External(f"builtins.{node.id}")) if hasattr(builtins, node.id) else UNKNOWN)
 
     def _Attribute(self, node: ast.Attribute) -> Value:
-        if isinstance(node.value, ast.Call) and getattr(node.value.func, "id", "") == "super":
+        if isinstance(node.value, ast.Call) and is_name(node.value.func, "super"):
             self.evaluate(node.value)
             return self.program.inherited(self.unit, node.attr)
         return self.attribute(node, node.value, self.evaluate(node.value), self.attribute_name(node)) or UNKNOWN
@@ -216,7 +218,7 @@ class Evaluator:
         return node.attr if owner is None else mangled(node.attr, owner)
 
     def attribute(self, node: ast.expr, owner_node: ast.expr, owner: Value, name: str) -> Value | None:
-        """`None` where the owner is known not to have it."""
+        """Return the value of `owner.name`, or `None` where the owner is known not to have it."""
         if not owner.kind:
             return NOTHING
         found: list[Value | None] = []
@@ -260,9 +262,9 @@ class Evaluator:
         return result.but(fed=True) if index.is_fed() and result.kind else result
 
     def element(self, container: Value, key: Value | None = None) -> Value:
-        """An item of `container`."""
-        if key is None and (staged := data_dependence.iteration_result(container)) is not None:
-            return staged
+        """Return `container[key]`, or with no key the item that a loop over it sees."""
+        if key is None and (item := data_dependence.iteration_result(container)) is not None:
+            return item
         found = [self.program.resolver.item(target, key) for target in container.references]
         values = [*container.parts(), *(value for value in found if value is not None)]
         values += [value for name, value in container.named if key is not None and name in key.names()]
@@ -283,7 +285,8 @@ class Evaluator:
     def _JoinedStr(self, node: ast.JoinedStr) -> Value:
         parts = [self.evaluate(part) for part in node.values]
         options = [part.constants or () for part in parts]
-        if not all(options) or len(parts) > 4 or any(getattr(part, "format_spec", None) for part in node.values):
+        has_format = any(isinstance(part, ast.FormattedValue) and part.format_spec for part in node.values)
+        if not all(options) or len(parts) > 4 or has_format:
             return STATIC
         return constant(*("".join(map(str, pieces)) for pieces in itertools.product(*options)))
 
@@ -331,9 +334,6 @@ class Evaluator:
         self.assign(node.target, value)
         return value
 
-    def _Call(self, node: ast.Call) -> Value:
-        return self.call(node)
-
     def _BinOp(self, node: ast.BinOp) -> Value:
         return self.arithmetic(node.op, self.evaluate(node.left), self.evaluate(node.right))
 
@@ -355,15 +355,19 @@ class Evaluator:
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
         if not isinstance(node.op, ast.Not):
             value = self.evaluate(node.operand)
-            if isinstance(node.op, ast.USub) and isinstance(getattr(node.operand, "value", None), (int, float)):
-                return constant(-node.operand.value)  # type: ignore[attr-defined]
+            match node:
+                case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+                    return constant(-number)
             result = libraries.combined(value)
             return result.but(storage=value.storage) if isinstance(node.op, ast.UAdd) else result  # `+x` is `x`.
         value = self.test(node.operand)
         known = value.known_truth()
-        result = HOST if node.operand in self.facts.tests else STATIC if known is None else constant(not known)
         if value.only(NUMBERS) and value.may_be(Kind.SHAPE):
             result = Value(Kind.SHAPE)
+        elif node.operand in self.facts.tests:
+            result = HOST
+        else:
+            result = STATIC if known is None else constant(not known)
         return result.but(true_under=value.false_under, false_under=value.true_under)
 
     def _Compare(self, node: ast.Compare) -> Value:
@@ -446,19 +450,15 @@ class Evaluator:
 
 
 def _external_attribute(target: External, name: str) -> Value:
-    if (target.name, name) == (contracts.RUNTIME, "UNBOUND"):
-        return Value(Kind.UNBOUND)
-    if target.name == contracts.RUNTIME and name in fx_proxies.ALIASES:
-        return reference(External(fx_proxies.ALIASES[name]))
     if target.name == contracts.RUNTIME:
-        return reference(External(f"{target.name}.{current_name(name)}"))
+        return helpers.runtime_attribute(name)
     if not target.built:
         return reference(External(f"{target.name}.{name}"))
     return Value(Kind.TENSOR) if name in ("weight", "bias") else STATIC
 
 
 def _short_circuited(value: Value, truth: bool) -> Value:
-    """An operand of `and` or `or`, given that it ends the evaluation."""
+    """Return what an operand of `and` or `or` is, given that it ends the evaluation."""
     options = None if value.constants is None else frozenset(c for c in value.constants if bool(c) == truth)
     kind = value.kind & ~Kind.NONE if truth else value.kind
     return value.but(kind=kind, constants=options or None) if kind else NOTHING

@@ -6,7 +6,8 @@ import ast
 import dataclasses
 from typing import Any
 
-from rewriter.analysis.references import External, Function, Route
+from rewriter.analysis.references import External, Function, Nested, Route
+from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import NOTHING, UNKNOWN, Value
 
 Variables = dict[str, Value]
@@ -50,10 +51,10 @@ class CallSite:
 
     @property
     def operation(self) -> str:
-        """The last name: `where` for `torch.where(...)` and for `x.where(...)`."""
+        """Return the last name: `where` for `torch.where(...)` and for `x.where(...)`."""
         if self.name.startswith("torch.ops.") and self.name.count(".") == 4:  # The last is that of an overload.
             return self.name.split(".")[3]
-        return self.name.rpartition(".")[2] or getattr(self.node.func, "attr", "")
+        return self.name.rpartition(".")[2] or attribute_of(self.node.func)
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -63,7 +64,7 @@ class CallSite:
 
 @dataclasses.dataclass
 class Facts:
-    """Code that cannot run with the model's present settings appears in none of these tables."""
+    """What the analysis found in one function. Code that the model's settings rule out is in none of the tables."""
 
     function: ast.FunctionDef
     excluded: dict[Any, frozenset[str]] = dataclasses.field(default_factory=dict)
@@ -89,8 +90,16 @@ class Facts:
     def value(self, node: ast.AST) -> Value:
         return self.values.get(node, UNKNOWN)
 
+    def owners(self) -> list[ast.expr]:
+        """Return the expressions whose attributes the function reads or writes."""
+        return [*self.loads.values(), *(store.owner for store in self.stores.values())]
+
+    def nested_functions(self, node: ast.AST) -> list[ast.FunctionDef | ast.Lambda]:
+        """Return the nested functions and lambdas that `node` may be."""
+        return [target.node for target in self.value(node).references if isinstance(target, Nested)]
+
     def external(self, node: ast.AST) -> str:
-        """The dotted name of the library object that `node` is, else empty."""
+        """Return the dotted name of the library object that `node` is, else empty."""
         references = self.value(node).references
         target = next(iter(references)) if len(references) == 1 else None
         return target.name if isinstance(target, External) and not target.built else ""

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.liveness import always_leaves
 from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.syntax import name_of
+from rewriter.sources.module import parents_in
 
 OPERATOR_ERRORS = ("RuntimeError", "IndexError", "ValueError")
 
@@ -25,7 +27,7 @@ def _is_caught_by_caller(program: Program, unit: Unit, error: str, seen: set[Uni
             continue
         facts, nodes = caller.facts, list(ast.walk(caller.facts.function))
         if any(isinstance(node, (ast.Try, ast.With)) for node in nodes):
-            parents = {child: parent for parent in nodes for child in ast.iter_child_nodes(parent)}
+            parents = parents_in(facts.function)
             sites = {inner: outer for outer, inner in facts.forwarded.items()}
             calls = [call for call in facts.callees if unit in dict(callee_units(program, facts, call)).values()]
             if any(_is_handled(parents, sites.get(call, call), error) for call in calls):  # type: ignore[call-overload]
@@ -52,7 +54,5 @@ def _is_handled(parents: Mapping[ast.AST, ast.AST], node: ast.AST, error: str) -
 def _may_match(handled: ast.expr | None, error: str) -> bool:
     if isinstance(handled, ast.Tuple):
         return any(_may_match(kind, error) for kind in handled.elts)
-    classes = [getattr(builtins, name, None) for name in (error, ast.unparse(handled) if handled else "")]
-    return (
-        issubclass(classes[0], classes[1]) if isinstance(classes[0], type) and isinstance(classes[1], type) else True
-    )
+    raised, caught = (getattr(builtins, name, None) for name in (error, name_of(handled)))
+    return issubclass(raised, caught) if isinstance(raised, type) and isinstance(caught, type) else True

@@ -5,33 +5,23 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from rewriter.analysis import contracts
+from rewriter.analysis import contracts, helpers
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind, Mark, Value
-from rewriter.runtime.aliases import current_name
-
-WRAPPERS = ("emulate", "keep_real_size", "index_as_view")
 
 
 def is_wrapped(node: Any) -> bool:
-    """Whether `node` is `rt.emulate(...)` or one of its kin."""
-    return _calls_helper(node, WRAPPERS)
-
-
-def _calls_helper(node: Any, names: tuple[str, ...]) -> bool:
-    match node:
-        case ast.Call(ast.Attribute(ast.Name(owner), name)):
-            return current_name(name) in names and owner.rstrip("_0123456789") in ("rt", "trace_rt")
-    return False
+    """Return whether `node` calls a helper that hands a tensor to the emulator."""
+    return helpers.calls_helper(node, helpers.WRAPPERS)
 
 
 def subject_of(call: CallSite) -> Value:
-    """The receiver of a method, or the first argument of a function."""
+    """Return the receiver of a method, or the first argument of a function."""
     return call.inputs[0] if call.inputs else Value()
 
 
 def is_of_tensor(call: CallSite) -> bool:
-    """Whether this calls a torch function or a tensor's method."""
+    """Return whether this calls a torch function or a tensor's method."""
     if call.name:
         is_static = call.name.startswith(contracts.STATIC_PREFIXES) and call.operation != "is_nonzero"
         return call.name.startswith("torch.") and not is_static
@@ -42,7 +32,7 @@ def is_of_tensor(call: CallSite) -> bool:
 
 
 def reads_number(call: CallSite) -> bool:
-    """Whether the call turns tensor values into Python or NumPy values."""
+    """Return whether the call turns tensor values into Python or NumPy values."""
     if call.name in ("builtins.int", "builtins.float", "builtins.bool", "builtins.round"):
         return subject_of(call).may_be(DATA | Kind.INPUT)
     if call.name.startswith(("math.", "numpy.")):
@@ -51,14 +41,17 @@ def reads_number(call: CallSite) -> bool:
 
 
 def is_from_values(size: Value) -> bool:
-    """A size that may as well be a Python number, like the length of a cache, is taken for one."""
+    """Return whether tensor values decide a size.
+
+    A size that may as well be a Python number, like the length of a cache, is taken for a number.
+    """
     is_tensor = size.may_be(ARRAYS | Kind.INPUT) and not size.may_be(NUMBERS)
     return is_tensor or size.may_be(Kind.HOST) or any(map(is_from_values, size.parts()))
 
 
 def fixed_width(lower: ast.expr, upper: ast.expr, facts: Facts) -> ast.expr | None:
-    """An expression for `upper - lower` that holds no tensor, if the text shows one."""
-    lower, upper = [end.args[0] if _calls_helper(end, ("as_slice_bound",)) else end for end in (lower, upper)]  # type: ignore[attr-defined]
+    """Return an expression for `upper - lower` that holds no tensor, if the text shows one."""
+    lower, upper = [end.args[0] if helpers.calls_helper(end, helpers.SLICE_BOUNDS) else end for end in (lower, upper)]  # type: ignore[attr-defined]
     width = None
     match lower, upper:
         case _, ast.BinOp(left, ast.Add(), right) if _same(left, lower) or _same(right, lower):
@@ -77,20 +70,20 @@ def _same(first: ast.expr, second: ast.expr) -> bool:
 
 
 def size_arguments(call: CallSite) -> list[Value]:
-    """The arguments of a tensor operation that Python reads as sizes or positions."""
+    """Return the arguments of a tensor operation that Python reads as sizes or positions."""
     operation = call.operation
     if operation not in contracts.SIZE_ARGUMENTS or not is_of_tensor(call):
         return []
     first, keywords = contracts.SIZE_ARGUMENTS[operation]
     has_subject = bool(call.name) and operation not in contracts.FACTORIES
     only_repeats = operation == "repeat_interleave" and len(call.args) == 1 and "repeats" not in call.keywords
-    given = call.args[first + (has_subject and not only_repeats) :]
+    given = call.args[first + 1 :] if has_subject and not only_repeats else call.args[first:]
     given = given[:1] if operation in ("full", "new_full", "pad") else given
     return [*given, *(value for name, value in call.keywords.items() if name in keywords)]
 
 
 def makes_ragged(call: CallSite) -> bool:
-    """Whether the values of the arguments decide the shape of the result, or make a tracer think so."""
+    """Return whether the values of the arguments decide the shape of the result, or make a tracer think so."""
     if not is_of_tensor(call):
         return False
     operation = call.operation
@@ -121,5 +114,5 @@ def has_value_bounds(part: ast.expr, facts: Facts) -> bool:
 
 
 def selects_by_value(node: ast.Subscript, facts: Facts) -> bool:
-    """Whether the subscript has a boolean mask, or a slice whose bounds come from tensor values."""
+    """Return whether the subscript has a boolean mask, or a slice whose bounds come from tensor values."""
     return any(has_value_bounds(part, facts) or may_be_mask(part, facts) for part in index_parts(node))

@@ -1,4 +1,4 @@
-"""Changes in place that no call shows directly: through a function that is passed around, or a helper object."""
+"""Changes in place that no call shows directly: through a function that is passed around, or a plain object."""
 
 from __future__ import annotations
 
@@ -11,35 +11,37 @@ from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.libraries import is_in_place
 from rewriter.analysis.liveness import once_for_each_node
 from rewriter.analysis.references import External, Function, Instance, Nested
+from rewriter.analysis.syntax import arguments_of, attribute_of, name_of, owner_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 
 _TENSORS = ARRAYS | Kind.INPUT
 _SWITCHES = ("inplace", "out")
-_FOLLOWED = (f"{contracts.RUNTIME}.", *contracts.TENSOR_BRANCHES, "torch.while_loop", contracts.CHECKPOINT)
+_FOLLOWED = (f"{contracts.RUNTIME}.", "torch.cond", "torch.while_loop", contracts.CHECKPOINT)
 
 
 def indirect_write(resolver: Any, facts: Facts, node: ast.AST) -> str:
-    """Complete "The branch ...", if the node may change a tensor in a way that the analysis does not follow."""
+    """Return the end of "The branch ...", if the node may change a tensor in a way that is not followed."""
     match node:
         case ast.Call() if node in facts.calls and _may_write(resolver, facts, facts.calls[node]):
             return f"calls `{ast.unparse(node.func)}`, which may change a tensor in place"
         case ast.With(items):
-            entered = [item.context_expr for item in items if _is_helper(facts, item.context_expr)]
+            entered = [item.context_expr for item in items if is_plain_object(facts, item.context_expr)]
             writing = [
                 manager for manager in entered if any(map(_writes, _methods(resolver, facts, manager, "__enter__")))
             ]
             return f"enters `{ast.unparse(writing[0])}`, which may change a tensor in place" if writing else ""
-        case ast.AugAssign(target) if _is_helper(facts, target) or _is_field(facts, target):
+        case ast.AugAssign(target) if is_plain_object(facts, target) or _is_field(facts, target):
             return f"changes `{ast.unparse(target)}` in place, inside an object that outlives it"
     return ""
 
 
-def _is_helper(facts: Facts, node: ast.AST) -> bool:
+def is_plain_object(facts: Facts, node: ast.AST) -> bool:
+    """Return whether `node` may be an instance of a class whose source is read, and that is no module."""
     return any(isinstance(target, Instance) and not target.is_module for target in facts.value(node).references)
 
 
 def _is_field(facts: Facts, node: ast.AST) -> bool:
-    is_field = isinstance(node, ast.Attribute) and _is_helper(facts, node.value)
+    is_field = isinstance(node, ast.Attribute) and is_plain_object(facts, node.value)
     return is_field and facts.value(node).may_be(ARRAYS | UNSURE)
 
 
@@ -68,11 +70,11 @@ def _may_write(resolver: Any, facts: Facts, site: CallSite) -> bool:
             callee.attr == "apply" and any(map(_marks_dirty, _methods(resolver, facts, callee.value, "forward")))
         ):
             return True
-    given = [*node.args, *(keyword.value for keyword in node.keywords)]
-    if any(_is_writer(facts, argument, is_followed) for argument in given):
+    if any(_is_writer(facts, argument, is_followed) for argument in arguments_of(node)):
         return True
     hidden = [keyword.value for keyword in node.keywords if keyword.arg is None and site.name.startswith("torch.")]
-    hidden += [callee] if isinstance(callee, (ast.Name, ast.Call)) and not facts.value(callee).references else []
+    if isinstance(callee, (ast.Name, ast.Call)) and not facts.value(callee).references:
+        hidden.append(callee)
     return any(_stands_for_write(facts, part) for start in hidden for part in _made_of(facts, start))
 
 
@@ -97,7 +99,7 @@ def _made_of(facts: Facts, start: ast.expr) -> Iterator[ast.AST]:
 
 def _holders(node: ast.AST) -> list[str]:
     """Return the variables that an assignment binds, or whose items or attributes it sets."""
-    holders = [getattr(target, "value", target) for target in getattr(node, "targets", ())]
+    holders = map(owner_of, node.targets) if isinstance(node, (ast.Assign, ast.Delete)) else ()
     return [holder.id for holder in holders if isinstance(holder, ast.Name)]
 
 
@@ -128,10 +130,10 @@ def _writes(function: Any) -> bool:
                 return True
             case _:
                 continue
-        if any(getattr(part, "id", "") in (*parameters, "torch") for part in ast.walk(target)):
+        if any(name_of(part) in (*parameters, "torch") for part in ast.walk(target)):
             return True
     return False
 
 
 def _marks_dirty(function: ast.AST) -> bool:
-    return any(getattr(node, "attr", "") == "mark_dirty" for node in ast.walk(function))
+    return any(attribute_of(node) == "mark_dirty" for node in ast.walk(function))

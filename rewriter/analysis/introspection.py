@@ -5,21 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
+from rewriter.analysis.contracts import words
 from rewriter.analysis.liveness import read_names
+from rewriter.analysis.syntax import attribute_of, name_of
 
 _UNBOUND_ERRORS = ("NameError", "UnboundLocalError")
-_WAYS_TO_ASK = {
-    "locals",
-    "vars",
-    "dir",
-    "eval",
-    "exec",
-    "sys",
-    "inspect",
-    "currentframe",
-    "_getframe",
-    *_UNBOUND_ERRORS,
-}
+_WAYS_TO_ASK = words("locals vars dir eval exec sys inspect currentframe _getframe").union(_UNBOUND_ERRORS)
 
 
 def variable_questions(function: ast.FunctionDef, nodes: Iterable[ast.AST]) -> Iterator[str]:
@@ -27,10 +18,12 @@ def variable_questions(function: ast.FunctionDef, nodes: Iterable[ast.AST]) -> I
     if _WAYS_TO_ASK.isdisjoint(read_names(function.body)):
         return
     names = [node for node in nodes if isinstance(node, ast.Name)]
+    if not names:
+        return
     bound = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
-    first_line = min((name.lineno for name in names), default=None)
+    first_line = min(name.lineno for name in names)
     keys: dict[ast.AST, object] = {}
-    for node in ast.walk(function) if first_line is not None else ():
+    for node in ast.walk(function):
         match node:
             case (
                 ast.Compare(left=ast.Constant(key), ops=[ast.In() | ast.NotIn()], comparators=[table])
@@ -43,7 +36,7 @@ def variable_questions(function: ast.FunctionDef, nodes: Iterable[ast.AST]) -> I
                 | ast.Call(func=ast.Name("eval" | "exec"), args=[_])
                 | ast.Attribute(attr="f_locals")
             ):
-                is_seen = keys[node] in bound if node in keys else node.lineno >= (first_line or 0)
+                is_seen = keys[node] in bound if node in keys else node.lineno >= first_line
                 if is_seen:
                     yield f"changes the variables that `{ast.unparse(node)}` sees"
             case ast.Try(body=body, handlers=handlers) if any(map(_catches_unbound, handlers)):
@@ -53,7 +46,7 @@ def variable_questions(function: ast.FunctionDef, nodes: Iterable[ast.AST]) -> I
 
 def _catches_unbound(handler: ast.ExceptHandler) -> bool:
     parts = ast.walk(handler.type) if handler.type else ()
-    return any(isinstance(part, ast.Name) and part.id in _UNBOUND_ERRORS for part in parts)
+    return any(name_of(part) in _UNBOUND_ERRORS for part in parts)
 
 
 def class_reads(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, ast.AST]]:
@@ -68,7 +61,7 @@ def class_reads(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, ast.AST]]
                 yield asking, parent
         # A subclass inherits its attributes, but a write to one stays with the subclass.
         is_read = isinstance(parent, ast.Attribute) and isinstance(parent.ctx, ast.Load)
-        if not is_read or getattr(parent, "attr", "") in ("__mro__", "__base__", "__bases__", "__dict__"):
+        if not is_read or attribute_of(parent) in ("__mro__", "__base__", "__bases__", "__dict__"):
             yield from ((node, parent) for node in ast.iter_child_nodes(parent) if _is_class(node, receiver))  # type: ignore[misc]
 
 

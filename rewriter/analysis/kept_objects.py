@@ -1,4 +1,4 @@
-"""State that no rule can keep: in a container, a global variable or a helper object, or written to a module unseen.
+"""State that no rule can keep: in a container, a global variable or a plain object, or written to a module unseen.
 
 A place holds state if a call writes data there, and reads it before it has set it anew.
 """
@@ -12,6 +12,7 @@ from typing import Any
 
 from rewriter.analysis.object_events import Event, Path, events_of, receivers_of
 from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.references import is_module
 from rewriter.analysis.values import Place
 
 
@@ -25,10 +26,13 @@ class Kept:
 
 def kept_objects(program: Program) -> list[Kept]:
     if "kept objects" not in program.memo:
-        roots = [unit for unit, _ in program.analysed() if unit.is_root or not unit.callers]
-        found = [kept for unit in roots for kept in _kept_by(program, unit)]
+        found = [kept for unit in _roots(program) for kept in _kept_by(program, unit)]
         program.memo["kept objects"] = list(dict.fromkeys(found))
     return program.memo["kept objects"]
+
+
+def _roots(program: Program) -> list[Unit]:
+    return [unit for unit, _ in program.analysed() if unit.is_root or not unit.callers]
 
 
 def is_read_from_outside(program: Program, module: Any, name: str) -> bool:
@@ -41,10 +45,11 @@ def is_read_from_outside(program: Program, module: Any, name: str) -> bool:
 def _read_from_outside(program: Program) -> set[tuple[Any, str]]:
     if "read from outside" not in program.memo:
         first: dict[tuple[Unit, Any, str], Event] = {}
-        for unit in (unit for unit, _ in program.analysed() if unit.is_root or not unit.callers):
+        for unit in _roots(program):
             for event in events_of(program, unit, with_reads=True):
-                if event.path.steps and getattr(event.path.root, "is_module", False):
-                    first.setdefault((unit, event.path.root, event.path.steps[0][1:]), event)
+                if event.path.steps and is_module(event.path.root):
+                    step = event.path.steps[0]  # `.name`
+                    first.setdefault((unit, event.path.root, step[1:]), event)
         early = [key for key, event in first.items() if event.kind == "read" and not event.is_inside]
         program.memo["read from outside"] = {(module, name) for _, module, name in early}
     return program.memo["read from outside"]
@@ -56,13 +61,15 @@ def _kept_by(program: Program, unit: Unit) -> Iterator[Kept]:
     events = events_of(program, unit, with_reads=True)
     restored = [event.path for event in events if event.kind == "restore"]
     for write in filter(_is_lasting_write, events):
+        if any(path.holds(write.path) for path in restored):
+            continue
         written: list[Path] = []
-        for event in events if not any(path.holds(write.path) for path in restored) else ():
+        for event in events:
             if event.kind in ("set", "keep"):
                 written.append(event.path)
             elif event.kind == "read" and write.path.overlaps(event.path):
                 if not any(path.holds(write.path) for path in written) and write.place is not None:
-                    yield Kept(write.place, write.path.text, any(step[0] == "[" for step in write.path.steps))
+                    yield Kept(write.place, write.path.text, any(step.startswith("[") for step in write.path.steps))
                 break
 
 

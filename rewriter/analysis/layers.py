@@ -10,7 +10,7 @@ from typing import Any
 
 from rewriter.analysis import contracts
 from rewriter.analysis.operators import TABLES
-from rewriter.analysis.references import External, Function, Instance, Resolver
+from rewriter.analysis.references import External, Function, Instance, Resolver, classes_of, is_built, runs_torch_code
 from rewriter.analysis.values import Value
 
 _WRITING_INSTRUCTIONS = contracts.words("STORE_ATTR STORE_SUBSCR STORE_GLOBAL STORE_DEREF")
@@ -38,15 +38,15 @@ def layer_call(resolver: Resolver, callee: Value) -> LayerCall | None:
     objects = [target.target for target in callee.references if type(getattr(target, "target", None)) in built]
     classes = [target.cls for target in callee.references if isinstance(target, Instance) and target.cls in built]
     objects += [own for cls in set(classes) - set(map(type, objects)) for own in built[cls]]
-    found = [_of_module(own) for own in objects if _is_torch_code(own)]
-    found += [_of_name(resolver, t, callee) for t in callee.references if isinstance(t, External) and t.built]
+    found = [_of_module(own) for own in objects if runs_torch_code(type(own))]
+    found += [_of_name(resolver, t, callee) for t in callee.references if is_built(t)]
     return _either(found) if found else None
 
 
 def writing_hook(resolver: Resolver, callee: Value) -> str:
     """Return the name of a hook that writes state, on any module that `callee` may be. Else an empty string."""
     built = getattr(resolver, "modules", {})
-    modules = [own for target in callee.references for own in built.get(getattr(target, "cls", None), ())]
+    modules = [own for cls in classes_of(callee) for own in built.get(cls, ())]
     return next(filter(None, map(_writing_hook, modules)), "")
 
 
@@ -62,17 +62,13 @@ def _either(calls: Sequence[LayerCall]) -> LayerCall:
     )
 
 
-def _is_torch_code(module: Any) -> bool:
-    return str(type(module).forward.__module__).startswith("torch.")
-
-
 def _kind(module: Any) -> str:
     """Return the name of the layer of `torch.nn` that a module is, or derives from."""
     return next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in TABLES["known_layers"]), "")
 
 
 def _of_module(module: Any) -> LayerCall:
-    if not _is_torch_code(module):
+    if not runs_torch_code(type(module)):
         return LayerCall(
             aliases=True, hidden_write=_writing_hook(module), inner=frozenset([Instance(type(module), True)])
         )
@@ -131,9 +127,8 @@ def _writing_hook(module: Any) -> str:
         if code is None or str(getattr(function, "__module__", "")).startswith("transformers."):
             continue
         has_store = any(instruction.opname in _WRITING_INSTRUCTIONS for instruction in dis.get_instructions(code))
-        if has_store or any(
-            name in contracts.CONTAINER_WRITES | {"setattr"} or name[-1] == "_" for name in code.co_names
-        ):
+        writers = contracts.CONTAINER_WRITES | {"setattr"}
+        if has_store or any(name in writers or name.endswith("_") for name in code.co_names):
             return f"the hook `{getattr(function, '__name__', type(function).__name__)}`"
     return ""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 
-from rewriter.analysis import contracts, operators
+from rewriter.analysis import contracts, helpers, operators
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.references import External
 from rewriter.analysis.values import (
@@ -28,10 +28,11 @@ from rewriter.analysis.values import (
 _RANKED = (Kind.RAGGED, Kind.TENSOR, Kind.HOST, Kind.INPUT, Kind.UNKNOWN, Kind.SHAPE)
 _STATIC_BUILTINS = contracts.words("isinstance issubclass callable type id hasattr str repr format print setattr")
 SIZES = container_of(SHAPE)
+GUARDS = contracts.GUARDS | helpers.GUARDS
 
 
 def combined(*operands: Value) -> Value:
-    """The result of arithmetic or a comparison."""
+    """Return the result of arithmetic or a comparison."""
     if not all(operand.kind for operand in operands):
         return NOTHING
     kind = next((kind for kind in _RANKED if any(operand.may_be(kind) for operand in operands)), Kind.STATIC)
@@ -42,14 +43,18 @@ def combined(*operands: Value) -> Value:
 
 
 def tensor_result(call: CallSite) -> Value:
-    """The result of a torch function, a tensor's method, or one of torch's own modules."""
+    """Return the result of a torch function, a tensor's method, or one of torch's own modules."""
     operation, inputs = call.operation, call.inputs
     if operation in contracts.STATIC_FUNCTIONS | contracts.STATIC_MEMBERS or (operation == "type" and len(inputs) < 2):
         return STATIC
     if operation in contracts.SHAPE_FUNCTIONS:
         is_number = operation in ("numel", "nelement") or operation.startswith("sym_") or len(inputs) > 1
         return SHAPE if is_number else SIZES
-    sources = inputs[1:] if operation in contracts.LIKES else inputs[:1] if operation in contracts.CASTS else inputs
+    sources = inputs
+    if operation in contracts.LIKES:
+        sources = inputs[1:]
+    elif operation in contracts.CASTS:
+        sources = inputs[:1]
     result = Value(
         Kind.RAGGED if any(source.holds(Kind.RAGGED) for source in inputs[:1]) else Kind.TENSOR,
         fed=any(source.is_fed() for source in sources) or operation in contracts.SAMPLERS,
@@ -76,16 +81,17 @@ def is_in_place(operation: str) -> bool:
 
 
 def is_given_inplace(call: CallSite) -> bool:
-    """Whether a torch function is passed its `inplace` argument, by name or by position."""
+    """Return whether a torch function is passed its `inplace` argument, by name or by position."""
     position = contracts.INPLACE_POSITIONS.get(call.operation) if call.name.startswith("torch.") else None
     return "inplace" in call.keywords or (position is not None and len(call.args) > position)
 
 
 def external_result(call: CallSite) -> Value:
+    """Return the result of a library's function or class, which is known by its dotted name."""
     name, operation = call.name, call.operation
-    if name in contracts.GUARDS:
-        return STATIC.but(true_under=contracts.GUARDS[name], false_under=contracts.EAGER)
-    if name == contracts.CAPTURES_SIZES:  # What it guards is a finished form, which no rule may change.
+    if name in GUARDS:
+        return STATIC.but(true_under=GUARDS[name], false_under=contracts.EAGER)
+    if name == helpers.CAPTURES_SIZES:  # What it guards is a finished form, which no rule may change.
         exporting = contracts.GUARDS[contracts.EXPORTING]
         return STATIC.but(true_under=exporting, false_under=contracts.TRACERS | contracts.EAGER)
     if name in contracts.NEVER_WHEN_TRACED:
@@ -124,13 +130,13 @@ def external_result(call: CallSite) -> Value:
 
 def _is_built_in_place(call: CallSite) -> bool:
     if call.operation in contracts.MODULE_CONTAINERS:
-        return bool(call.args) and any(getattr(first, "in_place", False) for first in call.args[0].references)
+        return bool(call.args) and any(isinstance(r, External) and r.in_place for r in call.args[0].references)
     flags = [value for value in call.args if value.constants == {True} and call.operation in contracts.ACTIVATIONS]
     return bool(flags) or ("inplace" in call.keywords and call.keywords["inplace"].constants != {False})
 
 
 def method_result(call: CallSite, receiver: Value) -> Value:
-    """The result of a method whose source is not read."""
+    """Return the result of a method whose source is not read."""
     operation = call.operation
     if operation.startswith("get_") and operation not in contracts.STATIC_MEMBERS:
         return UNKNOWN  # A cache, whatever its annotation says.
@@ -145,7 +151,7 @@ def method_result(call: CallSite, receiver: Value) -> Value:
 
 
 def attribute_result(owner: Value, name: str) -> Value:
-    """The value of an attribute of an object whose class is not read."""
+    """Return the value of an attribute of an object whose class is not read."""
     if name == "shape":
         return SIZES
     if name in contracts.STATIC_MEMBERS or owner.only(Kind.STATIC | Kind.SHAPE | Kind.NONE):
@@ -159,7 +165,7 @@ def attribute_result(owner: Value, name: str) -> Value:
 
 @functools.lru_cache(maxsize=4096)
 def declared(annotation: ast.expr | None) -> Value:
-    """What a parameter's annotation says."""
+    """Return what a parameter's annotation says of its value."""
     if annotation is None:
         return NOTHING
     text = ast.unparse(annotation)

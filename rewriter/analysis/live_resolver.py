@@ -52,7 +52,7 @@ class LiveObject:
 
 
 def wrapped_chain(function: Any) -> Iterator[types.FunctionType]:
-    """A function, and each function that it wraps."""
+    """Yield a function, and each function that it wraps."""
     while isinstance(function, types.FunctionType):
         yield function
         function = wrapped_function(function)
@@ -62,13 +62,12 @@ def _is_memoized_table(thing: Any) -> bool:
     if not isinstance(thing, functools._lru_cache_wrapper) or not hasattr(thing.__wrapped__, "__code__"):
         return False
     names = {name.rstrip("_") for name in thing.__wrapped__.__code__.co_names}
-    return not names.isdisjoint(contracts.FACTORIES | contracts.CONTIGUOUS_RESULTS) and names.isdisjoint(
-        contracts.SAMPLERS
-    )
+    makes_tensor = not names.isdisjoint(contracts.FACTORIES | contracts.CONTIGUOUS_RESULTS)
+    return makes_tensor and names.isdisjoint(contracts.SAMPLERS)
 
 
 def wrapped_function(function: types.FunctionType) -> Any:
-    """What a decorator's wrapper calls. `__wrapped__` counts only if the wrapper holds it in its closure."""
+    """Return what a decorator's wrapper calls. `__wrapped__` counts only if it is in the wrapper's closure."""
     inner = vars(function).get("__wrapped__")
     return inner if any(value is inner for value in closure_of(function).values()) else None
 
@@ -114,11 +113,12 @@ class LiveResolver:
         """Whether the analysis took a training switch for off."""
         self.unreadable: dict[types.FunctionType, None] = {}
         """Functions that a forward pass reaches, and that have no source."""
-        self._helpers: dict[type, dict[int, Any]] = collections.defaultdict(dict)
+        self._plain_objects: dict[type, dict[int, Any]] = collections.defaultdict(dict)
         self._attributes: dict[tuple[Any, str], Value | None] = {}
         self._layers: dict[types.FunctionType, tuple[Layer, ...]] = {}
 
     def value_of(self, thing: Any, depth: int = 0) -> Value:
+        """Return what the analysis knows of a Python object."""
         if thing is None or type(thing) in (bool, int, float, str):
             return constant(thing)
         if isinstance(thing, torch.Tensor):
@@ -150,7 +150,7 @@ class LiveResolver:
             return reference(LiveObject(id(thing), thing))
         if _is_opaque(type(thing)):
             return UNKNOWN if callable(thing) or "cache" in type(thing).__module__ else STATIC
-        self._helpers[type(thing)][id(thing)] = thing
+        self._plain_objects[type(thing)][id(thing)] = thing
         return reference(Instance(type(thing), is_module=False))
 
     def _table(self, thing: Any) -> Value:
@@ -193,7 +193,7 @@ class LiveResolver:
         return UNKNOWN if thing is _MISSING else self.value_of(thing)
 
     def instances(self, target: Instance) -> list[Any]:
-        return self.modules.get(target.cls) or list(self._helpers[target.cls].values())
+        return self.modules.get(target.cls) or list(self._plain_objects[target.cls].values())
 
     def attribute(self, target: Any, name: str) -> Value | None:
         if (target, name) not in self._attributes:
@@ -243,11 +243,11 @@ class LiveResolver:
             else:
                 things = [next((table[name] for table in tables if name in table), member)]
             found += [Value(Kind.UNBOUND) if thing is _MISSING else self.value_of(thing) for thing in things]
-        value = join_all(found)
-        return UNKNOWN if not found else None if value.only(Kind.UNBOUND) else value
+        value = join_all(found) if found else UNKNOWN
+        return None if value.only(Kind.UNBOUND) else value
 
     def _member(self, member: Any, owner: Any) -> Value | None:
-        """A class attribute, as looked up on `owner`, which is an instance or a class."""
+        """Return the value of a class attribute, as looked up on `owner`, which is an instance or a class."""
         receiver = owner if isinstance(owner, Instance) else None
         if isinstance(member, staticmethod):
             return self._function(member.__func__)
@@ -270,7 +270,9 @@ class LiveResolver:
     def inherited(self, layer: Layer, receiver: Any, name: str) -> Value:
         assert layer.live is not None
         lineage, home = receiver.cls.__mro__, closure_of(layer.live).get("__class__")
-        for cls in lineage[lineage.index(home) + 1 :] if home in lineage else ():
+        if home not in lineage:
+            return UNKNOWN
+        for cls in lineage[lineage.index(home) + 1 :]:
             if name in vars(cls):
                 found = self._member(vars(cls)[name], receiver) or UNKNOWN
                 parts = [
@@ -292,9 +294,11 @@ class LiveResolver:
             return STATIC
         entries = dict.items(thing) if isinstance(thing, dict) else [(name, thing[name]) for name in thing]
         values = [value for name, value in entries if key.constants is None or name in key.constants][:MAX_ITEMS]
+        if not values:
+            return STATIC
         value = join_all(self.value_of(value) for value in values)
-        is_settled = bool(values) and all(callable(entry) or isinstance(entry, str) for entry in values)
-        return value if is_settled else value.but(constants=None) if values else STATIC
+        is_settled = all(callable(entry) or isinstance(entry, str) for entry in values)
+        return value if is_settled else value.but(constants=None)
 
     def any_config(self) -> Value:
         found = [self.attribute(Instance(cls, is_module=True), contracts.CONFIG) for cls in self.modules]

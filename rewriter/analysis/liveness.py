@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from rewriter.analysis.signatures import parameters_of
+from rewriter.analysis.signatures import parameter_names
+from rewriter.analysis.syntax import name_of
 from rewriter.sources.module import flat_statements
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -15,7 +16,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes and all below them, in source order, without the insides of nested functions and classes."""
+    """Yield the nodes and all below them, in source order, without the insides of nested functions and classes."""
     pending = list(nodes)[::-1]
     while pending:
         node = pending.pop()
@@ -37,7 +38,7 @@ def once_for_each_node(find: Callable[[Any], Iterable[str]]) -> Callable[[ast.AS
 
 
 def assigned_names(nodes: Iterable[ast.AST]) -> list[str]:
-    """The names that the code may bind, in order of appearance."""
+    """Return the names that the code may bind, in order of appearance."""
     return list(dict.fromkeys(name for node in nodes for name in _assigned_by(node)))
 
 
@@ -56,25 +57,21 @@ def _assigned_by(node: ast.AST) -> list[str]:
 
 @once_for_each_node
 def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[str]:
-    arguments = function.args
-    parameters = [*parameters_of(arguments), *filter(None, (arguments.vararg, arguments.kwarg))]
     body = function.body if isinstance(function.body, list) else [function.body]
     statements = flat_statements([node for node in body if isinstance(node, ast.stmt)])
     shared = {name for n in statements if isinstance(n, (ast.Global, ast.Nonlocal)) for name in n.names}
-    return [
-        name for name in dict.fromkeys([*(p.arg for p in parameters), *assigned_names(body)]) if name not in shared
-    ]
+    return [name for name in (*parameter_names(function.args), *assigned_names(body)) if name not in shared]
 
 
 def root_name(node: ast.AST) -> str:
     """Return the variable at the start of a chain of attributes and subscripts, or an empty string."""
     while isinstance(node, (ast.Attribute, ast.Subscript)):
         node = node.value
-    return getattr(node, "id", "")
+    return name_of(node)
 
 
 def read_names(nodes: Iterable[ast.AST]) -> list[str]:
-    """The names of this scope or beyond that the code may read, nested functions included."""
+    """Return the names of this scope or beyond that the code may read, nested functions included."""
     return list(dict.fromkeys(name for node in nodes for name in _read_by(node)))
 
 
@@ -95,7 +92,7 @@ def _read_by(node: ast.AST) -> list[str]:
 
 
 def always_leaves(body: Sequence[ast.stmt], exits: tuple[type, ...]) -> bool:
-    """Whether every way through `body` ends in one of the statement types `exits`."""
+    """Return whether every way through `body` ends in one of the statement types `exits`."""
     last = body[-1] if body else None
     if isinstance(last, ast.If):
         return always_leaves(last.body, exits) and always_leaves(last.orelse, exits)
@@ -119,7 +116,7 @@ class Liveness:
         self.at_start = self._block(body, frozenset(at_end))
 
     def captured(self, names: Iterable[str]) -> frozenset[str]:
-        """The variables that the nested functions among `names` read."""
+        """Return the variables that the nested functions among `names` read."""
         found: set[str] = set()
         pending = list(names)
         while pending:
@@ -128,8 +125,8 @@ class Liveness:
             pending += fresh
         return frozenset(found)
 
-    def _reads(self, nodes: Iterable[ast.AST | None]) -> frozenset[str]:
-        names = read_names(node for node in nodes if node is not None)
+    def _reads(self, nodes: Iterable[ast.AST]) -> frozenset[str]:
+        names = read_names(nodes)
         return self.captured(names).union(names)
 
     def _block(self, body: Sequence[ast.stmt], live: frozenset[str]) -> frozenset[str]:
@@ -147,7 +144,8 @@ class Liveness:
         if isinstance(node, (ast.For, ast.While)):
             return self._before_loop(node, live)
         if isinstance(node, (ast.Break, ast.Continue)):
-            return self._loop[isinstance(node, ast.Continue)]
+            after_loop, at_head = self._loop
+            return at_head if isinstance(node, ast.Continue) else after_loop
         if isinstance(node, (ast.Return, ast.Raise)):
             return self._reads([node]) | self._always
         if isinstance(node, ast.With):
@@ -163,13 +161,17 @@ class Liveness:
             return live.union(*(self._block(case.body, live) for case in node.cases)) | self._reads([node])
         if isinstance(node, ast.FunctionDef):
             return live - {node.name} | self._reads([node.args, *node.decorator_list])
-        certain = getattr(node, "targets", [node.target] if isinstance(node, ast.AnnAssign) and node.value else [])
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
+        certain: Sequence[ast.AST] = []
+        if isinstance(node, (ast.Assign, ast.Delete)):
+            certain = node.targets
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            certain = [node.target]
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
             certain = [node]
         return live.difference(assigned_names(certain)) | self._reads([node])
 
     def _before_loop(self, node: ast.For | ast.While, live: frozenset[str]) -> frozenset[str]:
-        head = self._block(node.orelse, live) | self._reads([getattr(node, "test", None)])
+        head = self._block(node.orelse, live) | self._reads([node.test] if isinstance(node, ast.While) else [])
         outer = self._loop
         target = assigned_names([node.target]) if isinstance(node, ast.For) else []
         if node not in self._read_first:  # What an iteration reads before it assigns it, whatever follows.
@@ -181,4 +183,4 @@ class Liveness:
             self._loop = (live, head)
             head |= self._block(node.body, head).difference(target)
         self._loop = outer
-        return head | self._reads([getattr(node, "iter", None)])
+        return head | self._reads([node.iter] if isinstance(node, ast.For) else [])

@@ -20,9 +20,12 @@ from rewriter.analysis.effects import callee_units, passed_arguments
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import assigned_names, local_names
 from rewriter.analysis.program import Program, Unit, names_overlap
+from rewriter.analysis.references import is_module
 from rewriter.analysis.signatures import defaults_of, parameters_of
 from rewriter.analysis.state import modules_of
+from rewriter.analysis.syntax import ancestors, arguments_of
 from rewriter.analysis.values import ARRAYS, DATA, UNKNOWN, Kind, Place
+from rewriter.sources.module import parents_in
 
 _ADDING = ("append", "appendleft", "extend", "insert", "add")
 _UPDATING = ("update", "setdefault")
@@ -45,11 +48,14 @@ class Path:
         return Path(self.root, (*self.steps, step), self.text + step if is_named else self.text)
 
     def overlaps(self, other: Path) -> bool:
-        """An attribute that is set on a class is also read from its instances. To name a module reads nothing."""
+        """Return whether a read of `other` may see a write to this path.
+
+        An attribute that is set on a class is also read from its instances. To name a module reads nothing.
+        """
         if not other.steps and not isinstance(other.root, str):
             return False
         if self.root != other.root:
-            is_inherited = isinstance(self.root, str) and getattr(other.root, "is_module", False)
+            is_inherited = isinstance(self.root, str) and is_module(other.root)
             return is_inherited and self.steps[:1] == other.steps[:1] != ()
         pairs = zip(self.steps, other.steps, strict=False)
         return all(_may_be_same(a, b) for a, b in pairs)
@@ -103,7 +109,7 @@ class _Reader:
 
     @functools.cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: node for node in ast.walk(self.facts.function) for child in ast.iter_child_nodes(node)}
+        return parents_in(self.facts.function)
 
     @functools.cached_property
     def variables(self) -> set[str]:
@@ -114,7 +120,8 @@ class _Reader:
 
     def events(self) -> Iterator[Event]:
         kinds: Any = (ast.Assign, ast.AugAssign, ast.Delete, ast.Call)
-        kinds += (ast.Name, ast.Attribute, ast.Subscript) if self.with_reads else ()
+        if self.with_reads:
+            kinds += (ast.Name, ast.Attribute, ast.Subscript)
         nodes = [
             n for n, kept_away in self.facts.excluded.items() if isinstance(n, kinds) and "export" not in kept_away
         ]
@@ -133,8 +140,9 @@ class _Reader:
 
     def _assignment(self, node: Any) -> Iterator[Event]:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        for target in (part for whole in targets for part in getattr(whole, "elts", [whole])):
-            is_added = isinstance(node, ast.AugAssign)
+        is_added = isinstance(node, ast.AugAssign)
+        unpacked = [whole.elts if isinstance(whole, (ast.Tuple, ast.List)) else [whole] for whole in targets]
+        for target in itertools.chain(*unpacked):
             if isinstance(target, ast.Name) and is_added and self.facts.value(target).only(Kind.CONTAINER):
                 yield from self._write("add", node, [path.then(_ANY_ITEM) for path in self._paths(target)])
             elif isinstance(target, ast.Name):
@@ -162,12 +170,14 @@ class _Reader:
         return None
 
     def _hidden_write(self, node: Any, module: ast.expr, names: list[str], value: ast.expr) -> Iterator[Event]:
-        """A write that bypasses `setattr`. Under a guard it is made for a tracer, and meant for that call alone."""
-        for known in () if self._is_traced_only(node) else names or ["*"]:
+        """Yield the events of a write that bypasses `setattr`."""
+        if self._is_traced_only(node):  # It is made for a tracer, and meant for that call alone.
+            return
+        for known in names or ["*"]:
             paths = [path.then(f".{known}") for path in self._paths(module)]
             is_added = isinstance(node, ast.AugAssign) or any(self._is_among(part, paths) for part in ast.walk(value))
-            kind = "add" if is_added else "keep" if self._is_data(value) else "set"
-            yield from self._write(kind, node, paths, is_hidden=True)
+            kind = "keep" if self._is_data(value) else "set"
+            yield from self._write("add" if is_added else kind, node, paths, is_hidden=True)
 
     def _is_traced_only(self, node: ast.AST) -> bool:
         """Return whether a guard keeps eager mode away from `node`."""
@@ -179,9 +189,8 @@ class _Reader:
         return False
 
     def _is_among(self, node: ast.AST, paths: list[Path]) -> bool:
-        return isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and not set(self._paths(node)).isdisjoint(
-            paths
-        )
+        is_place = isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))
+        return is_place and not set(self._paths(node)).isdisjoint(paths)
 
     def _is_kept_already(self, target: ast.expr) -> bool:
         return any(
@@ -191,7 +200,8 @@ class _Reader:
     def _kind(self, node: Any, target: ast.expr) -> Any:
         if isinstance(node, ast.AugAssign):
             return "add"
-        terms = [term for term in (node.value, *getattr(node.value, "args", ())) if isinstance(term, ast.BinOp)]
+        candidates = node.value.args if isinstance(node.value, ast.Call) else [node.value]
+        terms = [term for term in candidates if isinstance(term, ast.BinOp)]
         if any(self._mentions(part, target) for term in terms for part in ast.walk(term)):
             return "add"
         return "keep" if self._is_data(node.value) or self._is_flag(node, target) else "set"
@@ -210,15 +220,12 @@ class _Reader:
         return False
 
     def _mentions(self, part: ast.AST, target: ast.expr) -> bool:
+        """Return whether `part` reads the place that `target` writes."""
         match part:
             case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]):
                 return f"{ast.unparse(owner)}.{name}" == ast.unparse(target)
-        if (
-            isinstance(part, ast.Call)
-            and getattr(part.func, "attr", "") == "get"
-            and isinstance(target, ast.Subscript)
-        ):
-            return ast.unparse(part.func.value) == ast.unparse(target.value)  # type: ignore[attr-defined]
+            case ast.Call(ast.Attribute(table, "get")) if isinstance(target, ast.Subscript):
+                return ast.unparse(table) == ast.unparse(target.value)
         return self._is_among(part, self._paths(target))
 
     def _is_data(self, node: ast.AST) -> bool:
@@ -229,7 +236,8 @@ class _Reader:
             yield Event("restore" if self._is_in_finally(node) else kind, path, self._place(node), is_hidden)
 
     def _is_in_finally(self, node: ast.AST) -> bool:
-        is_last = any(n in getattr(self.parents.get(n), "finalbody", ()) for n in (node, *self._around(node)))
+        pairs = itertools.pairwise([node, *self._around(node)])
+        is_last = any(isinstance(outer, (ast.Try, ast.TryStar)) and inner in outer.finalbody for inner, outer in pairs)
         return is_last or self.facts.function.name == "__exit__"
 
     def _place(self, node: Any) -> Place:
@@ -252,13 +260,17 @@ class _Reader:
         if method := self._container_method(node.func):
             paths = self._paths(node.func.value)  # type: ignore[attr-defined]
             items = [path.then(_ANY_ITEM) for path in paths]
-            is_data = any(map(self._is_data, [*node.args, *(keyword.value for keyword in node.keywords)]))
+            is_data = any(map(self._is_data, arguments_of(node)))
             if method in (*_TAKING, "setdefault") and not isinstance(self.parents[node], ast.Expr):
                 yield from (Event("read", path) for path in items)
             if method == "clear":
                 yield from self._write("set", node, paths)
             elif method not in _UPDATING or is_data:
                 yield from self._write("add", node, items)
+        yield from self._callee_events(node)
+
+    def _callee_events(self, node: ast.Call) -> Iterator[Event]:
+        """Yield the events of the functions that `node` calls, with the arguments in the place of parameters."""
         called = self.facts.forwarded.get(node, node)
         for function, unit in callee_units(self.program, self.facts, called):
             events = events_of(self.program, unit, self.with_reads)
@@ -299,33 +311,29 @@ class _Reader:
             return False
         if isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is node:
             call = self.parents.get(parent)
-            is_method = isinstance(call, ast.Call) and call.func is parent and isinstance(parent, ast.Attribute)
-            return (
-                is_method
-                and getattr(parent, "attr", "") not in _ACCUMULATING
-                and not self._container_method(parent)
-                and call not in self.facts.callees
-            )
+            if not (isinstance(call, ast.Call) and call.func is parent and isinstance(parent, ast.Attribute)):
+                return False
+            return not (parent.attr in _ACCUMULATING or self._container_method(parent) or call in self.facts.callees)
+        value = self.facts.value(node)
         if isinstance(parent, ast.Assign) and all(isinstance(target, ast.Name) for target in parent.targets):
-            return not self.facts.value(node).only(Kind.CONTAINER) and not self.facts.value(node).references
+            return not value.only(Kind.CONTAINER) and not value.references
         call = self.parents.get(parent) if isinstance(parent, ast.keyword) else parent
-        if call in self.facts.callees and (
-            self.facts.value(node).references or self.facts.value(node).may_be(Kind.CONTAINER)
-        ):
+        if call in self.facts.callees and (value.references or value.may_be(Kind.CONTAINER)):
             return False
         statement = next(outer for outer in self._around(node) if isinstance(outer, ast.stmt))
-        targets = getattr(statement, "targets", [])  # A count that only feeds itself changes no result.
+        # A count that only feeds itself changes no result.
+        targets = statement.targets if isinstance(statement, (ast.Assign, ast.Delete)) else []
         return not any(not isinstance(t, ast.Name) and self._mentions(node, t) for t in targets)
 
     def _around(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self.parents:
-            yield (node := self.parents[node])
+        return ancestors(self.parents, node)
 
     def _paths(self, node: Any, depth: int = 0) -> list[Path]:
+        """Return the paths that an expression may stand for. `depth` counts the variables followed so far."""
         modules = modules_of(self.facts, node)
         if isinstance(node, ast.Name) and node not in self.facts.values:  # The target of `del` is not evaluated.
             variables = next((self.facts.before[n] for n in self._around(node) if n in self.facts.before), {})  # type: ignore[index]
-            modules = {r for r in variables.get(node.id, UNKNOWN).references if getattr(r, "is_module", False)}
+            modules = {r for r in variables.get(node.id, UNKNOWN).references if is_module(r)}
         if modules:
             return [Path(module, (), ast.unparse(node)) for module in modules]
         match node:
@@ -352,7 +360,7 @@ class _Reader:
         return []
 
     def _parameter(self, name: str) -> list[Path]:
-        """A list or a dictionary that is a default value lasts as a global variable does."""
+        """Return the paths of a parameter. A list or a dictionary that is its default lasts as a global does."""
         arguments = self.facts.function.args
         is_kept = isinstance(defaults_of(arguments).get(name), (ast.List, ast.Dict))
         roots = [root for root in (*parameters_of(arguments), arguments.vararg) if root and root.arg == name]
@@ -361,5 +369,5 @@ class _Reader:
 
 
 def _default_of(unit: Unit, parameter: str) -> str:
-    """The root of the paths into a parameter's default value."""
+    """Return the root of the paths into a parameter's default value."""
     return f"{unit.source.qualname}.{parameter}"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite
+from rewriter.analysis.syntax import keyword_of
 from rewriter.analysis.values import ARRAYS, Kind
 
 _TABLES = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
@@ -67,7 +68,7 @@ def lacks_onnx(site: CallSite) -> bool:
     if site.operation in contracts.NOT_IN_ONNX:
         return True
     is_method = not site.name and site.receiver is not None and site.receiver.only(ARRAYS)
-    is_function = site.name.startswith("torch.") and site.name not in contracts.TENSOR_BRANCHES
+    is_function = site.name.startswith("torch.") and site.name != "torch.cond"
     return site.operation in TABLES["without_onnx"] and (is_method or is_function)
 
 
@@ -75,4 +76,4 @@ def argument(site: CallSite, position: int, keyword: str) -> ast.expr | None:
     """Return the expression that is passed by that position or keyword."""
     if position < len(site.node.args):
         return site.node.args[position]
-    return next((given.value for given in site.node.keywords if given.arg == keyword), None)
+    return keyword_of(site.node, keyword)

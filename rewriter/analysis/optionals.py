@@ -11,7 +11,9 @@ from rewriter.analysis.facts import Facts
 from rewriter.analysis.program import Program, Unit
 from rewriter.analysis.references import External
 from rewriter.analysis.signatures import argument_nodes
+from rewriter.analysis.syntax import ancestors
 from rewriter.analysis.values import Kind, Place, Value
+from rewriter.sources.module import parents_in
 
 Use = Literal["passed on", "tested", "present", "attention mask", "library argument", "escapes"]
 
@@ -21,10 +23,11 @@ def deciding_places(value: Value) -> frozenset[Place]:
 
 
 def use_of(program: Program, unit: Unit, facts: Facts, parents: dict[ast.AST, ast.AST], node: ast.AST) -> Use:
-    """What the code does with `node`, whose value is, or holds, such an optional."""
+    """Return what the code does with `node`, whose value is, or holds, such an optional."""
     value, parent = facts.value(node), parents.get(node)
     is_name = isinstance(node, ast.Name) and bool(value.optional)
-    if isinstance(getattr(node, "ctx", None), ast.Store):
+    targets = (ast.Name, ast.Attribute, ast.Subscript, ast.Starred, ast.Tuple, ast.List)
+    if isinstance(node, targets) and isinstance(node.ctx, ast.Store):
         return "passed on" if isinstance(node, (ast.Name, ast.Tuple)) else "escapes"
     if isinstance(parent, ast.Compare) and isinstance(parent.ops[0], (ast.Is, ast.IsNot)) and parent.left is node:
         return "tested" if facts.value(parent.comparators[0]).only(Kind.NONE) else "escapes"
@@ -34,7 +37,7 @@ def use_of(program: Program, unit: Unit, facts: Facts, parents: dict[ast.AST, as
     if is_name and not value.may_be(Kind.NONE):
         return "present"
     if isinstance(parent, ast.Return):
-        is_own = next(p for p in _above(parents, node) if isinstance(p, ast.FunctionDef)) is facts.function
+        is_own = next(p for p in ancestors(parents, node) if isinstance(p, ast.FunctionDef)) is facts.function
         return "escapes" if is_own and unit.is_root else "passed on"
     if isinstance(parent, (ast.Assign, ast.AnnAssign, ast.Tuple, ast.Lambda, ast.NamedExpr, ast.Expr)):
         return "passed on"
@@ -64,7 +67,7 @@ def _as_argument(program: Program, facts: Facts, call: ast.Call, node: ast.AST, 
 
 
 def decided_causality(facts: Facts, call: ast.Call) -> dict[str, ast.expr]:
-    """The `causal`, `query` and `key` of attention, where tensor values decide the first and all can be read twice."""
+    """Return attention's `causal`, `query` and `key`, if tensor values decide the first and all can be read twice."""
     given = dict(zip(("query", "key"), call.args, strict=False)) | {k.arg: k.value for k in call.keywords if k.arg}
     if not {"is_causal", "query", "key"} <= given.keys() or not facts.value(given["is_causal"]).may_be(Kind.HOST):
         return {}
@@ -73,18 +76,14 @@ def decided_causality(facts: Facts, call: ast.Call) -> dict[str, ast.expr]:
     return found if all(facts.external(node.func).startswith(contracts.RUNTIME) for node in calls) else {}
 
 
-def _above(parents: dict[ast.AST, ast.AST], node: ast.AST) -> list[ast.AST]:
-    return [parents[node], *_above(parents, parents[node])] if node in parents else []
-
-
 def escaping_optionals(program: Program) -> dict[Place, str]:
-    """For each branch whose optional result reaches code that cannot test it, where that happens."""
+    """Return, for each branch whose optional result reaches code that cannot test it, where that happens."""
     if "optionals" not in program.memo:
         found = program.memo["optionals"] = {}
         for unit, facts in program.analysed():
             nodes = [node for node, value in facts.values.items() if deciding_places(value)]
-            parents = {c: p for p in ast.walk(facts.function) for c in ast.iter_child_nodes(p)} if nodes else {}
             for node in nodes:
+                parents = parents_in(facts.function)
                 if not program.editable(unit.source) or use_of(program, unit, facts, parents, node) == "escapes":
                     where = f"{unit.source.qualname}, line {node.lineno}"  # type: ignore[attr-defined]
                     found |= dict.fromkeys(deciding_places(facts.value(node)) - found.keys(), where)

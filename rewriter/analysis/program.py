@@ -9,24 +9,23 @@ import dataclasses
 import fnmatch
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rewriter.analysis import contracts, data_dependence, libraries
 from rewriter.analysis.facts import CallSite, Facts, Store
 from rewriter.analysis.references import External, Function, Instance, Layer, Resolver
-from rewriter.analysis.signatures import bind_arguments, defaults_of, parameters_of
+from rewriter.analysis.signatures import bind_arguments, defaults_of, parameters_of, value_of_default
 from rewriter.analysis.statements import Interpreter
+from rewriter.analysis.syntax import is_constant
 from rewriter.analysis.values import (
     ARRAYS,
     NOTHING,
-    NUMBERS,
     UNKNOWN,
     UNSURE,
     Kind,
     Place,
     Value,
-    constant,
     join,
     join_all,
     map_parts,
@@ -101,13 +100,13 @@ class Unit:
     visits: int = 0
 
     def receivers(self) -> list[Instance]:
-        """The instances that its first parameter can be."""
+        """Return the instances that its first parameter can be."""
         first = next(iter(self.arguments.values()), NOTHING)
         return [target for target in first.references if isinstance(target, Instance)]
 
 
 class Program:
-    """`editable` says which functions the rewrite at hand may change."""
+    """The functions that a model reaches. `editable` says which of them the rewrite at hand may change."""
 
     def __init__(
         self,
@@ -148,17 +147,20 @@ class Program:
             signature = layer.source.node.args
             arguments = bind_arguments(signature, None, receiver)
             defaults = defaults_of(signature)
-            for parameter in parameters_of(signature)[receiver is not None :]:
+            for parameter in parameters_of(signature)[0 if receiver is None else 1 :]:
                 value = libraries.declared(parameter.annotation)
                 default = defaults.get(parameter.arg)
-                if default is not None and getattr(default, "value", 0) is not None:
+                if default is not None and not is_constant(default, None):
                     value = value if value.kind else Value(Kind.STATIC)
                 elif not value.kind:
                     value = Value(Kind.INPUT if takes_inputs else Kind.UNKNOWN, fed=True)
-                arguments[parameter.arg] = value if default is None else join(value, _default_value(default))
+                if default is not None:
+                    value = join(value, value_of_default(default).but(constants=None))
+                arguments[parameter.arg] = value
             self._enter(layer, function, arguments, frozenset()).is_root = True
 
     def settle(self) -> None:
+        """Analyse the queued functions until no argument, result or attribute changes."""
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
         try:
@@ -190,7 +192,7 @@ class Program:
             self._queue = unit.callers | self._queue
 
     def analyse_again(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None) -> Facts:
-        """The facts of an edited version of the unit. What is known of all other functions stays as it is."""
+        """Return the facts of an edited version of the unit. What is known of other functions stays as it is."""
         self._settled = True
         return self._interpret(unit, node, origins)
 
@@ -201,6 +203,7 @@ class Program:
         return ((unit, unit.facts) for unit in list(self.units.values()) if unit.facts is not None)
 
     def _interpret(self, unit: Unit, node: ast.FunctionDef, origins: list[int] | None, plain: bool = False) -> Facts:
+        """Run the interpreter on the unit's arguments, as its annotations and the evidence sharpen them."""
         arguments = {
             name: data_dependence.made_plain(value) if plain else value for name, value in unit.arguments.items()
         }
@@ -220,6 +223,7 @@ class Program:
         return Interpreter(self, unit, Facts(node), origins).run(arguments)
 
     def _enter(self, layer: Layer, function: Function, arguments: dict[str, Value], excluded: frozenset[str]) -> Unit:
+        """Join the arguments of a call into the unit of `layer`, and queue the unit if that changes it."""
         unit = self.units.get(layer.source)
         if unit is None:
             unit = self.units[layer.source] = Unit(layer.source)
@@ -236,7 +240,8 @@ class Program:
         state = (merged, unit.excluded & excluded, join(unit.decorates, decorates))
         if state != (unit.arguments, unit.excluded, unit.decorates) or layer not in unit.layers:
             unit.arguments, unit.excluded, unit.decorates = state
-            unit.layers += [layer] * (layer not in unit.layers)
+            if layer not in unit.layers:
+                unit.layers.append(layer)
             self._queue.pop(unit, None)
             self._queue[unit] = None
         return unit
@@ -260,7 +265,9 @@ class Program:
             return UNKNOWN
         is_fed = any(value.is_fed() for value in arguments.values())
         result = unit.result if any(map(data_dependence.follows_values, arguments.values())) else unit.plain_result
-        return _sharing(_at_call(result, is_fed), unit.facts.result if unit.facts else NOTHING, arguments)
+        return _with_shared_storage(
+            _for_caller(result, is_fed), unit.facts.result if unit.facts else NOTHING, arguments
+        )
 
     def free_variable(self, unit: Unit, name: str) -> Value | None:
         found = [self.resolver.free_variable(layer, name) for layer in unit.layers]
@@ -274,11 +281,11 @@ class Program:
         return unit.decorates if unit.decorates.kind else reference(Instance(unit.source, is_module=True))
 
     def attribute(self, reader: Unit, target: Any, name: str) -> Value | None:
-        initial = (
-            None if self.is_constructing and self._is_own(target, name) else self.resolver.attribute(target, name)
-        )
+        """Return the attribute's initial value, joined with all that the analysed code writes to it."""
         if not isinstance(target, Instance):
-            return initial
+            return self.resolver.attribute(target, name)
+        is_being_set = self.is_constructing and name in self.stored[target]
+        initial = None if is_being_set else self.resolver.attribute(target, name)
         self._readers[target][reader, name] = None
         written = [value for pattern, value in self.stored[target].items() if names_overlap(pattern, name)]
         if not written:
@@ -287,18 +294,16 @@ class Program:
         is_python = not self.emulates and not any(names_overlap(other, name) for other in self._varying[target])
         return value.but(kind=value.kind & ~Kind.HOST) if value.may_be(ARRAYS) or is_python else value
 
-    def _is_own(self, target: Any, name: str) -> bool:
-        return isinstance(target, Instance) and name in self.stored[target]
-
     def store(self, writer: Unit, target: Instance, store: Store) -> None:
+        """Join a write into what is known of the attribute, and queue the functions that read it."""
         value = without_storage(store.value).but(optional=frozenset())
         initial = None if self.is_constructing else self.resolver.attribute(target, store.name)
         if initial is not None and len(value.constants or ()) == 1 and value.constants == initial.constants:
             return
         if store.accumulates or value.may_be(Kind.HOST):
             self._varying[target].add(store.name)
-        is_counter = store.value.only(NUMBERS) and not value.references and not value.names()
-        if is_counter and target.is_module and not self.is_constructing and (store.decided or store.accumulates):
+        is_counter = value.is_number() and (store.decided or store.accumulates)
+        if is_counter and target.is_module and not self.is_constructing:
             value = value.but(kind=value.kind | Kind.HOST)
         old = self.stored[target].get(store.name, NOTHING)
         if self._settled or store.name == "*" or join(old, value) == old:
@@ -321,28 +326,35 @@ class Program:
         self.aliases["torch"] = reference(External("torch"))
 
 
+def reachable(units: Iterable[Unit], neighbours: Callable[[Unit], Iterable[Unit]]) -> set[Unit]:
+    """Return the units, and all that `neighbours` leads to from them in any number of steps."""
+    found = set(units)
+    pending = list(found)
+    while pending:
+        fresh = set(neighbours(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
 def names_overlap(first: str, second: str) -> bool:
-    """Whether two attribute names, either of which may be a pattern, can be the same."""
+    """Return whether two attribute names, either of which may be a pattern, can be the same."""
     if "*" not in first and "*" not in second:
         return first == second
     return fnmatch.fnmatchcase(first, second) or fnmatch.fnmatchcase(second, first)
 
 
-def _default_value(node: ast.expr) -> Value:
-    return constant(node.value).but(constants=None) if isinstance(node, ast.Constant) else Value(Kind.STATIC)
-
-
-def _sharing(result: Value, inside: Value, arguments: dict[str, Value]) -> Value:
+def _with_shared_storage(result: Value, inside: Value, arguments: dict[str, Value]) -> Value:
     """Give a call's result the memory of the arguments that the callee returns. `inside` is what the callee sees."""
     shared = frozenset().union(*(arguments[name].storage for name in inside.storage if name in arguments))
     if result.items is not None and inside.items is not None and len(result.items) == len(inside.items):
         items = zip(result.items, inside.items, strict=True)
-        result = result.but(items=tuple(_sharing(item, own, arguments) for item, own in items))
+        result = result.but(items=tuple(_with_shared_storage(item, own, arguments) for item, own in items))
     return result.but(storage=shared)
 
 
-def _at_call(result: Value, is_fed: bool) -> Value:
-    """A summary joins all callers. Where this one passes no input values, none come back."""
+def _for_caller(result: Value, is_fed: bool) -> Value:
+    """Return a result that joins all callers as one of them gets it: if no input values go in, none come back."""
     if is_fed or not result.is_fed():
         return result
-    return map_parts(result.but(fed=False), lambda part: _at_call(part, False))
+    return map_parts(result.but(fed=False), lambda part: _for_caller(part, False))

@@ -64,6 +64,26 @@ class Function:
     setter: Function | None = None
 
 
+def is_module(target: object) -> bool:
+    """Return whether a reference is an instance of a subclass of `nn.Module`."""
+    return isinstance(target, Instance) and target.is_module
+
+
+def is_built(target: object) -> bool:
+    """Return whether a reference is an instance of a library's class, known by the name of that class."""
+    return isinstance(target, External) and target.built
+
+
+def classes_of(value: Value) -> list[type]:
+    """Return the classes of a built model that `value` may be an instance of."""
+    return [r.cls for r in value.references if isinstance(r, Instance) and isinstance(r.cls, type)]
+
+
+def runs_torch_code(cls: object) -> bool:
+    """Return whether the `forward` of a class is one of torch's own."""
+    return str(getattr(getattr(cls, "forward", None), "__module__", "")).startswith("torch.")
+
+
 Route = Literal["dispatch", "name", "indirect"]
 
 
@@ -77,19 +97,19 @@ class Resolver(Protocol):
     def imported(self, name: str) -> Value: ...
 
     def attribute(self, target: Any, name: str) -> Value | None:
-        """`None` where the attribute is missing."""
+        """Return `target.name`, or `None` where the attribute is missing."""
 
     def inherited(self, layer: Layer, receiver: Any, name: str) -> Value:
-        """`super().name`."""
+        """Return `super().name`."""
 
     def item(self, target: Any, key: Value | None) -> Value | None:
-        """`target[key]`, or any of its items. `None` where it is no container."""
+        """Return `target[key]`, or with no key any of its items. Return `None` where it is no container."""
 
     def any_config(self) -> Value:
-        """A configuration of the model, where it is not known which."""
+        """Return a configuration of the model, where it is not known which."""
 
     def fields(self, target: Any) -> tuple[str, ...]:
         """Return the fields of a dataclass or a named tuple, in order."""
 
     def construct(self, target: Any) -> Value | None:
-        """The result of calling a class. `None` where `target` is no class."""
+        """Return the result of calling a class, or `None` where `target` is no class."""

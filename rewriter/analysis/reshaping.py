@@ -7,21 +7,23 @@ import ast
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import in_scope
+from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.traits import Traits
 from rewriter.analysis.values import ARRAYS, UNSURE
+from rewriter.sources.module import parents_in
 
 
 def reshapes_in_place(facts: Facts, node: ast.Call) -> bool:
     site = facts.calls.get(node)
     is_method = site is not None and site.receiver is not None and site.receiver.may_be(ARRAYS | UNSURE)
-    return is_method and getattr(node.func, "attr", "") in contracts.RESHAPING_IN_PLACE
+    return is_method and attribute_of(node.func) in contracts.RESHAPING_IN_PLACE
 
 
 def reshapes_own_tensor(facts: Facts, node: ast.Call) -> bool:
-    """Whether the call does so to a new tensor object that at most one variable holds, so that a view does as well."""
+    """Return whether the call reshapes a new tensor that at most one variable holds, so that a view does as well."""
     if not reshapes_in_place(facts, node):
         return False
-    parents = {child: parent for parent in ast.walk(facts.function) for child in ast.iter_child_nodes(parent)}
+    parents = parents_in(facts.function)
     traits, tensor = Traits(facts, parents), node.func.value  # type: ignore[attr-defined]
     if not isinstance(tensor, ast.Name):
         return _is_new_object(traits, tensor)
@@ -30,7 +32,8 @@ def reshapes_own_tensor(facts: Facts, node: ast.Call) -> bool:
     if not (isinstance(statement, (ast.Expr, ast.Return)) or is_rebound) or not sources:
         return False
     if not all(
-        source is not None and _is_new_object(traits, source) and _is_alone(parents[source]) for source in sources
+        source is not None and _is_new_object(traits, source) and _has_one_target(parents[source])
+        for source in sources
     ):
         return False
     start = min(source.end_lineno or 0 for source in sources if source is not None)
@@ -44,12 +47,12 @@ def reshapes_own_tensor(facts: Facts, node: ast.Call) -> bool:
     return scope.issuperset(uses) and all(_only_reads(traits, parents, use) for use in between)
 
 
-def _is_alone(statement: ast.AST) -> bool:
+def _has_one_target(statement: ast.AST) -> bool:
     return isinstance(statement, ast.Assign) and len(statement.targets) == 1
 
 
 def _is_new_object(traits: Traits, node: ast.expr) -> bool:
-    """A view is an object of its own too. A conversion may give back the very tensor."""
+    """Return whether `node` makes a tensor object. A view is one, but a conversion may return its argument."""
     operation, arguments = traits.operation(node)
     if operation in contracts.RESHAPING_IN_PLACE | contracts.MAY_RETURN_SELF:
         return not isinstance(arguments[0], ast.Name) and _is_new_object(traits, arguments[0])
@@ -59,7 +62,7 @@ def _is_new_object(traits: Traits, node: ast.expr) -> bool:
 
 
 def _only_reads(traits: Traits, parents: dict[ast.AST, ast.AST], use: ast.Name) -> bool:
-    """Whether this use gives the tensor itself to nothing that could keep it."""
+    """Return whether this use gives the tensor itself to nothing that could keep it."""
     parent = parents[use]
     if isinstance(parent, ast.Attribute):
         may_be_kept = parent.attr in contracts.MAY_RETURN_SELF or parent.attr.endswith("_")

@@ -23,6 +23,11 @@ def parameters_of(arguments: ast.arguments) -> list[ast.arg]:
     return [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
 
 
+def parameter_names(arguments: ast.arguments) -> list[str]:
+    """Return the names of all parameters, `*args` and `**kwargs` included."""
+    return [parameter.arg for parameter in (*parameters_of(arguments), arguments.vararg, arguments.kwarg) if parameter]
+
+
 def defaults_of(arguments: ast.arguments) -> dict[str, ast.expr]:
     positional = [*arguments.posonlyargs, *arguments.args]
     pairs = [*zip(positional[::-1], arguments.defaults[::-1], strict=False)]
@@ -31,8 +36,8 @@ def defaults_of(arguments: ast.arguments) -> dict[str, ast.expr]:
 
 
 def argument_nodes(arguments: ast.arguments, call: ast.Call, is_bound: bool) -> dict[str, ast.expr]:
-    """The expression that `call` passes for each named parameter, as far as that is certain."""
-    positional = [parameter.arg for parameter in (*arguments.posonlyargs, *arguments.args)][is_bound:]
+    """Return the expression that `call` passes for each named parameter, as far as that is certain."""
+    positional = [parameter.arg for parameter in (*arguments.posonlyargs, *arguments.args)][int(is_bound) :]
     found: dict[str, ast.expr] = {}
     for name, node in zip(positional, call.args, strict=False):
         if isinstance(node, ast.Starred):
@@ -43,41 +48,40 @@ def argument_nodes(arguments: ast.arguments, call: ast.Call, is_bound: bool) -> 
 
 
 def bind_arguments(arguments: ast.arguments, site: CallSite | None, receiver: Value | None) -> dict[str, Value]:
-    """A value for every parameter."""
-    args = [] if site is None else list(site.args)
-    stars = [] if site is None else [i for i, node in enumerate(site.node.args) if isinstance(node, ast.Starred)]
-    if site is not None and site.open_ended and stars:
-        args = args[: stars[0]]
+    """Return a value for every parameter. With no `site`, any arguments may be passed."""
+    args, keywords = ([], {}) if site is None else (list(site.args), site.keywords)
+    if site is not None and site.open_ended:
+        stars = [index for index, node in enumerate(site.node.args) if isinstance(node, ast.Starred)]
+        args = args[: stars[0]] if stars else args
     if receiver is not None:
         args.insert(0, receiver)
     bound = dict(zip([p.arg for p in (*arguments.posonlyargs, *arguments.args)], args, strict=False))
-    defaults, spread = defaults_of(arguments), dict(site.keywords.get("**", NOTHING).named if site else ())
+    defaults, spread = defaults_of(arguments), dict(keywords.get("**", NOTHING).named)
     for name in (parameter.arg for parameter in parameters_of(arguments) if parameter.arg not in bound):
-        if site is not None and name in site.keywords:
-            bound[name] = site.keywords[name]
-            continue
-        default = defaults.get(name)
-        value = (
-            UNKNOWN if default is None else constant(default.value) if isinstance(default, ast.Constant) else STATIC
-        )
-        bound[name] = (
-            join(value, join(UNKNOWN, spread.get(name, NOTHING))) if site is None or site.open_ended else value
-        )
-    rest = [parameter.arg for parameter in (arguments.vararg, arguments.kwarg) if parameter]
-    left = [
-        (name, value)
-        for name, value in (*spread.items(), *(site.keywords.items() if site else ()))
-        if name not in bound
-    ]
-    bound |= dict.fromkeys(rest, container_of(UNKNOWN.but(fed=True)))
+        if name in keywords:
+            bound[name] = keywords[name]
+        elif site is None or site.open_ended:
+            bound[name] = join(value_of_default(defaults.get(name)), join(UNKNOWN, spread.get(name, NOTHING)))
+        else:
+            bound[name] = value_of_default(defaults.get(name))
+    extra = [(name, value) for name, value in (*spread.items(), *keywords.items()) if name not in bound]
+    unknown_items = container_of(UNKNOWN.but(fed=True))
+    if arguments.vararg:
+        bound[arguments.vararg.arg] = unknown_items
     if arguments.kwarg:
-        staged = [(name, without_storage(value)) for name, value in left if value.holds(Kind.HOST | Kind.RAGGED)]
-        bound[arguments.kwarg.arg] = bound[arguments.kwarg.arg].but(named=joined_by_name(staged))
+        emulated = [(name, without_storage(value)) for name, value in extra if value.holds(Kind.HOST | Kind.RAGGED)]
+        bound[arguments.kwarg.arg] = unknown_items.but(named=joined_by_name(emulated))
     return bound
 
 
+def value_of_default(default: ast.expr | None) -> Value:
+    if default is None:
+        return UNKNOWN
+    return constant(default.value) if isinstance(default, ast.Constant) else STATIC
+
+
 def name_patterns(node: ast.expr, value: Value) -> list[str]:
-    """The attribute names that an expression can spell, with `*` for what is not known."""
+    """Return the attribute names that an expression can spell, with `*` for what is not known."""
     if value.names():
         return value.names()
     if isinstance(node, ast.JoinedStr):

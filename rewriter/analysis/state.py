@@ -10,8 +10,8 @@ from typing import Any
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts, Store
 from rewriter.analysis.liveness import assigned_names, in_scope, read_names
-from rewriter.analysis.program import Program, Unit, names_overlap
-from rewriter.analysis.references import Instance, Nested
+from rewriter.analysis.program import Program, names_overlap
+from rewriter.analysis.references import Instance, is_module
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind, Place, Value
 from rewriter.sources.module import SourceFunction, blocks_of
 
@@ -30,11 +30,11 @@ class State:
 
 
 def modules_of(facts: Facts, owner: ast.AST) -> set[Instance]:
-    return {target for target in facts.value(owner).references if isinstance(target, Instance) and target.is_module}
+    return set(filter(is_module, facts.value(owner).references))
 
 
 def is_unseen(module: Instance) -> bool:
-    """Whether it stands for the modules of other files whose methods a decorator wraps."""
+    """Return whether it stands for the modules of other files whose methods a decorator wraps."""
     return isinstance(module.cls, SourceFunction)
 
 
@@ -43,14 +43,14 @@ def _is_among(facts: Facts, owner: ast.AST, instances: set[Instance]) -> bool:
 
 
 def has_unseen_forward(resolver: Any, module: Instance) -> bool:
-    """Whether `forward` is in another file: in a subclass, or inside a decorator."""
+    """Return whether `forward` is in another file: in a subclass, or inside a decorator."""
     if resolver.is_live or not module.is_module:
         return False
     return is_unseen(module) or not resolver.method(module, "forward").references
 
 
 def is_lasting(facts: Facts, node: ast.AST) -> bool:
-    """Whether `node` is reached from a module or a global variable, so that the next call finds it again."""
+    """Return whether `node` is reached from a module or a global variable, so that the next call finds it again."""
     while isinstance(node, (ast.Attribute, ast.Subscript)):
         node = node.value
     if not isinstance(node, ast.Name):
@@ -63,10 +63,11 @@ def is_lasting(facts: Facts, node: ast.AST) -> bool:
 
 
 def absence_test(node: ast.AST) -> tuple[ast.expr, str, bool] | None:
-    """For a test of whether an attribute is unset: the owner, the name, and the answer if it is unset."""
+    """Return, for a test of whether an attribute is unset, the owner, the name, and the answer if it is unset."""
     match node:
         case ast.UnaryOp(op=ast.Not(), operand=inner) if found := absence_test(inner):
-            return found[0], found[1], not found[2]
+            owner, name, answer = found
+            return owner, name, not answer
         case ast.Call(func=ast.Name(id="hasattr"), args=[owner, ast.Constant(value=str(name))]):
             return owner, name, False
         case ast.Compare(left=left, ops=[ast.Is() | ast.IsNot() as op], comparators=[ast.Constant(value=None)]):
@@ -81,31 +82,30 @@ def absence_test(node: ast.AST) -> tuple[ast.expr, str, bool] | None:
 
 
 def moved_tensor(node: ast.AST) -> ast.expr | None:
-    """For `tensor.to(device)`, which changes no value, the tensor."""
+    """Return the tensor of `tensor.to(device)`, which changes no value."""
     match node:
-        case ast.Call(func=ast.Attribute(value=tensor, attr="to"), args=[device], keywords=[]):
-            pass
-        case ast.Call(func=ast.Attribute(value=tensor, attr="to"), args=[], keywords=[ast.keyword("device", _)]):
+        case ast.Call(ast.Attribute(tensor, "to"), [device], []) if ast.unparse(device).endswith("device"):
             return tensor
-        case _:
-            return None
-    return tensor if ast.unparse(device).endswith("device") else None
+        case ast.Call(ast.Attribute(tensor, "to"), [], [ast.keyword("device")]):
+            return tensor
+    return None
 
 
 def changes_nothing(facts: Facts, store: Store) -> bool:
-    """Whether the write only moves an attribute, or fills a cache with what no input's values decide."""
+    """Return whether the write only moves an attribute, or fills a cache with what no input's values decide."""
     if store.value.is_fed() or (store.accumulates and store.value.may_be(NUMBERS)):
         return False
     own = f"{ast.unparse(store.owner)}.{store.name}"
     paths = [token for token in store.value.storage if isinstance(token, str)]
     if any(own.replace("*", "") == path for path in paths) and not store.value.may_be(NUMBERS):
         return True
-    fills = [
-        n
-        for n in ast.walk(facts.function)
-        if isinstance(n, ast.If) and (absence_test(n.test) or "..")[1] == store.name
-    ]
+    fills = [n for n in ast.walk(facts.function) if isinstance(n, ast.If) and _tested_name(n.test) == store.name]
     return any(store.node in ast.walk(statement) for node in fills for statement in node.body)
+
+
+def _tested_name(test: ast.expr) -> str | None:
+    _, name, _ = absence_test(test) or (None, None, None)
+    return name
 
 
 def state_of(program: Program, modules: set[Instance]) -> State:
@@ -116,7 +116,7 @@ def state_of(program: Program, modules: set[Instance]) -> State:
 
 
 def exported_state_of(program: Program, modules: set[Instance]) -> State:
-    """Leaves out the writes that export does not run, as the code has or gets another form for it."""
+    """Return the state without the writes that export does not run, as the code has or gets another form for it."""
     return _state_of(program, modules, program.memo.get(HAS_EXPORTED_FORM, set()))
 
 
@@ -132,7 +132,7 @@ def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | N
     if not stores:
         return State()
     loads = {n for _, f in program.analysed() for (_, n), owner in f.loads.items() if _is_among(f, owner, modules)}
-    exposed = _Exposure(program, modules).of_program()
+    exposed = {name for _, _, name in early_reads(program, modules)}
     if any(has_unseen_forward(program.resolver, module) for module in modules):  # That may read anything.
         exposed.add("*")
     carried, tensors, cached = set(), set(), set()
@@ -143,7 +143,8 @@ def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | N
         remembers = (store.decided or value.is_fed() or counts) and not changes_nothing(facts, store)
         if remembers and _among(store.name, exposed):
             carried.add(store.name)
-            tensors |= {store.name} if value.only(ARRAYS) else set()
+            if value.only(ARRAYS):
+                tensors.add(store.name)
         elif value.holds(ARRAYS | UNSURE) and _among(store.name, loads):
             cached.add(store.name)
     return State(*(tuple(sorted(names)) for names in (carried, tensors, cached - carried)))
@@ -151,12 +152,17 @@ def _state_of(program: Program, modules: set[Instance], replaced: set[Place] | N
 
 def _is_arithmetic(facts: Facts, store: Store) -> bool:
     """Return whether the write computes a new value, where others only convert or cut the old one."""
-    statements = [n for n in facts.before if store.node in getattr(n, "targets", [getattr(n, "target", None)])]
-    return any(isinstance(n, ast.AugAssign) or isinstance(getattr(n, "value", None), ast.BinOp) for n in statements)
+    for statement in facts.before:
+        match statement:
+            case ast.AugAssign(target) | ast.AnnAssign(target, value=ast.BinOp()) if target is store.node:
+                return True
+            case ast.Assign(targets, ast.BinOp()) if store.node in targets:
+                return True
+    return False
 
 
 def is_setting(facts: Facts, name: str, value: Value) -> bool:
-    """Whether neither the values nor the sizes of inputs go into the variable."""
+    """Return whether neither the values nor the sizes of inputs go into the variable."""
     if value.holds(Kind.SHAPE) or (value.is_fed() and value.holds(DATA)):
         return False
     # Nothing is known of what a decorator's wrapper is given. What goes into an attribute's name is no tensor, though.
@@ -165,7 +171,7 @@ def is_setting(facts: Facts, name: str, value: Value) -> bool:
 
 
 def _stores_back(facts: Facts, store: Store) -> bool:
-    """Whether `setattr` is given a variable that holds the attribute's own value, or one made of settings."""
+    """Return whether `setattr` is given a variable that holds the attribute's own value, or one made of settings."""
     match store.node:
         case ast.Call(func=ast.Name(id="setattr"), args=[_, _, ast.Name(id=variable)]):
             scopes = [
@@ -190,28 +196,24 @@ def _stores_back(facts: Facts, store: Store) -> bool:
 
 def early_reads(program: Program, modules: set[Instance]) -> list[tuple[Facts, ast.AST, str]]:
     """Return each read of an attribute that the call may not have written yet."""
-    exposure = _Exposure(program, modules)
-    exposure.of_program()
-    return exposure.reads
+    return _EarlyReads(program, modules).find()
 
 
 def _among(name: str, names: Iterable[str]) -> bool:
     return any(names_overlap(name, other) for other in names)
 
 
-class _Exposure:
+class _EarlyReads:
     """Finds the attributes that a call may read before it has written them."""
 
     def __init__(self, program: Program, modules: set[Instance]) -> None:
         self.program, self.modules = program, modules
-        self.exposed: set[str] = set()
         self.reads: list[tuple[Facts, ast.AST, str]] = []
-        """Where each is read."""
         self.visited: set[ast.AST] = set()
         self.running: list[ast.AST] = []
 
-    def of_program(self) -> set[str]:
-        units = [(u, f) for u, f in self.program.analysed() if self._concerns(u, f)]
+    def find(self) -> list[tuple[Facts, ast.AST, str]]:
+        units = [(u, f) for u, f in self.program.analysed() if self._concerns(f)]
         # A decorator's wrapper runs before the method inside it, and was entered first.
         written: frozenset[str] = frozenset()
         for unit, facts in sorted(units, key=lambda pair: any(u in pair[0].callers for u, _ in units)):
@@ -220,11 +222,10 @@ class _Exposure:
                 if scope not in self.visited:
                     after = self._function(facts, scope, written if scope.name == "forward" else frozenset())
                     written = after if unit.source.is_nested and not written else written
-        return self.exposed
+        return self.reads
 
-    def _concerns(self, unit: Unit, facts: Facts) -> bool:
-        owners = [*facts.loads.values(), *(store.owner for store in facts.stores.values())]
-        return any(_is_among(facts, owner, self.modules) for owner in owners)
+    def _concerns(self, facts: Facts) -> bool:
+        return any(_is_among(facts, owner, self.modules) for owner in facts.owners())
 
     def _function(self, facts: Facts, node: ast.FunctionDef, written: frozenset[str]) -> frozenset[str]:
         if node in self.running:
@@ -255,15 +256,14 @@ class _Exposure:
     def _expressions(self, facts: Facts, nodes: set[ast.AST], written: frozenset[str]) -> frozenset[str]:
         for (node, name), owner in facts.loads.items():
             if node in nodes and name not in written and _is_among(facts, owner, self.modules):
-                self.exposed.add(name)
                 self.reads.append((facts, node, name))
         for call in (node for node in nodes if isinstance(node, ast.Call)):
             ends = [
                 self._function(unit.facts, unit.source.node, written)
                 for _, unit in callee_units(self.program, facts, call)
-                if unit.facts is not None and self._concerns(unit, unit.facts)
+                if unit.facts is not None and self._concerns(unit.facts)
             ]
-            nested = [r.node for r in facts.value(call.func).references if isinstance(r, Nested)]
+            nested = facts.nested_functions(call.func)
             ends += [self._function(facts, node, written) for node in nested if isinstance(node, ast.FunctionDef)]
             written = frozenset.intersection(*ends) if ends else written
         own = [s for (n, _), s in facts.stores.items() if n in nodes and _is_among(facts, s.owner, self.modules)]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 from rewriter.analysis import contracts, data_dependence, libraries
-from rewriter.analysis.calls import CallEvaluator
 from rewriter.analysis.expressions import Path
 from rewriter.analysis.facts import Facts, Variables
+from rewriter.analysis.helper_calls import HelperEvaluator
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.references import Nested
 from rewriter.analysis.signatures import bind_arguments, parameters_of
@@ -44,8 +45,8 @@ class _Exits:
     continues: list[Path] = dataclasses.field(default_factory=list)
 
 
-class Interpreter(CallEvaluator):
-    """A statement's handler returns whether control goes on to the next statement."""
+class Interpreter(HelperEvaluator):
+    """Runs one function. A statement's handler returns whether control goes on to the next statement."""
 
     def run(self, arguments: dict[str, Value]) -> Facts:
         self._exits, self._running, self._branch = _Exits(), [self.facts.function], self.place(self.facts.function)
@@ -90,18 +91,16 @@ class Interpreter(CallEvaluator):
         if isinstance(node, ast.Lambda):
             return self.evaluate(node.body)
         if self.block(node.body):
-            self._finish(NONE)
+            self._add_result(NONE)
         is_generator = any(isinstance(inner, (ast.Yield, ast.YieldFrom)) for inner in self.facts.values)
         return container_of(UNKNOWN) if is_generator and self._exits.result.only(Kind.NONE) else self._exits.result
 
-    def _finish(self, value: Value) -> None:
+    def _add_result(self, value: Value) -> None:
         exits = self._exits
-        if self.path.decided and exits.decided_at is None and not self._entered_decided():
+        is_in_branch = self._branch != self.place(self.facts.function)
+        if self.path.decided and exits.decided_at is None and is_in_branch:
             exits.decided_at = self._branch
         exits.result = choose(exits.result, value, exits.decided_at) if exits.decided_at else join(exits.result, value)
-
-    def _entered_decided(self) -> bool:
-        return self._branch == self.place(self.facts.function)
 
     def block(self, body: Iterable[ast.stmt]) -> bool:
         facts = self.facts
@@ -115,6 +114,7 @@ class Interpreter(CallEvaluator):
         return True
 
     def _branch_to(self, path: Path | None, body: list[ast.stmt]) -> Path | None:
+        """Run `body` from `path`. Return the path at its end, or `None` if control does not get there."""
         if path is None:
             return None
         with self.along(path):
@@ -132,11 +132,10 @@ class Interpreter(CallEvaluator):
                 variables[name] = value.but(
                     kind=value.kind | variables[name].kind & ~DATA, constants=variables[name].constants
                 )
-        for name in assigned_names([deciding]) if deciding is not None and len(paths) > 1 else ():
-            value = paths[0].variables.get(name, UNBOUND)
-            for path in paths[1:]:
-                value = choose(value, path.variables.get(name, UNBOUND), self.place(deciding))
-            variables[name] = value
+        if deciding is not None and len(paths) > 1:
+            either = functools.partial(choose, place=self.place(deciding))
+            for name in assigned_names([deciding]):
+                variables[name] = functools.reduce(either, (path.variables.get(name, UNBOUND) for path in paths))
         self.path = Path(variables, frozenset.intersection(*(path.excluded for path in paths)), start.decided)
         return True
 
@@ -206,21 +205,21 @@ class Interpreter(CallEvaluator):
     # Control flow
 
     def _Return(self, node: ast.Return) -> bool:
-        self._finish(NONE if node.value is None else self.as_traced(self.evaluate(node.value)))
+        self._add_result(NONE if node.value is None else self.as_traced(self.evaluate(node.value)))
         return False
 
     def _Raise(self, node: ast.Raise) -> bool:
-        self._only_eager(node.exc)
+        self._evaluate_message(node.exc)
         return False
 
     def _Assert(self, node: ast.Assert) -> bool:
         true, _ = self.split(node.test, self.test(node.test))
-        self._only_eager(node.msg)
+        self._evaluate_message(node.msg)
         self.path = dataclasses.replace(self.path, variables=(true or self.path).variables)
         return True
 
-    def _only_eager(self, node: ast.expr | None) -> None:
-        """An error's message may read tensor values: a tracer that gets this far stops anyway."""
+    def _evaluate_message(self, node: ast.expr | None) -> None:
+        """Evaluate an error's message as eager code. It may read tensor values: a tracer stops here anyway."""
         if node is not None:
             with self.along(Path(self.path.variables, contracts.TRACERS)):
                 self.evaluate(node)

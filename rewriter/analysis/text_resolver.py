@@ -13,17 +13,9 @@ from rewriter.analysis import contracts, libraries
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.program import Evidence, Program, Unit
 from rewriter.analysis.references import Config, External, Function, Instance, Layer
+from rewriter.analysis.syntax import attribute_of, callee_of, is_name, name_of
 from rewriter.analysis.text_program import TextProgram
-from rewriter.analysis.values import (
-    STATIC,
-    UNKNOWN,
-    Kind,
-    Value,
-    constant,
-    container_of,
-    join_all,
-    reference,
-)
+from rewriter.analysis.values import STATIC, UNKNOWN, Kind, Value, constant, container_of, join_all, reference
 from rewriter.runtime.aliases import current_name
 from rewriter.sources.library import Library
 from rewriter.sources.module import SourceFunction, SourceModule, definitions_in, flat_statements, mangled
@@ -52,16 +44,18 @@ class TextResolver:
     def global_value(self, module: SourceModule, name: str) -> Value | None:
         if (module, name) not in self._globals:
             self._globals[module, name] = None  # Imports may be circular.
-            if isinstance(module.definitions.get(name), (ast.FunctionDef, ast.ClassDef)) or name not in module.imports:
-                node = module.definitions.get(name)
-                if node is not None and module.is_carried(node):
-                    helper = current_name(name.lstrip("_"))
-                    self._globals[module, name] = reference(External(f"{contracts.RUNTIME}.{helper}"))
-                else:
-                    self._globals[module, name] = None if node is None else self.definition(module, node)
-            else:
-                self._globals[module, name] = self.imported(module.imports[name])
+            self._globals[module, name] = self._look_up_global(module, name)
         return self._globals[module, name]
+
+    def _look_up_global(self, module: SourceModule, name: str) -> Value | None:
+        node = module.definitions.get(name)
+        if name in module.imports and not isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            return self.imported(module.imports[name])
+        if node is None:
+            return None
+        if module.is_carried(node):
+            return reference(External(f"{contracts.RUNTIME}.{current_name(name.lstrip('_'))}"))
+        return self.definition(module, node)
 
     def imported(self, name: str) -> Value:
         parent, _, last = name.rpartition(".")
@@ -73,7 +67,7 @@ class TextResolver:
         return reference(External(name))
 
     def definition(self, module: SourceModule, node: ast.AST, receiver: Any = None) -> Value:
-        """The value of a definition, or of an expression at module or class level."""
+        """Return the value of a definition, or of an expression at module or class level."""
         if isinstance(node, ast.FunctionDef):
             return reference(self.function(module.functions[node], receiver))
         if isinstance(node, ast.ClassDef):
@@ -91,14 +85,12 @@ class TextResolver:
         return constant(node.value) if isinstance(node, ast.Constant) else STATIC
 
     def _called(self, module: SourceModule, node: ast.Call) -> Value:
-        if getattr(node.func, "attr", getattr(node.func, "id", "")) in contracts.LOGGER_FACTORIES:
+        """Return the result of a call at module or class level."""
+        if (attribute_of(node.func) or name_of(node.func)) in contracts.LOGGER_FACTORIES:
             return reference(External(contracts.LOGGER))
         for target in self.definition(module, node.func).references:
-            if (
-                isinstance(target, External)
-                and target.name.startswith("torch.")
-                and target.name[6:] in contracts.GENTLE
-            ):
+            package, _, name = target.name.partition(".") if isinstance(target, External) else ("", "", "")
+            if package == "torch" and name in contracts.GENTLE:
                 return Value(Kind.TENSOR)
             if isinstance(target, TextClass):  # A registry keeps its functions in a class-level dictionary.
                 tables = [m for m in self.members(target).values() if isinstance(m, ast.Dict)]
@@ -107,14 +99,14 @@ class TextResolver:
         return STATIC
 
     def function(self, source: SourceFunction, receiver: Any = None) -> Function:
-        """`receiver` is the instance or class on which a method is looked up."""
+        """Return the function with its decorators. `receiver` is the instance or class on which it is looked up."""
         marks = {ast.unparse(decorator).rpartition(".")[2] for decorator in source.node.decorator_list}
         if "staticmethod" in marks or (not isinstance(receiver, Instance) and "classmethod" not in marks):
             receiver = None
         wrappers = [
             target.layers[-1]
             for decorator in source.node.decorator_list
-            for target in self.definition(source.module, getattr(decorator, "func", decorator)).references
+            for target in self.definition(source.module, callee_of(decorator)).references
             if isinstance(target, Function)
         ]
         is_property = receiver is not None and bool(marks & {"property", "cached_property"})
@@ -136,10 +128,10 @@ class TextResolver:
         cls = target.cls if isinstance(target, Instance) else target
         if isinstance(target, Instance) and name == "config":
             return reference(Config())
-        if not isinstance(cls, TextClass):
-            return UNKNOWN if name not in contracts.STATIC_MEMBERS else STATIC
         if name in contracts.STATIC_MEMBERS:
             return STATIC
+        if not isinstance(cls, TextClass):
+            return UNKNOWN
         found = self._member(self.lineage(cls), target, name)
         is_method = found is not None and any(isinstance(part, Function) for part in found.references)
         if isinstance(target, Instance) and not is_method and name in self.initial_attributes(cls):
@@ -149,11 +141,11 @@ class TextResolver:
         return found or UNKNOWN
 
     def _field(self, cls: TextClass, name: str) -> Value | None:
-        """A field of a dataclass holds what it is annotated with, whatever its default."""
+        """Return what a field of a dataclass holds: what it is annotated with, whatever its default."""
         for node in (node for base in self.lineage(cls) if isinstance(base, TextClass) for node in base.node.body):
-            if isinstance(node, ast.AnnAssign) and getattr(node.target, "id", "") == name:
+            if isinstance(node, ast.AnnAssign) and is_name(node.target, name) and not name.startswith("_"):
                 declared = libraries.declared(node.annotation)
-                return None if name.startswith("_") else declared if declared.holds(Kind.TENSOR) else UNKNOWN
+                return declared if declared.holds(Kind.TENSOR) else UNKNOWN
         return None
 
     def _member(self, lineage: Iterable[Any], receiver: Any, name: str) -> Value | None:
@@ -169,7 +161,7 @@ class TextResolver:
         return self._members[cls]
 
     def lineage(self, cls: TextClass) -> list[Any]:
-        """The class and its bases, nearest first."""
+        """Return the class and its bases, nearest first."""
         if cls not in self._lineages:
             found = self._lineages[cls] = [cls]
             for base in (part for node in cls.node.bases for part in self.definition(cls.module, node).references):
@@ -178,7 +170,7 @@ class TextResolver:
         return self._lineages[cls]
 
     def initial_attributes(self, cls: TextClass) -> dict[str, Value]:
-        """What `__init__` sets."""
+        """Return the attributes that `__init__` sets."""
         if cls not in self._initial:
             self._initial[cls] = {}
             instance, program = self.instance(cls), _Construction(self, is_constructing=True)
@@ -195,7 +187,10 @@ class TextResolver:
         return self._instances[cls]
 
     def _is_module(self, cls: TextClass) -> bool:
-        """Where a base cannot be read, a `forward` decides. A pipeline has one too, but all its bases are known."""
+        """Return whether the class derives from `nn.Module`.
+
+        Where a base cannot be read, a `forward` decides. A pipeline has one too, but all its bases are known.
+        """
         lineage = self.lineage(cls)
         names = [base.name for base in lineage if isinstance(base, External)]
         if any(name.startswith("torch.nn.") for name in names):
@@ -250,9 +245,12 @@ def _is_bookkeeping(function: Function) -> bool:
 
 
 def _as_built(value: Value) -> Value:
-    """What `__init__` computes from its own arguments is a setting, unless it is seen to be a tensor."""
+    """Return what `__init__` computes from its own arguments as a setting, unless it is seen to be a tensor."""
     kind = value.kind & ~(Kind.HOST | Kind.RAGGED | Kind.UNBOUND | Kind.SHAPE)
-    kind |= Kind.TENSOR if value.may_be(Kind.RAGGED) else Kind.STATIC if value.may_be(Kind.HOST | Kind.SHAPE) else kind
+    if value.may_be(Kind.RAGGED):
+        kind |= Kind.TENSOR
+    elif value.may_be(Kind.HOST | Kind.SHAPE):
+        kind |= Kind.STATIC
     return value.but(kind=kind or Kind.UNKNOWN, fed=False, constants=None, optional=frozenset())
 
 
@@ -264,20 +262,21 @@ def analyse_text(
     With `everything`, a module that defines no model, such as a file of helpers, counts as reached in full.
     """
     resolver = TextResolver(Library(modules))
-    program = TextProgram(resolver, editable or (lambda source: source.module in modules), _helper_world)
+    program = TextProgram(resolver, editable or (lambda source: source.module in modules), _shared_resolver)
     program.evidence = evidence or Evidence()
     for module in modules:
         entries = _entries(resolver, module)
-        program.jax_modules += [module] * module.uses_jax
+        if module.uses_jax:
+            program.jax_modules.append(module)
         if not entries and everything:
             entries = [_unbound(resolver, s) for s in module.functions.values() if not s.is_nested and s.may_be_torch]
         # Outer models come last in a file. What they pass on says more about their layers than a signature does.
         for function in reversed(entries):
-            if function.layers[-1].source not in program.units or function.receiver is not None:
-                unit = program.units.get(function.layers[-1].source)
-                if unit is None or function.receiver not in unit.receivers():
-                    program.add_root(function, takes_inputs=function.layers[-1].source.node.name == "forward")
-                    program.settle()
+            source = function.layers[-1].source
+            unit = program.units.get(source)
+            if unit is None or (function.receiver is not None and function.receiver not in unit.receivers()):
+                program.add_root(function, takes_inputs=source.node.name == "forward")
+                program.settle()
     return program
 
 
@@ -286,12 +285,12 @@ def holds_models(module: SourceModule) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _helper_world(module: SourceModule) -> TextResolver:
+def _shared_resolver(module: SourceModule) -> TextResolver:
     return TextResolver(Library([module]))
 
 
 def _entries(resolver: TextResolver, module: SourceModule) -> list[Function]:
-    """The `forward` of each model that the module defines."""
+    """Return the `forward` of each model that the module defines."""
     found = []
     for cls in (TextClass(module, node) for node in _classes_in(module.statements) if module.dialect != "jax"):
         if (instance := resolver.instance(cls)).is_module:

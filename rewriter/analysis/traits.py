@@ -15,6 +15,8 @@ from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.definitions import Definitions, definitions_of
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.host_reads import is_of_tensor
+from rewriter.analysis.references import is_built, is_module
+from rewriter.analysis.syntax import keyword_of
 from rewriter.analysis.values import ARRAYS, NUMBERS, UNSURE, Kind, Mark
 
 Category = Literal["bool", "int", "float"]
@@ -32,26 +34,26 @@ _DTYPES: dict[str, Category] = {"bool": "bool", "int": "int", "long": "int", "fl
 class Traits:
     facts: Facts
     parents: Mapping[ast.AST, ast.AST]
-    _open: set[ast.AST] = dataclasses.field(default_factory=set)
+    _visiting: set[ast.AST] = dataclasses.field(default_factory=set)
     _steps: int = 0
 
     def definitions(self, name: ast.Name) -> Definitions:
         return definitions_of(name.id, name, self.parents)
 
     def _agreed(self, name: ast.Name, ask: Callable[[ast.expr], Answer]) -> Answer | None:
-        """The answer that all definitions of the variable give."""
-        self._steps = self._steps + 1 if self._open else 0
-        if name in self._open or self._steps > _MAX_STEPS:
+        """Return the answer that all definitions of the variable give."""
+        self._steps = self._steps + 1 if self._visiting else 0
+        if name in self._visiting or self._steps > _MAX_STEPS:
             return None
-        self._open.add(name)
+        self._visiting.add(name)
         try:
             answers = {None if value is None else ask(value) for value in self.definitions(name)}
         finally:
-            self._open.discard(name)
+            self._visiting.discard(name)
         return answers.pop() if len(answers) == 1 else None
 
     def operation(self, node: ast.AST) -> tuple[str, list[ast.expr]]:
-        """For a torch function or a tensor's method, its name, and its positional arguments with the receiver."""
+        """Return the name of a torch function or a tensor's method, and its positional arguments with the receiver."""
         site = self.facts.calls.get(node) if isinstance(node, ast.Call) else None
         if site is None or not (is_of_tensor(site) or self._is_method_of_input(site)) or site.open_ended:
             return "", []
@@ -62,13 +64,18 @@ class Traits:
         return not site.name and site.receiver is not None and site.receiver.only(Kind.INPUT)
 
     def is_static(self, node: ast.expr) -> bool:
-        """Whether it is a Python number that no tensor's values decide."""
+        """Return whether it is a Python number that no tensor's values decide."""
         value = self.facts.value(node)
-        return value.only(NUMBERS) and not value.names() and not any(map(_is_module, value.references))
+        return (
+            value.only(NUMBERS)
+            and not value.names()
+            and not any(is_module(r) or is_built(r) for r in value.references)
+        )
 
     # Dtypes
 
     def category(self, node: ast.expr) -> Category | None:
+        """Return the kind of the dtype of `node`, or its type if it is a Python number. Return `None` if unknown."""
         match node:
             case ast.Constant(value=bool()) | ast.Compare() | ast.UnaryOp(op=ast.Not()):
                 return "bool"
@@ -94,7 +101,7 @@ class Traits:
 
     def _of_arithmetic(self, left: ast.expr, op: ast.operator, right: ast.expr) -> Category | None:
         # A counter that a loop adds to is one of its own definitions.
-        sides = [side for side in (left, right) if side not in self._open]
+        sides = [side for side in (left, right) if side not in self._visiting]
         found = [self.category(side) for side in sides]
         if isinstance(op, (ast.BitAnd, ast.BitOr, ast.BitXor)):
             return found[0] if len(set(found)) == 1 else None
@@ -103,7 +110,7 @@ class Traits:
         return "int" if None not in found and "int" in found and not isinstance(op, ast.Pow) else None
 
     def _declared(self, name: ast.Name) -> Category | None:
-        """What the annotation of a parameter says, if the variable still holds the argument."""
+        """Return what the annotation of a parameter says, if the variable still holds the argument."""
         arguments = self.facts.function.args
         annotations = [p.annotation for p in (*arguments.args, *arguments.kwonlyargs) if p.arg == name.id]
         text = (
@@ -140,13 +147,14 @@ class Traits:
             return _CONVERSIONS.get(name, "int")
         if name.startswith("math."):
             function = name.removeprefix("math.")
-            return "bool" if function.startswith("is") else "int" if function in contracts.ROUNDING else "float"
-        layers = torch_layers(self.facts.value(node.func))
-        if layers and layers <= contracts.FLOATING_LAYERS:
+            if function.startswith("is"):
+                return "bool"
+            return "int" if function in contracts.ROUNDING else "float"
+        if self._calls_layer(node, contracts.FLOATING_LAYERS):
             return "float"
         operation, arguments = self.operation(node)
-        if dtypes := [keyword.value for keyword in node.keywords if keyword.arg == "dtype"]:
-            return self._of_dtype(dtypes[0])
+        if dtype := keyword_of(node, "dtype"):
+            return self._of_dtype(dtype)
         if (name, len(arguments)) in (("torch.full", 2), ("torch.as_tensor", 1)):
             return self.category(arguments[-1])
         if operation in contracts.MASK_MAKERS | contracts.TENSOR_PREDICATES:
@@ -166,12 +174,19 @@ class Traits:
 
     def _widest(self, nodes: Iterable[ast.expr]) -> Category | None:
         found = [self.category(node) for node in nodes]
-        return "float" if "float" in found else None if None in found else max(found, key=_PROMOTION.index)  # type: ignore[arg-type]
+        if "float" in found:
+            return "float"
+        return None if None in found else max(found, key=_PROMOTION.index)  # type: ignore[arg-type]
+
+    def _calls_layer(self, node: ast.expr, kinds: frozenset[str]) -> bool:
+        """Return whether `node` calls a layer of torch, and each that it may be is among `kinds`."""
+        layers = torch_layers(self.facts.value(node.func)) if isinstance(node, ast.Call) else set()
+        return bool(layers) and layers <= kinds
 
     # Shapes
 
     def is_scalar(self, node: ast.expr) -> bool:
-        """Whether it is a Python number or a 0-d tensor."""
+        """Return whether it is a Python number or a 0-d tensor."""
         if not self.facts.value(node).holds(ARRAYS | UNSURE) and not isinstance(node, ast.BinOp):
             return True
         if isinstance(node, ast.Name):
@@ -179,13 +194,13 @@ class Traits:
         if isinstance(node, (ast.Compare, ast.BinOp, ast.UnaryOp, ast.BoolOp)):
             return all(self.is_scalar(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
         operation, arguments = self.operation(node)
-        if not operation or len(arguments) != 1 or getattr(node, "keywords", None):
+        if not isinstance(node, ast.Call) or not operation or len(arguments) != 1 or node.keywords:
             return False
         is_pointwise = operation in contracts.POINTWISE | contracts.POINTWISE_TESTS
         return operation in contracts.FULL_REDUCTIONS or (is_pointwise and self.is_scalar(arguments[0]))
 
     def like(self, node: ast.expr, inside: set[ast.AST]) -> str | None:
-        """The variable whose shape and dtype `node` has. Variables that are set `inside` are looked through."""
+        """Return the variable whose shape and dtype `node` has, looking through those that are set `inside`."""
         match node:
             case ast.Name():
                 definitions = self.definitions(node)
@@ -200,9 +215,10 @@ class Traits:
                 stays = not isinstance(op, ast.Div) and all(self.category(number) == "int" for number in numbers)
                 return self._like_all(tensors, inside, stays)
         operation, arguments = self.operation(node)
-        others = [*arguments[1:], *(keyword.value for keyword in getattr(node, "keywords", ()))]
-        is_cast = any(keyword.arg == "dtype" for keyword in getattr(node, "keywords", ()))
-        if operation not in contracts.POINTWISE or is_cast or not all(map(self.is_static, others)):
+        if not isinstance(node, ast.Call) or operation not in contracts.POINTWISE or keyword_of(node, "dtype"):
+            return None
+        others = [*arguments[1:], *(keyword.value for keyword in node.keywords)]
+        if not all(map(self.is_static, others)):
             return None
         stays = operation in contracts.SAME_DTYPE or all(self.category(other) == "int" for other in others)
         return self._like_all(arguments[:1], inside, stays)
@@ -216,28 +232,23 @@ class Traits:
     # Memory
 
     def is_new(self, node: ast.expr) -> bool:
-        """Whether evaluating it allocates the result."""
-        if isinstance(node, (ast.BinOp, ast.Compare)) or isinstance(getattr(node, "op", None), (ast.USub, ast.Invert)):
-            return True
+        """Return whether evaluating it allocates the result."""
+        match node:
+            case ast.BinOp() | ast.Compare() | ast.UnaryOp(ast.USub() | ast.Invert()):
+                return True
         operation, _ = self.operation(node)
         allocating = (contracts.GENTLE | contracts.STEEP | contracts.CONTIGUOUS_RESULTS) - contracts.VIEWS
         if operation in allocating - {"asarray", "pad"}:
             return not self.facts.value(node).storage
-        layers = torch_layers(self.facts.value(node.func)) if isinstance(node, ast.Call) else set()
-        return bool(layers) and layers <= contracts.FLOATING_LAYERS
+        return self._calls_layer(node, contracts.FLOATING_LAYERS)
 
     def is_contiguous(self, node: ast.expr) -> bool:
-        """Whether its result is new, and contiguous whatever the strides of its operands."""
-        layers = torch_layers(self.facts.value(node.func)) if isinstance(node, ast.Call) else set()
-        is_layer = bool(layers) and layers <= contracts.CONTIGUOUS_LAYERS
-        return is_layer or self.operation(node)[0] in contracts.CONTIGUOUS_RESULTS
+        """Return whether its result is new, and contiguous whatever the strides of its operands."""
+        operation, _ = self.operation(node)
+        return operation in contracts.CONTIGUOUS_RESULTS or self._calls_layer(node, contracts.CONTIGUOUS_LAYERS)
 
     def is_number(self, node: ast.expr) -> bool:
-        """Whether it is one Python number, which tensor values may decide."""
+        """Return whether it is one Python number, which tensor values may decide."""
         value = self.facts.value(node)
         is_many = value.marks & (Mark.NUMPY | Mark.LIST | Mark.UNEVEN)
         return value.only(NUMBERS | Kind.HOST) and not is_many and not value.names()
-
-
-def _is_module(target: object) -> bool:
-    return bool(getattr(target, "is_module", False) or getattr(target, "built", False))

@@ -21,7 +21,7 @@ _Binding = tuple[Any, str, Any]
 
 
 class Snapshot:
-    """What the model's attributes, containers and helper objects, and the global variables of its code, refer to."""
+    """What the model's attributes, containers and other objects, and the global variables of its code, refer to."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.holders: list[tuple[Any, Any]] = []
@@ -37,15 +37,19 @@ class Snapshot:
         for holder, old in self.holders:
             if isinstance(holder, dict):
                 found |= {str(key) for key in (*holder, *old) if holder.get(key, self) is not old.get(key, self)}
-            elif holder.tobytes() != old.tobytes() if isinstance(holder, np.ndarray) else _differ(holder, old):
+            elif _differ(holder, old):
                 found.add(type(holder).__name__)
         return found
 
     def restore(self) -> None:
         """Bind everything as it was. The contents of tensors stay as they are now."""
         for owner, name, value in self.bindings:
-            if _variables_of(owner).get(name) is not value:
-                setattr(owner, name, value) if isinstance(owner, type) else owner.__globals__.update({name: value})
+            if _variables_of(owner).get(name) is value:
+                continue
+            if isinstance(owner, type):
+                setattr(owner, name, value)
+            else:
+                owner.__globals__[name] = value
         for holder, items in self.holders:
             _refill(holder, items)
 
@@ -55,6 +59,8 @@ def _variables_of(owner: Any) -> Any:
 
 
 def _differ(items: Any, old: Any) -> bool:
+    if isinstance(items, np.ndarray):
+        return items.tobytes() != old.tobytes()
     return items != old if isinstance(items, set) else list(map(id, items)) != list(map(id, old))
 
 
@@ -135,13 +141,16 @@ def _collect(thing: Any, holders: list[Any], tensors: list[torch.Tensor], seen: 
         return
     seen.add(id(thing))
     if type(thing) in (torch.Tensor, torch.nn.Parameter):
-        tensors += [thing] if thing.layout == torch.strided else []
+        if thing.layout == torch.strided:
+            tensors.append(thing)
     elif type(thing) is np.ndarray:
-        holders += [(thing, thing.copy())] if thing.flags.writeable else []
+        if thing.flags.writeable:
+            holders.append((thing, thing.copy()))
     elif isinstance(thing, torch.nn.Module):
         _collect(vars(thing), holders, tensors, seen, 0)
     elif type(thing).__module__ in ("builtins", "collections") and isinstance(thing, (dict, list, set, deque, tuple)):
-        holders += [] if isinstance(thing, tuple) else [(thing, thing.copy())]
+        if not isinstance(thing, tuple):
+            holders.append((thing, thing.copy()))
         for item in list(thing.values() if isinstance(thing, dict) else thing):
             _collect(item, holders, tensors, seen, depth + 1)
     elif isinstance(thing, types.SimpleNamespace) or not type(thing).__module__.startswith(("torch", "logging")):
@@ -163,7 +172,10 @@ class _WeightGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         writes = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__setitem")))
-        targets = [*args[:1]] if writes else [args[1]] if kwargs.get("max_norm") else [kwargs.get("out")]
+        if writes:
+            targets = args[:1]
+        else:  # With `max_norm`, an embedding rescales its weight.
+            targets = [args[1] if kwargs.get("max_norm") else kwargs.get("out")]
         for target in targets:
             if type(target) in (torch.Tensor, torch.nn.Parameter) and target.layout == torch.strided:
                 if _address(target) in self.addresses:

@@ -12,8 +12,8 @@ Place = tuple[str, int]
 Flags = TypeVar("Flags", bound=enum.Flag)
 
 
-def _quick(flags: type[Flags]) -> type[Flags]:
-    """`enum.Flag` takes a microsecond for each operator, and the analysis spends much of its time in them."""
+def _with_fast_operators(flags: type[Flags]) -> type[Flags]:
+    """Cache `|` and `&`. `enum.Flag` takes a microsecond for each, and the analysis spends much of its time there."""
     made = functools.cache(flags)
     operators = {
         "__or__": lambda a, b: made(a._value_ | b._value_),
@@ -25,7 +25,7 @@ def _quick(flags: type[Flags]) -> type[Flags]:
     return flags
 
 
-@_quick
+@_with_fast_operators
 class Kind(enum.Flag):
     """What a value may be. Several flags mean that it depends on the path or the caller."""
 
@@ -46,7 +46,7 @@ class Kind(enum.Flag):
     UNBOUND = enum.auto()
 
 
-@_quick
+@_with_fast_operators
 class Mark(enum.Flag):
     """What else may be true of a value that tensors decide."""
 
@@ -115,21 +115,27 @@ class Value(NamedTuple):
         return self._replace(**changes)
 
     def parts(self) -> tuple[Value, ...]:
-        return self.items if self.items is not None else () if self.element is None else (self.element,)
+        if self.items is not None:
+            return self.items
+        return () if self.element is None else (self.element,)
 
     def holds(self, kind: Kind) -> bool:
-        """Whether it, or anything inside it, may be of `kind`."""
+        """Return whether it, or anything inside it, may be of `kind`."""
         return self.may_be(kind) or any(part.holds(kind) for part in self.parts())
 
     def is_fed(self) -> bool:
         return self.fed or any(part.is_fed() for part in self.parts())
+
+    def is_number(self) -> bool:
+        """Return whether it is a setting or a size, and neither a string nor a function, class or other object."""
+        return self.only(NUMBERS) and not self.references and not self.names()
 
     def known_truth(self) -> bool | None:
         truths = {bool(option) for option in self.constants or ()}
         return truths.pop() if len(truths) == 1 else None
 
     def names(self) -> list[str]:
-        """The strings that it can be."""
+        """Return the strings that it can be."""
         return sorted(option for option in self.constants or () if isinstance(option, str))
 
 
@@ -158,6 +164,7 @@ def container_of(element: Value) -> Value:
 
 
 def _shallow(value: Value, depth: int) -> Value:
+    """Return `value` without the parts that are nested more than `depth` levels deep."""
     if not value.parts():
         return value
     if depth == 0:
@@ -184,7 +191,7 @@ def without_storage(value: Value) -> Value:
 
 
 def join(a: Value, b: Value) -> Value:
-    """A value that is either `a` or `b`."""
+    """Return a value that is either `a` or `b`."""
     if a is b or b.kind is NO_KIND or a == b:
         return a
     if a.kind is NO_KIND:
@@ -225,13 +232,14 @@ def joined_by_name(entries: Iterable[tuple[str, Value]]) -> tuple[tuple[str, Val
 
 
 def _either_under(a: Value, b: Value, first: frozenset[str], second: frozenset[str], truth: bool) -> frozenset[str]:
-    """A guard on one path counts as a guard. What it answers in eager mode is known only if both paths agree."""
+    """Join the tracers under which two tests give `truth`.
+
+    A guard on one path counts as a guard. What it answers in eager mode is known only if both paths agree.
+    """
     found = first | second
-    if "eager" in found and not all(
-        "eager" in own or v.known_truth() is truth for v, own in ((a, first), (b, second))
-    ):
-        return found - {"eager"}
-    return found
+    if "eager" not in found or all("eager" in own or v.known_truth() is truth for v, own in ((a, first), (b, second))):
+        return found
+    return found - {"eager"}
 
 
 def join_all(values: Iterable[Value]) -> Value:
@@ -239,7 +247,7 @@ def join_all(values: Iterable[Value]) -> Value:
 
 
 def choose(a: Value, b: Value, place: Place) -> Value:
-    """A value that is either `a` or `b`, where the branch on tensor values at `place` decides which."""
+    """Return a value that is either `a` or `b`, where the branch on tensor values at `place` decides which."""
     if a.items is not None and b.items is not None and len(a.items) == len(b.items):
         return join(a, b).but(items=tuple(choose(x, y, place) for x, y in zip(a.items, b.items, strict=True)))
     value = join(a, b)

@@ -32,7 +32,7 @@ class Moved:
 
 
 def expression(text: str, /, **parts: Any) -> Template:
-    """`{rt}` needs no part: it is the name of the runtime."""
+    """Describe an expression. `{rt}` needs no part: it is the name of the runtime."""
     return Template(text, parts, is_expression=True)
 
 
@@ -41,7 +41,7 @@ def statements(text: str, /, **parts: Any) -> Template:
 
 
 def literal(value: Any) -> Template:
-    """A string, a number, or a tuple of numbers."""
+    """Describe a string, a number, or a tuple of numbers."""
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
     return expression(escaped(text))
 
@@ -53,14 +53,16 @@ def escaped(source: str) -> str:
 
 def tuple_of(items: Sequence[Any]) -> Template:
     slots = {f"item{index}": item for index, item in enumerate(items)}
-    return expression("(" + ", ".join(f"{{{slot}}}" for slot in slots) + ("," * (len(items) == 1)) + ")", **slots)
+    text = ", ".join(f"{{{slot}}}" for slot in slots)
+    return expression(f"({text},)" if len(items) == 1 else f"({text})", **slots)
 
 
 def call(function: Any, *args: Any, **keywords: Any) -> Template:
-    """`function` may be a template's text, such as `"{rt}.cond"`. Keywords whose value is `None` are left out."""
+    """Describe a call. `function` may be a template's text, such as `"{rt}.cond"`. `None` leaves a keyword out."""
     given = {name: value for name, value in keywords.items() if value is not None}
     head = function if isinstance(function, str) else "{function}"
-    slots = ["{args}"] * bool(args) + [f"{name}={{keyword_{name}}}" for name in given]
+    slots = ["{args}"] if args else []
+    slots += [f"{name}={{keyword_{name}}}" for name in given]
     parts = {f"keyword_{name}": value for name, value in given.items()}
     return expression(f"{head}({', '.join(slots)})", function=function, args=list(args), **parts)
 
@@ -91,5 +93,6 @@ Change = Replace | InsertBefore | Decorate
 
 
 def chained(word: str, parts: list[Any]) -> Any:
+    """Describe the parts joined by an operator, such as `" and "`."""
     slots = {f"part{index}": part for index, part in enumerate(parts)}
     return expression(word.join(f"{{{slot}}}" for slot in slots), **slots)

@@ -103,20 +103,21 @@ class Draft:
         return "".join(pieces)
 
     def spliced(self, splices: Sequence[Splice]) -> Draft:
-        """The splices must not overlap."""
+        """Return the draft with the splices made. They must not overlap."""
         lines = self.own_lines
         origins = [self.origin(line) for line in range(self.first, self.last + 1)]
         for splice in sorted(splices, reverse=True):
-            first, last = splice.start[0] - self.first, splice.end[0] - self.first
-            new = (lines[first][: splice.start[1]] + splice.text + lines[last][splice.end[1] :]).split("\n")
-            known = dict(zip(range(first, last + 1), origins[first : last + 1], strict=True))
-            traced = _traced_back(lines[first : last + 1], new, list(known.values()), splice.origin or origins[first])
-            lines[first : last + 1], origins[first : last + 1] = new, traced
+            (start_line, start_column), (end_line, end_column) = splice.start, splice.end
+            first, last = start_line - self.first, end_line - self.first
+            new = (lines[first][:start_column] + splice.text + lines[last][end_column:]).split("\n")
+            old = slice(first, last + 1)
+            origins[old] = _origins_of(lines[old], new, origins[old], splice.origin or origins[first])
+            lines[old] = new
         return self.parse(lines, origins)
 
 
-def _traced_back(old: list[str], new: list[str], origins: list[int], default: int) -> list[int]:
-    """A line that was only moved keeps its origin. So does the `if` that was an `elif`."""
+def _origins_of(old: list[str], new: list[str], origins: list[int], default: int) -> list[int]:
+    """Return the origin of each new line. One that was only moved keeps its own, as does an `if` from an `elif`."""
     if len(old) == len(new) == 1:
         return origins
     before, after = ([line.strip().removeprefix("el") for line in lines] for lines in (old, new))

@@ -10,7 +10,7 @@ from rewriter.analysis.data_dependence import is_proxy
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.optionals import deciding_places
-from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.program import Program, Unit, reachable
 from rewriter.analysis.values import Value
 from rewriter.engine.export_form import can_combine, combined
 from rewriter.engine.options import Options
@@ -19,7 +19,7 @@ from rewriter.findings import Finding
 
 
 def rewrite_program(program: Program, options: Options, export_apart: bool = False) -> Iterator[Outcome]:
-    """An outcome for each function that the rewrite may change, callees first.
+    """Yield an outcome for each function that the rewrite may change, callees first.
 
     Each function is first rewritten without the emulator. If that leaves a blocker, it is rewritten again from its
     original text, with the emulator, and so are the functions that share emulated values or state with it.
@@ -32,9 +32,10 @@ def rewrite_program(program: Program, options: Options, export_apart: bool = Fal
             _attempt(program, units, options, outcomes)
     if not options.plain:
         blocked = sharing_with(program, [unit for unit in units if unit not in outcomes or outcomes[unit].is_blocked])
-        _attempt(program, [unit for unit in units if unit in blocked], options, outcomes)
+        units = [unit for unit in units if unit in blocked]
+        _attempt(program, units, options, outcomes)
         if export_apart and options.target is None:
-            _add_export_forms(program, [unit for unit in units if unit in blocked], options, outcomes)
+            _add_export_forms(program, units, options, outcomes)
     yield from outcomes.values()
 
 
@@ -47,12 +48,12 @@ def _attempt(program: Program, units: list[Unit], options: Options, outcomes: di
 
 
 def _add_export_forms(program: Program, units: list[Unit], options: Options, outcomes: dict[Unit, Outcome]) -> None:
-    """Functions that pass emulated values to each other get their bodies for export together, or not at all."""
+    """Add the bodies for export. Functions that pass emulated values to each other get them all, or none."""
     pending = [unit for unit in units if any(finding.tier == "emulated" for finding in outcomes[unit].findings)]
     for_export = dataclasses.replace(options, target="export", also=("onnx",), tidy=False)
     neighbours = _neighbours(program) if pending else {}
     while pending:
-        connected = _connected(neighbours, pending[:1])
+        connected = reachable(pending[:1], lambda unit: neighbours[unit])
         pending = [unit for unit in pending if unit not in connected]
         group, exported = [unit for unit in units if unit in connected], dict[Unit, Outcome]()
         # Where the emulator leaves a blocker too, its proxies may reach code that takes only tensors.
@@ -76,21 +77,14 @@ def _refused_functions(outcomes: Iterable[Outcome]) -> set[Unit]:
 
 
 def sharing_with(program: Program, units: Iterable[Unit]) -> set[Unit]:
-    """The units, and all that pass emulated values to them, take such values from them, or write their state."""
+    """Return the units, and all that exchange emulated values with them or share their state."""
     units = list(units)
-    return _connected(_neighbours(program), units) if units else set()
-
-
-def _connected(neighbours: dict[Unit, set[Unit]], units: list[Unit]) -> set[Unit]:
-    found, pending = set(units), list(units)
-    while pending:
-        fresh = neighbours.get(pending.pop(), set()) - found
-        found |= fresh
-        pending += fresh
-    return found
+    neighbours = _neighbours(program) if units else {}
+    return reachable(units, lambda unit: neighbours[unit])
 
 
 def _neighbours(program: Program) -> dict[Unit, set[Unit]]:
+    """Map every unit to those that exchange emulated values with it directly, or share its state."""
     pairs: list[tuple[Unit, Unit]] = []
     for unit, facts in program.analysed():
         for node in facts.callees:
@@ -100,7 +94,7 @@ def _neighbours(program: Program) -> dict[Unit, set[Unit]]:
         # A module's state is kept by all its methods together, and by the decorators around them.
         if facts.stores:
             owners = {owner for store in facts.stores.values() for owner in facts.value(store.owner).references}
-            pairs += [(unit, other) for other, known in program.analysed() if _is_about(other, known, owners)]
+            pairs += [(unit, other) for other, known in program.analysed() if _uses_any(other, known, owners)]
     neighbours = collections.defaultdict(set)
     for first, second in pairs:
         neighbours[first].add(second)
@@ -108,11 +102,10 @@ def _neighbours(program: Program) -> dict[Unit, set[Unit]]:
     return neighbours
 
 
-def _is_about(unit: Unit, facts: Facts, owners: set[object]) -> bool:
-    used = [*facts.loads.values(), *(store.owner for store in facts.stores.values())]
-    return any(
-        not owners.isdisjoint(found) for found in (unit.receivers(), *(facts.value(n).references for n in used))
-    )
+def _uses_any(unit: Unit, facts: Facts, owners: set[object]) -> bool:
+    """Return whether the function is a method of one of `owners`, or reads or writes an attribute of one."""
+    used = [unit.receivers(), *(facts.value(node).references for node in facts.owners())]
+    return any(not owners.isdisjoint(found) for found in used)
 
 
 def _needs_emulator(value: Value) -> bool:
@@ -120,7 +113,7 @@ def _needs_emulator(value: Value) -> bool:
 
 
 def survey(program: Program, unit: Unit, options: Options) -> list[Finding]:
-    """The blockers in a function, as a first look shows them. Nothing is edited, so `fixed` means fixable."""
+    """Return the blockers that a first look shows in a function. Nothing is edited, so `fixed` means fixable."""
     if not options.is_torch_only:
         return Run(program, unit, options, set()).survey()
     with program.without_emulator(options.tracers):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import dataclasses
 import re
-from collections.abc import Sequence
 
 from rewriter.analysis.liveness import always_leaves, local_names
 from rewriter.analysis.program import Program
+from rewriter.analysis.syntax import without_docstring
 from rewriter.engine.draft import Draft
-from rewriter.engine.run import Outcome, diff_between, runtime_alias
+from rewriter.engine.findings import diff_between
+from rewriter.engine.run import Outcome, runtime_alias
 
 
 def can_combine(general: Outcome, exported: Outcome) -> bool:
@@ -22,16 +23,13 @@ def can_combine(general: Outcome, exported: Outcome) -> bool:
     if [text for text in decorators[0] if text != f"{runtime}.converts_constants"] != decorators[1]:
         return False
     for draft in (general.draft, exported.draft):
-        body = _body(draft)
-        if body[0].lineno == draft.node.lineno:
+        first = _first_statement(draft)
+        if first.lineno == draft.node.lineno:
             return False
         # Indenting would change a string of several lines, and a declaration cannot follow a use.
-        text = "\n".join(draft.lines[body[0].lineno - 1 : draft.last])
-        if (
-            '"""' in text
-            or "'''" in text
-            or any(isinstance(n, (ast.Global, ast.Nonlocal)) for n in ast.walk(draft.node))
-        ):
+        text = "\n".join(draft.lines[first.lineno - 1 : draft.last])
+        declares = any(isinstance(node, (ast.Global, ast.Nonlocal)) for node in ast.walk(draft.node))
+        if '"""' in text or "'''" in text or declares:
             return False
     return True
 
@@ -42,7 +40,7 @@ def combined(program: Program, general: Outcome, exported: Outcome, with_fullgra
     `with_fullgraph` gives that body to `torch.compile(fullgraph=True)` too.
     """
     outer, inner = general.draft, exported.draft
-    start, inner_start = (draft.start_of(_body(draft)[0])[0] for draft in (outer, inner))
+    start, inner_start = (draft.start_of(_first_statement(draft))[0] for draft in (outer, inner))
     indent, step, origin = outer.indent_at(start), outer.indent_unit, outer.origin(start)
     runtime = runtime_alias(general.unit.source.module)
     block = [(f"{indent}import torch", origin)] if "torch" in local_names(outer.node) else []
@@ -60,6 +58,6 @@ def combined(program: Program, general: Outcome, exported: Outcome, with_fullgra
     return dataclasses.replace(general, draft=draft, facts=facts, findings=findings)
 
 
-def _body(draft: Draft) -> Sequence[ast.stmt]:
-    """Return the statements after the docstring."""
-    return draft.node.body[ast.get_docstring(draft.node) is not None :] or draft.node.body
+def _first_statement(draft: Draft) -> ast.stmt:
+    """Return the statement after the docstring, or the docstring where there is no other."""
+    return (without_docstring(draft.node) or draft.node.body)[0]

@@ -18,12 +18,14 @@ def formatted(draft: Draft, original: Draft, line_length: int) -> Draft:
 
 
 def _wrapped(draft: Draft, node: ast.AST, known: set[str], line_length: int) -> Iterator[Splice]:
-    """One simple statement, or the header of a compound one, as black would wrap it."""
+    """Yield a splice that wraps a simple statement, or the header of a compound one, as black would."""
     if not isinstance(node, ast.stmt) or isinstance(node, (ast.Try, ast.Match)):
         return
     blocks = blocks_of(node)
-    last = blocks[0][0].lineno - 1 if blocks else node.end_lineno or node.lineno
-    last = min(last, draft.start_of(blocks[0][0])[0] - 1) if blocks else last
+    last = node.end_lineno or node.lineno
+    if blocks:
+        first_inside, *_ = blocks[0]
+        last = draft.start_of(first_inside)[0] - 1
     while last > node.lineno and draft.lines[last - 1].strip()[:1] in ("", "#"):
         last -= 1
     lines, indent = list(draft.lines[node.lineno - 1 : last]), draft.indent_at(node.lineno)
@@ -37,27 +39,30 @@ def _wrapped(draft: Draft, node: ast.AST, known: set[str], line_length: int) -> 
         return
     import black  # Slow to import, and most edits fit their lines.
 
-    is_elif = draft.is_elif(node)
-    text = "if True:\n    pass\n" * is_elif + "\n".join(lines)[len(indent) :] + "\n    pass" * bool(blocks)
+    # Black takes only whole statements, so an `elif` gets an `if` and a header gets a body.
+    before = ["if True:", "    pass"] if draft.is_elif(node) else []
+    after = ["    pass"] if blocks else []
+    text = "\n".join([*before, "\n".join(lines)[len(indent) :], *after])
     mode = black.Mode(line_length=line_length - len(indent.expandtabs(4)), string_normalization=False)
-    result = black.format_str(text, mode=mode).rstrip("\n").split("\n")[2 * is_elif : -1 if blocks else None]
+    result = black.format_str(text, mode=mode).rstrip("\n").split("\n")
+    result = result[len(before) : len(result) - len(after)]
     yield Splice((node.lineno, 0), (last, len(lines[-1])), "\n".join(indent + line if line else "" for line in result))
 
 
 def _has_computed_slice(node: ast.AST) -> bool:
-    """Black puts spaces around the colon of such a slice."""
+    """Return whether a bound of a slice is a call. Black puts spaces around the colon of such a slice."""
     slices = [inner for inner in ast.walk(node) if isinstance(inner, ast.Slice)]
     return any(isinstance(bound, ast.Call) for part in slices for bound in (part.lower, part.upper))
 
 
 def _has_long_string(node: ast.AST, last: int) -> bool:
-    """Indenting the lines of a triple-quoted string would change it."""
+    """Return whether a string of several lines starts by line `last`. Indenting its lines would change it."""
     strings = [n for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, (str, bytes))]
     return any(n.lineno <= last and n.lineno != n.end_lineno and "\\n" in repr(n.value) for n in strings)
 
 
 def _spaced(draft: Draft, node: ast.AST, known: set[str]) -> Iterator[Splice]:
-    """The blank lines that black and ruff keep around a nested function."""
+    """Yield splices for the blank lines that black and ruff keep around a nested function."""
     if not isinstance(node, ast.FunctionDef) or node is draft.node or draft.lines[node.lineno - 1] in known:
         return
     above = draft.start_of(node)[0]

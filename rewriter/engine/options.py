@@ -68,19 +68,22 @@ class Options:
 
     @property
     def tracers(self) -> frozenset[str]:
-        """With no target, `plain` leaves out jax, which runs no `torch.cond` and no shape that depends on data."""
+        """Return the tracers to serve.
+
+        With no target, `plain` leaves out jax, which runs no `torch.cond` and no shape that depends on data.
+        """
         if self.target is not None:
             return frozenset([self.target, *self.also])
         return COMPILING if self.plain else frozenset(DEFAULT_TRACERS)
 
     @property
     def is_torch_only(self) -> bool:
-        """Whether all the tracers are torch's compilers, which take `torch.cond`, `.item()` and unbacked sizes."""
+        """Return whether all tracers are torch's compilers, which take `torch.cond`, `.item()` and unbacked sizes."""
         return self.tracers <= COMPILING
 
     @property
     def is_minimal(self) -> bool:
-        """Whether this is for a patch that fixes only what stops a tracer."""
+        """Return whether this is for a patch that fixes only what stops a tracer."""
         return self.edits_users and not self.tidy
 
     def skips(self, source: SourceFunction) -> bool:
@@ -96,9 +99,9 @@ class Options:
         names = {rule.name, *rule.instead_of}
         if names.intersection(self.skip) or (self.only is not None and names.isdisjoint(self.only)):
             return False
-        return (
-            bool(self.tracers & {*rule.blocks, *rule.speeds_up}) if rule.blocks else self.tidy or self.only is not None
-        )
+        if rule.blocks:
+            return bool(self.tracers & {*rule.blocks, *rule.speeds_up})
+        return self.tidy or self.only is not None
 
 
 def _names(given: Iterable[str] | str) -> tuple[str, ...]:

@@ -25,14 +25,14 @@ _LEVELS: dict[type, int] = {
 
 
 def _level(node: ast.AST) -> int:
-    return _LEVELS.get(type(getattr(node, "op", node)), _TIGHTEST)
+    return _LEVELS.get(type(node.op if isinstance(node, (ast.BoolOp, ast.BinOp, ast.UnaryOp)) else node), _TIGHTEST)
 
 
 def needs_parentheses(parent: ast.AST, slot: ast.AST | None, child: ast.expr) -> bool:
-    """Whether `child` needs them to take the place of `slot` in `parent`."""
+    """Return whether `child` needs them to take the place of `slot` in `parent`."""
     level = _level(child)
     if isinstance(parent, (ast.Attribute, ast.Subscript, ast.Call, ast.Await, ast.Starred)):
-        if slot is not None and slot in (getattr(parent, "value", None), getattr(parent, "func", None)):
+        if slot is (parent.func if isinstance(parent, ast.Call) else parent.value):
             return level < _TIGHTEST or (isinstance(child, ast.Constant) and isinstance(child.value, int))
     if isinstance(parent, (ast.BoolOp, ast.UnaryOp)):
         return level < _level(parent)

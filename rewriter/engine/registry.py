@@ -14,7 +14,7 @@ from rewriter.engine.rule import Rule
 
 @functools.cache
 def all_rules() -> dict[str, Rule]:
-    """By name, in the order in which they run. Within a stage, rules from other packages come last, by name."""
+    """Return the rules by name, in running order. Within a stage, those of other packages come last, by name."""
     built_in = importlib.import_module("rewriter.transforms")
     offered = [point.load() for point in importlib.metadata.entry_points(group="rewriter.rules")]
     found = {r.name: r for item in (built_in, *offered) for r in _rules_in(item)}
@@ -23,7 +23,7 @@ def all_rules() -> dict[str, Rule]:
 
 
 def _rules_in(item: Any) -> Iterator[Rule]:
-    """An entry point names a rule, a module or a package."""
+    """Yield the rules of what an entry point names: a rule, a module or a package."""
     if isinstance(item, Rule):
         yield item
         return

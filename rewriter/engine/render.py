@@ -33,6 +33,7 @@ class Renderer:
         self.draft, self.runtime = draft, runtime
 
     def splice(self, change: Change) -> Splice:
+        """Return the splice that makes a change. Raise `Crowded` if its statement shares a line with another."""
         draft = self.draft
         if isinstance(change, Decorate):
             line, indent = change.target.lineno, draft.indent_at(change.target.lineno)
@@ -54,16 +55,15 @@ class Renderer:
         if isinstance(change, InsertBefore):
             start = self._with_comments(start)
             return Splice(start, start, self.block_text(change.code, indent) + "\n")
-        code = (
-            statements("if True:\n    pass\nelse:\n    {new}", new=change.code)
-            if draft.is_elif(block[0])
-            else change.code
-        )
-        text = self.block_text(code, indent)
-        text = text.split("\n", 2)[2] if draft.is_elif(block[0]) else text
-        kept = set(_comments(text)) if "#" in (old := draft.text_between(start, end)) else None
-        lost = [] if kept is None else [comment for comment in _comments(old) if comment not in kept]
-        return Splice(start, end, "".join(f"{indent}{comment}\n" for comment in lost) + text)
+        if draft.is_elif(block[0]):  # The new code goes under an `else`, which is built below a placeholder `if`.
+            chain = statements("if True:\n    pass\nelse:\n    {new}", new=change.code)
+            _, _, text = self.block_text(chain, indent).split("\n", 2)
+        else:
+            text = self.block_text(change.code, indent)
+        if "#" in (old := draft.text_between(start, end)):
+            kept = set(_comments(text))
+            text = "".join(f"{indent}{comment}\n" for comment in _comments(old) if comment not in kept) + text
+        return Splice(start, end, text)
 
     def expression_text(self, part: Any) -> str:
         if isinstance(part, str):
@@ -80,7 +80,7 @@ class Renderer:
         body[0] = body[0].with_changes(leading_lines=[line for line in body[0].leading_lines if line.comment])
         shell = cst.If(cst.Name("True"), cst.IndentedBlock(body, indent=indent or None))
         module = cst.Module([shell] if indent else body, default_indent=self.draft.indent_unit)
-        return module.code.split("\n", bool(indent))[-1].rstrip("\n")
+        return (module.code.partition("\n")[2] if indent else module.code).rstrip("\n")
 
     def _statements(self, part: Any) -> list[Any]:
         if isinstance(part, Template) and not part.is_expression:
@@ -95,7 +95,8 @@ class Renderer:
             return []
         start, end = self._whole_lines(block)
         splices = [self.splice(Replace(target, code)) for target, code in replacing.items()]
-        start = self._with_comments(start) if getattr(part, "with_comments", True) else start
+        if not isinstance(part, Moved) or part.with_comments:
+            start = self._with_comments(start)
         text = self.draft.text_between(start, end, splices)
         if self.draft.is_elif(block[0]):  # Moved out of its chain, an `elif` opens one of its own.
             indent = self.draft.indent_at(block[0].lineno)
@@ -126,10 +127,13 @@ class Renderer:
         start, end = draft.start_of(block[0]), draft.end_of(block[-1])
         line = draft.lines[end[0] - 1]
         if draft.lines[start[0] - 1][: start[1]].strip() or line[end[1] :].lstrip(" \t;")[:1] not in ("", "#"):
-            raise Crowded(self._spread(block[0] if draft.lines[start[0] - 1][: start[1]].strip() else block[-1]))
+            raise Crowded(
+                self._onto_own_lines(block[0] if draft.lines[start[0] - 1][: start[1]].strip() else block[-1])
+            )
         return (start[0], 0), (end[0], len(line))
 
-    def _spread(self, statement: ast.stmt) -> list[Splice]:
+    def _onto_own_lines(self, statement: ast.stmt) -> list[Splice]:
+        """Return the splices that give each statement in the block of `statement` a line of its own."""
         draft, splices = self.draft, []
         siblings = draft.block_of(statement)
         line, column = draft.start_of(siblings[0])
@@ -153,6 +157,8 @@ class Renderer:
 
 
 class _Filler(cst.CSTTransformer):
+    """Puts the parts of a template in its slots."""
+
     def __init__(self, renderer: Renderer, parts: dict[str, Any], places: dict[str, Any]) -> None:
         self.renderer, self.parts, self.places = renderer, parts, places
 

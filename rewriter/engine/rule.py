@@ -82,10 +82,11 @@ class Example:
         header = (
             "import math\n\nimport numpy as np\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
         )
-        outside = f"\n{inspect.cleandoc(chr(10) + self.outside)}\n" if self.outside else ""
+        outside = "\n" + inspect.cleandoc("\n" + self.outside) + "\n" if self.outside else ""
+        init = f"{init}\n" if self.init else ""
         return (
             f"{header}{outside}\n\nclass Model(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
-            f"{init + chr(10) if self.init else ''}\n    def forward(self, x):\n{forward}\n"
+            f"{init}\n    def forward(self, x):\n{forward}\n"
         )
 
 

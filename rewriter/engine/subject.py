@@ -16,6 +16,8 @@ from rewriter.analysis.effects import Effects, effects_of
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import Liveness
 from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.references import is_module
+from rewriter.analysis.syntax import ancestors
 from rewriter.analysis.traits import Traits
 from rewriter.analysis.values import Place, Value
 from rewriter.engine.code import Template, expression
@@ -37,17 +39,17 @@ class Subject:
 
     @property
     def is_plain(self) -> bool:
-        """Whether this is the attempt without the emulator."""
+        """Return whether this is the attempt without the emulator."""
         return not self.program.emulates
 
     @property
     def is_torch_only(self) -> bool:
-        """Whether edits may use `torch.cond`, `torch._check` and unbacked sizes, and leave `.item()` as it is."""
+        """Return whether edits may use `torch.cond`, `torch._check` and unbacked sizes, and leave `.item()` as is."""
         return self.is_plain and self.options.is_torch_only
 
     @property
     def tracing(self) -> Template:
-        """The test that is true under each wanted tracer, and false in eager mode."""
+        """Return the test that is true under each wanted tracer, and false in eager mode."""
         return expression("torch.compiler.is_compiling()" if self.is_torch_only else "{rt}.is_tracing()")
 
     @functools.cached_property
@@ -67,7 +69,7 @@ class Subject:
     def find(self, *types: type[ast.AST], guarded: bool = False) -> list[Any]: ...
 
     def find(self, *types: type[ast.AST], guarded: bool = False) -> list[Any]:
-        """The nodes that torch.compile runs, in source order. With `guarded`, those that any wanted tracer runs."""
+        """Return the nodes that torch.compile runs, in source order. With `guarded`, those of any wanted tracer."""
         wanted = self.options.tracers if guarded or self.options.target == "fx" else {"compile"}
         nodes = [node for kind in types for node in self._by_type.get(kind, ())]
         nodes = nodes if len(types) == 1 else sorted(nodes, key=lambda node: (node.lineno, node.col_offset))
@@ -81,13 +83,15 @@ class Subject:
         return self.facts.value(node)
 
     def decides(self, test: ast.expr) -> bool:
-        """Whether tensor values decide the truth of `test`, which Python asks for."""
+        """Return whether tensor values decide the truth of `test`, which Python asks for."""
         return test in self.facts.tests
 
     def helper(self, node: ast.AST) -> str:
-        """The name of the runtime helper that `node` calls, else empty."""
-        package, _, name = self.facts.external(getattr(node, "func", node)).rpartition(".")
-        return name if package == contracts.RUNTIME and isinstance(node, ast.Call) else ""
+        """Return the name of the runtime helper that `node` calls, else empty."""
+        if not isinstance(node, ast.Call):
+            return ""
+        package, _, name = self.facts.external(node.func).rpartition(".")
+        return name if package == contracts.RUNTIME else ""
 
     def effects(self, nodes: Iterable[ast.AST]) -> Effects:
         if (key := tuple(nodes)) not in self._effects:
@@ -101,18 +105,17 @@ class Subject:
         return self.draft.parents.get(node)
 
     def ancestors(self, node: ast.AST) -> Iterator[Any]:
-        while (node := self.parent(node)) is not None:
-            yield node
+        return ancestors(self.draft.parents, node)
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(outer for outer in (node, *self.ancestors(node)) if isinstance(outer, ast.stmt))
 
     def scope_of(self, node: ast.AST) -> ast.FunctionDef:
-        """The `def`, nested or not, whose body holds `node`."""
+        """Return the `def`, nested or not, whose body holds `node`."""
         return next(outer for outer in self.ancestors(node) if isinstance(outer, ast.FunctionDef))
 
     def liveness(self, node: ast.AST) -> Liveness:
-        """For the scope that holds `node`."""
+        """Return the liveness of the scope that holds `node`."""
         scope = self.scope_of(node)
         if scope not in self._liveness:
             self._liveness[scope] = Liveness(scope.body)
@@ -126,7 +129,7 @@ class Subject:
         return set(re.findall(r"\w+", "\n".join(self.draft.own_lines)))
 
     def fresh(self, name: str) -> str:
-        """`name`, or a numbered form of it, that the function does not use yet."""
+        """Return `name`, or a numbered form of it, that the function does not use yet."""
         options = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         found = next(option for option in options if option not in self._words)
         self._words.add(found)
@@ -137,10 +140,10 @@ class Subject:
         return self.fresh(name)
 
     def receiver_name(self, node: ast.AST) -> str | None:
-        """The name of the module instance that code at `node` can see, as a rule `self`."""
+        """Return the name of the module instance that code at `node` can see, as a rule `self`."""
         scopes = [outer for outer in (node, *self.ancestors(node)) if isinstance(outer, ast.FunctionDef)]
         for scope in (scope for scope in scopes if scope.args.args and scope.body[0] in self.facts.before):
             name = scope.args.args[0].arg
-            if any(getattr(r, "is_module", False) for r in self.facts.before[scope.body[0]][name].references):
+            if any(map(is_module, self.facts.before[scope.body[0]][name].references)):
                 return name
         return None

@@ -17,7 +17,7 @@ _IMPORT = re.compile(r"^[ \t]*(?:from|import)\s[^(\n]*(?:\([^)]*\))?", re.MULTIL
 
 
 def python_files(paths: Sequence[str], exclude: Sequence[str] = ()) -> tuple[list[str], list[str]]:
-    """The files, each once, and a message for each path that cannot be read. `exclude` holds absolute globs."""
+    """Return the files, each once, and a message for each unreadable path. `exclude` holds absolute globs."""
     found: dict[str, str] = {}
     errors: list[str] = []
     for path in paths:
@@ -32,20 +32,20 @@ def python_files(paths: Sequence[str], exclude: Sequence[str] = ()) -> tuple[lis
 
 
 def modular_source(path: str | Path) -> Path | None:
-    """The `modular_*.py` from which, by its header, the file is generated."""
+    """Return the `modular_*.py` from which, by its header, the file is generated."""
     match = _GENERATED.search(_text_of(path, 2000))
     origin = Path(path).with_name(match[1]) if match else None
     return origin if origin is not None and origin.is_file() else None
 
 
 def generated_from(path: str) -> list[str]:
-    """The files that are generated from a modular file. Empty for any other."""
+    """Return the files that are generated from a modular file, and none for any other file."""
     beside = sorted(Path(path).parent.glob("*.py")) if Path(path).name.startswith("modular_") else []
     return [str(file) for file in beside if modular_source(file) == Path(path)]
 
 
 def package_texts(top: str | Path) -> Iterator[tuple[str, str]]:
-    """Each file below `top`, with its text, for a search."""
+    """Yield each file below `top`, with its text, for a search."""
     return ((file, _text_of(file)) for file in _walk(str(top), []))
 
 
@@ -56,12 +56,11 @@ def _walk(top: str, errors: list[str]) -> Iterator[str]:
     for folder, folders, names in os.walk(top, onerror=note):
         folders[:] = sorted(name for name in folders if _holds_source(Path(folder, name)))
         files = [os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")]
-        # A modular file is a recipe. The code that runs is in the files that are generated from it.
-        recipes = {file for file in files if _is_recipe(file, files)}
-        yield from (file for file in files if file not in recipes and os.path.isfile(file))
+        # A modular file never runs. The files that are generated from it do.
+        yield from (file for file in files if not _is_modular(file, files) and os.path.isfile(file))
 
 
-def _is_recipe(file: str, beside: list[str]) -> bool:
+def _is_modular(file: str, beside: list[str]) -> bool:
     if not (name := os.path.basename(file)).startswith("modular_"):
         return False
     likely_first = sorted(beside, key=lambda other: not os.path.basename(other).startswith("modeling_"))
@@ -81,7 +80,7 @@ class Importers:
         self._imports: dict[Path, dict[str, list[str]]] = {}
 
     def of(self, helper: str) -> list[str]:
-        """A few of them, which together import all that any of them does."""
+        """Return a few of them, which together import all that any of them does."""
         root, name = package_root(helper)
         top = root / name.partition(".")[0] if "." in name else root
         if top not in self._imports:
@@ -98,7 +97,7 @@ class Importers:
 
 
 def _text_of(path: str | Path, limit: int = 20_000_000) -> str:
-    """For a search only. A file that cannot be read is reported when its turn comes."""
+    """Return a file's text for a search, or `""` if it is unreadable. That is reported where it is parsed."""
     try:
         if os.path.isfile(path):
             with open(path, encoding="utf-8", errors="replace") as file:

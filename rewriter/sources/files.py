@@ -63,7 +63,7 @@ def plain_newlines(text: str) -> str:
 
 
 def with_newlines_of(original: str, edited: str) -> str:
-    """`edited`, where each kept line ends as it does in `original`, and each new line as most lines there do."""
+    """Return `edited`, with each kept line ended as in `original`, and each new line as most lines there are."""
     mark, original = ("\ufeff", original[1:]) if original.startswith("\ufeff") else ("", original)
     if "\r" not in original:
         return mark + edited

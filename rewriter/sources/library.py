@@ -13,7 +13,7 @@ from rewriter.sources.module import SourceModule
 
 
 def package_root(path: str | Path) -> tuple[Path, str]:
-    """The folder from which the file is imported, and its dotted name there."""
+    """Return the folder from which the file is imported, and its dotted name there."""
     file = Path(os.path.abspath(path))
     parts, folder = [] if file.stem == "__init__" else [file.stem], file.parent
     while (folder / "__init__.py").is_file() and folder != folder.parent:
@@ -23,6 +23,7 @@ def package_root(path: str | Path) -> tuple[Path, str]:
 
 
 def load_module(path: str | Path) -> SourceModule:
+    """Return the parsed file, from a cache while the file is unchanged."""
     try:
         status = os.stat(path)
     except OSError as error:
@@ -36,7 +37,7 @@ def _parsed(path: str, *version: object) -> SourceModule:
 
 
 def read_module(path: str) -> SourceModule:
-    """Like `load_module`, for a file that is needed once."""
+    """Parse a file that is needed once, without the cache of `load_module`."""
     return SourceModule(plain_newlines(read_source(path).text), path, package_root(path)[1])
 
 

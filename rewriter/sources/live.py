@@ -16,12 +16,12 @@ from rewriter.sources.module import SourceFunction, SourceModule
 
 
 def source_text(function: types.FunctionType) -> str:
-    """The text of the file or notebook cell that defines `function`. Empty if there is none."""
+    """Return the text of the file or notebook cell that defines `function`, or `""` if there is none."""
     return plain_newlines("".join(linecache.getlines(function.__code__.co_filename, function.__globals__)))
 
 
 def source_of(function: types.FunctionType) -> SourceFunction | None:
-    """`None` for a lambda, for code with no source, and where the source no longer says what the code does."""
+    """Return the source of a function, or `None` for a lambda and where the source is missing or outdated."""
     found = _look_up(function)
     if found is None:
         linecache.checkcache(function.__code__.co_filename)  # The file may have been edited and imported again.
@@ -48,7 +48,7 @@ def _index(text: str, path: str, name: str) -> dict[tuple[int, str], SourceFunct
 
 @functools.lru_cache(maxsize=2048)
 def _describes(source: SourceFunction, code: types.CodeType) -> bool:
-    """Compares names and constants, not bytecode, which varies with what surrounds a function."""
+    """Return whether `source` matches `code` in names and constants. Bytecode varies with what surrounds it."""
     loaded = _vocabulary(code)
     if any(isinstance(word, str) and word.startswith("@py") for word in loaded):
         return True  # pytest rewrites the assertions in test modules.
@@ -68,7 +68,7 @@ def _vocabulary(code: types.CodeType) -> set[object]:
 def compile_definition(
     node: ast.FunctionDef, like: types.CodeType, free: Collection[str], path: str
 ) -> types.CodeType:
-    """The code of one `def`, with `free` as closure variables. Its decorators and defaults are not evaluated."""
+    """Compile one `def`, with `free` as closure variables. Its decorators and defaults are not evaluated."""
     scopes = like.co_qualname.split(".")[:-1]
     classes = [name for name, after in zip(scopes, [*scopes[1:], ""], strict=False) if "<locals>" not in (name, after)]
     # Private names are mangled by the nearest class, so one of the same name surrounds the definition.

@@ -30,7 +30,7 @@ class SourceFunction:
 
     @property
     def first_line(self) -> int:
-        """The line of the first decorator, as in `co_firstlineno`."""
+        """Return the line of the first decorator, as in `co_firstlineno`."""
         return min([self.node.lineno, *(decorator.lineno for decorator in self.node.decorator_list)])
 
     @property
@@ -39,7 +39,10 @@ class SourceFunction:
 
     @property
     def may_be_torch(self) -> bool:
-        """In a file that uses both, a function that names neither is torch code unless jax is the file's subject."""
+        """Return whether this may be torch code.
+
+        In a file that uses both torch and jax, a function that names neither is, unless jax is the file's subject.
+        """
         module = self.module
         if not module.uses_jax or module.dialect == "jax":
             return not module.uses_jax
@@ -59,7 +62,7 @@ class SourceFunction:
 
 
 class SourceModule:
-    """`text` has `\\n` line ends. `name` is the dotted name under which it is imported."""
+    """A parsed file. `text` has `\\n` line ends. `name` is the dotted name under which it is imported."""
 
     def __init__(self, text: str, path: str, name: str = "") -> None:
         self.text, self.path, self.name = text, path, name
@@ -78,12 +81,12 @@ class SourceModule:
 
     @functools.cached_property
     def statements(self) -> list[ast.stmt]:
-        """The module-level statements, those under `if` and `try` included."""
+        """Return the module-level statements, those under `if` and `try` included."""
         return list(flat_statements(self.tree.body))
 
     @functools.cached_property
     def imports(self) -> dict[str, str]:
-        """Each imported name, and the dotted name that it stands for."""
+        """Return each imported name, and the dotted name that it stands for."""
         found: dict[str, str] = {}
         for statement in self.statements:
             if isinstance(statement, (ast.Import, ast.ImportFrom)):
@@ -92,14 +95,16 @@ class SourceModule:
 
     def dotted(self, node: ast.expr) -> str:
         """Return the name that `node` spells, with an import's alias resolved. For a call, that of its function."""
-        first, dot, rest = ast.unparse(getattr(node, "func", node)).partition(".")
+        first, dot, rest = ast.unparse(node.func if isinstance(node, ast.Call) else node).partition(".")
         return self.imports.get(first, first) + dot + rest
 
     def imported_by(self, statement: ast.Import | ast.ImportFrom) -> dict[str, str]:
         if isinstance(statement, ast.Import):
             tops = [(alias, alias.name.partition(".")[0]) for alias in statement.names]
             return {alias.asname or top: alias.name if alias.asname else top for alias, top in tops}
-        parts = self.name.split(".") + ["__init__"] * self.path.endswith("__init__.py")
+        parts = self.name.split(".")
+        if self.path.endswith("__init__.py"):
+            parts.append("__init__")
         base = (parts[: -statement.level] if statement.level else []) + [statement.module or ""]
         return {a.asname or a.name: ".".join(filter(None, [*base, a.name])) for a in statement.names}
 
@@ -113,12 +118,12 @@ class SourceModule:
 
     @functools.cached_property
     def all_imports(self) -> dict[str, str]:
-        """`imports`, and those inside functions and classes."""
+        """Return `imports`, and those inside functions and classes."""
         inner = [node for node in ast.walk(self.tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
         return {alias: name for node in inner for alias, name in self.imported_by(node).items()} | self.imports
 
     def aliases_of(self, *packages: str) -> set[str]:
-        """The names under which the file imports anything from `packages`."""
+        """Return the names under which the file imports anything from `packages`."""
         return {alias for alias, name in self.all_imports.items() if name.partition(".")[0] in packages}
 
     @functools.cached_property
@@ -127,7 +132,7 @@ class SourceModule:
 
     @functools.cached_property
     def dialect(self) -> str:
-        """`"jax"` for a file that imports jax, Flax or Trax and not torch, else `"torch"`."""
+        """Return `"jax"` for a file that imports jax, Flax or Trax and not torch, else `"torch"`."""
         return "jax" if self.uses_jax and not self.aliases_of("torch") else "torch"
 
     @functools.cached_property
@@ -142,7 +147,7 @@ class SourceModule:
         return range(self.lines.index(CARRIED_START), self.lines.index(CARRIED_END) + 1)
 
     def is_carried(self, node: ast.AST) -> bool:
-        """Whether the definition belongs to a copy of the runtime."""
+        """Return whether the definition belongs to a copy of the runtime."""
         return getattr(node, "lineno", -1) in self._carried_lines
 
     def _functions_in(self, body: list[ast.stmt], prefix: str, owner: ast.ClassDef | None) -> Iterator[SourceFunction]:
@@ -161,14 +166,14 @@ def parents_in(root: ast.AST) -> dict[ast.AST, ast.AST]:
 
 
 def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:
-    """The statement lists directly inside a compound statement."""
+    """Return the statement lists directly inside a compound statement."""
     blocks = [getattr(statement, field, None) for field in ("body", "orelse", "finalbody")]
     blocks += [part.body for part in (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))]
     return [block for block in blocks if isinstance(block, list) and block]
 
 
 def flat_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Every statement of one scope, in source order."""
+    """Yield every statement of one scope, in source order."""
     pending = body[::-1]
     while pending:
         statement = pending.pop()
@@ -178,7 +183,7 @@ def flat_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def definitions_in(statements: list[ast.stmt]) -> dict[str, ast.AST]:
-    """Each name that the statements bind to a function, a class or an expression."""
+    """Return each name that the statements bind to a function, a class or an expression."""
     found: dict[str, ast.AST] = {}
     for statement in statements:
         if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
