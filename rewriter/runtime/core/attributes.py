@@ -11,10 +11,18 @@ from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 
 
+def attribute_table(module: Any, name: str) -> dict[str, Any]:
+    return module._buffers if name in module._buffers else module.__dict__
+
+
+def is_persistent_buffer(module: Any, name: str) -> bool:
+    return name in module._buffers and name not in module._non_persistent_buffers_set
+
+
 def unalias(module: Any, *names: str) -> None:
-    """Make each of these tensors an object of its own. Dynamo compiles again when two attributes stop being one."""
+    """Give each of these tensor attributes its own object, as dynamo recompiles when two stop being the same one."""
     for name in names:
-        table = module._buffers if name in module._buffers else vars(module)
+        table = attribute_table(module, name)
         if type(table.get(name)) is torch.Tensor and not table[name].requires_grad:
             table[name] = table[name].detach()
 
@@ -26,14 +34,14 @@ def _loses_data(tensor: Any, only_export: bool) -> bool:
 
 
 def underlying_data(tensor: Any, *, only_export: bool = False) -> Any:
-    """`tensor.data`. Outside a branch, `only_export` leaves it to the tracers that follow it themselves."""
+    """Return `tensor.data`, or `tensor.detach()` under compile and export (with `only_export`, not under dynamo)."""
     if hasattr(type(tensor), "tensor_attribute"):  # The emulator's proxy for a tensor.
         return tensor.tensor_attribute("data")
     return tensor.detach() if _loses_data(tensor, only_export) else tensor.data
 
 
 def set_data(tensor: Any, value: Any, *, only_export: bool = False, shared: bool = False) -> None:
-    """`tensor.data = value`. With `shared`, another variable holds the old contents, which must stay as they are."""
+    """Set `tensor.data = value`, by a copy while tracing. `shared` says that a variable holds the old contents."""
     if not (_loses_data(tensor, only_export) or (isinstance(tensor, torch.Tensor) and under_jax())):
         tensor.data = value
     elif tensor.shape != value.shape or tensor.dtype != value.dtype:

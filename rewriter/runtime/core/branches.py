@@ -17,9 +17,9 @@ from rewriter.runtime.core.tracers import as_predicate, is_abstract, jax_environ
 def tensor_cond(
     test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any] = ()
 ) -> Any:
-    """Run one of two pure functions, which return a tensor or a tuple of tensors.
+    """Run one of two pure functions: an `if` in eager mode, `torch.cond` or `jax.lax.cond` while tracing.
 
-    This is an `if` in eager mode, `torch.cond` when compiling, and `jax.lax.cond` under torchax.
+    Each takes `operands`, and returns a tensor or a tuple of tensors.
     """
     if not is_abstract(test):
         return if_true(*operands) if test else if_false(*operands)
@@ -58,7 +58,7 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_differentiable(tensor: torch.Tensor) -> bool:
-    """Whether the dtype of `tensor` can have gradients."""
+    """Return whether the dtype of `tensor` can have gradients."""
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
@@ -97,7 +97,7 @@ def _branch_result(item: Any) -> torch.Tensor:
 
 
 def as_floats(tensor: torch.Tensor) -> torch.Tensor:
-    """`torch.cond` has a backward only if all results are floats, so the others cross it as floats, bit for bit."""
+    """Encode `tensor` as floats, bit for bit: `torch.cond` has a backward only if all its results are floats."""
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     return tensor if tensor.is_floating_point() else tensor.long().view(torch.float64)

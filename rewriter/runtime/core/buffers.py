@@ -9,7 +9,7 @@ import torch
 
 
 class PinnedBuffers:
-    """Stands in for a module's `_apply`, through which `.to()` reaches buffers."""
+    """Replaces a module's `_apply`, through which `.to()` reaches buffers."""
 
     def __init__(self, module: torch.nn.Module, names: tuple[str, ...]) -> None:
         self.module = module
@@ -39,7 +39,7 @@ class PinnedBuffers:
 
 
 def pin_buffers(module: torch.nn.Module, *names: str) -> None:
-    """Turn plain tensor attributes into non-persistent buffers that keep their values and their dtype."""
+    """Turn plain tensor attributes into non-persistent buffers, which follow a module's device and not its dtype."""
     earlier = vars(module).get("_apply")
     pinned = PinnedBuffers(module, (*earlier.names, *names) if isinstance(earlier, PinnedBuffers) else names)
     vars(module)["_apply"] = pinned

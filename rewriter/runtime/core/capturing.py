@@ -11,17 +11,17 @@ from rewriter.runtime.core.internals import dynamo_shape_env
 
 @torch.compiler.assume_constant_result
 def dynamo_captures_sizes() -> bool:
-    """Whether `.item()` and `nonzero` stay in the graph that dynamo is tracing, as they do with `fullgraph=True`."""
+    """Return whether `.item()` and `nonzero` stay in the graph that dynamo is tracing, as with `fullgraph=True`."""
     symbols = dynamo_shape_env()
     return bool(symbols.allow_scalar_outputs and symbols.allow_dynamic_output_shape_ops)
 
 
 def captures_sizes() -> bool:
-    """Whether a tracer runs this call that takes sizes which depend on data: export, or `fullgraph=True`."""
+    """Return whether export or `fullgraph=True`, which take unbacked sizes, runs this call: `False` in eager mode."""
     return dynamo_captures_sizes() if torch.compiler.is_dynamo_compiling() else torch.compiler.is_compiling()
 
 
 @torch.compiler.assume_constant_result
 def run_while_tracing(function: Callable[..., None], module: torch.nn.Module) -> None:
-    """Call `function(module)` when dynamo traces this call, and record nothing."""
+    """Call `function(module)`. Dynamo runs the call for real when it traces it, and records nothing."""
     function(module)

@@ -29,7 +29,7 @@ def assert_false(test: Any, message: str) -> bool:
 
 
 def traced_check(check: Callable[..., None], position: int = 0) -> Callable[..., None]:
-    """Wrap one of torch's `_check` functions, whose condition is the argument at `position`, for every tracer."""
+    """Wrap a `torch._check` function so that a traced condition, at `position`, is asserted in the graph."""
 
     def run(*args: Any, **kwargs: Any) -> None:
         condition = args[position]
@@ -41,8 +41,7 @@ def traced_check(check: Callable[..., None], position: int = 0) -> Callable[...,
         elif isinstance(condition, (bool, torch.SymBool, torch.Tensor)):
             check(*args, **kwargs)
         else:  # An object that holds its truth value in a tensor offers it as `as_test()`.
-            assert_true(
-                condition.as_test() if hasattr(type(condition), "as_test") else condition, "an input check failed"
-            )
+            test = condition.as_test() if hasattr(type(condition), "as_test") else condition
+            assert_true(test, "an input check failed")
 
     return run

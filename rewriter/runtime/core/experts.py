@@ -29,7 +29,7 @@ def _has_stacks() -> bool:
 
 
 def can_stack(experts: Any, count: Any) -> bool:
-    """Whether torch.compile runs this call for inference, and there are `count` experts that are alike."""
+    """Return whether torch.compile runs this call for inference on `count` like experts: `False` in eager mode."""
     if not torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled():
         return False
     if experts.training or not hasattr(experts, STACKS) or not guard_or_false(count == len(experts)):
@@ -45,18 +45,18 @@ def can_stack(experts: Any, count: Any) -> bool:
 
 
 def every_index(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Return the indices of all elements, as `nonzero(as_tuple=True)` would."""
+    """Return the indices of all elements, as `nonzero(as_tuple=True)` would if none were zero, with static shapes."""
     ranges = [torch.arange(size, device=tensor.device) for size in tensor.shape]
     return tuple([grid.flatten() for grid in torch.meshgrid(ranges, indexing="ij")])
 
 
 def where_rows(condition: torch.Tensor, rows: torch.Tensor, other: Any) -> torch.Tensor:
-    """`torch.where`, with one condition for each row."""
+    """Call `torch.where` with one condition for each row."""
     return torch.where(condition.view(-1, *[1] * (rows.dim() - 1)), rows, other)
 
 
 def stacked(experts: Any, ids: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return the function that gives `experts[ids[i]](rows[i])` for each row. `can_stack` has to hold."""
+    """Return a function that computes `experts[ids[i]](rows[i])` for each row. Use it only where `can_stack` holds."""
     layers, ids = experts._stacks.layers, ids.flatten().long()
 
     def expert(rows: torch.Tensor, linear: Any) -> torch.Tensor:
@@ -86,14 +86,14 @@ def stacked(experts: Any, ids: torch.Tensor) -> Callable[[torch.Tensor], torch.T
 
 
 def _require_shared(first: Any, path: str, stacks: tuple[torch.Tensor, Any]) -> None:
-    """No guard sees an assignment to `.data` while the old tensor lives on. One row of one weight shows it."""
+    """Assert on one row that a weight still equals its stack: no guard sees an assignment to `.data`."""
     weight = first.get_submodule(path[1:]).weight[0]
     is_same = (weight == stacks[0][0, 0]) | weight.isnan()
     torch._assert_async(is_same.all(), "the weights of the experts were replaced: call torch.compiler.reset()")
 
 
 def _row_by_row(x: torch.Tensor, weight: torch.Tensor, bias: Any, ids: torch.Tensor) -> torch.Tensor:
-    """Inductor fuses the indexing into the sum, and copies no weight."""
+    """Multiply each row by its expert's weight. Inductor fuses the indexing into the sum, and copies no weight."""
     wide = torch.promote_types(x.dtype, torch.float32)
     result = (weight[ids].to(wide) * x[:, None].to(wide)).sum(-1)
     return (result if bias is None else result + bias[ids]).to(x.dtype)
@@ -113,7 +113,7 @@ def _grouped(x: torch.Tensor, weight: torch.Tensor, bias: Any, ids: torch.Tensor
 def _expert_by_expert(
     expert: Any, rows: torch.Tensor, result: torch.Tensor, ids: torch.Tensor, order: torch.Tensor, ends: torch.Tensor
 ) -> torch.Tensor:
-    """One iteration for each expert that has rows, on views of its weights."""
+    """Run one iteration for each expert that has rows, on views of its weights. It needs unbacked sizes."""
 
     def step(start: torch.Tensor, result: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         chosen = ids.index_select(0, start[None])
@@ -132,7 +132,7 @@ def _expert_by_expert(
 def _loop_per_expert(
     expert: Any, rows: torch.Tensor, result: torch.Tensor, ids: torch.Tensor, order: torch.Tensor, ends: torch.Tensor
 ) -> torch.Tensor:
-    """With static shapes: each expert has a loop of its own, which takes its rows a block at a time."""
+    """Give each expert a loop of its own, which takes its rows in blocks of static size."""
     capacity, starts = min(max(4, ids.shape[0] // ends.shape[0]), 64), F.pad(ends[:-1], (1, 0))
     for index in range(ends.shape[0]):
         end = ends[index].clone()
@@ -153,7 +153,7 @@ def _loop_per_expert(
 def _batched_loop(
     expert: Any, rows: torch.Tensor, result: torch.Tensor, ids: torch.Tensor, order: torch.Tensor, ends: torch.Tensor
 ) -> torch.Tensor:
-    """With static shapes: in each iteration every expert takes its next few rows, in one batched product."""
+    """Run one loop with static shapes, in which all experts take their next few rows in one batched product."""
     count, capacity = ends.shape[0], max(4, 3 * ids.shape[0] // (2 * ends.shape[0]))
 
     def linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.attributes import attribute_table, is_persistent_buffer
 from rewriter.runtime.core.tracers import is_tracing
 
 _INITIAL, _INITIAL_NAMES = "_initial_value_of_", "_initial_names"
@@ -16,10 +17,10 @@ _entered: list[tuple[Any, Sequence[str], dict[str, Any]]] = []
 
 
 def stateless(*state: str, caches: Sequence[str] = ()) -> Callable[..., Any]:
-    """Decorate a method so that a traced call starts from the initial values of the attributes that match `state`.
+    """Decorate a method so that traced calls, unlike eager ones, start from the module's initial state.
 
-    Those are the values before the first eager call, or for a persistent buffer the present one. They and `caches` are
-    put back when the outermost function with this decorator returns.
+    The attributes that match `state` get their values from before the first eager call, or for a persistent buffer the
+    present one. They and `caches` are put back when the outermost function with this decorator returns.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,21 +61,13 @@ def _matching(module: Any, patterns: Sequence[str]) -> dict[str, Any]:
     return found
 
 
-def _is_saved(module: Any, name: str) -> bool:
-    return name in module._buffers and name not in module._non_persistent_buffers_set
-
-
 def _own_copy(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
-def _table_of(module: Any, name: str) -> dict[str, Any]:
-    return module._buffers if name in module._buffers else module.__dict__
-
-
 def _remember(module: Any, state: Sequence[str]) -> None:
     """Keep the initial value of a buffer in a buffer, so that `.to()` converts both."""
-    initial = {name: value for name, value in _matching(module, state).items() if not _is_saved(module, name)}
+    initial = {name: v for name, v in _matching(module, state).items() if not is_persistent_buffer(module, name)}
     with torch.inference_mode(False), torch.no_grad():
         for name, value in initial.items():
             if name in module._buffers:
@@ -87,7 +80,7 @@ def _remember(module: Any, state: Sequence[str]) -> None:
 def _reset(module: Any, state: Sequence[str]) -> None:
     remembered, values = getattr(module, _INITIAL_NAMES, None), _matching(module, state)
     if remembered is not None:
-        values = {name: value for name, value in values.items() if _is_saved(module, name)}
+        values = {name: value for name, value in values.items() if is_persistent_buffer(module, name)}
         values.update({name: getattr(module, _INITIAL + name) for name in remembered})
     _restore(module, state, {name: _own_copy(value) for name, value in values.items()})
 
@@ -95,13 +88,13 @@ def _reset(module: Any, state: Sequence[str]) -> None:
 def _restore(module: Any, patterns: Sequence[str], values: dict[str, Any]) -> None:
     for name in _matching(module, patterns):
         if name not in values:
-            del _table_of(module, name)[name]
+            del attribute_table(module, name)[name]
     for name, value in values.items():
-        _table_of(module, name)[name] = value
+        attribute_table(module, name)[name] = value
 
 
 def forget_initial_state(module: Any) -> None:
     """Remove what `stateless` has kept on the module."""
     for name in vars(module).pop(_INITIAL_NAMES, ()):
-        del _table_of(module, _INITIAL + name)[_INITIAL + name]
+        del attribute_table(module, _INITIAL + name)[_INITIAL + name]
         module._non_persistent_buffers_set.discard(_INITIAL + name)

@@ -15,18 +15,22 @@ _IS_RECENT = torch.__version__ >= "2.13"
 
 
 def is_symbolic_tracing() -> bool:
-    """Whether `torch.fx.symbolic_trace` or `make_fx` runs this call."""
+    """Return whether `torch.fx.symbolic_trace` or `make_fx` runs this call."""
     tracing = torch.fx._symbolic_trace
     return tracing.is_fx_symbolic_tracing() if hasattr(tracing, "is_fx_symbolic_tracing") else tracing.is_fx_tracing()
 
 
 def is_exporting() -> bool:
-    """Call `torch.compiler.is_exporting`. Older releases of torch.compile take that for true."""
+    """Return `torch.compiler.is_exporting()`, but `False` under torch.compile, where older releases say `True`."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
+def is_nonstrict_export() -> bool:
+    return is_exporting() and not torch.compiler.is_dynamo_compiling()
+
+
 def has_unbacked_size(tensor: torch.Tensor) -> bool:
-    """Whether tensor values decide a size. Older releases of dynamo cannot ask, and by default have no such size."""
+    """Return whether tensor values decide a size. Older dynamo cannot ask, and by default has no such size."""
     can_ask = _IS_RECENT or not torch.compiler.is_dynamo_compiling()
     return can_ask and bool(torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(tensor))
 
@@ -38,7 +42,7 @@ def example_size(size: Any) -> int:
 
 
 def is_eager() -> bool:
-    """Whether no tracer runs this call, and no `torch.compile` that has fallen back to eager mode after a graph break.
+    """Return whether no tracer runs this call, nor a `torch.compile` that runs eagerly after a graph break.
 
     Rewritten code asks this very often, so it reads torch's flags itself.
     """
@@ -122,8 +126,9 @@ def dynamo_shape_env() -> Any:
 
 def latest_subgraphs() -> list[Any]:
     """Return the `GraphModule`s, nested ones too, of the control-flow operator that export recorded last."""
-    mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
-    for node in () if mode is None else reversed(mode.tracer.graph.nodes):
+    if (mode := torch.fx.experimental.proxy_tensor.get_proxy_mode()) is None:
+        return []
+    for node in reversed(mode.tracer.graph.nodes):
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             held = [getattr(mode.tracer.root, n.target, None) for n in node.all_input_nodes if n.op == "get_attr"]
             return [inner for part in held if isinstance(part, torch.fx.GraphModule) for inner in part.modules()]
@@ -151,7 +156,7 @@ class _RealizedSymbols(dict):
 
 
 def repair_dynamo_branches() -> None:
-    """torch 2.13 loses attribute writes after a branch, and fails on a size from outside that a branch reads twice."""
+    """Stop torch 2.13 from losing attribute writes after a branch, or failing on an outer size read twice in it."""
     if (translator := getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)) is not None:
         output, tracer = translator.output, translator.output.current_tracer
         first = vars(output).setdefault("first_side_effects", output.side_effects)

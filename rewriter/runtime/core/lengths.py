@@ -1,4 +1,4 @@
-"""Operations on a dynamic length, spelled so that torch.export adds no guard on it.
+"""Operations on a dynamic length, in forms on which torch.export adds no guard.
 
 A slice is a view, and export guards on whether that view is contiguous; a piece of padding is guarded on having no
 row or one. Both pin the length. Only a non-strict export, which ONNX export is too, sees symbolic sizes here.
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
-from rewriter.runtime.core.internals import is_exporting, pytrees
+from rewriter.runtime.core.internals import is_nonstrict_export, pytrees
 
 _TRUE_SHAPE = "_true_shape"
 _FACTORIES = ("zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full", "expand", "repeat")
@@ -24,17 +24,13 @@ _CONCATENATIONS = ("cat", "concat", "concatenate")
 _ARITHMETIC = ("add", "sub", "mul")
 
 
-def is_nonstrict_export() -> bool:
-    return is_exporting() and not torch.compiler.is_dynamo_compiling()
-
-
 def is_dynamic(number: Any) -> bool:
-    """Whether `number` is a size, or a test of sizes, that the exported program will learn only when it is called."""
+    """Return whether `number` is a size, or a test of sizes, that an exported program learns only when it runs."""
     return is_nonstrict_export() and isinstance(number, (torch.SymInt, torch.SymBool)) and not has_static_value(number)
 
 
 def one_if_positive(number: Any) -> Any:
-    """Tests are held as the sizes 0 and 1: export cannot reason about `torch.sym_ite` inside a further test."""
+    """Return `number > 0` as the size 1 or 0: export cannot reason about `torch.sym_ite` inside a further test."""
     if statically_known_true(number <= 0):
         return 0
     return _smaller(_larger(number, 0), 1)
@@ -55,13 +51,13 @@ def _smaller(a: Any, b: Any) -> Any:
 
 
 def rows_of(tensor: torch.Tensor, axis: int, count: Any, start: Any = 0, step: int = 1) -> torch.Tensor:
-    """A copy of `count` rows. The last row stands in for those beyond it."""
+    """Copy `count` rows along `axis`. The last row is repeated for those beyond the end."""
     index = torch.arange(count, device=tensor.device) * step + start
     return tensor.index_select(axis, index.clamp(max=tensor.shape[axis] - 1))
 
 
 def true_shape(tensor: torch.Tensor) -> list[Any]:
-    """The shape in terms of the inputs' sizes, also for a tensor whose own sizes were hidden from export."""
+    """Return the shape in terms of the inputs' sizes, also for a tensor whose own sizes were hidden from export."""
     shape = getattr(tensor, _TRUE_SHAPE, tensor.shape)
     return [_backed_sizes(size).get(size.node.expr, size) if is_dynamic(size) else size for size in shape]
 
@@ -79,7 +75,7 @@ def resized_to(tensor: torch.Tensor, shape: list[Any]) -> torch.Tensor:
 
 
 class AnyLength(torch.overrides.TorchFunctionMode):
-    """Respells the operations that would pin a length.
+    """Replaces the operations that would specialize a dynamic length.
 
     Where `taken` is 0, their results are not used, and they only must not fail. With `views`, slices are
     left as they are.
@@ -108,11 +104,8 @@ class AnyLength(torch.overrides.TorchFunctionMode):
             return func(args[0], amounts, *args[2:], **kwargs)
         if name == "arange" and len(args) == 2 and is_dynamic(self.taken) and is_dynamic(args[1] - args[0]):
             return func(args[0], args[0] + _as_unbacked(_larger(args[1] - args[0], 0)), **kwargs)
-        if (
-            name in _ARITHMETIC
-            and is_dynamic(self.taken)
-            and [isinstance(a, torch.Tensor) for a in args] == [True] * 2
-        ):
+        has_two_tensors = len(args) == 2 and all(isinstance(arg, torch.Tensor) for arg in args)
+        if name in _ARITHMETIC and is_dynamic(self.taken) and has_two_tensors:
             args = self._broadcast(*args)
         return func(*args, **kwargs)
 
@@ -155,7 +148,7 @@ class AnyLength(torch.overrides.TorchFunctionMode):
         return _larger(count, 2 - 2 * self.taken) if is_dynamic(count) else count
 
     def _filled(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
-        """Hides each computed size from export, which then cannot guard on it."""
+        """Call a factory function with each computed size made unbacked, so that export cannot guard on it."""
 
         def hide(size: Any) -> Any:
             if not is_dynamic(size) or size.node.expr.is_Symbol or statically_known_true(size >= 2):
@@ -176,7 +169,7 @@ class AnyLength(torch.overrides.TorchFunctionMode):
         return rows_of(result, axis, count)
 
     def _broadcast(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Sizes that agree only where `taken` holds."""
+        """Give two tensors the same sizes, which need to agree only where `taken` holds."""
         for axis in range(-min(a.dim(), b.dim()), 0):
             m, n = a.shape[axis], b.shape[axis]
             if not any(statically_known_true(test) for test in (m == n, m == 1, n == 1)):
@@ -186,7 +179,7 @@ class AnyLength(torch.overrides.TorchFunctionMode):
 
 
 def _chunks(input: torch.Tensor, chunks: int, dim: int = 0) -> Any:
-    """ONNX's optimizer fails on a split whose size is dynamic."""
+    """Compute `torch.chunk` with `narrow`: ONNX's optimizer fails on a split whose size is dynamic."""
     size = input.shape[dim]
     step = (size + chunks - 1) // chunks
     if not is_dynamic(size) or (chunks - 1) * step >= size:
@@ -195,10 +188,15 @@ def _chunks(input: torch.Tensor, chunks: int, dim: int = 0) -> Any:
     return tuple(input.narrow(dim, start, end - start) for start, end in itertools.pairwise(ends))
 
 
+def real_size(count: torch.Tensor) -> Any:
+    """Read a one-element tensor as a size, which the tracer then knows not to be negative."""
+    size = count.item()
+    torch._check(size >= 0)
+    return size
+
+
 def _as_unbacked(size: Any) -> Any:
-    hidden = torch.scalar_tensor(size, dtype=torch.int64).item()
-    torch._check(hidden >= 0)
-    return hidden
+    return real_size(torch.scalar_tensor(size, dtype=torch.int64))
 
 
 class _AnySlice:
@@ -211,7 +209,7 @@ class _AnySlice:
 
 
 def _symbolic(function: Any) -> Any:
-    """Python's own functions turn a symbolic size into the example's."""
+    """Return a form of `function` that keeps sizes symbolic. Python's own would use the example's values."""
     replacements = {
         int: torch.sym_int,
         float: torch.sym_float,
@@ -226,7 +224,7 @@ def _symbolic(function: Any) -> Any:
 
 
 def any_length(target: Any) -> Any:
-    """`target`, a tensor that is about to be sliced or a function that is about to be called."""
+    """Return a tensor or function as it is. Under export, wrap it so that a slice or call keeps lengths dynamic."""
     if not is_nonstrict_export():
         return target
     if not isinstance(target, (types.FunctionType, types.BuiltinFunctionType, functools.partial, type)):
@@ -240,10 +238,10 @@ def any_length(target: Any) -> Any:
 
 
 def initial_capacity(capacity: Any, needed: Any) -> Any:
-    """`capacity`, ahead of a loop that doubles it up to `needed`. An exported program takes just what it needs."""
+    """Return `capacity`, ahead of a loop that doubles it. If export has made `needed` dynamic, return the larger."""
     return torch.sym_max(capacity, needed) if is_dynamic(needed) else capacity
 
 
 def capacity_for(needed: Any, capacity: Callable[[], Any]) -> Any:
-    """`capacity()`, which rounds `needed` up. An exported program takes just what it needs."""
+    """Return `capacity()`, which rounds `needed` up, or just `needed` if export has made it dynamic."""
     return needed if is_dynamic(needed) else capacity()

@@ -48,7 +48,7 @@ def linear_layers(expert: nn.Module) -> dict[str, nn.Linear]:
 
 
 def are_alike(experts: nn.ModuleList) -> bool:
-    """Whether the experts differ in the values of their linear layers alone, and nothing else has a hand in them."""
+    """Return whether the experts differ only in the values of their linear layers, and have no hooks or wrappers."""
     parameters = [parameter for _, parameter in experts.named_parameters(remove_duplicate=False)]
     is_plain = all(type(p) is nn.Parameter and p.is_floating_point() and not p.is_meta for p in parameters)
     if not is_plain or not parameters or len(set(map(id, parameters))) < len(parameters):
@@ -90,16 +90,13 @@ class _RowWise(torch.overrides.TorchFunctionMode):
         if name == "get":
             is_allowed = func.__self__.__name__ in ("dtype", "device", "ndim")
         elif name == "getitem":
-            is_allowed = (
-                isinstance(args[1], tuple) and args[1][0] in (..., slice(None)) and isinstance(args[1][-1], slice)
-            )
+            key = args[1]
+            is_allowed = isinstance(key, tuple) and key[0] in (..., slice(None)) and isinstance(key[-1], slice)
         elif name == "dropout":
             is_allowed = not (kwargs["p"] and kwargs["training"])
         else:
-            axis = kwargs.get("dim", args[-1])
-            is_allowed = bool({name, name.removeprefix("r")} & _POINTWISE) or (
-                name in _ALONG_FEATURES and axis in (-1,)
-            )
+            axis, is_pointwise = kwargs.get("dim", args[-1]), bool({name, name.removeprefix("r")} & _POINTWISE)
+            is_allowed = is_pointwise or (name in _ALONG_FEATURES and axis in (-1,))
         tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)] if name != "get" else []
         if not is_allowed or not all(any(tensor is known for known in self.known) for tensor in tensors):
             raise NotImplementedError(name)
@@ -113,7 +110,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def is_row_wise(expert: nn.Module) -> bool:
-    """Try the expert on two rows, of each width that one of its layers takes."""
+    """Return whether the expert treats each row alone, by running it on two rows of each width that a layer takes."""
     layers = {
         path: (layer.weight.detach(), None if layer.bias is None else layer.bias.detach())
         for path, layer in linear_layers(expert).items()

@@ -13,7 +13,7 @@ from rewriter.runtime.core.internals import is_exporting, latest_subgraphs, outs
 
 
 def rebuild_literals(most_elements: int = 1024) -> None:
-    """Build each literal in the `torch.cond` or `torch.while_loop` that export has just recorded from `torch.full`."""
+    """Replace each literal in the `torch.cond` or `torch.while_loop` that export just recorded with `torch.full`."""
     if torch.compiler.is_dynamo_compiling() or not is_exporting():
         return
     for module in latest_subgraphs():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rewriter.runtime.core.lengths import is_dynamic, rows_of
+from rewriter.runtime.core.lengths import is_dynamic, real_size, rows_of
 from rewriter.runtime.core.size_branches import set_tables
 from rewriter.runtime.core.untraceable import Untraceable
 
@@ -22,7 +22,7 @@ def build_for_longest(
     limits: Sequence[int] = (),
     state: torch.Tensor | None = None,
 ) -> None:
-    """Set the tables as `if length > capacity(): build(length)` would have left them after all calls so far.
+    """Under export, set tables as `if length > capacity(): build(length)` would have over all calls so far.
 
     `sets` holds a module, and the names of the attributes that `build` sets on it. `limits` are the lengths after
     which a test inside `build` changes its answer. `state` keeps the longest length from call to call.
@@ -37,11 +37,11 @@ def build_for_longest(
         longest = torch.maximum(longest, state)
         state.copy_(longest)
     # The spare rows are a symbol of their own, so that export knows that the tables have `length` rows or more.
-    rows = length + _count(longest.clamp(min=first) - length)
+    rows = length + real_size(longest.clamp(min=first) - length)
     starts = sorted({first, *(limit for limit in limits if limit > first)})
     tables = {name: table for name, table in before.items() if isinstance(table, torch.Tensor)}
     for start, end in zip(starts, [*starts[1:], None], strict=True):
-        size = start + 1 + _count(longest.clamp(start + 1, end) - start - 1)
+        size = start + 1 + real_size(longest.clamp(start + 1, end) - start - 1)
         if end is not None:
             torch._check(size <= end)
         build(size)
@@ -52,12 +52,6 @@ def build_for_longest(
                 tables[name] = _choose_table(longest > start, table, tables.get(name), rows)
         set_tables(module, before)
     set_tables(module, tables)
-
-
-def _count(number: torch.Tensor) -> Any:
-    count = number.item()
-    torch._check(count >= 0)
-    return count
 
 
 def _choose_table(is_new: torch.Tensor, new: torch.Tensor, old: torch.Tensor | None, rows: Any) -> torch.Tensor:

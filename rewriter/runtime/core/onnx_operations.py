@@ -15,7 +15,7 @@ def _in_onnx_export() -> bool:
 
 
 def under_onnx() -> bool:
-    """Whether `torch.onnx.export` runs this call."""
+    """Return whether `torch.onnx.export` runs this call."""
     return is_exporting() and _in_onnx_export()
 
 
@@ -30,13 +30,13 @@ def _product_by_groups(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Te
 
 
 def grouped_product(product: Any) -> Any:
-    """`product`, an operator that multiplies runs of rows each by its own matrix. For ONNX, a product for each."""
+    """Return `product`, a grouped matrix multiplication, or under ONNX export a function with one matmul a group."""
     return _product_by_groups if under_onnx() else product
 
 
 def strides(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Return `tensor.stride()`. For ONNX, those of a contiguous tensor are computed from its sizes."""
-    if not (is_exporting() and _in_onnx_export() and tensor.is_contiguous()):
+    if not (under_onnx() and tensor.is_contiguous()):
         return tensor.stride()
     found: list[Any] = [1] * tensor.dim()
     for axis in range(tensor.dim() - 1, 0, -1):

@@ -16,14 +16,14 @@ from rewriter.runtime.core.untraceable import Untraceable
 
 
 class PaddedBatch(NamedTuple):
-    """`data` has the time first. What lies beyond the length of a sequence is zero."""
+    """Replaces a `PackedSequence` while tracing. `data` has the time first, and zeros after each sequence."""
 
     data: torch.Tensor
     lengths: torch.Tensor
 
 
 def pack_padded_sequence(input: Any, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True) -> Any:
-    """The function of `torch.nn.utils.rnn`. While tracing, its result is for `packed_recurrent` alone."""
+    """Call torch's `pack_padded_sequence`. While tracing, return a padded batch for `packed_recurrent` instead."""
     if not is_tracing():
         return rnn.pack_padded_sequence(input, lengths, batch_first, enforce_sorted)
     data = input.transpose(0, 1) if batch_first else input
@@ -39,7 +39,7 @@ def pack_padded_sequence(input: Any, lengths: Any, batch_first: bool = False, en
 def pad_packed_sequence(
     sequence: Any, batch_first: bool = False, padding_value: float = 0.0, total_length: Any = None
 ) -> Any:
-    """The function of `torch.nn.utils.rnn`, which also takes what `packed_recurrent` gives while tracing."""
+    """Call torch's `pad_packed_sequence`. While tracing, do the same for the padded batch from `packed_recurrent`."""
     if not isinstance(sequence, PaddedBatch):
         return rnn.pad_packed_sequence(sequence, batch_first, padding_value, total_length)
     data, counts = sequence
@@ -56,7 +56,7 @@ def pad_packed_sequence(
 def pad_sequence(
     sequences: Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
 ) -> torch.Tensor:
-    """The function of `torch.nn.utils.rnn`, without its comparisons of lengths that depend on data."""
+    """Compute torch's `pad_sequence` without comparing lengths that depend on data."""
     longest, padded = 0, []
     for sequence in sequences:
         longest = torch.sym_max(longest, sequence.shape[0])
@@ -68,7 +68,7 @@ def pad_sequence(
 
 
 def packed_recurrent(owner: Any, name: str) -> Any:
-    """The layer `owner.name`, or while tracing a function that computes the same for a padded batch."""
+    """Return the recurrent layer `owner.name`, or while tracing a function that does the same on a padded batch."""
     if not is_tracing():
         return getattr(owner, name)
     settings = recurrent_settings(owner, name, owner.training)
@@ -116,7 +116,7 @@ def _run_layer(mode: str, data: torch.Tensor, counts: torch.Tensor, start: list[
 def _step_by_step(
     mode: str, data: torch.Tensor, counts: torch.Tensor, start: list[Any], weights: dict[str, Any]
 ) -> Any:
-    """Do the same in a `torch.while_loop`. torch's recurrent operations pin an export to the example's length."""
+    """Run one direction in a `torch.while_loop`: torch's recurrent operations specialize the exported length."""
     inputs = F.linear(data, weights["weight_ih"], weights.get("bias_ih"))
 
     def step(time: torch.Tensor, outputs: torch.Tensor, *states: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -148,7 +148,7 @@ def _step_cell(mode: str, input: torch.Tensor, states: tuple[torch.Tensor, ...],
 def _last_cell_state(
     data: torch.Tensor, output: torch.Tensor, counts: torch.Tensor, start: list[Any], weights: dict[str, Any]
 ) -> torch.Tensor:
-    """An LSTM gives its cell state only after the padding. The gates of all steps follow from its outputs."""
+    """Recompute an LSTM's last cell states from its outputs: torch gives only those after the padding."""
     before = torch.cat([start[0], output])[:-1]
     gates = F.linear(data, weights["weight_ih"], weights.get("bias_ih"))
     gates = gates + F.linear(before, weights["weight_hh"], weights.get("bias_hh"))

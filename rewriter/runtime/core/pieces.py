@@ -12,12 +12,12 @@ from rewriter.runtime.core.internals import pytrees, register_as_builtin
 
 
 class LazyPieces(Sequence):
-    """`torch.cat` along the first dimension gives `joined()`. Any other use makes the pieces, which pins them."""
+    """A tuple that is built on first use, which fixes its length. `torch.cat` on dimension 0 calls `joined()`."""
 
     builtin: Any = tuple
 
     def __new__(cls, first: Any, split: Any = None) -> Any:
-        """Code that maps over a list or a tuple builds the result with `type(old)(items)`."""
+        """Build a plain list or tuple for `type(old)(items)`, which code that maps over one calls."""
         return cls.builtin(first) if split is None else super().__new__(cls)
 
     def __init__(self, joined: Callable[[], torch.Tensor], split: Callable[[], Any]) -> None:
@@ -72,14 +72,14 @@ def _has_dynamic_length(value: Any) -> bool:
 
 
 def lazy_list(tensor: Any) -> Any:
-    """Return `list(tensor)`."""
+    """Return `list(tensor)`. Under export its length stays dynamic for as long as the list is only concatenated."""
     if not _has_dynamic_length(tensor) or tensor.dim() < 2:
         return list(tensor)
     return LazyRows(lambda: tensor.flatten(0, 1).clone(), lambda: list(tensor))
 
 
 def lazy_split(tensor: torch.Tensor, lengths: torch.Tensor) -> Any:
-    """Return `torch.split(tensor, lengths.tolist())`."""
+    """Return `torch.split(tensor, lengths.tolist())`. Under export their number stays dynamic if only concatenated."""
     if not _has_dynamic_length(lengths):
         return torch.split(tensor, lengths.tolist())
     lengths = lengths.clone()

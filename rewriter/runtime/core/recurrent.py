@@ -10,7 +10,7 @@ _RECURRENT_FORWARDS = (torch.nn.RNN.forward, torch.nn.GRU.forward, torch.nn.LSTM
 
 
 class RecurrentWeights:
-    """A way to a layer's parameters that does not lead through the layer. It follows copies and conversions."""
+    """Holds a recurrent layer's parameters where dynamo can read them, and follows copies and conversions."""
 
     def __init__(self, layer: Any) -> None:
         self.parameters = getattr(layer, "_parameters", None)
@@ -18,7 +18,7 @@ class RecurrentWeights:
 
 @torch.compiler.assume_constant_result
 def recurrent_settings(owner: Any, name: str, training: bool) -> tuple[Any, ...]:
-    """Empty unless the layer is plain. `training` is there to make dynamo ask again when the mode changes."""
+    """Return a plain layer's settings, else `()`. `training` makes dynamo ask again when the mode changes."""
     layer, weights = getattr(owner, name), getattr(owner, f"{name}_weights", None)
     if type(layer).forward not in _RECURRENT_FORWARDS or "forward" in vars(layer) or weights is None:
         return ()
@@ -31,7 +31,7 @@ def recurrent_settings(owner: Any, name: str, training: bool) -> tuple[Any, ...]
 
 
 def recurrent(owner: Any, name: str) -> Any:
-    """The layer `owner.name`, or under torch.compile a function that computes the same."""
+    """Return the recurrent layer `owner.name`, or under torch.compile a function that computes the same."""
     settings = recurrent_settings(owner, name, owner.training) if torch.compiler.is_dynamo_compiling() else ()
     if not settings:
         return getattr(owner, name)

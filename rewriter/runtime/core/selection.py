@@ -18,9 +18,9 @@ _NARROWED_BY_JAX = {torch.int64: torch.int32, torch.float64: torch.float32}
 def tensor_where(
     test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any] = ()
 ) -> Any:
-    """Run one of two cheap functions, which return a tensor or a tuple of tensors.
+    """Run one of two cheap functions. While tracing, run both and pick with `torch.where`.
 
-    This is an `if` in eager mode. While tracing both run, and `torch.where` picks.
+    Each takes `operands`, and returns a tensor or a tuple of tensors.
     """
     if not is_abstract(test):
         return if_true(*operands) if test else if_false(*operands)
@@ -33,7 +33,7 @@ def tensor_where(
 
 
 def _with_gradient_if(taken: torch.Tensor, operand: Any) -> Any:
-    """The arm that is not taken may have NaN for a gradient, which must not reach its operands."""
+    """Detach `operand` where `taken` is false: the arm that is not taken may have NaN for a gradient."""
     if type(operand) in (tuple, list):
         return type(operand)([_with_gradient_if(taken, item) for item in operand])
     if type(operand) is dict:

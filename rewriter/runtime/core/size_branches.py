@@ -12,16 +12,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from rewriter.runtime.core.internals import is_operator_with_results, pytrees
-from rewriter.runtime.core.lengths import (
-    AnyLength,
-    is_dynamic,
-    is_nonstrict_export,
-    one_if_positive,
-    resized_to,
-    size_if,
-    true_shape,
-)
+from rewriter.runtime.core.attributes import attribute_table
+from rewriter.runtime.core.internals import is_nonstrict_export, is_operator_with_results, pytrees
+from rewriter.runtime.core.lengths import AnyLength, is_dynamic, one_if_positive, resized_to, size_if, true_shape
 from rewriter.runtime.core.untraceable import UNBOUND, Untraceable
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
@@ -57,12 +50,12 @@ class _ComparableSize:
 
 
 def comparable_size(size: Any) -> Any:
-    """`size`, as the left side of a comparison."""
+    """Return `size`. Under export, wrap it so that comparing it gives the size 1 or 0 and adds no guard."""
     return _ComparableSize(size) if is_nonstrict_export() and isinstance(size, (int, torch.SymInt)) else size
 
 
 def _size_flag(test: Any) -> Any:
-    """The truth of `test`, as 1 or 0."""
+    """Return the truth of `test` as 1 or 0."""
     if not is_dynamic(test):
         return 1 if test else 0
     if isinstance(test, torch.SymBool):
@@ -71,22 +64,22 @@ def _size_flag(test: Any) -> Any:
 
 
 def size_not(test: Any) -> Any:
-    """`not test`."""
+    """Return `not test`, or 1 or 0 with no guard if export has made `test` dynamic."""
     return 1 - _size_flag(test) if is_dynamic(test) else not test
 
 
 def size_and(first: Any, second: Callable[[], Any]) -> Any:
-    """The truth of `first and second()`."""
+    """Return `first and second()`, or its truth as 1 or 0 with no guard if export has made `first` dynamic."""
     return torch.sym_min(_size_flag(first), _size_flag(second())) if is_dynamic(first) else first and second()
 
 
 def size_or(first: Any, second: Callable[[], Any]) -> Any:
-    """The truth of `first or second()`."""
+    """Return `first or second()`, or its truth as 1 or 0 with no guard if export has made `first` dynamic."""
     return torch.sym_max(_size_flag(first), _size_flag(second())) if is_dynamic(first) else first or second()
 
 
 def same_sizes(first: Any, second: Any) -> Any:
-    """`first == second`, for tuples of sizes."""
+    """Return `first == second`. Under export, compare two tuples of sizes with no guard."""
     if not (
         is_nonstrict_export() and isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second)
     ):
@@ -103,7 +96,7 @@ def by_size(
     sets: Sequence[Any] = (None,),
     views: bool = False,
 ) -> Any:
-    """Run one of two arms.
+    """Run one of two arms. If export has made `test` dynamic, run both and select between their results.
 
     `sets` holds a module, and the names of the cached tables that an arm sets on it. An exported program keeps no
     table from call to call: it builds one in each. `views` says that an arm changes a slice in place.
@@ -128,7 +121,7 @@ def by_size(
 
 
 def size_steps(test: Callable[[], Any]) -> Iterator[None]:
-    """The steps of `while test():`. An exported program takes one, which must be enough."""
+    """Yield once for each iteration of `while test():`. For a dynamic test, yield once and assert that it ends."""
     while is_dynamic(going := test()) or going:
         yield
         if is_dynamic(going):
@@ -137,7 +130,7 @@ def size_steps(test: Callable[[], Any]) -> Iterator[None]:
 
 
 def _erase_failed_operation() -> None:
-    """Export records an operation before it tries it."""
+    """Remove the node of an operation that raised: export records an operation before it runs it."""
     if (mode := get_proxy_mode()) is not None:
         for node in list(mode.tracer.graph.nodes):
             if is_operator_with_results(node.target) and not node.users and "val" not in node.meta:
@@ -148,7 +141,7 @@ def set_tables(module: Any, tables: dict[str, Any]) -> None:
     """Set attributes for the call that is being exported."""
     for name, table in tables.items():
         # Export would take `setattr` on a buffer for a change that the program has to keep.
-        (module._buffers if name in module._buffers else vars(module))[name] = table
+        attribute_table(module, name)[name] = table
 
 
 def _merge_by_size(taken: Any, first: Any, second: Any) -> Any:
@@ -182,6 +175,6 @@ def _leaf_by_size(taken: Any, a: Any, b: Any) -> Any:
 
 
 def _resized_or_zeros(tensor: torch.Tensor, shape: list[Any]) -> torch.Tensor:
-    """A table may start empty, and then has no row to repeat."""
+    """Resize `tensor` to `shape`. A table that starts empty has no row to repeat, and becomes zeros."""
     is_empty = any(not is_dynamic(size) and size == 0 for size in tensor.shape)
     return tensor.new_zeros(shape) if is_empty else resized_to(tensor, shape)

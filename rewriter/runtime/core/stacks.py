@@ -33,7 +33,7 @@ class Stacks:
 
 
 def allow_stacking(experts: nn.ModuleList) -> None:
-    """Let torch.compile stack the weights of these experts. Nothing changes until it does."""
+    """Let torch.compile stack the weights of these experts. Nothing changes in eager mode, or until it does."""
     vars(experts).setdefault(STACKS, Stacks(experts))
 
 
@@ -63,20 +63,16 @@ def _parameters(experts: nn.ModuleList, path: str) -> list[Any]:
 def _is_current(stacks: Stacks, experts: nn.ModuleList) -> bool:
     if stacks.layers.keys() != linear_layers(experts[0]).keys():
         return False
-    pairs = [
-        pair
-        for path, own in stacks.layers.items()
-        for pair in zip((f"{path}.weight", f"{path}.bias"), own, strict=True)
-    ]
     return all(
         [row.data_ptr() for row in stack] == [parameter.data_ptr() for parameter in _parameters(experts, path)]
-        for path, stack in pairs
+        for layer, own in stacks.layers.items()
+        for path, stack in zip((f"{layer}.weight", f"{layer}.bias"), own, strict=True)
         if stack is not None
     )
 
 
 def _stacked(stacks: Stacks, experts: nn.ModuleList, path: str) -> nn.Parameter | None:
-    """Each parameter gets a storage of its own over its part of the stack, so that saving sees nothing shared."""
+    """Stack one parameter of all experts. Each gets a storage over its part, so that saving sees nothing shared."""
     parameters = _parameters(experts, path)
     if parameters[0] is None:
         return None
@@ -89,7 +85,7 @@ def _stacked(stacks: Stacks, experts: nn.ModuleList, path: str) -> nn.Parameter 
 
 
 def _release(reference: weakref.ref[Stacks], address: int) -> None:
-    """A parameter was converted or replaced. Compiled code guards on `layers`, and so compiles again."""
+    """Drop the stacks once a parameter is converted or replaced. Compiled code guards on them, and recompiles."""
     if (stacks := reference()) is not None:
         if any(stack is not None and stack.data_ptr() == address for own in stacks.layers.values() for stack in own):
             stacks.layers = {}

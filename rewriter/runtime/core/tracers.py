@@ -18,19 +18,19 @@ def jax_environment() -> Any:
 
 
 def under_jax() -> bool:
-    """Whether torchax runs this call."""
+    """Return whether torchax runs this call."""
     return jax_environment() is not None
 
 
 def is_tracing() -> bool:
-    """Whether torch.compile, torch.export, ONNX export, torch.jit.trace, torch.fx or torchax runs this call."""
+    """Return whether torch.compile, torch.export, ONNX export, torch.jit.trace, torch.fx or torchax runs this call."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_symbolic_tracing():
         return True
     return "torchax" in sys.modules and under_jax()
 
 
 def is_abstract(value: Any) -> bool:
-    """Whether `value` is a tensor whose contents Python cannot read, or must not bake into a trace."""
+    """Return whether `value` is a tensor whose contents Python cannot read, or must not bake into a trace."""
     if not isinstance(value, torch.Tensor):
         return not torch.compiler.is_compiling() and isinstance(value, torch.fx.Proxy)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

@@ -15,3 +15,4 @@ class _Unbound:
 
 
 UNBOUND: Any = _Unbound()
+"""The value of a variable that a branch has not assigned, in eager mode and while tracing."""

@@ -50,7 +50,7 @@ class _OnlyElementwise(torch.overrides.TorchFunctionMode):
 
 
 class BroadcastVmap:
-    """Stands in for `torch.vmap`, which it calls unless the function works on single items of vectors."""
+    """Replaces `torch.vmap`, which it calls unless the function works on single items of vectors."""
 
     def __init__(self, func: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0, *rest: Any, **options: Any):
         inner = func if isinstance(func, BroadcastVmap) else None

@@ -14,7 +14,7 @@ _SMALL_CONSTANT = 4096
 
 
 def read_cached_property(owner: Any, name: str) -> Any:
-    """A `functools.cached_property`. While tracing it is computed if need be, and not stored."""
+    """Read the `functools.cached_property` `owner.name`. While tracing, compute it if need be, and do not store it."""
     if not is_tracing() or name in owner.__dict__:
         return getattr(owner, name)
     for cls in type(owner).__mro__:
@@ -26,15 +26,18 @@ def read_cached_property(owner: Any, name: str) -> Any:
 
 
 def undo_caching(owner: Any, name: str, held: Any) -> None:
-    """Under torch.compile, take back a small constant that was just stored. `held` is what the attribute had."""
+    """Under torch.compile only, undo the caching of a small tensor in `owner.name`. `held` is the earlier value."""
     if torch.compiler.is_dynamo_compiling() and (held is None or held is UNBOUND):
         value = getattr(owner, name, None)
         if isinstance(value, torch.Tensor) and value.numel() <= _SMALL_CONSTANT:
-            setattr(owner, name, None) if held is None else delattr(owner, name)
+            if held is None:
+                setattr(owner, name, None)
+            else:
+                delattr(owner, name)
 
 
 def convert_to(target: Any, *args: Any, **kwargs: Any) -> Any:
-    """`target.to(...)`, for a layer or a buffer."""
+    """Return `target.to(...)` for a layer or buffer. While tracing, skip a layer that has the dtype already."""
     given = [*args, *kwargs.values()]
     if isinstance(target, torch.nn.Module) and is_tracing() and len(given) == 1 and isinstance(given[0], torch.dtype):
         tensors = [*target.parameters(), *target.buffers()]
@@ -52,7 +55,7 @@ def _numpy_result(name: str, *numbers: Any) -> Any:
 
 
 def fold_constant(function: Callable[..., Any], name: str, *numbers: Any) -> Any:
-    """NumPy's `function(*numbers)`. Dynamo would make a tensor of it, so there it is the equal Python number."""
+    """Call NumPy's `function(*numbers)`. Under dynamo, which would make a tensor of it, return a Python number."""
     if torch.compiler.is_dynamo_compiling() and all([type(number) in (int, float) for number in numbers]):
         return _numpy_result(name, *[torch.fx.experimental.symbolic_shapes.guard_scalar(n) for n in numbers])
     return function(*numbers)

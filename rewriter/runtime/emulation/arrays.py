@@ -12,7 +12,7 @@ import torch
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.constructors import device_in, stacked_numbers
-from rewriter.runtime.emulation.dispatch import DECLINED, Operand, perform, perform_method, realize
+from rewriter.runtime.emulation.dispatch import DECLINED, InPlaceOperators, Operand, perform, perform_method, realize
 from rewriter.runtime.emulation.joining import Entry
 from rewriter.runtime.emulation.lists import RaggedList, is_ragged_sequence, row_entries
 from rewriter.runtime.emulation.number import PYTHON_NUMBERS, Number, common_dtype, read_number, scalar_tensor
@@ -25,7 +25,7 @@ ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _DTYPE_NAMES = {"float": "float64", "double": "float64", "int": "int64", "long": "int64", "bool_": "bool"}
 
 
-class Array(Operand):
+class Array(Operand, InPlaceOperators):
     """An `ndarray`, or with no dimensions a NumPy scalar."""
 
     precedence = 3
@@ -119,18 +119,6 @@ class Array(Operand):
         self._store(result)
         return self
 
-    def __iadd__(self, other: Any) -> Any:
-        return self._updated("add", other)
-
-    def __isub__(self, other: Any) -> Any:
-        return self._updated("sub", other)
-
-    def __imul__(self, other: Any) -> Any:
-        return self._updated("mul", other)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return self._updated("truediv", other)
-
     def __getitem__(self, key: Any) -> Array:
         values, parts = self.values, list(key if isinstance(key, tuple) else (key,))
         for place, part in enumerate(parts):
@@ -143,16 +131,9 @@ class Array(Operand):
 
     def _key(self, parts: list[Any]) -> tuple[Any, ...]:
         parts = [array_values(part, self.device) if is_array(part) else part for part in parts]
-        if any([is_tensor_like(part) and part.dim() > 0 for part in parts]):
+        if any([is_tensor_like(part) and part.dim() > 0 for part in parts]) and _has_separated_indices(parts):
             # Beside an index array NumPy takes an integer as one too, which can move the resulting axis.
-            return tuple(
-                [
-                    scalar_tensor(p, self.device).reshape(1)
-                    if isinstance(p, (int, Number)) and _has_separated_indices(parts)
-                    else p
-                    for p in parts
-                ]
-            )
+            parts = [scalar_tensor(p, self.device).reshape(1) if isinstance(p, (int, Number)) else p for p in parts]
         return tuple(parts)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -214,7 +195,7 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 
 def array_values(value: Any, device: Any) -> Any:
-    """What `np.asarray(value)` holds."""
+    """Return the contents of `np.asarray(value)` as a tensor."""
     if isinstance(value, Array):
         return value.values
     if is_array(value):
@@ -228,13 +209,13 @@ def array_values(value: Any, device: Any) -> Any:
 def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     if first.is_floating_point != second.is_floating_point:
         whole = second if first.is_floating_point else first
-        needed = torch.float64 if whole.itemsize > 2 else torch.float32 if whole.itemsize == 2 else torch.float16
+        needed = {1: torch.float16, 2: torch.float32}.get(whole.itemsize, torch.float64)
         return common_dtype(first if first.is_floating_point else second, needed)
     return common_dtype(first, second)
 
 
 def in_common_dtype(operands: Any, device: Any) -> list[Any]:
-    """The operands as tensors of one dtype. A Python number adopts the dtype of an array of its kind."""
+    """Convert the operands to tensors of one dtype. A Python number adopts the dtype of an array of its kind."""
     values = [array_values(operand, device) for operand in operands]
     weak = [not is_array(operand) and isinstance(operand, (Number, *PYTHON_NUMBERS)) for operand in operands]
     dtype = torch.bool

@@ -33,7 +33,7 @@ def cond(
     draws: bool = False,
     void: bool = False,
 ) -> Any:
-    """Run one arm: `torch.cond` when compiling, `jax.lax.cond` under torchax.
+    """Run one of two arms: an `if` in eager mode, `torch.cond` or `jax.lax.cond` while tracing.
 
     `uneven` allows results that `torch.cond` rejects, such as numbers, or `None` on one side.
     `draws` says that an arm draws random numbers, and `void` that the arms return nothing.
@@ -54,7 +54,7 @@ def cond(
 
 
 def where(test: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any] = (), *, mutates: Sequence[int] = ()) -> Any:
-    """Like `cond`, for arms that are cheap and cannot fail: traced, both run and `torch.where` picks."""
+    """Run one of two arms that are cheap and cannot fail. While tracing, run both and pick with `torch.where`."""
     taken = truth(test)
     if isinstance(taken, bool):
         return if_true(*operands) if taken else if_false(*operands)
@@ -68,7 +68,10 @@ def where(test: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any] = (), 
 def when(
     taken: Any, arm: Arm, operands: Sequence[Any] = (), *, mutates: Sequence[int] = (), draws: bool = False
 ) -> Any:
-    """Run part of a branch that `taken`, a result of `truth`, guards. Elsewhere the result is a placeholder."""
+    """Run `arm`, part of a branch. While tracing, run it only where `taken` holds, and give placeholders elsewhere.
+
+    `taken` is the result of `truth` for the test of the branch.
+    """
     if isinstance(taken, bool):
         return arm(*operands)
     result, changed = run_if(taken, on_copies(arm, mutates, draws), operands)
@@ -77,7 +80,7 @@ def when(
 
 
 def draw(taken: Any, sampler: Arm, *args: Any, **kwargs: Any) -> Any:
-    """Call a random sampler, inside a branch that `taken` guards, without advancing the generator elsewhere."""
+    """Call a random sampler. While tracing, advance the generator only where `taken` holds."""
     if isinstance(taken, bool):
         return sampler(*args, **kwargs)
     if fx_is_proxy(taken):
@@ -87,14 +90,14 @@ def draw(taken: Any, sampler: Arm, *args: Any, **kwargs: Any) -> Any:
 
 
 def drop(taken: Any, dropout: Arm, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Like `draw`, for dropout. The mask is drawn apart from its use, so that gradients see the same mask."""
+    """Call `dropout`. While tracing, draw its mask only where `taken` holds, and so that backward reuses it."""
     if isinstance(taken, bool):
         return dropout(tensor, *args, **kwargs)
     return tensor * draw(taken, dropout, torch.ones_like(tensor), *args, **kwargs)
 
 
 def both(first: Any, second: Arm, *, guarded: bool = False, value: bool = False) -> Any:
-    """`first and second()`.
+    """Return `first and second()`. If `first` is traced, compute that in the graph.
 
     `guarded` says that `second` must not run needlessly. Unless `value` is set, only the result's truth is kept.
     """
@@ -108,7 +111,7 @@ def both(first: Any, second: Arm, *, guarded: bool = False, value: bool = False)
 
 
 def either(first: Any, second: Arm, *, guarded: bool = False, value: bool = False) -> Any:
-    """`first or second()`, as `both` is `and`."""
+    """Return `first or second()`. If `first` is traced, compute that in the graph. The options are those of `both`."""
     taken = truth(first)
     if isinstance(taken, bool):
         return first if taken else second()
@@ -124,7 +127,7 @@ def _second_operand(needed: Any, second: Arm, guarded: bool, value: bool) -> Any
 
 
 def on_copies(arm: Arm, mutates: Sequence[int], draws: bool = False) -> Arm:
-    """An arm that changes copies of the operands, and returns them beside its result."""
+    """Wrap `arm` so that it changes copies of the operands, and returns them beside its result."""
 
     def run(*operands: Any) -> tuple[Any, list[Any]]:
         if (mutates or draws) and fx_is_running():
@@ -153,7 +156,7 @@ def _writable_copy(value: Any) -> Any:
 
 
 def written_back(outcome: Any, operands: Sequence[Any], mutates: Sequence[int]) -> Any:
-    """Carry what `on_copies` returned over to the real operands."""
+    """Copy the changed operands that `on_copies` returned into the real ones, and return the arm's result."""
     result, changed = outcome
     for index, value in zip(mutates, changed, strict=True):
         target = operands[index]

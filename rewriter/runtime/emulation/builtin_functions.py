@@ -18,7 +18,15 @@ from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.iteration import enumerated, traced_range, zipped
 from rewriter.runtime.emulation.lists import RaggedList, are_numbers, entries_of, is_ragged_sequence, listed
 from rewriter.runtime.emulation.lookups import attribute_of, formatted, picked
-from rewriter.runtime.emulation.number import MixedNumber, Number, at_widest, common_dtype, in_doubles, read_number
+from rewriter.runtime.emulation.number import (
+    MixedNumber,
+    Number,
+    at_widest,
+    bound_of,
+    common_dtype,
+    in_doubles,
+    read_number,
+)
 from rewriter.runtime.emulation.ordering import sorted_along
 from rewriter.runtime.emulation.padded import Padded, is_tensor_like
 from rewriter.runtime.emulation.predicates import negate_truth, truth
@@ -72,11 +80,9 @@ def _length(items: Any) -> Any:
         return items.length()
     if isinstance(items, Stream):
         return Number(items.length)
-    return (
-        shape_of(items)[0]
-        if isinstance(items, (torch.Tensor, Operand)) and not isinstance(items, Number)
-        else len(items)
-    )
+    if isinstance(items, (torch.Tensor, Operand)) and not isinstance(items, Number):
+        return shape_of(items)[0]
+    return len(items)
 
 
 def finite_sequence(items: Any) -> Any:
@@ -91,13 +97,10 @@ def presence_pairs(items: Any) -> list[tuple[Any, Any]]:
 
 
 def _vector(items: Any) -> Any:
-    """The items as one 1-d tensor, where they are in one already."""
+    """Return the 1-d tensor that holds the items, or `None` if they are not in one."""
     source = items.source if isinstance(items, RaggedList) else items
-    return (
-        source
-        if is_tensor_like(source) and source.dim() == 1 and (isinstance(source, Padded) or is_abstract(source))
-        else None
-    )
+    is_traced = isinstance(source, Padded) or is_tensor_like(source) and is_abstract(source)
+    return source if is_traced and source.dim() == 1 else None
 
 
 def _min_or_max(largest: bool) -> Callable[..., Any]:
@@ -114,7 +117,10 @@ def _min_or_max(largest: bool) -> Callable[..., Any]:
             wins = True if seen is False else truth(_beats(rank, best_rank, largest))
             wins = _and(present, _or(negate_truth(seen), wins))
             best_rank = rank if seen is False else _choose(wins, rank, best_rank)
-            best = best_rank if key is None else item if seen is False else _choose(wins, item, best)
+            if key is None:
+                best = best_rank
+            else:
+                best = item if seen is False else _choose(wins, item, best)
             seen = _or(seen, present)
         if "default" in options:
             return select(seen, best, options["default"])
@@ -156,16 +162,14 @@ def _or(first: Any, second: Any) -> Any:
 
 
 def _minimum(*given: Any, **options: Any) -> Any:
-    """`min`, which also passes on what bounds its result: `min(n, 8)` is at most 8."""
+    """Compute `min`, and keep the bound of its result: `min(n, 8)` is at most 8."""
     best = _min_or_max(False)(*given, **options)
     if not isinstance(best, Number) or options or len(given) < 2 or not are_numbers(given) or best.is_float():
         return best
-    bounds: list[Any] = [item.bound if isinstance(item, Number) else item if item >= 0 else None for item in given]
-    return (
-        best
-        if isinstance(best, MixedNumber) or any([bound is None for bound in bounds])
-        else Number(best.tensor, min(bounds))
-    )
+    bounds = [bound_of(item) for item in given]
+    if isinstance(best, MixedNumber) or any([bound is None for bound in bounds]):
+        return best
+    return Number(best.tensor, min(bounds))
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
@@ -238,13 +242,13 @@ def _container(kind: type) -> Callable[..., Any]:
 
 
 def _next(items: Any, *default: Any) -> Any:
-    """The first item. A traced generator that filters by values has been collected into a list."""
+    """Compute `next`. A traced generator that filters by values has been collected into a list."""
     if not isinstance(items, (RaggedList, list)):
         return next(items, *default)
     pairs = presence_pairs(items) + [(True, item) for item in default]
     if not pairs:
         raise StopIteration
-    first, found = pairs[-1][1], pairs[-1][0]
+    found, first = pairs[-1]
     for present, item in pairs[-2::-1]:
         first, found = _choose(present, item, first), _or(found, present)
     require(found, "no item passes the filter")
@@ -258,7 +262,7 @@ def _reversed(items: Any) -> Any:
 
 
 def _isinstance(value: Any, kinds: Any) -> Any:
-    """Answer for what eager code holds."""
+    """Compute `isinstance` for the value that eager code would hold."""
     if isinstance(value, Number):
         answers = {issubclass(kind, kinds) for kind in value.types()}
         return answers.pop() if len(answers) == 1 else DECLINED
@@ -276,7 +280,9 @@ def _type(value: Any, *rest: Any) -> Any:
         raise Untraceable(_TENSOR_OR_NUMBER)
     if isinstance(value, Number):
         return value.types()[0] if len(value.types()) == 1 else DECLINED
-    return type(value.type_example()) if isinstance(value, Operand) else DECLINED if rest else type(value)
+    if isinstance(value, Operand):
+        return type(value.type_example())
+    return DECLINED if rest else type(value)
 
 
 def _string(value: Any = "") -> Any:

@@ -1,4 +1,4 @@
-"""Input checks that stay in the graph. ONNX and jax have no assertions, and drop them."""
+"""Input checks on proxies, which stay in the graph. ONNX and jax have no assertions, and drop them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rewriter.runtime.emulation.predicates import negate_truth, truth
 
 
 def emulated_assert_true(test: Any, message: str) -> bool:
-    """`bool(test)`. Where that cannot be read, the graph asserts it, and the answer is `True`."""
+    """Return `bool(test)`. For a traced tensor or a proxy, assert it in the graph and return `True`."""
     taken = truth(test)
     if isinstance(taken, bool):
         return taken
@@ -21,6 +21,6 @@ def emulated_assert_true(test: Any, message: str) -> bool:
 
 
 def emulated_assert_false(test: Any, message: str) -> bool:
-    """`bool(test)`. Where that cannot be read, the graph asserts the opposite, and the answer is `False`."""
+    """Return `bool(test)`. For a traced tensor or a proxy, assert its negation in the graph and return `False`."""
     taken = truth(test)
     return taken if isinstance(taken, bool) else not emulated_assert_true(negate_truth(taken), message)

@@ -11,7 +11,7 @@ from rewriter.runtime.emulation.padded import Padded, counts_of, data_of, padded
 
 
 def true_places(flags: torch.Tensor) -> Padded:
-    """The positions at which a 1-d bool tensor is true."""
+    """Return the positions at which a 1-d bool tensor is true."""
     size = flags.shape[0]
     steps = flags.to(torch.int64)
     # Every other element goes to one spare slot, which is then dropped.
@@ -22,7 +22,7 @@ def true_places(flags: torch.Tensor) -> Padded:
 
 
 def true_coordinates(mask: Any) -> list[Padded]:
-    """`mask.nonzero(as_tuple=True)`."""
+    """Compute `mask.nonzero(as_tuple=True)`."""
     flags = data_of(mask)
     places = true_places((flags if flags.dtype == torch.bool else flags != 0).reshape(-1))
     if flags.dim() <= 1:
@@ -35,14 +35,14 @@ def true_coordinates(mask: Any) -> list[Padded]:
 
 
 def compacted(data: torch.Tensor, axis: int, keep: torch.Tensor, counts: list[Any]) -> Any:
-    """The slices along `axis` that `keep` marks. `counts` describes the other axes."""
+    """Keep the slices along `axis` that `keep` marks. `counts` describes the other axes."""
     places = true_places(keep)
     counts = [places.counts[0] if other == axis else count for other, count in enumerate(counts)]
     return padded(data.index_select(axis, places.data), counts)
 
 
 def raveled(value: Any) -> Any:
-    """`value.reshape(-1)`."""
+    """Compute `value.reshape(-1)`."""
     data = data_of(value)
     if not isinstance(value, Padded) or data.dim() == 1:
         return value if data.dim() == 1 else data.reshape(-1)

@@ -27,7 +27,7 @@ _LEGACY_DTYPES = {"LongTensor": torch.int64, "IntTensor": torch.int32, "FloatTen
 
 
 def stacked_numbers(value: Any, device: Any) -> Any:
-    """Nested lists of numbers as one tensor of bool, int64 or float64."""
+    """Convert nested lists of numbers to one tensor of bool, int64 or float64."""
     if not isinstance(value, (list, tuple)):
         value = value.operand() if isinstance(value, Operand) else value
         return value if is_tensor_like(value) else scalar_tensor(value, device)
@@ -39,7 +39,7 @@ def stacked_numbers(value: Any, device: Any) -> Any:
 
 
 def device_in(value: Any) -> Any:
-    """The device of the first tensor or proxy inside `value`."""
+    """Return the device of the first tensor or proxy inside `value`."""
     if isinstance(value, (list, tuple)):
         devices = [device for device in [device_in(item) for item in value] if device is not None]
         return devices[0] if devices else None
@@ -49,7 +49,7 @@ def device_in(value: Any) -> Any:
 
 
 def _options(operation: Operation, inputs: Any) -> tuple[Any, Any]:
-    """The dtype, if one is named, and the device of a new tensor."""
+    """Return the dtype, if one is named, and the device of a new tensor."""
     like = operation.args[0] if operation.name.startswith("new_") else None
     dtype = operation.kwargs.get("dtype") or (_LEGACY_DTYPES.get(operation.name) if like is None else like.dtype)
     device = operation.kwargs.get("device") or (torch.device("cpu") if like is None else like.device)
@@ -61,7 +61,7 @@ def _default_dtype(values: Any) -> torch.dtype:
 
 
 def from_numbers(operation: Operation, source: Any) -> Any:
-    """`torch.tensor(source)` and its kin, for Python numbers and lists of them."""
+    """Handle `torch.tensor(source)` and similar calls, for Python numbers and lists of them."""
     dtype, device = _options(operation, source)
     if dtype is None and operation.name != "scalar_tensor" and has_data_dependent_dtype(source):
         return operation.run_for_real()
@@ -72,7 +72,7 @@ def from_numbers(operation: Operation, source: Any) -> Any:
 
 
 def _filled(operation: Operation) -> Any:
-    """`zeros`, `ones`, `empty`, `full`, and their `new_` forms."""
+    """Handle `zeros`, `ones`, `empty`, `full`, and their `new_` forms."""
     first = 1 if operation.name.startswith("new_") else 0
     if operation.name.endswith("full"):
         sizes, fill = list(operation.argument(first, "size")), operation.argument(first + 1, "fill_value")
@@ -102,6 +102,7 @@ def _filled(operation: Operation) -> Any:
 
 
 def _arange(operation: Operation) -> Any:
+    """Handle `arange` with bounds from tensors: at a static size, padded to a bound, or as an unbounded tensor."""
     given = [as_size(item) for item in operation.args]
     if len(given) > 1 and isinstance(given[1], RelativeStop):
         given[1] = given[0] + given[1].width
@@ -126,14 +127,10 @@ def _arange(operation: Operation) -> Any:
         return data_at((width + step - 1) // step)
     count: Any = stop if not isinstance(start, Number) and start == 0 else stop - start
     count = count if step == 1 else (count + (step - 1)) // step
-    if (
-        count.bound is None
-        and getattr(stop, "bound", None) is not None
-        and not isinstance(start, Number)
-        and start >= 0
-    ):
+    stop_bound = stop.bound if isinstance(stop, Number) else None
+    if count.bound is None and stop_bound is not None and not isinstance(start, Number) and start >= 0:
         require(count.tensor >= 0, "arange ends before it starts")
-        count = Number(count.tensor, getattr(stop, "bound", None))
+        count = Number(count.tensor, stop_bound)
     if under_jax() and count.bound is None:
         return Formula(ramp_term(start, step, count, dtype or torch.int64))
     return unsized(count, 0, data_at, operation.run_for_real)

@@ -20,8 +20,7 @@ from rewriter.runtime.core.branches import (
     lifted_cond,
     private_copy,
 )
-from rewriter.runtime.core.internals import is_exporting
-from rewriter.runtime.core.lengths import is_nonstrict_export
+from rewriter.runtime.core.internals import is_exporting, is_nonstrict_export
 from rewriter.runtime.core.literals import rebuild_literals
 from rewriter.runtime.core.tracers import jax_environment
 from rewriter.runtime.core.untraceable import Untraceable
@@ -30,14 +29,14 @@ from rewriter.runtime.emulation.structure import describe_size, is_unbacked_dim,
 Arm = Callable[..., Any]
 
 # Only tensors leave an arm, and dynamo discards an arm's side effects. It does run the functions below for real, under
-# its own lock, so constants about a result are filed here and travel as a ticket.
+# its own lock, so a description of each result is registered here, and only its key leaves the arm.
 _KEYS: dict[str, str] = {}
 _LAST_KEY = [""]
 _JAX_BRANCHES = itertools.count()
 
 
 class _Descriptions:
-    """Holds each description under its ticket. Dynamo reads attributes afresh, where it would snapshot a dict."""
+    """Holds each description under its key. Dynamo reads attributes afresh, where it would snapshot a dict."""
 
 
 @torch.compiler.assume_constant_result
@@ -54,14 +53,14 @@ def _last_key() -> str:
 
 
 def _as_arm_outputs(tensors: list[torch.Tensor], taken: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The tensors, as they can leave an arm."""
+    """Copy the tensors into a form that an arm of `torch.cond` may return."""
     if has_backward() and any([is_differentiable(tensor) for tensor in tensors]):
         tensors = [as_floats(tensor) for tensor in tensors]
     return tuple([private_copy(tensor) for tensor in tensors or [taken]])
 
 
 def _register_gradients(tensors: list[torch.Tensor], other_arm: str | None = None) -> None:
-    """File which results need gradients in either arm: `torch.cond` makes all of them require one."""
+    """Register which results need gradients in either arm: `torch.cond` makes all of them require one."""
     needed = [tensor.requires_grad for tensor in tensors]
     others = () if other_arm is None else getattr(_Descriptions, other_arm)
     _register(tuple([own or place < len(others) and others[place] for place, own in enumerate(needed)]))
@@ -79,7 +78,7 @@ def _from_arm_outputs(result: dict[Any, Any], operands: Sequence[Any], needs_gra
 
 
 def _arm_inputs(operands: Sequence[Any]) -> Callable[[], list[Any]]:
-    """A function that gives the operands inside an arm.
+    """Return a function that gives the operands inside an arm.
 
     `torch.cond` rejects operands that share memory, and those that it keeps for backward must not change. Inductor
     compiles an arm for the strides of the trace, but may give its operands others. So they enter as vectors.
@@ -118,7 +117,7 @@ def _may_get_other_strides(tensor: torch.Tensor) -> bool:
 
 
 def _with_contiguous_gradient(item: Any) -> Any:
-    """An operand whose gradient is contiguous: `torch.cond` needs the same strides from both arms."""
+    """Make the gradient of an operand contiguous: `torch.cond` needs the same strides from both arms."""
     if isinstance(item, torch.Tensor) and item.requires_grad and has_backward():
         return (item.flatten() * 1).view(item.shape)
     return item
@@ -154,7 +153,7 @@ def can_run_in_place_arms(operands: Sequence[Any], mutates: Sequence[int]) -> bo
 
 
 def run_in_place_arms(taken: Any, if_true: Arm, if_false: Arm, operands: Sequence[Any], mutates: Sequence[int]) -> Any:
-    """For arms that only change tensors in place: gives their new values, and copies each just once.
+    """Run one of two arms that only change tensors in place, and return the new values. Each is copied just once.
 
     A loop over experts runs one such branch for each, and further copies would cost as much as the experts do.
     """
@@ -210,25 +209,27 @@ def run_if(taken: Any, arm: Arm, operands: Sequence[Any]) -> Any:
 
 
 def _leaves_flat(shape: tuple[Any, ...]) -> bool:
-    """Under export, torch.cond cannot merge strides that hold a computed size, such as a padded length."""
+    """Return whether a result must be flattened: under export, torch.cond cannot merge strides with computed sizes."""
     return is_exporting() and None not in shape and not all([isinstance(n, int) for n in shape])
 
 
 def _leading_axis(tensor: torch.Tensor, shape: tuple[Any, ...]) -> int:
-    """torch.cond cannot merge strides that hold a size which tensor values decide, so that axis leaves first."""
+    """Return the axis of unbacked size, or 0. It goes first, since torch.cond cannot merge strides that hold it."""
     decided = [axis for axis in range(tensor.dim()) if is_unbacked_dim(tensor, axis)]
-    return shape.index(None) if None in shape else decided[0] if decided else 0
+    if None in shape:
+        return shape.index(None)
+    return decided[0] if decided else 0
 
 
 def _with_placeholder_sizes(tensor: torch.Tensor, shape: tuple[Any, ...], operands: Sequence[Any]) -> torch.Tensor:
-    """`tensor` with the size symbols of its placeholder: to torch.cond, `2 * (n // 2)` is not `n`, even if equal."""
+    """Give `tensor` the size symbols of its placeholder: to torch.cond, `2 * (n // 2)` is not `n`, even if equal."""
     if None in shape or all([isinstance(size, int) for size in shape]):
         return tensor
     return tensor.expand([resolve_size(size, operands) for size in shape])
 
 
 def _placeholder_shape(tensor: torch.Tensor, operands: Sequence[Any]) -> tuple[Any, ...]:
-    """With `None` for a size that values decide inside an arm, and that does not exist outside it."""
+    """Describe the shape, with `None` for an unbacked size that exists only inside the arm."""
     return tuple([describe_size(size, operands, is_unbacked_dim(tensor, a)) for a, size in enumerate(tensor.shape)])
 
 
@@ -236,14 +237,14 @@ def run_while(going: Any, step: Arm, carried: Sequence[Any]) -> Any:
     """Replace `going, carried` by `step(*carried)` while `going` holds."""
     start: list[torch.Tensor] = []
     layout = take_apart((going, tuple(carried)), start, carried)
-
     shapes = [tuple(tensor.shape) if is_static(tuple(tensor.shape)) else None for tensor in start]
 
     def body(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         stepped: list[torch.Tensor] = []
-        for tensor, shape in zip(tensors, shapes, strict=True) if is_exporting() else ():
-            for size, known in zip(tensor.shape, shape or (), strict=False):
-                torch._check(size == known)  # Inside a loop export takes even static sizes for dynamic.
+        if is_exporting():  # Inside a loop export takes even static sizes for dynamic.
+            for tensor, shape in zip(tensors, shapes, strict=True):
+                for size, known in zip(tensor.shape, shape or (), strict=False):
+                    torch._check(size == known)
         if take_apart(step(*put_together(layout, list(tensors), carried)[1]), stepped, carried) != layout:
             raise Untraceable("a loop that depends on tensor values changes the structure of a variable")
         return tuple([private_copy(tensor) for tensor in stepped])

@@ -33,7 +33,7 @@ class Cursor(MutableProxy):
         self.position = other.position
 
     def take(self, wanted: Any) -> Any:
-        """The next item. The cursor moves on only where `wanted` holds."""
+        """Return the next item, and advance only where `wanted` holds."""
         wanted = scalar_tensor(wanted, self.items.device) if isinstance(wanted, bool) else wanted
         require((self.position < self.items.length) | ~wanted, "an iterator has no item left")
         item = self.items.at(torch.minimum(self.position, self.items.length - 1))
@@ -42,7 +42,7 @@ class Cursor(MutableProxy):
 
 
 def cursor(items: Any) -> Any:
-    """`iter(items)`."""
+    """Return `iter(items)`, or while tracing an iterator whose position is a tensor, for use with `advance`."""
     if not is_tracing() or not (allows_real_sizes() or under_jax() and is_array_like(items)):
         return iter(realize(items))
     stream = as_stream(items, None)
@@ -50,7 +50,7 @@ def cursor(items: Any) -> Any:
 
 
 def advance(iterators: Any, *key: Any) -> Any:
-    """`next(iterators)`, or with a key `next(iterators[key])`."""
+    """Return `next(iterators)`, or `next(iterators[key])`. While tracing, tensor values may decide the key."""
     options = list(iterators.items() if isinstance(iterators, dict) else enumerate(iterators)) if key else []
     options = [(name, option) for name, option in options if isinstance(option, Cursor)]
     number = as_size(key[0]) if options else None

@@ -33,7 +33,7 @@ def _nonzero(operation: Operation) -> Any:
 
 
 def distinct(source: Any, consecutive: bool = False) -> tuple[Padded, Any, Padded]:
-    """The distinct values, each element's place among them, and how often each occurs."""
+    """Return the distinct values, each element's index among them, and how often each occurs."""
     values = raveled(source)
     size, counts = data_of(values).shape[0], counts_of(values)
     steps = torch.arange(size, device=values.device)
@@ -90,6 +90,7 @@ def _bincount(operation: Operation) -> Any:
 
 
 def _repeat_interleave(operation: Operation) -> Any:
+    """Handle `repeat_interleave` of a ragged tensor, or by repeats from a tensor."""
     source, repeats, axis = operation.args[0], operation.argument(1, "repeats"), operation.argument(2, "dim")
     if repeats is None:
         if isinstance(source, Padded):

@@ -1,4 +1,4 @@
-"""Route every operation on a proxy, however it was spelled, to one handler chosen by the operation's name."""
+"""Route every operation on a proxy, whether function, method or operator, to one handler chosen by its name."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Operation:
         return self.kwargs.get(keyword, default)
 
     def sizes(self, position: int) -> list[Any]:
-        """Sizes or axes, given either as one sequence or as the remaining positional arguments."""
+        """Return the sizes or axes, given either as one sequence or as the remaining positional arguments."""
         given = self.args[position:] or [self.kwargs[key] for key in ("size", "shape", "dims") if key in self.kwargs]
         return list(given[0]) if len(given) == 1 and isinstance(given[0], (tuple, list)) else list(given)
 
@@ -66,7 +66,10 @@ def _run_under_jax(operation: Operation) -> Any:
 
 
 def allows_real_sizes() -> bool:
-    """Whether `.item()` and `nonzero` stay in the graph: under fullgraph and export, but not plain compile or JAX."""
+    """Return whether code may call `.item()` and `nonzero`: anywhere but under plain torch.compile and jax.
+
+    Unlike `captures_sizes`, this also holds for code that runs eagerly, as it does after a graph break.
+    """
     if torch.compiler.is_dynamo_compiling():
         return dynamo_captures_sizes()
     return not under_jax()
@@ -108,12 +111,12 @@ def holds_proxy(value: Any, kind: Any = Proxy) -> bool:
 
 
 def realize(value: Any) -> Any:
-    """What the original code holds: real numbers and real sizes, which only some tracers can capture."""
+    """Replace each proxy in `value` with its real number or tensor, which only some tracers can capture."""
     return map_proxies(lambda item: item.real() if isinstance(item, Operand) else item.plain(), value)
 
 
 def require(condition: Any, message: str) -> None:
-    """Reject, inside the graph, what the original operation rejects. JAX has no way to."""
+    """Assert in the graph what the original operation checks. jax has no assertions."""
     if not isinstance(condition, torch.Tensor):
         if not condition:
             raise RuntimeError(message)
@@ -122,14 +125,14 @@ def require(condition: Any, message: str) -> None:
 
 
 def _has_real_sizes_only(inputs: Any) -> bool:
-    """Whether values decide the size of a real tensor among `inputs`. That is no capacity to pad to."""
+    """Return whether `inputs` holds no proxy, and a tensor with an unbacked size, which is no capacity to pad to."""
     if not torch.compiler.is_compiling() or holds_proxy(inputs):
         return False
     return any([has_unbacked_size(tensor) for tensor in proxies_in(inputs, torch.Tensor)])
 
 
 def _on_one_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The arguments, with the numbers among them on the device of the first tensor."""
+    """Move the numbers among the arguments to the device of the first tensor."""
     tensors: list[Any] = [
         item for item in args if isinstance(item, torch.Tensor) or isinstance(item, Operand) and item.is_tensor
     ]
@@ -139,6 +142,7 @@ def _on_one_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def perform(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operation through its handler, or on real values if that declines."""
     if name.startswith("__"):
         name = name[2:-2]
     out = kwargs.get("out")
@@ -183,26 +187,26 @@ class Operand(Proxy):
     is_tensor = False
 
     def real(self) -> Any:
-        """The value that the original code holds."""
+        """Return the value that the original code holds."""
         return self.plain()
 
     def operand(self) -> Any:
-        """The form in which handlers take this value."""
+        """Return this value in the form that handlers take."""
         return self
 
     def write_back(self) -> None:
-        """Carry a change in place over to the tensor of which the original code holds a view."""
+        """Copy an in-place change to the tensor of which the original code holds a view."""
 
     def has_member(self, item: Any) -> Any:
-        """`item in self`."""
+        """Compute `item in self`."""
         return perform_method("item", perform_method("any", self.operand() == item))
 
     def as_sequence(self) -> Any:
-        """What a loop over this value runs through."""
+        """Return what a loop over this value runs through."""
         return self
 
     def type_example(self) -> Any:
-        """An object of the type that the original code holds."""
+        """Return an object of the type that the original code holds."""
         return torch.empty(0)
 
     def combine(self, name: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
@@ -215,14 +219,33 @@ class Operand(Proxy):
         return perform(f"{function.__name__}", function, tuple(args), kwargs or {})
 
 
+class InPlaceOperators:
+    """Routes `+=`, `-=`, `*=` and `/=` to `_updated`, which gets the name of the plain operator."""
+
+    def _updated(self, name: str, other: Any) -> Any:
+        raise NotImplementedError
+
+    def __iadd__(self, other: Any) -> Any:
+        return self._updated("add", other)
+
+    def __isub__(self, other: Any) -> Any:
+        return self._updated("sub", other)
+
+    def __imul__(self, other: Any) -> Any:
+        return self._updated("mul", other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self._updated("truediv", other)
+
+
 class Deferred(Operand):
-    """A proxy that looks at an operation before any handler does."""
+    """A proxy that intercepts an operation before any handler sees it."""
 
     def intercept(self, operation: Operation) -> Any:
         raise NotImplementedError
 
     def chosen(self, taken: torch.Tensor, first: Any, second: Any) -> Any:
-        """`first if taken else second`, of which this value is one."""
+        """Compute `first if taken else second`, where this value is one of the two."""
         return DECLINED
 
 

@@ -77,7 +77,7 @@ def _expand_formula(operation: Operation) -> Any:
 
 
 def _remapped(source: Term, axis: int, times: Any, name: str, divisor: Any) -> Term:
-    """`source`, made `times` as long. The place `i` along `axis` holds what was at `i // divisor` or `i % divisor`."""
+    """Make `source` `times` as long along `axis`. Index `i` holds what was at `i // divisor` or `i % divisor`."""
     if is_one(times):
         return source
     places = ramp_term(0, 1, source.shape[axis] * times, torch.int64)
@@ -121,7 +121,7 @@ def _outer_formula(operation: Operation) -> Any:
 
 
 def _slice_of(size: Any, part: slice) -> tuple[Any, Any, int]:
-    """The start, the length and the step."""
+    """Return the start, the length and the step of a slice."""
     if not holds_proxy((size, part)):
         places = range(size)[part]
         return places.start, len(places), places.step
@@ -161,13 +161,13 @@ def _holds_flags(value: Any) -> bool:
 
 
 def _assign_formula(operation: Operation) -> Any:
-    """`target[key] = value`, where the key picks one place, or all, along each axis."""
+    """Handle `target[key] = value`, where the key picks one index, or all, along each axis."""
     target, key, value = operation.args
     if not isinstance(target, Formula):
         return DECLINED
     parts = normal_key(key, target)
     if parts is None or not all([is_full_slice(part) or isinstance(part, (int, Number)) for part in parts]):
-        raise Untraceable("a slice of a tensor whose size has no known bound is changed in place")
+        raise Untraceable("a slice of a tensor of unbounded size is changed in place")
     new = term_of(value) if is_array_like(value) else stored_term(extent(value))
     kept = [axis for axis, part in enumerate(parts) if is_full_slice(part)]
     axes = [*[(None, 0, 1)] * len(new.shape), *kept]  # Spare leading axes have a size of one.
@@ -186,7 +186,7 @@ def _is_hit(so_far: torch.Tensor, places: torch.Tensor, place: torch.Tensor) -> 
 
 
 def _lookup_formula(operation: Operation) -> Any:
-    """`embedding` and `index_select`."""
+    """Handle `embedding` and `index_select`."""
     if operation.name == "index_select":
         source, axis, index = operation.args[0], operation.argument(1, "dim"), operation.argument(2, "index")
         return looked_up_term(term_of(source), axis % source.dim(), term_of(index)) if index.dim() else DECLINED

@@ -38,7 +38,7 @@ class Formulas(Stream):
         return Formula(self.term_at(index))
 
     def folded(self, axis: int, fold: Callable[..., Any], state: Any) -> tuple[torch.Tensor, Any]:
-        """Replace `state` by `fold(state, term, start)` for each item. Also gives their total size along `axis`."""
+        """Replace `state` by `fold(state, term, start)` for each item. Return the total size along `axis` too."""
 
         def step(index: torch.Tensor, start: torch.Tensor, state: Any) -> Any:
             term = self.term_at(index)
@@ -67,7 +67,7 @@ def _tolist_formula(operation: Operation) -> Any:
 
 
 def _split_by_formula(operation: Operation) -> Any:
-    """No more pieces than places are provided for. More, of which some must be empty, give NaN."""
+    """Handle `split`, with at most as many pieces as elements. More, of which some must be empty, give NaN."""
     data, axis = operation.args[0], operation.argument(2, "dim", 0)
     sizes = operation.argument(1, "split_size_or_sections", operation.kwargs.get("split_size"))
     if not is_tensor_like(data) or not isinstance(sizes, Formula) or not data.is_floating_point():

@@ -1,4 +1,4 @@
-"""Reductions of a `Formula`. Along a size with no bound, a loop takes the elements a block at a time."""
+"""Reductions of a `Formula`. Along an unbounded size, a loop takes the elements a block at a time."""
 
 from __future__ import annotations
 

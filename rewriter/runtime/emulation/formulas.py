@@ -1,4 +1,4 @@
-"""Under jax, a tensor whose sizes have no known bound. It is computed when it meets a tensor that supplies them."""
+"""Under jax, a tensor of unbounded size. It is computed when it meets a tensor that supplies its sizes."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.dispatch import (
     DECLINED,
+    InPlaceOperators,
     Operation,
     holds_proxy,
     map_proxies,
@@ -25,12 +26,12 @@ from rewriter.runtime.emulation.structure import Constant
 from rewriter.runtime.emulation.terms import Indices, Term, chosen_term, extent, is_unbounded, new_term, stored_term
 from rewriter.runtime.emulation.unsized import UnboundedTensor, Unsized, frozen_copy
 
-_SHARED = "a tensor whose size has no known bound shares memory with another, and one is changed in place"
+_SHARED = "a tensor of unbounded size shares memory with another, and one is changed in place"
 FORMULA_HANDLERS: dict[str, Callable[[Operation], Any]] = {}
 """Each gives a `Formula`, a `Term` of a new tensor, some other result, or `DECLINED`."""
 
 
-class Formula(UnboundedTensor):
+class Formula(UnboundedTensor, InPlaceOperators):
     """Holds the present `Term` of a tensor.
 
     Views share `writes`, which has an item for each change in place. A view that has missed one cannot be read.
@@ -88,18 +89,6 @@ class Formula(UnboundedTensor):
         result = perform(name, getattr(operator, name), (self, other), {})
         return self.overwrite(term_of(perform_method("to", result, self.dtype)))
 
-    def __iadd__(self, other: Any) -> Any:
-        return self._updated("add", other)
-
-    def __isub__(self, other: Any) -> Any:
-        return self._updated("sub", other)
-
-    def __imul__(self, other: Any) -> Any:
-        return self._updated("mul", other)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return self._updated("truediv", other)
-
     def chosen(self, taken: torch.Tensor, first: Any, second: Any) -> Any:
         if not is_array_like(first) or not is_array_like(second):
             return DECLINED
@@ -132,7 +121,7 @@ def term_of(value: Any) -> Term:
 
 
 def formula_of(term: Term, base: Any = None, key: Any = None) -> Any:
-    """The tensor, or a `Formula` while a size has no bound. It is a view of `base`, with a `key` of `base[key]`."""
+    """Compute the tensor, or return a `Formula` if a size is unbounded. It is a view of `base`, or `base[key]`."""
     if not any([is_unbounded(size) for size in term.shape]):
         tensor = term.computed(term.shape)
         return Padded(tensor.data, tensor.counts, ()) if base is not None and isinstance(tensor, Padded) else tensor
@@ -142,7 +131,7 @@ def formula_of(term: Term, base: Any = None, key: Any = None) -> Any:
 
 
 def _array_of(tensor: Any) -> Any:
-    """torchax replaces this array when the tensor, or a slice of it, is changed in place."""
+    """Return the jax array behind `tensor`, which torchax replaces when the tensor or a slice is changed in place."""
     data = data_of(tensor)
     return data.source_jax() if hasattr(type(data), "source_jax") else getattr(data, "_elem", None)
 
@@ -174,7 +163,7 @@ def _is_same_size(first: Any, second: Any) -> bool:
 
 
 def common_size(sizes: Sequence[Any]) -> Any:
-    """What these sizes broadcast to."""
+    """Return the size that these sizes broadcast to."""
     sizes = [size for size in sizes if not is_one(size)] or [1]
     fixed = [size for size in sizes if not isinstance(size, Number)]
     if fixed or all([_is_same_size(size, sizes[0]) for size in sizes]):
@@ -195,7 +184,7 @@ def _mapped_at(term: Term, indices: Indices, step: Constant, args: Any, kwargs: 
 
 
 def mapped_term(name: str, function: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -> Term:
-    """`function`, applied to each element of the terms among the arguments."""
+    """Return the term that applies `function` to each element of the terms among the arguments."""
     step = Constant(name, function)
     return new_term(_mapped_at, shape, _applied(step, args, kwargs, _sample_of).dtype, step, args, kwargs)
 

@@ -37,7 +37,7 @@ _FULL_SLICE = slice(None, None, None)
 
 
 def as_size(value: Any) -> Any:
-    """A Python integer or a `Number`, for anything that Python would take as an index."""
+    """Convert anything that Python would take as an index to a Python number or a `Number`."""
     if isinstance(value, KnownTensor):
         return value.value
     value = value.operand() if isinstance(value, Operand) else value
@@ -55,14 +55,14 @@ def as_size(value: Any) -> Any:
 
 
 def counted_along(count: Any, mask: Any, axis: int) -> Any:
-    """`count`, which counts along `axis` of `mask`. Where sizes are padded, that is its capacity as a size."""
+    """Return `count`, a sum along `axis` of `mask`. While tracing, record the size of that axis as its bound."""
     if is_abstract(count) and isinstance(mask, torch.Tensor) and mask.dtype == torch.bool:
         count._as_count = Number(read_number(count).tensor, mask.shape[axis])
     return count
 
 
 def mask_sum(mask: Any) -> Any:
-    """`mask.sum()`. Where sizes are padded, its capacity as a size is that of the mask."""
+    """Return `mask.sum()`. While tracing, record the number of elements as its bound, for its use as a size."""
     count = mask.sum()
     return counted_along(count, mask.flatten(), 0) if is_abstract(count) else count
 
@@ -87,7 +87,7 @@ class RelativeStop(Proxy):
 
 
 def as_slice_bound(value: Any, width: Any = None) -> Any:
-    """`value` as the bound of a slice: dynamo reads a tensor as soon as Python puts it into one."""
+    """Return `value`. While tracing, wrap a tensor so that dynamo does not read it when it is put into a slice."""
     if not is_abstract(value):
         return value
     return RelativeStop(value, width) if isinstance(width, (int, torch.SymInt)) else as_size(value)
@@ -111,7 +111,7 @@ def _normal_part(part: Any, device: Any) -> Any:
 
 
 def normal_key(key: Any, source: Any) -> Any:
-    """One entry for each axis, and each new axis. `None` for a key that is better left to torch."""
+    """Expand `key` to one entry for each axis and each new axis. Return `None` if it is better left to torch."""
     parts = [_normal_part(part, source.device) for part in (key if isinstance(key, tuple) else (key,))]
     used = 0
     for part in parts:
@@ -140,7 +140,7 @@ def _depends_on_values(key: Any) -> bool:
 
 
 def checked_index(index: torch.Tensor, size: Any, where: Any = None) -> torch.Tensor:
-    """`index` counted from the front. Out of range it is rejected, as torch and Python do."""
+    """Make a negative `index` count from the front, and reject one that is out of range, as torch does."""
     size = scalar_tensor(size, index.device)
     inside = (index >= -size) & (index < size)
     require(inside if where is None else inside | ~where, "index out of range")
@@ -155,6 +155,7 @@ def slice_bound(given: Any, default: Any, size: torch.Tensor) -> torch.Tensor:
 
 
 def _sliced(data: torch.Tensor, axis: int, count: Any, part: slice) -> tuple[torch.Tensor, Any]:
+    """Slice `data` by bounds from tensors. Return the padded result and its length."""
     capacity, step = data.shape[axis], 1 if part.step is None else part.step
     size = scalar_tensor(capacity if count is None else count, data.device)
     start = slice_bound(part.start, torch.zeros_like(size), size)
@@ -177,7 +178,7 @@ def _sliced(data: torch.Tensor, axis: int, count: Any, part: slice) -> tuple[tor
 
 
 def _basic(source: Any, parts: list[Any], key: Any) -> tuple[Any, list[Any]]:
-    """Apply integers, slices and new axes. Returns the result, and the index tensors that remain for its axes."""
+    """Apply integers, slices and new axes. Return the result, and the index tensors that remain for its axes."""
     data, given = data_of(source), counts_of(source)
     counts: list[Any] = []
     remaining: list[Any] = []
@@ -290,7 +291,7 @@ def _setitem(operation: Operation) -> Any:
 
 
 def _assigned(target: Any, parts: list[Any], value: Any) -> Any:
-    """The data of `target` after the assignment: number its rows, subscript the numbers, and scatter there."""
+    """Return the data of `target` after the assignment: number its rows, index the numbers, and scatter there."""
     data, counts = data_of(target), counts_of(target)
     if value.dim() == 0 and is_mask(parts[0]) and not holds_proxy((target, parts)):
         if all([is_full_slice(part) for part in parts[1:]]):
@@ -314,12 +315,12 @@ def _assigned(target: Any, parts: list[Any], value: Any) -> Any:
 
 
 def along_axis(source: Any, axis: int, part: Any) -> Any:
-    """`source[:, ..., :, part]`, with `part` at `axis`."""
+    """Compute `source[:, ..., :, part]`, with `part` at `axis`."""
     return subscripted(source, (*[_FULL_SLICE] * (axis % source.dim()), part))
 
 
 def _select(operation: Operation) -> Any:
-    """`select` and `index_select`."""
+    """Handle `select` and `index_select`."""
     source, axis, index = operation.args[0], operation.argument(1, "dim"), operation.argument(2, "index")
     if operation.name == "index_select" and index.dim() == 0:
         index = index.reshape(1)

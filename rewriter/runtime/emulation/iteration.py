@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.lengths import real_size
 from rewriter.runtime.core.tracers import is_tracing
 from rewriter.runtime.emulation.control import run_if
 from rewriter.runtime.emulation.dispatch import Operand, allows_real_sizes, holds_proxy, proxies_in, require
@@ -18,13 +19,13 @@ from rewriter.runtime.emulation.number import Number, distance, scalar_tensor
 from rewriter.runtime.emulation.padded import Padded
 from rewriter.runtime.emulation.predicates import truth
 from rewriter.runtime.emulation.stream_loops import for_each
-from rewriter.runtime.emulation.streams import Records, Rows, Stream, as_stream, enumerate_stream, real_size
+from rewriter.runtime.emulation.streams import Records, Rows, Stream, as_stream, enumerate_stream
 
 _MAX_UNROLLED = 128
 
 
 def masked_iter(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
-    """Pairs `(present, item)` for a loop over `items`. In eager mode every item is present.
+    """Iterate over `items` as pairs `(present, item)`. `present` is `True`, or for a padded item a traced flag.
 
     `within` is a container that each item indexes, or its size. It bounds the values that `unique` can have found.
     """
@@ -43,7 +44,7 @@ def masked_iter(items: Any, within: Any = None) -> Iterable[tuple[Any, Any]]:
 
 
 def _is_too_long(capacity: Any) -> bool:
-    """Plain torch.compile can break the graph, which serves better than minutes spent on unrolling."""
+    """Return whether plain torch.compile should break the graph, rather than spend minutes on unrolling."""
     return torch.compiler.is_dynamo_compiling() and not allows_real_sizes() and capacity > _MAX_UNROLLED
 
 
@@ -65,7 +66,7 @@ def _candidates(source: Padded, within: Any) -> Any:
 
 
 def appended(items: Any, taken: Any, item: Any) -> Any:
-    """`items`, with `item` added if `taken` holds."""
+    """Append `item` to `items` if `taken` holds, and return the list: a proxy if `taken` is traced."""
     taken = truth(taken)
     if not isinstance(taken, bool):
         return RaggedList([*entries_of(items, taken.device), Entry(taken, item)])
@@ -84,7 +85,7 @@ def collect(
     lazy: bool = False,
     draws: bool = False,
 ) -> Any:
-    """`[element(item) for item in items if test(item)]`.
+    """Return `[element(item) for item in items if test(item)]`, or a proxy if tensor values decide its length.
 
     With `spread`, each item is unpacked into arguments. With `lazy`, eager mode gives a generator.
     """
@@ -113,7 +114,7 @@ def collect(
 
 
 def _compact_entries(items: Any, device: Any) -> list[Entry]:
-    """Entries of which the present ones come first, so that an entry's place is its index."""
+    """Return entries of which the present ones come first, so that an entry's position is its index."""
     if isinstance(items, RaggedList) and items.source is None:
         if not items.holds_numbers():
             return entries_of(items.plain(), device)
@@ -130,8 +131,9 @@ def zipped(*sequences: Any, **options: Any) -> Any:
     streams = [items for items in sequences if isinstance(items, Stream)]
     if streams:
         records = Records([as_stream(items, streams[0].device) for items in sequences])
-        for column in records.columns if options.get("strict") else ():
-            require(column.length == records.length, "zip() arguments differ in length")
+        if options.get("strict"):
+            for column in records.columns:
+                require(column.length == records.length, "zip() arguments differ in length")
         return records
     ragged = [items for items in sequences if is_ragged_sequence(items)]
     if not ragged:
@@ -161,7 +163,10 @@ def enumerated(items: Any, start: Any = 0) -> Any:
 
 
 def traced_range(*bounds: Any, within: Any = None) -> Any:
-    """`range(*bounds)`. It needs a static limit: a known width, the bound of a size, or the container `within`."""
+    """Return `range(*bounds)`, or while tracing a proxy if a bound comes from a tensor.
+
+    To be unrolled, it needs a static limit: a known width, the bound of a size, or the container `within`.
+    """
     bounds = tuple([as_size(bound) for bound in bounds])
     if not holds_proxy(bounds):
         return range(*bounds)

@@ -25,7 +25,7 @@ class Entry(Flagged):
 
 
 def _without_empty_vectors(items: list[Any]) -> list[Any]:
-    """`torch.cat` skips an empty vector beside tensors of another rank, but for its part in choosing the dtype."""
+    """Drop empty vectors beside tensors of another rank, as `torch.cat` does. They still promote the dtype."""
     values = [item.value if isinstance(item, Entry) else item for item in items]
     if len({value.dim() == 1 for value in values}) == 1:
         return items
@@ -42,7 +42,7 @@ def _without_empty_vectors(items: list[Any]) -> list[Any]:
 
 
 def joined(items: list[Any], axis: int, stack: bool = False) -> Any:
-    """`torch.cat` or `torch.stack` of tensors, ragged tensors and entries."""
+    """Compute `torch.cat` or `torch.stack` of tensors, ragged tensors and entries."""
     items = items if stack else _without_empty_vectors(items)
     values = [item.value if isinstance(item, Entry) else item for item in items]
     values = [value.unsqueeze(axis) for value in values] if stack else values
@@ -51,18 +51,13 @@ def joined(items: list[Any], axis: int, stack: bool = False) -> Any:
     labels = [[("own", index) if other == axis else other for other in range(rank)] for index in range(len(values))]
     datas, found = unified(values, labels)
     data, counts = torch.cat(datas, axis), [found.get(other) for other in range(rank)]
-    if not any(
-        [
-            isinstance(item, Entry) or counts_of(value)[axis] is not None
-            for item, value in zip(items, values, strict=True)
-        ]
-    ):
+    has_entries = any([isinstance(item, Entry) for item in items])
+    if not has_entries and all([counts_of(value)[axis] is None for value in values]):
         return rewrapped(data, counts)
     flags = []
     for item, value in zip(items, values, strict=True):
-        inside = torch.arange(data_of(value).shape[axis], device=data.device) < scalar_tensor(
-            value.shape[axis], data.device
-        )
+        places = torch.arange(data_of(value).shape[axis], device=data.device)
+        inside = places < scalar_tensor(value.shape[axis], data.device)
         flags.append(inside & item.present if isinstance(item, Entry) else inside)
     return compacted(data, axis, torch.cat(flags), counts)
 
@@ -81,7 +76,7 @@ def _join(operation: Operation) -> Any:
 
 
 def _split(operation: Operation) -> Any:
-    """`split` and `tensor_split`."""
+    """Handle `split` and `tensor_split`."""
     source, axis = operation.args[0], operation.argument(2, "dim", 0)
     cuts = operation.argument(1, "split_size_or_sections", operation.kwargs.get("split_size"))
     if isinstance(cuts, torch.Tensor) and cuts.dim() == 1:
@@ -105,7 +100,7 @@ def _split(operation: Operation) -> Any:
 
 
 def _static_pieces(operation: Operation) -> Any:
-    """`chunk`, `unbind` or `split` along a static axis."""
+    """Handle `chunk`, `unbind` or `split` along a static axis."""
     source, unbind = operation.args[0], operation.name == "unbind"
     if not isinstance(source, Padded) or holds_proxy((operation.args[1:], operation.kwargs)):
         return DECLINED
@@ -125,18 +120,19 @@ def _pad(operation: Operation) -> Any:
     for pair in range(len(amounts) // 2):
         axis, before, after = source.dim() - 1 - pair, amounts[2 * pair], amounts[2 * pair + 1]
         size = source.shape[axis]
-        room = _size_after_padding(data.shape[axis], size, before, after)
-        if room is None:
+        resized = _size_after_padding(data.shape[axis], size, before, after)
+        if resized is None:
             return DECLINED
-        places = torch.arange(room[0], device=data.device) - scalar_tensor(before, data.device)
+        capacity, count = resized
+        places = torch.arange(capacity, device=data.device) - scalar_tensor(before, data.device)
         inside = along((places >= 0) & (places < scalar_tensor(size, data.device)), axis, data.dim())
         moved = data.index_select(axis, places.clamp(0, data.shape[axis] - 1))
-        data, counts[axis] = torch.where(inside, moved, torch.full_like(moved, fill)), room[1]
+        data, counts[axis] = torch.where(inside, moved, torch.full_like(moved, fill)), count
     return padded(data, counts)
 
 
 def _size_after_padding(capacity: Any, size: Any, before: Any, after: Any) -> Any:
-    """The capacity and count of an axis after padding. `None` where no static capacity is known."""
+    """Return the capacity and count of an axis after padding, or `None` if no static capacity is known."""
     dynamic = [amount for amount in (before, after) if isinstance(amount, Number)]
     if not dynamic:
         return capacity + before + after, size + before + after if isinstance(size, Number) else None

@@ -23,11 +23,6 @@ from rewriter.runtime.emulation.padded import (
 from rewriter.runtime.emulation.structure import is_unbacked_dim
 
 
-def _contracted(operation: Operation, values: list[Any], labels: list[Any], result: list[Any], *lead: Any) -> Any:
-    datas, found = unified(values, labels)
-    return padded(operation.run(*lead, *datas), [found.get(label) for label in result])
-
-
 def _matmul(operation: Operation) -> Any:
     if len(operation.args) != 2 or not holds_proxy(operation.args, Padded):
         return DECLINED
@@ -36,7 +31,8 @@ def _matmul(operation: Operation) -> Any:
     batches = [broadcast_labels(max(side.dim() - 2, 0)) for side in (left, right)]
     labels = [[*batches[0], *rows, "inner"], [*batches[1], "inner", *columns]]
     batch = batches[0] if len(batches[0]) > len(batches[1]) else batches[1]
-    return _contracted(operation, [left, right], labels, [*batch, *rows, *columns])
+    datas, found = unified([left, right], labels)
+    return padded(operation.run(*datas), [found.get(label) for label in [*batch, *rows, *columns]])
 
 
 def _einsum_labels(term: str, spare: int) -> list[Any]:
@@ -73,7 +69,7 @@ def _only_input_ragged(operation: Operation) -> bool:
 
 
 def _lookup(operation: Operation) -> Any:
-    """`embedding` and `one_hot`."""
+    """Handle `embedding` and `one_hot`."""
     if not _only_input_ragged(operation):
         return DECLINED
     if operation.name == "one_hot" and operation.argument(1, "num_classes", -1) < 0:
@@ -85,7 +81,7 @@ def _lookup(operation: Operation) -> Any:
 
 
 def _over_last_axes(operation: Operation) -> Any:
-    """`layer_norm` and `rms_norm`."""
+    """Handle `layer_norm` and `rms_norm`."""
     if not _only_input_ragged(operation):
         return DECLINED
     source = operation.args[0]
@@ -101,7 +97,7 @@ def _glu(operation: Operation) -> Any:
 
 
 def _per_sample(operation: Operation) -> Any:
-    """A layer that treats each item of a ragged batch alone."""
+    """Handle a layer that treats each item of a ragged batch alone."""
     if not _only_input_ragged(operation) or ragged_axes(operation.args[0]) != [0]:
         return DECLINED
     if operation.name == "batch_norm" and operation.argument(5, "training", False):
@@ -114,7 +110,7 @@ def _per_sample(operation: Operation) -> Any:
 
 
 def _conv1d(operation: Operation) -> Any:
-    """Zero pads are what a convolution's own padding would put after the last value."""
+    """Handle `conv1d`. The zeros in the pads are what its own padding would put after the last value."""
     source, padding = operation.args[0], operation.argument(4, "padding", 0)
     if not _only_input_ragged(operation) or source.counts[-1] is None:
         return _per_sample(operation)
@@ -139,6 +135,7 @@ def _conv1d(operation: Operation) -> Any:
 
 
 def _attention(operation: Operation) -> Any:
+    """Handle `scaled_dot_product_attention`: the pads among the keys are masked out."""
     query, key, value = [operation.argument(index, name) for index, name in enumerate(("query", "key", "value"))]
     mask, scale = operation.argument(3, "attn_mask"), operation.kwargs.get("scale")
     for side in (query, key, value):
@@ -168,18 +165,17 @@ def _attention(operation: Operation) -> Any:
             for label, own in zip(labels[3], counts_of(mask), strict=True)
         ]
         hidden = torch.full((), -math.inf, dtype=query.dtype, device=rows.device)
-        allowed = (
-            with_pads(datas[3], counts, True) & allowed
-            if mask.dtype == torch.bool
-            else torch.where(allowed, datas[3], hidden)
-        )
+        if mask.dtype == torch.bool:
+            allowed = with_pads(datas[3], counts, True) & allowed
+        else:
+            allowed = torch.where(allowed, datas[3], hidden)
     options = {"enable_gqa": True} if operation.kwargs.get("enable_gqa") else {}
     result = operation.function(*datas[:3], attn_mask=allowed, scale=scale, **options)
     return padded(result, [found.get(label) for label in [*labels[0][:-1], "output"]])
 
 
 def _class_loss(operation: Operation) -> Any:
-    """`cross_entropy` and `nll_loss`: the pads get the label that is ignored."""
+    """Handle `cross_entropy` and `nll_loss`: the pads get the label that is ignored."""
     scores, target = operation.args[0], operation.argument(1, "target")
     if not holds_proxy((scores, target), Padded) or target.is_floating_point() or scores.dim() < 2:
         return DECLINED
@@ -199,13 +195,14 @@ def _elementwise_loss(operation: Operation) -> Any:
     reduction = options.pop("reduction", "mean")
     if len(operation.args) != 2 or not holds_proxy(operation.args, Padded) or holds_proxy(options):
         return DECLINED
-    if reduction not in ("none", "mean", "sum") or any(
-        [key in options for key in ("weight", "reduce", "size_average")]
-    ):
+    has_other_options = any([key in options for key in ("weight", "reduce", "size_average")])
+    if reduction not in ("none", "mean", "sum") or has_other_options:
         return DECLINED
     datas, counts = broadcast_data(operation.args)
     losses = padded(operation.function(*datas, reduction="none", **options), counts)
-    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
 
 
 def _cosine_similarity(operation: Operation) -> Any:

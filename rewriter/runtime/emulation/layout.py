@@ -39,7 +39,7 @@ _LONGEST_SELECTION = 2**40
 
 
 def permutation(operation: Operation) -> Any:
-    """The order into which `transpose` or one of its kin puts the axes, or `None`."""
+    """Return the order into which `permute`, `transpose` or a similar call puts the axes, or `None`."""
     source = operation.args[0]
     order = list(range(source.dim()))
     if operation.name == "permute":
@@ -91,7 +91,7 @@ def _squeeze(operation: Operation) -> Any:
 
 
 def _squeeze_unbacked(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-    """A graph has one rank. A selection keeps its dimension, and a size that was read from a tensor has to be 1."""
+    """Squeeze an unbacked size, to one rank: a selection keeps its dimension, and a size read from a tensor is 1."""
     if statically_known_true(tensor.shape[dim] <= _LONGEST_SELECTION):
         torch._check(tensor.shape[dim] != 1, lambda: "squeeze makes the rank depend on data")
         return tensor
@@ -104,7 +104,7 @@ def _is_inferred(size: Any) -> bool:
 
 
 def _static_runs(sizes: Any) -> list[Any]:
-    """The products of the static sizes before, between and after the others."""
+    """Return the products of the static sizes before, between and after the others."""
     runs = [1]
     for size in sizes:
         runs = [*runs, 1] if isinstance(size, Number) or _is_inferred(size) else [*runs[:-1], runs[-1] * size]
@@ -112,7 +112,7 @@ def _static_runs(sizes: Any) -> list[Any]:
 
 
 def _is_count(size: Number, count: Number) -> bool:
-    """Whether `size` is `count`, or the bound of the slice that has this length."""
+    """Return whether `size` is `count`, or the bound of the slice that has this length."""
     if isinstance(count, SliceLength) and count.cut is not None and count.cut[0] is size.tensor:
         require(size.tensor == count.tensor, "the shape does not match the number of elements")
         return True
@@ -120,6 +120,7 @@ def _is_count(size: Number, count: Number) -> bool:
 
 
 def reshaped(source: Padded, sizes: list[Any]) -> Any:
+    """Reshape a ragged tensor: as a view if its ragged axes carry over, and else by moving its elements."""
     ragged = [source.counts[axis] for axis in ragged_axes(source)]
     given = [size for size in sizes if isinstance(size, Number)]
     paired = len(given) == len(ragged) and all([_is_count(a, b) for a, b in zip(given, ragged, strict=False)])
@@ -156,9 +157,9 @@ def _regrouped(source: Padded, sizes: list[Any]) -> Any:
     place, stride = torch.zeros((), dtype=torch.int64, device=source.device), 1
     for axis in range(len(sizes))[::-1]:
         size = sizes[axis]
-        capacity = (
-            size if not isinstance(size, Number) else most if size.bound is None else torch.sym_min(size.bound, most)
-        )
+        capacity = size
+        if isinstance(size, Number):
+            capacity = most if size.bound is None else torch.sym_min(size.bound, most)
         place = place + along(torch.arange(capacity, device=source.device), axis, len(sizes)) * stride
         stride = stride * (size.tensor if isinstance(size, Number) else size)
     data = flat.data.index_select(0, place.reshape(-1).clamp(max=flat_capacity - 1)).reshape(place.shape)
@@ -166,13 +167,11 @@ def _regrouped(source: Padded, sizes: list[Any]) -> Any:
 
 
 def requested_shape(operation: Operation) -> Any:
-    """The sizes that `reshape` or one of its kin asks for, or `None`."""
+    """Return the sizes that `reshape`, `flatten` or a similar call asks for, or `None`."""
     shape, name = list(operation.args[0].shape), operation.name
     if name in ("flatten", "ravel"):
-        first, last = (
-            operation.argument(1, "start_dim", 0) % len(shape),
-            operation.argument(2, "end_dim", -1) % len(shape),
-        )
+        first = operation.argument(1, "start_dim", 0) % len(shape)
+        last = operation.argument(2, "end_dim", -1) % len(shape)
         sizes = shape[:first] + [size_product(shape[first : last + 1])] + shape[last + 1 :]
     elif name == "unflatten":
         axis, inner = operation.argument(1, "dim") % len(shape), list(operation.argument(2, "sizes"))
@@ -213,13 +212,9 @@ def _expand(operation: Operation) -> Any:
         return DECLINED
     own = [1] * (len(sizes) - source.dim()) + list(source.shape)
     if operation.name == "repeat":
-        if any(
-            [
-                isinstance(a, Number) and not is_one(b) or isinstance(b, Number) and not is_one(a)
-                for a, b in zip(own, sizes, strict=True)
-            ]
-        ):
-            return DECLINED
+        for a, b in zip(own, sizes, strict=True):
+            if isinstance(a, Number) and not is_one(b) or isinstance(b, Number) and not is_one(a):
+                return DECLINED
         tiles = [1 if isinstance(size, Number) else size for size in sizes]
         source = rewrapped(data_of(source).repeat(tiles), [size if isinstance(size, Number) else None for size in own])
         own, sizes = list(source.shape), [size if isinstance(size, Number) else -1 for size in sizes]

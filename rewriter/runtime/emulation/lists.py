@@ -15,7 +15,7 @@ from rewriter.runtime.emulation.dispatch import DECLINED, Operand, Operation, re
 from rewriter.runtime.emulation.indexing import as_size
 from rewriter.runtime.emulation.joining import Entry
 from rewriter.runtime.emulation.number import PYTHON_NUMBERS, Number, read_number, scalar_tensor, widened
-from rewriter.runtime.emulation.padded import Padded, counts_of, data_of, rewrapped
+from rewriter.runtime.emulation.padded import Padded, counts_of, rewrapped
 from rewriter.runtime.emulation.predicates import truth
 
 
@@ -128,7 +128,7 @@ def entries_of(items: Any, device: Any) -> list[Entry]:
 
 
 def listed(source: Any) -> Any:
-    """`source.tolist()`."""
+    """Compute `source.tolist()`."""
     if source.dim() == 0:
         return read_number(source)
     if counts_of(source)[0] is not None:
@@ -155,7 +155,7 @@ def _as_flag(taken: Any, device: Any) -> torch.Tensor:
 
 
 def index_in(items: Any, value: Any, start: Any = 0, stop: Any = None) -> Number:
-    """`items.index(value, start, stop)`."""
+    """Compute `items.index(value, start, stop)`."""
     if isinstance(items, RaggedList) and items.source is None and items.holds_numbers():
         items = RaggedList(source=items.packed())
     found = _matches(items, value)
@@ -167,13 +167,13 @@ def index_in(items: Any, value: Any, start: Any = 0, stop: Any = None) -> Number
     found = found & (places >= torch.where(first < 0, first + size, first))
     found = found & (places < torch.where(last < 0, last + size, last))
     require(found.any(), "the value is not in the list")
-    if isinstance(items, torch.Tensor):  # Its length has no bound.
+    if isinstance(items, torch.Tensor):  # Its length is unbounded.
         return Number((found.cumsum(0) == 0).sum())
     return Number(true_places(found).data[0].clone(), found.shape[0])
 
 
 def count_in(items: Any, value: Any) -> Number:
-    """`items.count(value)`."""
+    """Compute `items.count(value)`."""
     found = _matches(items, value)
     return Number(found.sum(), None if isinstance(items, torch.Tensor) else found.shape[0])
 
@@ -190,11 +190,8 @@ def _item(operation: Operation) -> Any:
 
 def _tolist(operation: Operation) -> Any:
     source = operation.args[0]
-    return (
-        listed(source)
-        if not source.dtype.is_complex and (isinstance(source, Padded) or is_abstract(data_of(source)))
-        else DECLINED
-    )
+    is_traced = isinstance(source, Padded) or is_abstract(source)
+    return listed(source) if is_traced and not source.dtype.is_complex else DECLINED
 
 
 LIST_HANDLERS = {"item": _item, "tolist": _tolist}

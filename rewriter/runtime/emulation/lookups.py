@@ -81,7 +81,7 @@ class NumberedName(Proxy):
 
 
 def formatted(template: str, *values: Any) -> Any:
-    """`template.format(*values)`."""
+    """Compute `template.format(*values)`."""
     values = tuple([as_size(v) if isinstance(v, (KnownTensor, torch.Tensor)) and v.dim() == 0 else v for v in values])
     pieces = template.split("{}")
     if len(values) == 1 and len(pieces) == 2 and isinstance(values[0], Number):
@@ -98,7 +98,7 @@ def _selected(options: list[Any], index: torch.Tensor) -> Any:
 
 
 def picked(options: list[Any], index: torch.Tensor) -> Any:
-    """`options[index]`, for an index that is in range."""
+    """Compute `options[index]`, for an index that is in range."""
     first = options[0]
     if are_numbers(options):
 
@@ -134,7 +134,7 @@ def _by_key(keys: list[Any], fetch: Callable[[Any], Any], key: Any, default: Any
 
 
 def by_key(mapping: Any, key: Any, default: Any = _NO_DEFAULT) -> Any:
-    """`mapping[key]`, or `mapping.get(key, default)`."""
+    """Compute `mapping[key]`, or `mapping.get(key, default)`."""
     if isinstance(key, Picked):
         return key.each(lambda option: by_key(mapping, option, default))
     if not isinstance(key, (Number, NumberedName)):
@@ -143,7 +143,7 @@ def by_key(mapping: Any, key: Any, default: Any = _NO_DEFAULT) -> Any:
 
 
 def attribute_of(owner: Any, name: Any, default: Any = _NO_DEFAULT) -> Any:
-    """`getattr(owner, name, default)`."""
+    """Compute `getattr(owner, name, default)`."""
     if isinstance(name, Picked):
         return name.each(lambda option: attribute_of(owner, option, default))
     if isinstance(name, NumberedName) and isinstance(owner, torch.nn.Module):
@@ -178,7 +178,7 @@ def _in_ragged_list(items: RaggedList, key: Any) -> Any:
 
 
 def looked_up(container: Any, key: Any) -> Any:
-    """`container[key]`, for a Python container."""
+    """Compute `container[key]`, for a Python container."""
     if isinstance(container, Picked):
         return container[key]
     if hasattr(container, "keys"):
@@ -207,7 +207,7 @@ def looked_up(container: Any, key: Any) -> Any:
 
 
 def store_in_list(items: list[Any], key: Any, value: Any) -> None:
-    """`items[key] = value`."""
+    """Set `items[key] = value`."""
     key = as_size(key)
     if not isinstance(key, Number):
         items[key] = value

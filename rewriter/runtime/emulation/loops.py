@@ -18,7 +18,7 @@ from rewriter.runtime.emulation.selection import Maybe, detach_unless, select
 def while_loop(
     test: Arm, body: Arm, carried: Sequence[Any], *, mutates: Sequence[int] = (), draws: bool = False
 ) -> tuple[Any, ...]:
-    """Replace `carried` by `body(*carried)` while `test(*carried)` holds, and return it."""
+    """Replace `carried` by `body(*carried)` while `test(*carried)` holds, in the graph once the test is traced."""
     carried = tuple(carried)
     taken = truth(test(*carried))
     while taken is True:
@@ -50,7 +50,7 @@ def in_graph_form(values: Sequence[Any], device: Any) -> list[Any]:
 
 
 def carried_like(new: Any, old: Any) -> Any:
-    """What a step assigns, in the form in which the loop carries that variable."""
+    """Convert what an iteration assigns to the form in which the loop carries that variable."""
     if isinstance(old, Maybe) and not isinstance(new, Maybe):
         return select(torch.ones_like(old.present), new, old)
     if isinstance(old, MixedNumber):

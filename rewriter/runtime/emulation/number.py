@@ -67,7 +67,7 @@ class Number(Operand):
         return self if tensor is self.precise else Number(tensor, self.bound, self.line)
 
     def types(self) -> tuple[type, ...]:
-        """The types that the original code can hold here."""
+        """Return the types that the original code can hold here."""
         return (_TYPES[_category_of(self.tensor)],)
 
     def is_float(self) -> bool:
@@ -156,12 +156,12 @@ class MixedNumber(Number, Deferred):
 
 
 def at_widest(value: Any) -> Any:
-    """`value`, with the type of a `MixedNumber` taken to be its widest."""
+    """Convert a `MixedNumber` to a `Number` of its widest type, and return anything else as it is."""
     return Number(value.precise) if isinstance(value, MixedNumber) else value
 
 
 def _category_of(value: Any) -> int:
-    """The category of a number or a tensor, or the highest that it can have."""
+    """Return the category of a number or a tensor, or the highest that it can have."""
     if isinstance(value, PYTHON_NUMBERS):
         return 0 if isinstance(value, bool) else 2 if is_fractional(value) else 1
     dtype = value.tensor.dtype if isinstance(value, Number) else value.dtype
@@ -177,7 +177,7 @@ def _traced_category(number: Any, device: Any) -> torch.Tensor:
 
 
 def has_data_dependent_dtype(operands: Any) -> bool:
-    """Whether tensor values decide the dtype that the numbers and tensors in `operands` promote to."""
+    """Return whether tensor values decide the dtype that the numbers and tensors in `operands` promote to."""
     mixed = proxies_in(operands, MixedNumber)
     if not mixed:
         return False
@@ -208,13 +208,13 @@ def _mixed_result(result: torch.Tensor, name: str, operands: tuple[Any, ...]) ->
 
 
 def moved(tensor: torch.Tensor, device: Any) -> torch.Tensor:
-    """`tensor` on `device`. A Python number belongs to no device, so its proxy goes where it is needed."""
+    """Move `tensor` to `device`. A Python number belongs to no device, so its proxy goes where it is needed."""
     stays = device is None or tensor.device == torch.device(device) or under_jax()
     return tensor if stays else tensor.to(device)
 
 
 def scalar_tensor(value: Any, device: Any) -> torch.Tensor:
-    """A Python number or a `Number` as a 0-d tensor that loses none of its precision."""
+    """Convert a Python number or a `Number` to a 0-d tensor, with no loss of precision."""
     if isinstance(value, Number):
         return moved(value.tensor, device)
     if isinstance(value, (float, torch.SymFloat)):
@@ -226,7 +226,7 @@ def scalar_tensor(value: Any, device: Any) -> torch.Tensor:
 
 
 def _float32_pieces(value: float) -> list[float]:
-    """Numbers that add up to `value`, and that float32 holds exactly: ONNX export rounds every scalar to float32."""
+    """Split `value` into summands that float32 holds exactly: ONNX export rounds every scalar to float32."""
     pieces = []
     while value != 0:
         scaled = value * (2**29 + 1)
@@ -236,12 +236,12 @@ def _float32_pieces(value: float) -> list[float]:
 
 
 def common_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """`torch.promote_types`, which torchax takes for an operation that it lacks."""
+    """Compute `torch.promote_types`, which torchax takes for an operation that it lacks."""
     return higher_dtype(first, second) if under_jax() else torch.promote_types(first, second)
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """The values as Python would hold them: bool, int64 or float64, and outside autograd."""
+    """Convert the values to what Python would hold: bool, int64 or float64, and outside autograd."""
     if tensor.dtype.is_complex:
         raise Untraceable("a complex number is read from a tensor")
     if tensor.dtype.is_floating_point:
@@ -250,12 +250,12 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def read_number(tensor: torch.Tensor) -> Number:
-    """`tensor.item()`."""
+    """Compute `tensor.item()`."""
     return Number(widened(tensor.reshape(())))
 
 
 def distance(start: Any, stop: Any) -> Any:
-    """`stop - start` where that does not depend on data, else `None`."""
+    """Return `stop - start` if that does not depend on data, else `None`."""
     if not isinstance(start, Number) or not isinstance(stop, Number):
         return None if isinstance(start, Number) or isinstance(stop, Number) else stop - start
     if start.line[0] is stop.line[0] and start.line[1] == stop.line[1]:
@@ -264,7 +264,7 @@ def distance(start: Any, stop: Any) -> Any:
 
 
 def in_doubles(function: Callable[..., Any], operands: Any, device: Any) -> Any:
-    """Apply `function` to numbers as float64 tensors, even under JAX: `int(100 * 0.29)` differs in float32."""
+    """Apply `function` to numbers as float64 tensors, even under jax: `int(100 * 0.29)` differs in float32."""
 
     def run() -> Any:
         tensors = [item.precise if isinstance(item, Number) else scalar_tensor(item, device) for item in operands]
@@ -303,8 +303,15 @@ def _python_arithmetic(name: str, function: Callable[..., Any], operands: tuple[
     return compute(*[tensor.to(torch.int64) for tensor in tensors])
 
 
+def bound_of(number: Any) -> Any:
+    """Return `n` such that a Python number or a `Number` lies in `0..n`, or `None` if none is known."""
+    if isinstance(number, Number):
+        return number.bound
+    return number if number >= 0 else None
+
+
 def _with_bound_and_line(result: torch.Tensor, name: str, left: Any, right: Any) -> Number:
-    bounds = [side.bound if isinstance(side, Number) else side if side >= 0 else None for side in (left, right)]
+    bounds = [bound_of(left), bound_of(right)]
     bound = None
     if name != "sub" and bounds[0] is not None and bounds[1] is not None:
         bound = bounds[0] + bounds[1] if name == "add" else bounds[0] * bounds[1]
@@ -321,7 +328,7 @@ def _with_bound_and_line(result: torch.Tensor, name: str, left: Any, right: Any)
 
 
 def weakly_typed(value: Any, beside: torch.Tensor) -> torch.Tensor:
-    """A Python number or a `Number` as a tensor that promotes against `beside` as the number itself would."""
+    """Convert a Python number or a `Number` to a tensor that promotes against `beside` as the number would."""
     tensor = scalar_tensor(value, beside.device)
     if beside.dtype.is_floating_point or beside.dtype.is_complex:
         # Half-precision kernels take a scalar in float32, and a 0-d tensor does not promote a larger one.

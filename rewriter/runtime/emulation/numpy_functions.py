@@ -50,7 +50,10 @@ def _binary(name: str) -> ArrayFunction:
 def _reduction(name: str, floating: bool = False) -> ArrayFunction:
     def run(device: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, ddof: int = 0) -> Any:
         values = array_values(a, device)
-        values = values.to(torch_dtype(dtype)) if dtype is not None else as_floating(values) if floating else values
+        if dtype is not None:
+            values = values.to(torch_dtype(dtype))
+        elif floating:
+            values = as_floating(values)
         if values.dtype == torch.bool and name not in ("any", "all", "amax", "amin"):
             values = values.to(torch.int64)
         options = {"correction": ddof} if name in ("var", "std") else {}
@@ -153,9 +156,8 @@ def _join(name: str) -> ArrayFunction:
 def _like(fill: Any) -> ArrayFunction:
     def run(device: Any, a: Any, *given: Any, dtype: Any = None) -> Any:
         values = array_values(a, device)
-        value, dtype = (
-            (given[0], given[1] if given[1:] else dtype) if fill is None else (fill, given[0] if given else dtype)
-        )
+        value, rest = (given[0], given[1:]) if fill is None else (fill, given)
+        dtype = rest[0] if rest else dtype
         value = array_values(value, device).to(values.dtype if dtype is None else torch_dtype(dtype))
         return padded(value.expand(data_of(values).shape).clone(), counts_of(values))
 

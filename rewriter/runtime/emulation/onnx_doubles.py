@@ -49,7 +49,7 @@ def _erf_near_zero(x: torch.Tensor) -> torch.Tensor:
 
 
 def _erfc_of_tail(x: torch.Tensor) -> torch.Tensor:
-    """For `x >= 1`: the trapezoid rule on `x / pi * exp(-x**2) * integral(exp(-t**2) / (t**2 + x**2))`."""
+    """Apply the trapezoid rule to `x / pi * exp(-x**2) * integral(exp(-t**2) / (t**2 + x**2))`, for `x >= 1`."""
     x = torch.where(x > 30, torch.full_like(x, 30), x)
     squares = (torch.arange(-_NODES, _NODES + 1, device=x.device).double() / _NODES_PER_UNIT) ** 2
     integral = ((-squares).exp() / (squares + (x * x).unsqueeze(-1))).sum(-1) / _NODES_PER_UNIT

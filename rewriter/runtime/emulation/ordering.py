@@ -46,7 +46,7 @@ def _sort(operation: Operation) -> Any:
 
 
 def _topk(operation: Operation) -> Any:
-    """`topk` and `kthvalue`."""
+    """Handle `topk` and `kthvalue`."""
     source, k, axis = operation.args[0], as_size(operation.argument(1, "k")), operation.argument(2, "dim", -1)
     if not holds_proxy((source, k)):
         return DECLINED
@@ -64,7 +64,7 @@ def _topk(operation: Operation) -> Any:
 
 
 def _permuted(source: Any, axis: int, shift: Any) -> Any:
-    """`source` rolled by `shift` along `axis`, or flipped if that is `None`."""
+    """Roll `source` by `shift` along `axis`, or flip it if that is `None`."""
     data = data_of(source)
     size = scalar_tensor(source.shape[axis], data.device).clamp(min=1)
     places = torch.arange(data.shape[axis], device=data.device)

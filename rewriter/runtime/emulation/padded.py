@@ -8,9 +8,17 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from rewriter.runtime.core.lengths import real_size
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
-from rewriter.runtime.emulation.dispatch import Operand, allows_real_sizes, perform, perform_method, require
+from rewriter.runtime.emulation.dispatch import (
+    InPlaceOperators,
+    Operand,
+    allows_real_sizes,
+    perform,
+    perform_method,
+    require,
+)
 from rewriter.runtime.emulation.number import Number, scalar_tensor
 
 _SHARED_ATTRIBUTES = "dtype device ndim requires_grad layout itemsize is_cpu is_cuda is_meta is_nested".split()
@@ -33,11 +41,11 @@ class SliceLength(Number):
         return SliceLength(result.tensor, result.bound, None, True) if self.window and scales else result
 
 
-class Padded(Operand):
-    """`data` holds the values, then zeros. `counts` has each axis's real size, or `None` if that is static.
+class Padded(Operand, InPlaceOperators):
+    """A tensor of data-dependent size. `data` holds the values, then zeros: the *pads*.
 
-    `origin` is `(base, key)` where eager code holds the view `base[key]`, `(base,)` where it holds
-    `base.view(...)`, and `()` for any other view of such a value.
+    `counts` has each axis's real size, or `None` if that is static. `origin` is `(base, key)` where eager code holds
+    the view `base[key]`, `(base,)` where it holds `base.view(...)`, and `()` for any other view of such a value.
     `members` is set on ascending, distinct integers: the mask of those present if it is known, else `True`.
     """
 
@@ -54,16 +62,14 @@ class Padded(Operand):
         return (self.data, tuple([None if count is None else count.tensor for count in self.counts]))
 
     def plain(self) -> torch.Tensor:
-        if not allows_real_sizes() and all(
-            [n is None or isinstance(n, SliceLength) and n.window for n in self.counts]
-        ):
+        has_only_windows = all([n is None or isinstance(n, SliceLength) and n.window for n in self.counts])
+        if not allows_real_sizes() and has_only_windows:
             return self._full_windows()
         if under_jax():
             raise Untraceable("the size of a tensor depends on data")
         data = self.data
         for axis in ragged_axes(self):
-            size = self.counts[axis].tensor.item()
-            torch._check(size >= 0)
+            size = real_size(self.counts[axis].tensor)
             torch._check(size <= data.shape[axis])
             data = data.narrow(axis, 0, size)
         return data
@@ -108,7 +114,7 @@ class Padded(Operand):
         return lambda *args, **kwargs: self._with_members(name, perform_method(name, self, *args, **kwargs))
 
     def tensor_attribute(self, name: str) -> Any:
-        """The tensor's `data`, `real` or `imag`."""
+        """Return the tensor's `data`, `real` or `imag`."""
         return view_of(self, self.data.detach() if name == "data" else getattr(self.data, name), self.counts)
 
     def _with_members(self, name: str, result: Any) -> Any:
@@ -138,17 +144,8 @@ class Padded(Operand):
     def __hash__(self) -> int:
         return id(self)
 
-    def __iadd__(self, other: Any) -> Any:
-        return perform_method("add_", self, other)
-
-    def __isub__(self, other: Any) -> Any:
-        return perform_method("sub_", self, other)
-
-    def __imul__(self, other: Any) -> Any:
-        return perform_method("mul_", self, other)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return perform_method("div_", self, other)
+    def _updated(self, name: str, other: Any) -> Any:
+        return perform_method("div_" if name == "truediv" else f"{name}_", self, other)
 
     def register_hook(self, hook: Callable[..., Any]) -> Any:
         def on_padded(gradient: torch.Tensor) -> Any:
@@ -172,11 +169,13 @@ class Padded(Operand):
         return self
 
     def write_back(self) -> None:
-        if self.origin is not None and len(self.origin) == 0:
+        if self.origin is None:
+            return
+        if len(self.origin) == 0:
             raise Untraceable("an in-place operation changes a view of a tensor whose size depends on data")
-        if self.origin is not None and len(self.origin) == 1:
+        if len(self.origin) == 1:
             self.origin[0].overwrite(perform_method("reshape_as", Padded(self.data, self.counts), self.origin[0]))
-        elif self.origin is not None:
+        else:
             perform("setitem", assign_item, (*self.origin, self), {})
 
 
@@ -203,12 +202,15 @@ def is_tensor_like(value: Any) -> bool:
 def size_product(sizes: Sequence[Any]) -> Any:
     product = 1
     for size in sizes:
-        product = size if is_one(product) else product if is_one(size) else product * size
+        if is_one(product):
+            product = size
+        elif not is_one(size):
+            product = product * size
     return product
 
 
 def same_count(first: Any, second: Any) -> bool:
-    """Whether two counts are known, without their values, to be equal."""
+    """Return whether two counts are known, without their values, to be equal."""
     if first.tensor is second.tensor:
         return True
     if not isinstance(first, SliceLength) or not isinstance(second, SliceLength):
@@ -231,12 +233,12 @@ def ragged_axes(value: Any) -> list[int]:
 
 
 def along(vector: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
-    """`vector`, shaped to broadcast along `axis` of a tensor of `rank` dimensions."""
+    """Reshape `vector` to broadcast along `axis` of a tensor of `rank` dimensions."""
     return vector if axis == rank - 1 else vector.reshape([-1] + [1] * (rank - axis - 1))
 
 
 def validity(data: torch.Tensor, counts: Sequence[Any]) -> Any:
-    """A mask, broadcastable to `data`, of the places that hold values. `None` if all do."""
+    """Return a mask, broadcastable to `data`, of the elements that are not pads, or `None` if there are no pads."""
     mask = None
     for axis, count in enumerate(counts):
         if count is not None:
@@ -247,7 +249,7 @@ def validity(data: torch.Tensor, counts: Sequence[Any]) -> Any:
 
 
 def with_pads(data: torch.Tensor, counts: Sequence[Any], fill: Any = 0) -> torch.Tensor:
-    """`data` with `fill` in its pads. No gradient, not even NaN, flows back into the pads that it replaces."""
+    """Put `fill` into the pads of `data`. No gradient, not even NaN, flows back into the pads that it replaces."""
     mask = validity(data, counts)
     if mask is None:
         return data
@@ -257,7 +259,7 @@ def with_pads(data: torch.Tensor, counts: Sequence[Any], fill: Any = 0) -> torch
 
 
 def rewrapped(data: torch.Tensor, counts: Sequence[Any], origin: Any = None) -> Any:
-    """A `Padded` over data whose pads are zero already, or the tensor itself if no axis is ragged."""
+    """Wrap data whose pads are zero already in a `Padded`, or return it as it is if no axis is ragged."""
     return data if all([count is None for count in counts]) else Padded(data, counts, origin)
 
 
@@ -271,13 +273,13 @@ def padded(data: torch.Tensor, counts: Sequence[Any], origin: Any = None) -> Any
 
 
 def stretched(data: torch.Tensor, axis: int, count: Number, capacity: Any) -> torch.Tensor:
-    """`data` at another capacity. The last value repeats, which also broadcasts a count of one."""
+    """Resize `data` to another capacity. The last value repeats, which also broadcasts a count of one."""
     index = torch.minimum(torch.arange(capacity, device=data.device), (count.tensor - 1).clamp(min=0))
     return data.index_select(axis, index)
 
 
 def conformed(value: Any, target: Any) -> torch.Tensor:
-    """The data of `value`, broadcast to the sizes of `target`, with zeros in the pads."""
+    """Return the data of `value`, broadcast to the sizes of `target`, with zeros in the pads."""
     like, wanted = data_of(target), counts_of(target)
     data, counts = data_of(value), counts_of(value)
     while data.dim() > like.dim():
@@ -300,7 +302,7 @@ def conformed(value: Any, target: Any) -> torch.Tensor:
 
 
 def unified(values: Sequence[Any], labels: Sequence[Sequence[Any]]) -> tuple[list[Any], dict[Any, Any]]:
-    """Give axes that share a label the same capacity. Returns each value's data, and each label's count."""
+    """Give axes that share a label the same capacity. Return each value's data, and each label's count."""
     datas = [data_of(value) for value in values]
     found: dict[Any, Any] = {}
     for value, names in zip(values, labels, strict=True):
@@ -340,6 +342,6 @@ def broadcast_labels(rank: int) -> list[Any]:
 
 
 def broadcast_data(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Data that broadcasts as `values` do, and the counts of the result."""
+    """Return data that broadcasts as `values` do, and the counts of the result."""
     datas, found = unified(values, [broadcast_labels(value.dim()) for value in values])
     return datas, [found.get(label) for label in broadcast_labels(max([value.dim() for value in values]))]

@@ -38,6 +38,7 @@ _SETTINGS = ("alpha", "rounding_mode", "out")
 
 
 def _pointwise(operation: Operation) -> Any:
+    """Handle an elementwise operation: broadcast the data, run it, and zero the pads again."""
     args, kwargs = list(operation.args), dict(operation.kwargs)
     if not holds_proxy((args, kwargs)):
         return DECLINED
@@ -101,7 +102,7 @@ def overwritten(target: Any, value: Any) -> Any:
 
 
 def _fill(operation: Operation) -> Any:
-    """`fill_`, `zero_` and `copy_`."""
+    """Handle `fill_`, `zero_` and `copy_`."""
     target, value = operation.args[0], operation.argument(1, "value", 0)
     if not holds_proxy((target, value)):
         return DECLINED
@@ -122,11 +123,9 @@ def _cast(operation: Operation) -> Any:
     data = operation.run(source.data, *rest)
     if not isinstance(data, torch.Tensor):
         return data
-    return (
-        source
-        if data is source.data
-        else Padded(data, source.counts, () if operation.name == "detach" and source.origin is not None else None)
-    )
+    if data is source.data:
+        return source
+    return Padded(data, source.counts, () if operation.name == "detach" and source.origin is not None else None)
 
 
 def _type_as(operation: Operation) -> Any:
@@ -136,7 +135,7 @@ def _type_as(operation: Operation) -> Any:
 
 
 def _like(operation: Operation) -> Any:
-    """`zeros_like` and its kin. The random ones are absent: at the capacity they would draw other numbers."""
+    """Handle `zeros_like` and similar calls. Not the random ones: at the capacity they would draw other numbers."""
     source, fill = operation.args[0], operation.argument(1, "fill_value")
     if isinstance(fill, Number):
         kwargs = {key: value for key, value in operation.kwargs.items() if key != "fill_value"}
@@ -157,7 +156,7 @@ def _dropout(operation: Operation) -> Any:
 
 
 def _against_table(operation: Operation) -> Any:
-    """`bucketize` and `isin`, of ragged values against a static table."""
+    """Handle `bucketize` and `isin`, of ragged values against a static table."""
     source = operation.args[0]
     if not isinstance(source, Padded) or holds_proxy((operation.args[1:], operation.kwargs)):
         return DECLINED

@@ -14,7 +14,7 @@ from rewriter.runtime.fx.recording import fx_flag, fx_invoke, fx_tracer_in
 
 
 def truth(test: Any) -> Any:
-    """`bool(test)`, or a 0-d bool tensor where the value cannot be read."""
+    """Return `bool(test)`, or a 0-d bool tensor if `test` is traced."""
     if isinstance(test, bool):
         return True if test else False  # Under dynamo this also turns a symbolic bool into a real one.
     if isinstance(test, Proxy):
@@ -28,18 +28,18 @@ def truth(test: Any) -> Any:
 
 
 def negate_truth(taken: Any) -> Any:
-    """The negation of a result of `truth`."""
+    """Negate a result of `truth`: a Python bool in eager mode, or a 0-d bool tensor while tracing."""
     return not taken if isinstance(taken, bool) else torch.logical_not(taken)
 
 
 def negate(test: Any) -> Any:
-    """`not test`."""
+    """Return `not test`, or a proxy for that bool if `test` is traced."""
     taken = negate_truth(truth(test))
     return taken if isinstance(taken, bool) else Number(taken)
 
 
 def identical(value: Any, flag: bool) -> Any:
-    """`value is flag`, where `value` may have been read from a tensor."""
+    """Return `value is flag`, or a proxy for that bool if `value` was read from a traced tensor."""
     if not isinstance(value, Number) or bool not in value.types():
         return value is flag
     is_equal = value.tensor.to(torch.int64) == int(flag)
@@ -47,7 +47,7 @@ def identical(value: Any, flag: bool) -> Any:
 
 
 def contains(container: Any, item: Any) -> Any:
-    """`item in container`, where either may hold tensor values."""
+    """Return `item in container`, or a proxy for that bool if either holds traced values."""
     if fx_tracer_in(container, item) is not None:
         return fx_invoke("operator.contains", (container, item), {})
     if isinstance(container, Operand):

@@ -83,28 +83,28 @@ _NUMPY_MODULES = ("numpy", "numpy.linalg")
 
 
 def emulate(value: Any) -> Any:
-    """`value` itself in eager mode. While tracing, its calls, methods and subscripts keep values in the graph."""
+    """Return `value`. While tracing, wrap it so that its next call, method or subscript keeps values in the graph."""
     # Between graph breaks dynamo runs code eagerly, and that code can be handed proxies.
     return value if is_eager() else Emulated(value)
 
 
 def keep_real_size(value: Any) -> Any:
-    """Like `emulate`, for a selection inside a loop: it has its real size wherever the tracer can capture that."""
+    """Return `value`. While tracing, wrap it as `emulate` does, but pad a selection only where the tracer needs it."""
     return value if is_eager() else Emulated(value, True)
 
 
 def index_as_view(value: Any) -> Any:
-    """Like `emulate`, for a subscript whose result must share memory with `value`: its bounds are real numbers."""
+    """Return `value`. While tracing, wrap it so that a subscript reads its bounds as real numbers and gives a view."""
     return value if is_eager() else _ViewIndexer(value)
 
 
 def materialize(value: Any) -> Any:
-    """`value` for code that is not rewritten: with real sizes, real numbers and real arrays."""
+    """Return `value`. While tracing, replace its proxies with real values, for code that is not rewritten."""
     return value if is_eager() else realize(value)
 
 
 def as_output(value: Any) -> Any:
-    """`value` as the result of a model. A number stays in the graph where reading it would break the graph."""
+    """Return a model's result. While tracing, make its proxies real, except numbers that would break the graph."""
     if is_eager():
         return value
     return map_proxies(
@@ -114,12 +114,12 @@ def as_output(value: Any) -> Any:
 
 
 def invert(value: Any) -> Any:
-    """`~value`, which dynamo does not trace on a proxy."""
+    """Return `~value`, also for a proxy, on which dynamo does not trace that operator."""
     return value.combine("invert", operator.invert, (value,)) if isinstance(value, Operand) else ~value
 
 
 def matmul(left: Any, right: Any) -> Any:
-    """`left @ right`, which dynamo does not trace on a proxy."""
+    """Return `left @ right`, also for proxies, on which dynamo does not trace that operator."""
     if isinstance(left, Operand) or isinstance(right, Operand):
         return Emulated(left).combine("matmul", operator.matmul, (left, right))
     return left @ right
@@ -147,7 +147,7 @@ class _ViewIndexer:
 
 
 class _ProxiesFirst(TorchFunctionMode):
-    """torchax's own mode runs before any `__torch_function__`, and fails on objects that it does not know."""
+    """Handles proxies ahead of torchax's mode, which runs before any `__torch_function__` and fails on them."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if holds_proxy((args, kwargs), Operand):
@@ -156,7 +156,7 @@ class _ProxiesFirst(TorchFunctionMode):
 
 
 class Emulated(Operand):
-    """What `emulate` gives while tracing. It lives for one operation."""
+    """The wrapper that `emulate` returns while tracing. It lives for one operation."""
 
     precedence = 9
 
@@ -183,9 +183,8 @@ class Emulated(Operand):
             device = device_in(leaders)
             operands = tuple([Array(array_values(item, device)) if is_array(item) else item for item in operands])
             leaders = [operand for operand in operands if isinstance(operand, Operand)]
-        return (leaders[0] if leaders[0].precedence >= leaders[-1].precedence else leaders[-1]).combine(
-            name, function, operands
-        )
+        leader = leaders[0] if leaders[0].precedence >= leaders[-1].precedence else leaders[-1]
+        return leader.combine(name, function, operands)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self._value
@@ -242,11 +241,9 @@ class Emulated(Operand):
         if isinstance(value, (Padded, KnownTensor, Array, UnboundedTensor, Stream)):
             return value[key]
         if is_array(value):
-            return (
-                Array(array_values(value, device_in(proxies_in(key, (Operand, torch.Tensor)))))[key]
-                if _has_traced_values(key)
-                else value[key]
-            )
+            if not _has_traced_values(key):
+                return value[key]
+            return Array(array_values(value, device_in(proxies_in(key, (Operand, torch.Tensor)))))[key]
         return looked_up(value, key)
 
     def __setitem__(self, key: Any, item: Any) -> None:
@@ -268,7 +265,7 @@ def _has_traced_values(value: Any) -> bool:
 
 
 def _has_foreign_hooks(layer: torch.nn.Module) -> bool:
-    """Whether a call of `layer` runs hooks that may not take a proxy. torch's own ignore the input."""
+    """Return whether a call of `layer` runs hooks that may not take a proxy. torch's own ignore the input."""
     for part in layer.modules():
         before, others = hooks_of(part)
         if others or any([not type(hook).__module__.startswith("torch.") for hook in before]):
@@ -289,6 +286,7 @@ def _user_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _torch_function(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a torch function or tensor method, including those that build a tensor from Python or NumPy data."""
     if name == "numpy" and (isinstance(args[0], Operand) or is_abstract(args[0])):
         return Array(args[0].operand().detach() if isinstance(args[0], Operand) else args[0].detach())
     if name == "is_tensor":
@@ -304,20 +302,13 @@ def _torch_function(name: str, function: Any, args: tuple[Any, ...], kwargs: dic
         if name == "from_numpy":
             return values
         values = values.detach().clone() if name != "as_tensor" else values
-        kept = name != "new_tensor" and not name.endswith("Tensor") and kwargs.get("dtype") is None
-        return (
-            from_numbers(
-                Operation(name, function, args, {**kwargs, "dtype": values.dtype} if kept else kwargs), values
-            )
-            if not kept or kwargs.get("device") is not None
-            else values
-        )
-    if (
-        isinstance(source, torch.Tensor)
-        or not _has_traced_values(source)
-        or name.endswith("Tensor")
-        and isinstance(source, Number)
-    ):
+        keeps_dtype = name != "new_tensor" and not name.endswith("Tensor") and kwargs.get("dtype") is None
+        if keeps_dtype and kwargs.get("device") is None:
+            return values
+        options = {**kwargs, "dtype": values.dtype} if keeps_dtype else kwargs
+        return from_numbers(Operation(name, function, args, options), values)
+    is_legacy_size = name.endswith("Tensor") and isinstance(source, Number)  # `torch.LongTensor(n)` takes a size.
+    if isinstance(source, torch.Tensor) or not _has_traced_values(source) or is_legacy_size:
         return operation.run_for_real()
     return from_numbers(operation, source)
 
@@ -325,14 +316,12 @@ def _torch_function(name: str, function: Any, args: tuple[Any, ...], kwargs: dic
 def _object_method(value: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(value, (Number, bool, int, float)) and name in ("item", "tolist"):
         return value  # A branch on tensor values may have put a number where the other side has a tensor.
-    if isinstance(value, Rows) and value.as_numbers and name in ("index", "count") and value.values.dim() == 1:
-        return index_in(value.values, *args) if name == "index" else count_in(value.values, *args)
-    if (
-        isinstance(value, (list, tuple, RaggedList))
-        and name in ("index", "count")
-        and _has_traced_values((value, args))
-    ):
-        return index_in(value, *args) if name == "index" else count_in(value, *args)
+    if name in ("index", "count"):
+        search: Any = index_in if name == "index" else count_in
+        if isinstance(value, Rows) and value.as_numbers and value.values.dim() == 1:
+            return search(value.values, *args)
+        if isinstance(value, (list, tuple, RaggedList)) and _has_traced_values((value, args)):
+            return search(value, *args)
     if isinstance(value, list) and name == "sort" and _has_traced_values(value):
         value[:] = BUILTIN_FUNCTIONS["sorted"](value, **kwargs)
         return None
@@ -347,7 +336,7 @@ def _object_method(value: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _on_sequences(name: str, function: Callable[..., Any], left: Any, right: Any) -> Any:
-    """Lists and tuples compare item by item, by truth values that are not known yet."""
+    """Apply an operator to lists or tuples. `==` and `!=` compare item by item, in the graph."""
     both = isinstance(left, (list, tuple)) and isinstance(right, (list, tuple))
     if name not in ("eq", "ne") or not both or isinstance(left, list) != isinstance(right, list):
         return function(left, right)
@@ -358,7 +347,7 @@ def _on_sequences(name: str, function: Callable[..., Any], left: Any, right: Any
 
 
 def divide_sizes(size: Any, divisor: Any, rounding_mode: str) -> Any:
-    """`torch.div` of two numbers. While tracing, that of two sizes is a number too."""
+    """Call `torch.div` on two numbers. While tracing, the quotient of two sizes stays a size."""
     if is_eager():
         return torch.div(size, divisor, rounding_mode=rounding_mode)
     if is_tracing() and isinstance(size, (int, torch.SymInt)) and isinstance(divisor, (int, torch.SymInt)):

@@ -60,11 +60,9 @@ def _counts_after(source: Padded, axes: list[int], keepdim: bool) -> list[Any]:
 
 def _neutralized(name: str, source: Padded, axes: list[int]) -> torch.Tensor:
     fill = _neutral(name, source.dtype)
-    return (
-        with_pads(source.data, [n if axis in axes else None for axis, n in enumerate(source.counts)], fill)
-        if fill
-        else source.data
-    )
+    if not fill:
+        return source.data
+    return with_pads(source.data, [n if axis in axes else None for axis, n in enumerate(source.counts)], fill)
 
 
 def _number_reduced(source: Padded, axes: list[int]) -> Any:
@@ -113,7 +111,6 @@ def _median(source: Padded, dim: Any, keepdim: bool) -> Any:
 
 
 def _var_or_std(operation: Operation) -> Any:
-    """`var` and `std`."""
     source, dim = operation.args[0], operation.argument(1, "dim")
     if not isinstance(source, Padded):
         return DECLINED
@@ -153,7 +150,7 @@ def _scan(operation: Operation) -> Any:
 
 
 def _equal(operation: Operation) -> Any:
-    """`torch.equal` and `torch.allclose`, which return a Python bool."""
+    """Handle `torch.equal` and `torch.allclose`, which return a Python bool."""
     first, second = operation.args[0], operation.argument(1, "other")
     if holds_proxy((first, second)):
         return DECLINED

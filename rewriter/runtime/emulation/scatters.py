@@ -41,7 +41,7 @@ def _index_add(operation: Operation) -> Any:
 
 
 def _assign(operation: Operation) -> Any:
-    """`index_copy`, `index_fill` and `index_put`."""
+    """Handle `index_copy`, `index_fill` and `index_put`."""
     target = operation.args[0]
     if not holds_proxy((operation.args, operation.kwargs)):
         return DECLINED
@@ -67,7 +67,7 @@ def _accumulate(operation: Operation, key: tuple[Any, ...], value: Any) -> Any:
 
 
 def _scatter(operation: Operation) -> Any:
-    """`scatter`, `scatter_add` and `scatter_reduce`. The pads go to a spare slice, which is then dropped."""
+    """Handle `scatter`, `scatter_add` and `scatter_reduce`. The pads go to a spare slice, which is then dropped."""
     target, axis, index = operation.args[0], operation.argument(1, "dim"), operation.argument(2, "index")
     source = operation.argument(3, "src", operation.kwargs.get("value"))
     if isinstance(target, Padded) or not holds_proxy((index, source)):

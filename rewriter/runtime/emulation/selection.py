@@ -44,7 +44,7 @@ class Choice:
 
 
 def select(test: Any, if_true: Any, if_false: Any) -> Any:
-    """`if_true if test else if_false`. While tracing, each pair of tensors goes through `torch.where`."""
+    """Return `if_true if test else if_false`. While tracing, each pair of tensors goes through `torch.where`."""
     taken = truth(test)
     if isinstance(taken, bool):
         return if_true if taken else if_false
@@ -52,24 +52,25 @@ def select(test: Any, if_true: Any, if_false: Any) -> Any:
 
 
 def is_none(value: Any) -> Any:
-    """`value is None`, where tensor values may decide that."""
+    """Return `value is None`, or a proxy for that bool if traced tensor values decide it."""
     return Number(torch.logical_not(value.present)) if isinstance(value, Maybe) else value is None
 
 
 def is_some(value: Any) -> Any:
-    """`value is not None`, where tensor values may decide that."""
+    """Return `value is not None`, or a proxy for that bool if traced tensor values decide it."""
     return Number(value.present) if isinstance(value, Maybe) else value is not None
 
 
 def unwrapped(value: Any) -> Any:
-    """`value`, at a place that runs only if it is not `None`."""
+    """Return `value`, which is known not to be `None` here. While tracing, take it out of an optional proxy."""
     return value.value if isinstance(value, Maybe) else value
 
 
 def attention_mask(mask: Any, *, causal: Any = False, query: Any = None, key: Any = None) -> Any:
-    """`mask` for `scaled_dot_product_attention`: where it is `None`, a mask that hides nothing.
+    """Return an attention `mask`. While tracing, make an optional one hide nothing where it would be `None`.
 
-    Where tensor values decide `causal`, which the operation takes only as a bool, the mask does that work too.
+    If tensor values decide `causal`, which `scaled_dot_product_attention` takes only as a bool, the mask does that
+    work too.
     """
     if isinstance(mask, Maybe):
         mask = where_of_any_dtype(
@@ -86,7 +87,7 @@ def attention_mask(mask: Any, *, causal: Any = False, query: Any = None, key: An
 
 
 def detach_unless(taken: Any, value: Any) -> Any:
-    """`value`, cut off from gradients where `taken` is false: an unused result may send back NaN."""
+    """Return `value`. While tracing, stop its gradients where `taken` is false: an unused result may send back NaN."""
     if isinstance(taken, bool):
         return value
     if type(value) in (tuple, list):
@@ -100,6 +101,7 @@ def detach_unless(taken: Any, value: Any) -> Any:
 
 
 def _merge(taken: Any, a: Any, b: Any) -> Any:
+    """Compute `a if taken else b` in the graph, through containers and proxies."""
     if a is UNBOUND or b is UNBOUND:
         return b if a is UNBOUND else a
     if a is None and b is None:
@@ -155,7 +157,7 @@ def _merge(taken: Any, a: Any, b: Any) -> Any:
 
 
 def _is_empty_fallback(blank: Any, other: Any) -> bool:
-    """Whether `blank` is the `empty(0)` of `cat(items) if items else empty(0)`. The graph rejects that case."""
+    """Return whether `blank` is the `empty(0)` of `cat(items) if items else empty(0)`, which the graph rejects."""
     if not isinstance(other, Padded) or not isinstance(blank, torch.Tensor) or blank.dim() != 1:
         return False
     return other.counts[0] is not None and other.dim() > 1 and statically_known_true(blank.shape[0] == 0)

@@ -11,7 +11,7 @@ from rewriter.runtime.emulation.number import Number
 
 
 class RealSize(Number):
-    """Remembers its symbol, so that a shape built from it is known to match."""
+    """An unbacked size. It remembers its symbol, so that a shape built from it is known to match."""
 
     def __init__(self, tensor: torch.Tensor, symbol: Any = None) -> None:
         super().__init__(tensor)

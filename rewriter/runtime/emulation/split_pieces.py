@@ -33,7 +33,7 @@ class _Split:
 
 
 class SplitPiece(Padded):
-    """A piece of a split. `place` is the split and the piece's number, until the piece has been through a branch."""
+    """A piece of a split. `place` is the split and the piece's index, until the piece has been through a branch."""
 
     place: Any = None
 
@@ -51,7 +51,7 @@ def _opaque_piece_type(base: Any) -> Any:
     class OpaquePiece(base):
         @property
         def _elem(self) -> Any:
-            """Where torchax reads the values and the shape. It unwraps a model's results outside its environment."""
+            """Give torchax the values only outside its environment, where it unwraps a model's results."""
             if under_jax() or self.share is None:
                 raise Untraceable(_NO_SIZE)
             return self.share

@@ -1,7 +1,7 @@
 """Attributes that `forward` writes.
 
-Eager mode and torch.compile keep them on the module. An exported program has no module, so it keeps each in a
-*cell*: a tensor for the value, and a flag that says whether the program has written it yet. ONNX and jax keep nothing
+Eager mode and torch.compile keep them on the module. An exported program has no module, so it keeps each in two *state
+buffers*: one for the value, and a flag that says whether the program has written it yet. ONNX and jax keep nothing
 from call to call; there the module is only put back as it was, so that no tracer stays on it.
 """
 
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from rewriter.runtime.core.attributes import unalias
+from rewriter.runtime.core.attributes import is_persistent_buffer, unalias
 from rewriter.runtime.core.buffers import pin_buffers
 from rewriter.runtime.core.internals import current_shape_env, is_exporting, outside_all_modes
 from rewriter.runtime.core.tracers import is_tracing
@@ -33,7 +33,7 @@ from rewriter.runtime.emulation.structure import Proxy
 from rewriter.runtime.fx.recording import fx_is_running
 
 _VALUE_PREFIX, _WRITTEN_PREFIX, _TRACED_STATE = "_cell_", "_written_", "_traced_state"
-# A cell holds float64 as its bits, so that the module can still move to a device without that dtype, such as MPS.
+# A buffer holds float64 as its bits, so that the module can move to a device without that dtype, such as MPS.
 _BUFFER_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float64: torch.int64}
 _exit_stacks: list[contextlib.ExitStack] = []
 """While a decorated method is traced, what remains to be done when the outermost one returns."""
@@ -41,11 +41,13 @@ _exit_stacks: list[contextlib.ExitStack] = []
 
 @dataclasses.dataclass
 class _StateEntry:
+    """One attribute's state buffers, and what the call being exported has loaded from them."""
+
     value: torch.Tensor
     dtype: torch.dtype
     """The dtype of what `value` holds."""
     written: torch.Tensor | None
-    """`None` for a persistent buffer, which is its own cell."""
+    """`None` for a persistent buffer, which is its own state buffer."""
     wide: torch.Tensor
     """What the attribute held on entry, before it was narrowed to a 16-bit dtype."""
     loaded: Any
@@ -65,12 +67,13 @@ class _TracedState:
 
 
 def carry_state(module: torch.nn.Module, *patterns: str, tensors: Sequence[str] = ()) -> None:
-    """Give `module` cells for the attributes that match, as buffers: `run_decompositions` accepts no other state.
+    """Give `module` buffers in which an exported program keeps the attributes that match. Eager mode ignores them.
 
-    The numbers that match `tensors` will become tensors. They do so now, which spares a compiled model a recompile.
+    `run_decompositions` accepts no other state. The numbers that match `tensors` will become tensors. They do so now,
+    which spares a compiled model a recompile.
     """
     _make_tensors(module, _carried_names(module, tensors))
-    for name in (name for name in _carried_names(module, patterns) if not _is_persistent(module, name)):
+    for name in (name for name in _carried_names(module, patterns) if not is_persistent_buffer(module, name)):
         value, written = _new_state_buffers(getattr(module, name), module)
         vars(module).update({_VALUE_PREFIX + name: value, _WRITTEN_PREFIX + name: written})
         pin_buffers(module, _VALUE_PREFIX + name, _WRITTEN_PREFIX + name)
@@ -96,7 +99,7 @@ def stateful(
     tensors: Sequence[str] = (),
     reads_submodule: bool = False,
 ) -> Callable[..., Any]:
-    """Decorate a method that writes attributes. Those that match `patterns` matter to the next call.
+    """Decorate a method that writes attributes, so that an exported program keeps those that match `patterns`.
 
     While tracing, the attributes stay on the module until the outermost method with this decorator returns.
     `lazy` says that one of them may be unset at first. After an eager call, those in `apart` go through `unalias`,
@@ -114,7 +117,7 @@ def stateful(
                     return method(self, *args, **kwargs)
                 if lazy or [n for n in patterns if "*" not in n and not _has_state_buffer(self, n)]:
                     raise Untraceable("strict export would drop this module's state; export with strict=False")
-                names = [name for name in patterns if _is_persistent(self, name)]
+                names = [name for name in patterns if is_persistent_buffer(self, name)]
                 save = _load_state(self, _TracedState({}, {}), names)
                 result = method(self, *args, **kwargs)
                 save()
@@ -137,7 +140,7 @@ def stateful(
 
 
 def _read_numbers(attributes: dict[str, Any]) -> None:
-    """A compiled call leaves its numbers in tensors, where the next one needs them. An eager call needs real ones."""
+    """Replace the proxies that a compiled call has left among the attributes with real numbers, for an eager call."""
     attributes.update({name: value.real() for name, value in attributes.items() if isinstance(value, Number)})
 
 
@@ -158,7 +161,7 @@ def with_real_numbers(value: Any, seen: set[int]) -> Any:
 
 
 def _restorer(module: Any, is_deep: bool) -> Callable[[], None]:
-    """Puts the module back as it is now. With `is_deep`, its submodules too: a trial run must leave nothing there."""
+    """Return a function that puts the module back as it is now, and with `is_deep` its submodules too."""
     parts = [vars(part) for part in (module.modules() if is_deep else [module])]
     tables = [*parts, *(value for part in parts for value in part.values() if type(value) in (dict, set))]
     saved = [(table, table.copy()) for table in tables]
@@ -175,7 +178,7 @@ def _run_traced(module: Any, patterns: Sequence[str], lazy: bool, call: Callable
     reset, names, state = _restorer(module, lazy), _carried_names(module, patterns), _TracedState({}, {})
 
     def trial() -> dict[str, Any]:
-        """A cell needs its shape before the first read: a run that records nothing finds it."""
+        """Find the shapes that state buffers need before their first read, in a run that leaves nothing behind."""
         resume = _restorer(module, True)
         reset()
         vars(module)[_TRACED_STATE] = _TracedState({}, {})
@@ -212,7 +215,7 @@ def _begin(module: Any, state: _TracedState, names: Sequence[str], reset: Callab
 
 
 def _load_state(module: Any, state: _TracedState, names: Sequence[str]) -> Callable[[], None]:
-    """Give the attributes the values in their cells. Return the function that saves them there again."""
+    """Give the attributes the values in their state buffers. Return the function that saves them there again."""
     registered = [name[len(_VALUE_PREFIX) :] for name in module._buffers if name.startswith(_VALUE_PREFIX)]
     before = {name: getattr(module, name) for name in (*registered, *names)}
     for name, start in before.items():
@@ -236,7 +239,7 @@ def _load_state(module: Any, state: _TracedState, names: Sequence[str]) -> Calla
 
 
 def put_attribute(owner: Any, name: str, value: Any) -> None:
-    """`setattr`, without a module's checks of what may take the place of a buffer or a parameter."""
+    """Set an attribute, without a module's checks of what may take the place of a buffer or a parameter."""
     if name in getattr(owner, "_buffers", ()):
         owner._buffers[name] = value
     elif name in getattr(owner, "_parameters", ()):
@@ -271,16 +274,12 @@ def _carried_names(module: Any, patterns: Sequence[str]) -> list[str]:
     ]
 
 
-def _is_persistent(module: Any, name: str) -> bool:
-    return name in module._buffers and name not in module._non_persistent_buffers_set
-
-
 def _has_state_buffer(module: Any, name: str) -> bool:
-    return _VALUE_PREFIX + name in module._buffers or _is_persistent(module, name)
+    return _VALUE_PREFIX + name in module._buffers or is_persistent_buffer(module, name)
 
 
 def _state_buffers(module: Any, name: str, like: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-    if _is_persistent(module, name):
+    if is_persistent_buffer(module, name):
         return like, None
     if _VALUE_PREFIX + name in module._buffers:
         return module._buffers[_VALUE_PREFIX + name], module._buffers[_WRITTEN_PREFIX + name]
@@ -292,7 +291,7 @@ def _holds_bits(buffer: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _contents(buffer: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """The value in a cell that was made for `like`."""
+    """Return the value in a state buffer that was made for `like`."""
     return buffer.clone().view(torch.float64) if _holds_bits(buffer, like.dtype) else buffer
 
 
@@ -300,7 +299,8 @@ def _new_state_buffers(like: Any, module: Any) -> tuple[torch.Tensor, torch.Tens
     is_number = not isinstance(like, torch.Tensor) or hasattr(like, "stands_for_number")
     like = like if isinstance(like, torch.Tensor) else scalar_tensor(like, None)
     shape = [int(size) for size in like.shape]
-    device = _device_of(module) if is_number else "cpu" if like.is_meta else like.device
+    own_device = "cpu" if like.is_meta else like.device
+    device = _device_of(module) if is_number else own_device
     dtype = _BUFFER_DTYPES.get(like.dtype, like.dtype)
     with outside_all_modes():  # Real tensors, which export keeps as constants.
         return torch.zeros(shape, dtype=dtype, device=device), torch.zeros((), dtype=torch.bool, device=device)
@@ -311,7 +311,7 @@ def _traced_state_of(module: Any) -> _TracedState | None:
 
 
 def is_unset(module: Any, name: str) -> Any:
-    """Whether the attribute is missing or `None`. In an exported program, earlier calls decide that."""
+    """Return whether the attribute is missing or `None`. Under export this is traced, as earlier calls decide it."""
     value, state = getattr(module, name, None), _traced_state_of(module)
     if state is None:
         return value is None
@@ -335,7 +335,7 @@ def is_unset(module: Any, name: str) -> Any:
 
 
 def may_be_unset(owner: Any, name: str) -> bool:
-    """Whether the attribute is missing or `None`, or is so in some calls of an exported program."""
+    """Return whether the attribute is missing or `None`, or is so in some calls of an exported program."""
     return _read_attribute(owner, name)[1] is not True
 
 
@@ -343,15 +343,16 @@ def snapshot(owner: Any, *names: str, taken: Any = None) -> dict[str, Any]:
     """Save the attributes that a branch is about to write, for `rollback_unless`. `taken` is a result of `truth`."""
     if not torch.compiler.is_dynamo_compiling() and _exit_stacks and _TRACED_STATE not in vars(owner):
         if any(name.startswith(_VALUE_PREFIX) or name in names for name in getattr(owner, "_buffers", ())):
-            kept = [name for name in names if _is_persistent(owner, name)]
+            kept = [name for name in names if is_persistent_buffer(owner, name)]
             _begin(owner, _TracedState({}, {}), kept, _restorer(owner, False))  # A submodule that the branch calls.
-    for name in () if taken is True else names:
-        is_unset(owner, name)  # In an exported program, this gives a cell to an attribute that no call has set yet.
+    if taken is not True:
+        for name in names:
+            is_unset(owner, name)  # Under export, this makes state buffers for an attribute that no call has set yet.
     return {name: _read_attribute(owner, name) for name in names}
 
 
 def rollback_unless(taken: Any, owner: Any, before: dict[str, Any]) -> None:
-    """Undo the writes since `snapshot` where `taken`, a result of `truth`, does not hold."""
+    """Undo the writes since `snapshot` unless `taken`, a result of `truth`, holds: while tracing, by selection."""
     if taken is True:
         return
     for name, (old, was_set, wide) in before.items():
@@ -363,7 +364,10 @@ def rollback_unless(taken: Any, owner: Any, before: dict[str, Any]) -> None:
             # A table that `.to(bfloat16)` narrowed is replaced by a wider one. The wider dtype holds both exactly.
             dtype = old.dtype if _width(old.dtype) > _width(new.dtype) else new.dtype
             new, old = new.to(dtype), wide.to(dtype)
-        value = old if new is None else new if old is None else select(taken, new, old)
+        if new is None or old is None:
+            value = old if new is None else new
+        else:
+            value = select(taken, new, old)
         if isinstance(value, Proxy) and not isinstance(value, Number):
             value = value.plain()
         if value is not None:
@@ -383,7 +387,7 @@ def _entry_of(owner: Any, name: str) -> _StateEntry | None:
 
 
 def _read_attribute(owner: Any, name: str) -> tuple[Any, Any, Any]:
-    """An attribute's value, whether it counts as set, and its value at full precision."""
+    """Return an attribute's value, whether it counts as set, and its value at full precision."""
     value, entry = getattr(owner, name, None), _entry_of(owner, name)
     if entry is not None and value is entry.loaded:
         return value, entry.present, entry.wide

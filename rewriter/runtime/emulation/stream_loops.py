@@ -14,6 +14,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rewriter.runtime.core.branches import private_copy
+from rewriter.runtime.core.lengths import real_size
 from rewriter.runtime.core.tracers import under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.branches import on_copies, when, written_back
@@ -36,7 +37,6 @@ from rewriter.runtime.emulation.streams import (
     Stream,
     StreamGroups,
     concatenate_streams,
-    real_size,
 )
 from rewriter.runtime.emulation.structure import Constant, is_unbacked_dim, put_together, take_apart
 
@@ -55,7 +55,7 @@ def for_each(
     mutates: Sequence[int] = (),
     draws: bool = False,
 ) -> tuple[Any, ...]:
-    """Replace `carried` by `turn(item, *carried)` for each item, and return it.
+    """Replace `carried` by `turn(item, *carried)` for each item, in the graph if tensor values decide their number.
 
     `grows` holds the positions of the lists that the body only appends to, `mutates` those that it changes otherwise.
     """
@@ -74,7 +74,7 @@ def for_each(
 def _guarded_iteration(
     entry: Entry, body: Arm, carried: Sequence[Any], grows: Sequence[int], mutates: Sequence[int], draws: bool
 ) -> tuple[Any, ...]:
-    """One iteration of a loop that has a bound after all, for an item that may be absent."""
+    """Run one iteration of an unrolled loop, for an item that may be absent."""
 
     def arm(*values: Any) -> Any:
         return body(entry.value, *[[] if place in grows else value for place, value in enumerate(values)])
@@ -93,7 +93,7 @@ def _guarded_iteration(
 
 
 def groupby(items: Any, key: Callable[[Any], Any] | None = None) -> Any:
-    """`itertools.groupby(items, key)`."""
+    """Return `itertools.groupby(items, key)`, or a proxy for it if `items` is a traced list of unbounded length."""
     if not isinstance(items, Stream):
         return itertools.groupby(realize(items), key)
     keys = items if key is None else for_each(items, lambda item, found: ([key(item)],), ([],), grows=(0,))[0]
@@ -107,7 +107,7 @@ def groupby(items: Any, key: Callable[[Any], Any] | None = None) -> Any:
 
 
 def extended(items: Any, more: Any) -> Any:
-    """`items`, after `items.extend(more)`."""
+    """Call `items.extend(more)` and return `items`, or a new proxy if traced tensor values decide a length."""
     streams = [side for side in (items, more) if isinstance(side, Stream)]
     if streams:
         return concatenate_streams(items, more, streams[0].device)
@@ -152,14 +152,14 @@ def _stream_of(form: Form, leaves: list[Stream], length: torch.Tensor) -> Stream
 
 
 def _own_copy(value: Any) -> Any:
-    """`torch.while_loop` rejects inputs that share memory, and a body that changes its inputs."""
+    """Copy the tensors in `value`: `torch.while_loop` rejects inputs that share memory or that its body changes."""
     tensors: list[torch.Tensor] = []
     layout = take_apart(value, tensors, tensors)
     return put_together(layout, [private_copy(tensor) for tensor in tensors], tensors)
 
 
 class _GraphLoop:
-    """A *column* gathers one leaf of the items of one list, or with the leaf `None` counts them."""
+    """Runs a loop over a stream in the graph, and stores each leaf of the items that it appends in a buffer."""
 
     def __init__(
         self, items: Stream, body: Arm, given: Any, grows: Sequence[int], mutates: Sequence[int], draws: bool
@@ -173,7 +173,7 @@ class _GraphLoop:
         self.start = in_graph_form(select(never, stepped, start), never.device)
 
     def _run(self, item: Any, carried: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """One iteration. Gives the variables, and for each list the flag, the form and the leaves of each new item."""
+        """Run one iteration. Return the variables, and for each list the flag, form and leaves of each new item."""
         values: list[Any] = [
             [] if place in self.grows else value for place, value in enumerate(_own_copy(list(carried)))
         ]
@@ -189,8 +189,11 @@ class _GraphLoop:
         return values, added
 
     def _planned(self, start: Sequence[Any]) -> Any:
-        """The variables after an iteration, and for each list its form, whether each iteration adds one item, a
-        sample of each leaf, and the most items that an iteration adds."""
+        """Trace one iteration. Return the variables after it, and a plan for each list.
+
+        A plan holds the form of the items, whether each iteration adds exactly one, a sample of each leaf, and the
+        most items that an iteration adds.
+        """
         item = self.items.at(self.zero)
         values, added = self._run(item, start)
         plans = []
@@ -199,22 +202,33 @@ class _GraphLoop:
             if any([kind != kinds[0] for kind in kinds]):
                 raise Untraceable("a loop whose length depends on data appends items of different forms to one list")
             is_regular = len(new) == 1 and not is_filtered
-            samples = (
-                [self._sample(form, leaf, item if is_regular else None) for form, leaf in new[0][2]] if new else []
-            )
-            plans.append((new[0][1] if new else None, is_regular, samples, len(new)))
+            _, item_form, leaves = new[0] if new else (None, None, [])
+            samples = [self._sample(form, leaf, item if is_regular else None) for form, leaf in leaves]
+            plans.append((item_form, is_regular, samples, len(new)))
         return values, plans
 
     def _sample(self, form: Form, leaf: torch.Tensor, item: Any) -> Any:
-        """The form, a tensor like the leaf, and which of the loop's own pieces is as long as the leaf."""
+        """Return the form, a tensor like the leaf, and which of the loop's own pieces is as long as the leaf."""
         if form[0] != "pieces":
             return form, leaf.new_zeros(leaf.shape), None
         sample = leaf.new_zeros([1 if axis == form[1] else size for axis, size in enumerate(leaf.shape)])
-        parts = () if item is None else item if isinstance(self.items, Records) else (item,)
+        return form, sample, self._source_as_long_as(leaf.shape[form[1]], item)
+
+    def _source_as_long_as(self, length: Any, item: Any) -> int | None:
+        """Return the position of the `Pieces` among the sources whose part of `item` is known to have this length."""
+        if item is None:
+            return None
+        parts = item if isinstance(self.items, Records) else (item,)
         for place, (source, part) in enumerate(zip(self._sources(), parts, strict=False)):
-            if isinstance(source, Pieces) and statically_known_true(part.shape[source.axis] == leaf.shape[form[1]]):
-                return form, sample, place
-        return form, sample, None
+            if isinstance(source, Pieces) and self._is_same_length(part.shape[source.axis], length):
+                return place
+        return None
+
+    def _is_same_length(self, first: Any, second: Any) -> bool:
+        return statically_known_true(first == second)
+
+    def _samples(self) -> list[Any]:
+        return [samples for _, _, samples, _ in self.plans]
 
     def _sources(self) -> Sequence[Any]:
         return self.items.columns if isinstance(self.items, Records) else (self.items,)
@@ -228,19 +242,19 @@ class _GraphLoop:
             lists = [_append_items(own, new) for own, (_, new) in zip(lists, added, strict=True)]
             return index + 1 < self.items.length, (index + 1, values, lists)
 
-        lists = [(self.zero, [self.zero for _ in plan[2]], own) for plan, own in zip(self.plans, buffers, strict=True)]
+        pairs = zip(self._samples(), buffers, strict=True)
+        lists = [(self.zero, [self.zero for _ in samples], own) for samples, own in pairs]
         return run_while(self.items.length > 0, step, (self.zero, list(self.start), lists))[1:]
 
     def _totals(self) -> list[Any]:
-        """For each list, how many items it gets, and for each leaf of pieces how long they are together."""
-        sources = self._sources()
-        if all([p[1] and all([s[0][0] != "pieces" or s[2] is not None for s in p[2]]) for p in self.plans]):
+        """Return for each list how many items it gets, and for each leaf of pieces how long they are together."""
+        are_regular = all([is_regular for _, is_regular, _, _ in self.plans])
+        leaves = [sample for samples in self._samples() for sample in samples]
+        if are_regular and all([form[0] != "pieces" or place is not None for form, _, place in leaves]):
+            wholes = [s.data.shape[s.axis] if isinstance(s, Pieces) else None for s in self._sources()]
             return [
-                (
-                    real_size(self.items.length),
-                    [None if s[2] is None else sources[s[2]].data.shape[sources[s[2]].axis] for s in plan[2]],
-                )
-                for plan in self.plans
+                (real_size(self.items.length), [None if place is None else wholes[place] for _, _, place in samples])
+                for samples in self._samples()
             ]
         if self.draws:
             raise Untraceable("a loop that draws random numbers would run twice, to measure what it appends")
@@ -257,27 +271,26 @@ class _GraphLoop:
     def results(self) -> tuple[Any, ...]:
         totals = self._totals()
         buffers = [
-            [_empty_buffers(form, sample, count, size) for (form, sample, _), size in zip(plan[2], sizes, strict=True)]
-            for plan, (count, sizes) in zip(self.plans, totals, strict=True)
+            [_empty_buffers(form, sample, count, size) for (form, sample, _), size in zip(samples, sizes, strict=True)]
+            for samples, (count, sizes) in zip(self._samples(), totals, strict=True)
         ]
         values, lists = self._loop(buffers)
         values = list(values)
-        for place, plan, (count, sizes), (length, used, filled) in zip(
+        for place, (item_form, _, samples, _), (count, sizes), (length, used, filled) in zip(
             self.grows, self.plans, totals, lists, strict=True
         ):
-            leaves = [self._filled(count, length, *own) for own in zip(plan[2], sizes, used, filled, strict=True)]
-            new: Any = [] if plan[0] is None else _stream_of(plan[0], leaves, length)
+            leaves = [self._filled(count, length, *own) for own in zip(samples, sizes, used, filled, strict=True)]
+            new: Any = [] if item_form is None else _stream_of(item_form, leaves, length)
             values[place] = extended(self.given[place], new)
         written_back((None, [values[place] for place in self.mutates]), self.given, self.mutates)
         for place in self.mutates:
-            values[place] = (
-                values[place] if isinstance(self.given[place], (Number, *PYTHON_NUMBERS)) else self.given[place]
-            )
+            if not isinstance(self.given[place], (Number, *PYTHON_NUMBERS)):
+                values[place] = self.given[place]
         return tuple(values)
 
 
 class _PaddedLoop(_GraphLoop):
-    """Under jax nothing is measured: each buffer has room for the most that the loop can append."""
+    """The loop under jax, which measures nothing: each buffer has the capacity for the most that it can append."""
 
     def __init__(self, items: Stream, *rest: Any) -> None:
         columns = items.columns if isinstance(items, Records) else (items,)
@@ -297,17 +310,16 @@ class _PaddedLoop(_GraphLoop):
 
     def _sample(self, form: Form, leaf: Any, item: Any) -> Any:
         sample = torch.zeros_like(data_of(leaf))
-        parts = () if item is None or form[0] != "pieces" else item if isinstance(self.items, Records) else (item,)
-        for place, (source, part) in enumerate(zip(self._sources(), parts, strict=False)):
-            if isinstance(source, Pieces) and same_count(part.shape[source.axis], leaf.shape[form[1]]):
-                return form, sample, place
-        return form, sample, None
+        return form, sample, self._source_as_long_as(leaf.shape[form[1]], item) if form[0] == "pieces" else None
+
+    def _is_same_length(self, first: Any, second: Any) -> bool:
+        return same_count(first, second)
 
     def _totals(self) -> list[Any]:
-        counts = [self.items.capacity() * plan[3] for plan in self.plans]
+        counts = [self.items.capacity() * most for _, _, _, most in self.plans]
         return [
-            (count, [_capacity_for_pieces(count, *sample) for sample in plan[2]])
-            for count, plan in zip(counts, self.plans, strict=True)
+            (count, [_capacity_for_pieces(count, *sample) for sample in samples])
+            for count, samples in zip(counts, self._samples(), strict=True)
         ]
 
     def _filled(self, count: Any, length: Any, sample: Any, size: Any, used: Any, buffers: Any) -> Stream:
@@ -320,7 +332,7 @@ class _PaddedLoop(_GraphLoop):
 
 
 def _capacity_for_pieces(count: int, form: Form, sample: torch.Tensor, place: Any) -> Any:
-    """Pieces that are as long as those which the loop runs over need the room of the whole, which each of them has."""
+    """Return the capacity for pieces. Those as long as the loop's own need that of the whole, which each has."""
     return None if form[0] != "pieces" else sample.shape[form[1]] * (count if place is None else 1)
 
 
@@ -338,7 +350,7 @@ def _empty_buffers(form: Form, sample: torch.Tensor, count: Any, size: Any) -> l
 
 
 def _append_items(state: Any, new: Sequence[Any]) -> Any:
-    """`(count, used, buffers)` of one list, after an iteration has appended `new`."""
+    """Return `(count, used, buffers)` of one list, after an iteration has appended `new`."""
     count, used, buffers = state
     for present, _, leaves in new:
         sizes = [

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from rewriter.runtime.core.lengths import real_size
 from rewriter.runtime.core.tracers import is_abstract, under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.constructors import stacked_numbers
@@ -34,7 +35,7 @@ _UNBOUNDED = "the length of a list depends on data and has no known bound"
 
 
 class Stream(Deferred):
-    """`length` is a 0-d int64 tensor."""
+    """A list of unbounded length. `length` is a 0-d int64 tensor."""
 
     precedence = 2
     length: torch.Tensor
@@ -43,7 +44,7 @@ class Stream(Deferred):
         raise NotImplementedError
 
     def joined(self, axis: int, stack: bool) -> torch.Tensor:
-        """`torch.cat` or `torch.stack` of the items."""
+        """Compute `torch.cat` or `torch.stack` of the items."""
         raise Untraceable(f"{_UNBOUNDED}, and its items cannot be joined along axis {axis}")
 
     def capacity(self) -> int:
@@ -94,12 +95,6 @@ class Stream(Deferred):
 
 def row_at(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return values.index_select(0, index.reshape(1)).squeeze(0)
-
-
-def real_size(count: torch.Tensor) -> Any:
-    size = count.item()
-    torch._check(size >= 0)
-    return size
 
 
 class Rows(Stream):
@@ -246,12 +241,12 @@ class StreamGroups(Stream):
 
 
 def has_streams() -> bool:
-    """Whether the tracer can run a loop over a stream. Plain torch.compile breaks the graph instead."""
+    """Return whether the tracer can run a loop over a stream. Plain torch.compile breaks the graph instead."""
     return allows_real_sizes() or under_jax()
 
 
 def as_stream_data(tensor: Any) -> Any:
-    """`tensor`, as a stream holds it."""
+    """Return `tensor` as a stream holds it: padded under jax, and with its real size elsewhere."""
     return tensor if under_jax() else realize(tensor)
 
 
@@ -276,14 +271,13 @@ def as_stream(items: Any, device: Any) -> Stream:
 
 
 def enumerate_stream(items: Stream, start: Any) -> Stream:
-    """`enumerate(items, start)`."""
     places = torch.arange(items.capacity() if under_jax() else real_size(items.length), device=items.device)
     places = places + scalar_tensor(start, items.device)
     return Records([Rows(places, True), items])
 
 
 def concatenate_streams(first: Any, second: Any, device: Any) -> Stream:
-    """`first + second`, for two lists of which one is a stream."""
+    """Compute `first + second`, for two lists of which one is a stream."""
     sides: Any = [side for side in (first, second) if not isinstance(side, (list, tuple)) or len(side) > 0]
     if len(sides) == 1:
         return sides[0]
@@ -301,7 +295,7 @@ def _as_pieces(items: Any, axis: int) -> Stream:
 
 
 def long_list(tensor: Any) -> Any:
-    """`tensor.tolist()`, for a loop that runs inside the graph: the graph does not grow with the list."""
+    """Return `tensor.tolist()`, or while tracing a proxy over which a loop runs without being unrolled."""
     if (isinstance(tensor, Padded) or is_abstract(tensor)) and has_streams():
         return Rows(widened(as_stream_data(tensor)), True)
     return realize(tensor).tolist()

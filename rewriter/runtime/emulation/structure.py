@@ -20,23 +20,23 @@ class Proxy:
     """Holds, inside a graph, what eager code holds as a Python object. It exists only while tracing."""
 
     def parts(self) -> tuple[Any, ...]:
-        """The constructor's arguments: tensors, constants, and containers or proxies of those."""
+        """Return the constructor's arguments: tensors, constants, and containers or proxies of those."""
         raise NotImplementedError
 
     def plain(self) -> Any:
-        """The nearest value that code which knows nothing of proxies can take."""
+        """Return the nearest value that code which knows nothing of proxies can take."""
         raise NotImplementedError
 
     def is_on_accelerator(self) -> bool:
-        """Whether this holds a host value, on a device from which it would not mix with every tensor."""
+        """Return whether this holds a host value on a device from which it would not mix with every tensor."""
         return False
 
     def on_device(self, device: Any) -> Any:
-        """This value, ready to meet a tensor on `device`."""
+        """Return this value, ready to be combined with a tensor on `device`."""
         return self
 
     def as_test(self) -> Any:
-        """A value with the same truth."""
+        """Return a value with the same truth."""
         return self.plain()
 
 
@@ -73,14 +73,14 @@ class Constant:
 
 
 def is_unbacked_dim(tensor: torch.Tensor, axis: int) -> bool:
-    """Whether tensor values decide this size of a real tensor."""
+    """Return whether tensor values decide this size of a real tensor."""
     if not torch.compiler.is_compiling() or has_static_value(tensor.shape[axis]):
         return False
     return has_unbacked_size(torch.empty(tensor.shape[axis], device="meta"))  # Dynamo takes no size.
 
 
 def describe_size(size: Any, known: Sequence[Any], is_decided: bool = False) -> Any:
-    """A constant from which `resolve_size` finds `size` again.
+    """Return a constant from which `resolve_size` finds `size` again.
 
     A symbol that `known` cannot express is pinned, or gives `None` if tensor values decide it.
     """
@@ -98,8 +98,10 @@ def describe_size(size: Any, known: Sequence[Any], is_decided: bool = False) -> 
                 return (first, second)
     if is_decided:
         return None
+    if not is_exporting():
+        return guard_scalar(size)
     # A guard on the equality pins less than one on the number.
-    for place in places if is_exporting() else ():
+    for place in places:
         other = resolve_size((place,), known)
         if not has_static_value(other) and not is_unbacked_dim(known[place[0]], place[1]):
             if example_size(other) == example_size(size):

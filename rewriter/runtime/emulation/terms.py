@@ -33,7 +33,7 @@ class Term(Proxy):
         return (self.rule, self.shape, self.dtype, self.operands)
 
     def at(self, indices: Indices) -> torch.Tensor:
-        """The elements at `indices`, which broadcast against each other. Spare leading ones are ignored."""
+        """Return the elements at `indices`, which broadcast against each other. Spare leading ones are ignored."""
         indices = list(indices)[len(indices) - len(self.shape) :]
         # A term that several others use is asked at the same indices by each.
         if self.latest is None or not indices or list(map(id, indices)) != list(map(id, self.latest[0])):
@@ -45,7 +45,7 @@ class Term(Proxy):
         return [clamped(index, size) for index, size in zip(indices, self.shape, strict=True)]
 
     def computed(self, sizes: Sequence[Any]) -> Any:
-        """The tensor, padded where need be, if it is broadcast to `sizes`. Each must have a bound."""
+        """Compute the tensor, broadcast to `sizes` and padded where need be. Each size must have a bound."""
         capacities = [size.bound if isinstance(size, Number) else size for size in sizes]
         values = self.at(
             [along(first_places(capacity), axis, len(capacities)) for axis, capacity in enumerate(capacities)]
@@ -72,7 +72,7 @@ def first_places(count: int) -> torch.Tensor:
 
 
 def zeros_at(indices: Indices, dtype: torch.dtype) -> torch.Tensor:
-    """Zeros of the shape that `indices` broadcast to."""
+    """Return zeros of the shape that `indices` broadcast to."""
     return torch.zeros_like(sum(indices, extent(0))).to(dtype)
 
 
@@ -81,7 +81,7 @@ def clamped(index: torch.Tensor, size: Any) -> torch.Tensor:
 
 
 def unraveled(place: torch.Tensor, shape: Sequence[Any]) -> list[torch.Tensor]:
-    """The indices of the element that is at `place` in row-major order."""
+    """Return the indices of the element that is at `place` in row-major order."""
     indices = []
     for size in [extent(size).clamp(min=1) for size in shape[:0:-1]]:
         indices.append(place % size)
@@ -94,7 +94,7 @@ def _stored_at(term: Term, indices: Indices, data: torch.Tensor) -> torch.Tensor
 
 
 def stored_term(tensor: Any) -> Term:
-    """A tensor or a `Padded`, as it is now."""
+    """Return the term of a tensor or a `Padded`, as it is now."""
     data = torchax_tensor(data_of(tensor)).clone()
     if data.numel() == 0:  # No index is in range, and no element is used.
         data = data.new_zeros([max(size, 1) for size in data.shape])
@@ -120,9 +120,10 @@ def _strided_at(term: Term, indices: Indices, source: Term, axes: Sequence[Any])
 
 
 def strided_term(source: Term, shape: Sequence[Any], axes: Sequence[Any]) -> Term:
-    """A view. For each axis of `source`, `axes` has the new axis that runs along it, or `(axis, start, step)`.
+    """Return the term of a view of `source`.
 
-    An `axis` of `None` picks the one place `start`. The values repeat along a new axis that is not named.
+    For each axis of `source`, `axes` has the new axis that runs along it, or `(axis, start, step)`. An `axis` of
+    `None` picks the one index `start`. The values repeat along a new axis that is not named.
     """
     full = [(part, None, 1) if isinstance(part, int) else (part[0], extent(part[1]), part[2]) for part in axes]
     return new_term(_strided_at, shape, source.dtype, source, full)
@@ -136,7 +137,7 @@ def _reshaped_at(term: Term, indices: Indices, source: Term) -> torch.Tensor:
 
 
 def reshaped_term(source: Term, shape: Sequence[Any]) -> Term:
-    """One size may be -1."""
+    """Return the term of `source.reshape(shape)`. One size may be -1."""
     given = [size for size in shape if isinstance(size, Number) or size != -1]
     rest = Number(extent(size_product(source.shape)) // extent(size_product(given)).clamp(min=1))
     opens = [[size.tensor for size in sizes if isinstance(size, Number)] for sizes in (source.shape, given)]
@@ -165,7 +166,7 @@ def _looked_up_at(term: Term, indices: Indices, source: Term, axis: int, index: 
 
 
 def looked_up_term(source: Term, axis: int, index: Term) -> Term:
-    """`source[:, ..., :, index]`, with `index` at `axis`."""
+    """Return the term of `source[:, ..., :, index]`, with `index` at `axis`."""
     shape = [*source.shape[:axis], *index.shape, *source.shape[axis + 1 :]]
     return new_term(_looked_up_at, shape, source.dtype, source, axis, index)
 
@@ -175,12 +176,12 @@ def _owner_at(term: Term, indices: Indices, ends: torch.Tensor) -> torch.Tensor:
 
 
 def owners_term(ends: torch.Tensor, total: Number) -> Term:
-    """For runs that end at `ends`, the number of the run that each place is in."""
+    """Return the term that gives each position the index of its run, for runs that end at `ends`."""
     return new_term(_owner_at, [total], ends.dtype, torchax_tensor(ends))
 
 
 def laid_over(values: torch.Tensor, indices: Indices, piece: Term, axis: int, start: torch.Tensor) -> torch.Tensor:
-    """`values`, with those of `piece` from the place `start` of `axis` on."""
+    """Overwrite `values` with those of `piece`, from the index `start` of `axis` on."""
     own = piece.at([index - start if other == axis else index for other, index in enumerate(indices)])
     return torch.where(indices[axis] >= start, own.to(values.dtype), values)
 
@@ -193,7 +194,7 @@ def _joined_at(term: Term, indices: Indices, axis: int, pieces: Sequence[Term], 
 
 
 def joined_term(pieces: Sequence[Term], lengths: Sequence[Any], axis: int, shape: Any, dtype: torch.dtype) -> Term:
-    """`torch.cat` of the first `lengths` places of each piece. `shape` gives the other sizes."""
+    """Return the term of `torch.cat` of the first `lengths` rows of each piece. `shape` gives the other sizes."""
     edges = [sum(lengths[:place]) for place in range(len(lengths) + 1)]
     shape = [edges[-1] if other == axis else size for other, size in enumerate(shape)]
     return new_term(_joined_at, shape, dtype, axis, list(pieces), [extent(edge) for edge in edges[:-1]])

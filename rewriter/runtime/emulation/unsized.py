@@ -1,4 +1,4 @@
-"""A tensor with a size that has no known bound yet, such as `torch.arange(n)`. What it meets supplies one."""
+"""A tensor of unbounded size, such as `torch.arange(n)`. It is built once an operation supplies a capacity."""
 
 from __future__ import annotations
 
@@ -59,18 +59,18 @@ class UnboundedTensor(Deferred):
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(name)
         if name.endswith("_") or name in ("T", "mT", "data"):
-            return getattr(self.changeable(f"`{name}` is used on a tensor whose size has no known bound"), name)
+            return getattr(self.changeable(f"`{name}` is used on a tensor of unbounded size"), name)
         return lambda *args, **kwargs: perform_method(name, self, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
         return perform("getitem", lambda own, key: own[key], (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        tensor = self.changeable("a tensor whose size has no known bound is changed in place")
+        tensor = self.changeable("a tensor of unbounded size is changed in place")
         tensor[realize(key)] = realize(value)
 
     def changeable(self, refusal: str) -> Any:
-        """The real tensor, for a use that may change it."""
+        """Return the real tensor, for a use that may change it."""
         raise Untraceable(refusal)
 
     def __len__(self) -> int:
@@ -99,7 +99,7 @@ class Unsized(UnboundedTensor):
         self.count = Number(self.probe.counts[self.axis].tensor)
 
     def parts(self) -> tuple[Any, ...]:
-        raise Untraceable("a tensor whose size has no known bound cannot leave a branch")
+        raise Untraceable("a tensor of unbounded size cannot leave a branch")
 
     def plain(self) -> Any:
         if under_jax():
@@ -114,7 +114,7 @@ class Unsized(UnboundedTensor):
 
     def _require_current(self) -> None:
         if any([item.is_changed for item in self._with_sources()]):
-            raise Untraceable("a tensor whose size has no known bound is used after its source was changed in place")
+            raise Untraceable("a tensor of unbounded size is used after its source was changed in place")
 
     def changeable(self, refusal: str) -> Any:
         if under_jax():
@@ -139,14 +139,9 @@ class Unsized(UnboundedTensor):
             item._require_current()
         if operation.name == "getitem" and operation.args[0] is self:
             key = operation.args[1] if isinstance(operation.args[1], tuple) else (operation.args[1],)
-            cut = key[self.axis] if self.axis < len(key) and all([isinstance(p, slice) for p in key]) else None
-            if (
-                cut is not None
-                and cut.start is None
-                and cut.step is None
-                and isinstance(cut.stop, int)
-                and cut.stop > 0
-            ):
+            cut: Any = key[self.axis] if self.axis < len(key) and all([isinstance(p, slice) for p in key]) else None
+            is_prefix = cut is not None and cut.start is None and cut.step is None
+            if is_prefix and isinstance(cut.stop, int) and cut.stop > 0:
                 first = self.build(cut.stop)
                 shown = Number(self.count.tensor.clamp(max=cut.stop))
                 return padded(first.data, [shown if n is not None else None for n in first.counts])[key]
@@ -160,7 +155,7 @@ class Unsized(UnboundedTensor):
         return self._postponed(operation)
 
     def _capacity_in(self, operation: Operation) -> Any:
-        """A size that `count` cannot exceed if the operation is to succeed."""
+        """Return a size that `count` cannot exceed if the operation is to succeed."""
         name, from_end = operation.name, self.axis - self.probe.dim()
         others = [data_of(item) for item in (*operation.args, *operation.kwargs.values()) if is_tensor_like(item)]
         if name in ELEMENTWISE or name[:-1] in ELEMENTWISE or name == "copy_":
@@ -175,7 +170,9 @@ class Unsized(UnboundedTensor):
                 return size_product(sizes) // size_product([n for n in self.shape if not isinstance(n, Number)])
         if name == "pad" and operation.args[0] is self:
             lines = [n.line for n in operation.argument(1, "pad") if isinstance(n, Number)]
-            return lines[0][2] if len(lines) == 1 and lines[0][0] is self.count.tensor and lines[0][1] == -1 else None
+            if len(lines) == 1:
+                anchor, scale, offset = lines[0]
+                return offset if anchor is self.count.tensor and scale == -1 else None
         return None
 
     def _postponed(self, operation: Operation) -> Any:
@@ -201,7 +198,7 @@ def _has_wide_index(key: Any) -> bool:
 
 
 def frozen_copy(value: Any) -> Any:
-    """`value` as it is now, for an operation that runs after the code may have changed it in place."""
+    """Copy `value`, for an operation that runs after the code may have changed it in place."""
     return value.clone() if is_tensor_like(value) and not isinstance(value, torch.nn.Parameter) else value
 
 
@@ -211,7 +208,7 @@ def _performed(operation: Operation, sized: Callable[[Unsized], Padded]) -> Any:
 
 
 def unsized(count: Number, axis: int, data_at: Callable[[Any], torch.Tensor], original: Callable[[], Any]) -> Any:
-    """The tensor of `count` places along `axis`, of which `data_at(capacity)` computes the first."""
+    """Return the tensor of size `count` along `axis`, whose first `capacity` rows `data_at(capacity)` computes."""
 
     def build(capacity: Any) -> Any:
         data = data_at(capacity)

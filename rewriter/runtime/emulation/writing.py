@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import allowing_side_effects, buffer_registration_hooks, is_exporting
+from rewriter.runtime.core.internals import (
+    allowing_side_effects,
+    buffer_registration_hooks,
+    is_nonstrict_export,
+)
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.branches import when, written_back
 from rewriter.runtime.emulation.control import Arm
@@ -27,9 +31,10 @@ def when_writing(
     changes: Sequence[Attribute] = (),
     draws: bool = False,
 ) -> Any:
-    """Like `when`, for an arm that writes the attributes `sets`, and those among `changes` in place.
+    """Run `arm`, part of a branch that writes attributes. While tracing, run it only where `taken` holds.
 
-    The arm works on copies and leaves the attributes as it found them. Their new values come out as its results.
+    `sets` are the attributes that it writes, and `changes` those of them that it changes in place. A traced arm works
+    on copies and leaves the attributes as it found them. Their new values come out as its results.
     """
     if isinstance(taken, bool):
         return arm(*operands)
@@ -66,8 +71,8 @@ def when_writing(
 
 
 def _without_export_hooks(call: Callable[[], Any]) -> Any:
-    """torch.export watches buffer assignments through a hook that cannot run inside an arm. An arm undoes its own."""
-    if torch.compiler.is_dynamo_compiling() or not is_exporting():
+    """Run `call` without export's hook on buffer assignments, which cannot run in an arm. An arm undoes its own."""
+    if not is_nonstrict_export():
         return call()
     hooks = buffer_registration_hooks()
     saved = dict(hooks)

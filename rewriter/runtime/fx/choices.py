@@ -19,7 +19,7 @@ from rewriter.runtime.fx.specimens import fx_specimen
 def fx_choice(
     test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any] = ()
 ) -> Any:
-    """Run one arm, which must change no Python object. Where the graph cannot hold both, it checks `test`."""
+    """Run one of two arms, which change no Python object. torch.fx records both if it can, or else asserts `test`."""
     if fx_is_proxy(test) and test.node.op != "placeholder":
         if results := fx_both_arms(test, if_true, if_false, operands):
             return results[0]
@@ -33,7 +33,7 @@ def fx_both_arms(
     operands: Sequence[Any],
     mutates: Sequence[int] = (),
 ) -> list[Any]:
-    """The result of the branch, in a list. That is empty, and the graph is as it was, if it cannot hold both arms."""
+    """Record both arms, and return the result in a list. If that fails, leave the graph as it was and return `[]`."""
     tracer = test.tracer
     if not all(isinstance(operands[index], (torch.Tensor, torch.fx.Proxy)) for index in mutates):
         return []
@@ -58,6 +58,7 @@ def fx_run_arm(test: Any, if_true: Any, if_false: Any, *inputs: Any) -> Any:
 
 
 def _fx_both(test: Any, arms: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:
+    """Trace each arm into a graph of its own, and replace their nodes with one call of `fx_run_arm`."""
     tracer, pytree = test.tracer, pytrees()
     bodies, leaves, layouts = [], [], []
     for arm in arms:
@@ -96,9 +97,8 @@ def _fx_differ(first: Any, second: Any) -> bool:
     is_traced = [isinstance(side, (torch.fx.Proxy, torch.Tensor)) for side in (first, second)]
     if first is second or (not any(is_traced) and type(first) is type(second) and first == second):
         return False
-    if not all(is_traced[i] or type(side) in (int, float) for i, side in enumerate((first, second))) or not any(
-        is_traced
-    ):
+    can_be_nodes = all(is_traced[i] or type(side) in (int, float) for i, side in enumerate((first, second)))
+    if not can_be_nodes or not any(is_traced):
         raise Untraceable("the arms give Python values that later code will ask about")
     return True
 
@@ -108,7 +108,7 @@ def _fx_last(graph: Any) -> Any:
 
 
 def _fx_own_nodes(start: Any) -> list[Any]:
-    """The nodes after `start`, but for look-ups of outer values: the tracer caches those, and may use them again."""
+    """Return the nodes after `start`, except look-ups of outer values, which the tracer caches and may use again."""
     own: dict[Any, None] = {}
     node = start.next
     while node.op != "root":
@@ -133,7 +133,7 @@ def _fx_arm_graph(inputs: list[Any], body: list[Any], output: Any) -> Any:
 
 
 def _fx_attached(tracer: Any, arm: Any) -> Any:
-    """Like a tensor constant, an arm is kept on the root. It is no child of it, so `modules()` stays as it was."""
+    """Keep an arm on the root like a tensor constant, and return its proxy. It is not among the `modules()`."""
     name = next(name for n in itertools.count() if (name := f"_branch_arm{n}") not in dir(tracer.root))
     vars(tracer.root)[name] = arm
     return tracer.create_proxy("get_attr", name, (), {})

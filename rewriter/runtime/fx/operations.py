@@ -49,7 +49,7 @@ _FX_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 @torch.fx.node.has_side_effect
 def fx_operate(left: Any, symbol: str, right: Any) -> Any:
-    """A comparison or an augmented assignment, given by its symbol."""
+    """Apply the comparison or augmented assignment `symbol`. Under torch.fx, record it as one node."""
     if symbol.endswith("in") and isinstance(right, (dict, set, frozenset)):
         left = fx_value(left)  # A proxy's hash is its own.
     elif symbol != "+=" or not isinstance(left, (list, tuple)) or fx_is_proxy(right):
@@ -61,14 +61,14 @@ def fx_operate(left: Any, symbol: str, right: Any) -> Any:
 
 
 def fx_tuple(*parts: Any) -> Any:
-    """The items of all `parts`, of which some may be shapes of unknown rank."""
+    """Concatenate `parts` into a tuple. Under torch.fx, some may be proxies for shapes of unknown rank."""
     if any(fx_is_proxy(part) for part in parts):
         return fx_apply(fx_tuple, *[part if fx_is_proxy(part) else tuple(part) for part in parts])
     return tuple([item for part in parts for item in part])
 
 
 def fx_function(function: Any, always: bool = False) -> Any:
-    """`function`, made to record its calls on proxies. With `always`, all calls: its result is no constant."""
+    """Return `function`. Under torch.fx, wrap it to record its calls on proxies, or with `always` all its calls."""
     if not fx_is_running():
         return function
     home = (getattr(function, "__module__", None) or "").partition(".")[0]
@@ -95,20 +95,20 @@ def fx_function(function: Any, always: bool = False) -> Any:
 
 
 def _fx_anchor(tracer: Any) -> Any:
-    """An input of the graph. The tracer of transformers 4 removes those of which it has no example."""
+    """Return a proxy for an input of the graph. The tracer of transformers 4 removes those with no example."""
     inputs = [node for node in tracer.graph.nodes if node.op == "placeholder"]
     return tracer.proxy(next(node for node in inputs if node.target in getattr(tracer, "meta_args", [node.target])))
 
 
 def _fx_body(layer: Any) -> Any:
-    """The `kernels` package turns a function into a layer, which calls a second layer that the model hides too."""
+    """Return the layer's `forward`, or the function behind a `kernels` layer, which calls a second hidden layer."""
     if getattr(type(layer).forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
         return inspect.getclosurevars(type(layer).forward).nonlocals.get("func", layer.forward)
     return layer.forward
 
 
 def fx_lifted(value: Any) -> Any:
-    """`value`, as a proxy if it is a tensor that torch.fx would take for a constant."""
+    """Return `value`. Under torch.fx, turn a tensor that would be folded as a constant into a proxy."""
     tracer = fx_running_tracer() if isinstance(value, torch.Tensor) else None
     if tracer is None:
         return value
@@ -116,7 +116,7 @@ def fx_lifted(value: Any) -> Any:
 
 
 def fx_operand(value: Any, always: bool = False) -> Any:
-    """`value`, for one subscript or method call that may involve proxies. With `always`, the call is no constant."""
+    """Return `value`. Under torch.fx, wrap it to record one subscript or method call: on proxies, or `always`."""
     if not fx_is_running():
         return value
     return FxOperand(value, always) if isinstance(value, (torch.Tensor, torch.fx.Proxy, tuple, list)) else value
@@ -161,7 +161,7 @@ def fx_store(tensor: Any, index: Any, item: Any) -> None:
 
 
 def _fx_require_writable(tracer: Any, target: Any) -> None:
-    """A real tensor in a graph is a constant, so a write to it lasts. That is right only for the model's own."""
+    """Refuse a write to a real tensor that is not the model's own: in a graph it is a constant, so the write lasts."""
     if tracer is None or not isinstance(target, torch.Tensor):
         return
     attributes = [tensor for tensor, name in tracer.tensor_attrs.items() if not name.startswith("_tensor_constant")]

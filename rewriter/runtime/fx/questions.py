@@ -1,4 +1,4 @@
-"""What Python asks of a proxy. Each answer comes from the example inputs, and the graph checks it on every call."""
+"""Python values that code needs of a proxy. Each comes from the example inputs, and the graph asserts it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _FX_SYMBOLS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def _fx_call_site() -> str:
-    """The line of the model that called a helper."""
+    """Describe the line of the model that called a helper."""
     frame: Any = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_name.lstrip("_").startswith(("fx_", "<")):
         frame = frame.f_back
@@ -36,7 +36,7 @@ def _fx_example(proxy: Any) -> Any:
 
 
 def _fx_asserted(proxy: Any, answer: Any) -> Any:
-    """`answer`, once the graph checks that `proxy` equals it."""
+    """Assert in the graph that `proxy` equals `answer`, and return `answer`."""
     message = f"this graph was traced for inputs that give {answer!r} at {_fx_call_site()}; trace it again for others"
     torch._assert(proxy == answer, message)
     return answer
@@ -51,7 +51,7 @@ def _fx_reject_input(proxy: Any) -> None:
 
 
 def fx_value(value: Any) -> Any:
-    """`value`, where Python needs the size, rank, dtype or device itself."""
+    """Return `value`. For a proxy of a size, rank, dtype or device, return the example's value and assert it."""
     if not fx_is_proxy(value):
         if type(value) in (tuple, list) and fx_tracer_in(value) is not None:
             return type(value)([fx_value(item) for item in value])
@@ -64,7 +64,7 @@ def fx_value(value: Any) -> Any:
 
 
 def fx_known(value: Any) -> Any:
-    """Like `fx_value`, where a proxy may yet do: without example inputs it stays one."""
+    """Return `value`. For a proxy, return the example's value and assert it, or the proxy if that is not known."""
     try:
         return fx_value(value)
     except Untraceable:
@@ -72,7 +72,7 @@ def fx_known(value: Any) -> Any:
 
 
 def fx_bool(test: Any) -> bool:
-    """`bool(test)`."""
+    """Return `bool(test)`. For a proxy, return the example's answer and assert it in the graph."""
     if not fx_is_proxy(test):
         return True if test else False
     _fx_reject_input(test)
@@ -80,7 +80,7 @@ def fx_bool(test: Any) -> bool:
 
 
 def fx_holds(test: Any, message: str) -> bool:
-    """`bool(test)`. For a proxy the graph asserts it, and the answer is `True`."""
+    """Return `bool(test)`. For a proxy, assert it in the graph and return `True`."""
     if not fx_is_proxy(test):
         return True if test else False
     _fx_reject_input(test)
@@ -89,14 +89,14 @@ def fx_holds(test: Any, message: str) -> bool:
 
 
 def fx_rejects(test: Any, message: str) -> bool:
-    """`bool(test)`. For a proxy the graph asserts the opposite, and the answer is `False`."""
+    """Return `bool(test)`. For a proxy, assert its negation in the graph and return `False`."""
     if not fx_is_proxy(test):
         return True if test else False
     return not fx_holds(fx_not(test), message)
 
 
 def fx_not(test: Any) -> Any:
-    """`not test`."""
+    """Return `not test`. For a proxy, record the negation as a node."""
     if not fx_is_proxy(test):
         return not test
     _fx_reject_input(test)
@@ -104,7 +104,7 @@ def fx_not(test: Any) -> Any:
 
 
 def fx_items(value: Any) -> Any:
-    """`value`, for Python to iterate over."""
+    """Return `value`. For a proxy, return a tuple of its items, and assert in the graph that it has that many."""
     if not fx_is_proxy(value):
         return value
     return tuple([value[index] for index in range(fx_value(fx_invoke("builtins.len", (value,), {})))])
@@ -117,7 +117,7 @@ def fx_type_name(value: Any) -> Any:
 
 
 def _fx_sample(proxy: Any) -> Any:
-    """Something of the type that `proxy` stands for."""
+    """Return an object of the type that `proxy` stands for."""
     try:
         sample = fx_specimen(proxy)
         is_sure = proxy.node.op != "placeholder"
@@ -133,7 +133,7 @@ def _fx_sample(proxy: Any) -> Any:
 
 
 def _fx_guess_type(node: Any) -> Any:
-    """A guess at the type of a node, for want of an example."""
+    """Return an object of the type that a node probably has, for want of an example."""
     if node.target is fx_invoke:
         return 0 if node.args[0].startswith("builtins.") else torch.empty(0)
     name = node.args[1] if node.target is getattr else node.target
@@ -144,40 +144,44 @@ def _fx_guess_type(node: Any) -> Any:
         # One operand that is a tensor makes the result one, and the first is followed to keep this linear.
         first = _fx_guess_type(operands[0]) if operands else 0
         if not isinstance(first, torch.Tensor):
-            is_item = node.target is operator.getitem and not isinstance(node.args[1], slice)
-            return 0 if is_item else first if len(operands) < 2 else _fx_guess_type(operands[-1])
+            if node.target is operator.getitem and not isinstance(node.args[1], slice):
+                return 0
+            return first if len(operands) < 2 else _fx_guess_type(operands[-1])
     return torch.empty(0)
 
 
 def fx_isinstance(value: Any, classes: Any) -> bool:
-    """`isinstance(value, classes)`, for which a proxy counts as what it stands for."""
+    """Return `isinstance(value, classes)`. A proxy counts as the value that it stands for."""
     return isinstance(value, classes) or (fx_is_proxy(value) and isinstance(_fx_sample(value), classes))
 
 
 def fx_is_tensor(value: Any) -> bool:
+    """Return whether `value` is a tensor, or a proxy that stands for one."""
     return fx_isinstance(value, torch.Tensor)
 
 
 def fx_hasattr(value: Any, name: str) -> bool:
-    """`hasattr(value, name)`. A proxy itself has every attribute."""
+    """Return `hasattr(value, name)`. A proxy has every attribute, so ask the type that it stands for."""
     return hasattr(_fx_sample(value) if fx_is_proxy(value) else value, name)
 
 
 def fx_callable(value: Any) -> bool:
+    """Return `callable(value)`, or `False` for a proxy."""
     return callable(value) and not fx_is_proxy(value)
 
 
 def fx_getattr(value: Any, name: str, default: Any) -> Any:
+    """Return `getattr(value, name, default)`. A proxy has only the attributes of the type that it stands for."""
     return default if fx_is_proxy(value) and not fx_hasattr(value, name) else getattr(value, name, default)
 
 
 def fx_and(first: Any, second: Callable[[], Any]) -> Any:
-    """`first and second()`, where `second` has no effects. It asks nothing of a proxy."""
+    """Return `first and second()`. If `first` is a proxy, record a node: `second` then runs, and must be pure."""
     return _fx_and_or(first, second, True) if fx_is_proxy(first) else first and second()
 
 
 def fx_or(first: Any, second: Callable[[], Any]) -> Any:
-    """`first or second()`, as `fx_and` is `and`."""
+    """Return `first or second()`. If `first` is a proxy, record a node: `second` then runs, and must be pure."""
     return _fx_and_or(first, second, False) if fx_is_proxy(first) else first or second()
 
 

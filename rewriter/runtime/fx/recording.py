@@ -24,7 +24,7 @@ def fx_is_proxy(value: Any) -> bool:
 
 
 def fx_tracer_in(*values: Any) -> Any:
-    """The tracer of the first proxy in `values`, at any depth. `None` if there is no proxy."""
+    """Return the tracer of the first proxy in `values`, at any depth, or `None`."""
     if torch.compiler.is_compiling():
         return None
     for value in values:
@@ -39,7 +39,7 @@ def fx_tracer_in(*values: Any) -> Any:
 
 
 def fx_running_tracer() -> Any:
-    """For code that has no proxy at hand. torch.fx keeps its tracer nowhere but on the stack."""
+    """Find the running tracer without a proxy at hand. torch.fx keeps it nowhere but on the stack."""
     frame: Any = sys._getframe() if fx_is_running() else None
     while frame is not None:
         if frame.f_code.co_name == "trace" and isinstance(owner := frame.f_locals.get("self"), torch.fx.Tracer):
@@ -49,13 +49,13 @@ def fx_running_tracer() -> Any:
 
 
 def fx_apply(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, as one node if an argument holds a proxy."""
+    """Call `function(*args)`, or record it as one node if an argument holds a proxy."""
     tracer = fx_tracer_in(*args)
     return function(*args) if tracer is None else tracer.create_proxy("call_function", function, args, {})
 
 
 def fx_recorded(function: Callable[..., Any], *args: Any) -> Any:
-    """For the first line of a function that is a node: that node if an argument holds a proxy, else `None`.
+    """Record `function(*args)` if an argument holds a proxy, else return `None`. `function` calls this first.
 
     Unlike `torch.fx.wrap`, this needs no table of names, and still holds when unpickling traces a graph again.
     """
@@ -71,14 +71,14 @@ def fx_invoke(name: str, args: Any, kwargs: Any, anchor: Any = None) -> Any:
 
 
 def fx_flag(test: Any) -> Any:
-    """`bool(test)` as a tensor, whether `test` turns out to be a tensor or a Python value."""
+    """Return `bool(test)` as a tensor, whether `test` turns out to be a tensor or a Python value."""
     if (node := fx_recorded(fx_flag, test)) is not None:
         return node
     return test.bool().reshape(()) if isinstance(test, torch.Tensor) else torch.tensor(bool(test))
 
 
 def fx_pick(test: Any, if_true: Any, if_false: Any) -> Any:
-    """`if_true if test else if_false`. Unlike `torch.where`, it neither broadcasts nor promotes."""
+    """Return `if_true if test else if_false`. Unlike `torch.where`, it neither broadcasts nor promotes."""
     if (node := fx_recorded(fx_pick, test, if_true, if_false)) is not None:
         return node
     if is_fake_tensor(test):

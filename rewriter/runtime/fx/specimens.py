@@ -1,4 +1,4 @@
-"""Works out what a proxy is like, by running the nodes behind it on tensors that have a shape and no data."""
+"""Finds a proxy's value for the example inputs, by running the nodes behind it on fake tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FX_SPECIMENS: weakref.WeakKeyDictionary[Any, FxSpecimens] = weakref.WeakKeyDict
 
 
 class FxSpecimens:
-    """The proxy of each node of one graph. They are kept apart from it, so that it can be copied and saved."""
+    """The fake value of each node of one graph. They are kept apart from it, so that it can be copied and saved."""
 
     def __init__(self) -> None:
         self.mode = static_fake_mode()
@@ -77,7 +77,7 @@ class FxSpecimens:
         return self.mode.from_tensor(value) if isinstance(value, torch.Tensor) else value
 
     def _twin(self, module: Any) -> Any:
-        """A copy that the tracer does not see: it watches `Module.__call__` and `Module.__getattr__`."""
+        """Copy `module` so that the tracer, which watches `Module.__call__` and `__getattr__`, does not see it."""
         if module is None:
             return None
         cls: Any = type(module)
@@ -107,5 +107,5 @@ def fx_device_of(module: torch.nn.Module) -> torch.device:
 
 
 def fx_specimen(proxy: Any) -> Any:
-    """What `proxy` would be for the example inputs. Tensors in it have no values."""
+    """Return the value of `proxy` for the example inputs, with fake tensors."""
     return FxSpecimens.of(proxy.tracer).value(proxy.tracer, proxy.node)

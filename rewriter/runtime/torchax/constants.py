@@ -16,12 +16,11 @@ _PROMOTING = ("add", "sub", "rsub", "mul", "div", "true_divide", "floor_divide",
 
 
 def _is_on_host(tensor: torch.Tensor) -> bool:
-    is_wrapped = hasattr(type(tensor), "jax") or is_functorch_tensor(tensor)
-    return not is_wrapped
+    return not hasattr(type(tensor), "jax") and not is_functorch_tensor(tensor)
 
 
 def torchax_tensor(tensor: Any) -> Any:
-    """`tensor`. Under jax, a tensor that is on the host becomes one of torchax's."""
+    """Return `tensor`. Under torchax, convert a tensor that is on the host to one of torchax's."""
     environment = jax_environment()
     if environment is None or not isinstance(tensor, torch.Tensor) or not _is_on_host(tensor):
         return tensor
@@ -29,7 +28,7 @@ def torchax_tensor(tensor: Any) -> Any:
 
 
 def torchax_indexable(tensor: Any) -> Any:
-    """`tensor`, about to be indexed by a tensor or a list. Under jax, a slice cannot be, and becomes a copy."""
+    """Return `tensor`. Under torchax, copy a slice, which could not be indexed by a tensor or a list."""
     return tensor.torch() if jax_environment() is not None and hasattr(type(tensor), "source_jax") else tensor
 
 
@@ -44,7 +43,8 @@ class JaxConstants(torch.overrides.TorchFunctionMode):
         tensors = [leaf for leaf in pytrees().tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if all(map(_is_on_host, tensors)):
             return func(*args, **kwargs)
-        writes = name in ("__setitem__", "__iadd__", "__isub__", "__imul__") or (name[-1:] == "_" != name[-2:-1])
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        writes = name in ("__setitem__", "__iadd__", "__isub__", "__imul__") or is_in_place
         if writes and args and isinstance(args[0], torch.Tensor) and _is_on_host(args[0]):
             return func(*args, **kwargs)  # It fails. A converted copy would take the write, and lose it.
         if name.strip("_") in _PROMOTING and len(args) == 2 and type(args[1]) in (int, float):
@@ -57,7 +57,7 @@ class JaxConstants(torch.overrides.TorchFunctionMode):
 
 
 def torchax_converts_constants(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a function that holds tensors on the host. Under jax, each is converted where it is needed."""
+    """Decorate a function so that under torchax its host tensors are converted where they meet torchax's."""
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -70,12 +70,12 @@ def torchax_converts_constants(function: Callable[..., Any]) -> Callable[..., An
 
 
 def torchax_converting(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which is not rewritten. Under jax it gets what `torchax_converts_constants` does."""
+    """Return `function`. Under torchax, wrap it so that its host tensors are converted where they meet torchax's."""
     return function if jax_environment() is None else torchax_converts_constants(functools.partial(function))
 
 
 class _SetUnlessJax:
-    """Stands in for the method that sets a parametrized weight."""
+    """Replaces the method that sets a parametrized weight."""
 
     def __init__(self, parametrizations: Any) -> None:
         self.parametrizations = parametrizations
@@ -86,9 +86,10 @@ class _SetUnlessJax:
 
 
 def torchax_keep_parametrizations(module: torch.nn.Module) -> None:
-    """torchax takes a computed weight, such as `weight_norm` gives, for a buffer, and fails to assign it.
+    """Make torchax skip assignments to the parametrized weights of `module`. Elsewhere they work as before.
 
-    It passes the parameters behind that weight as well, so under jax the assignment is left out.
+    torchax takes a computed weight, such as `weight_norm` gives, for a buffer, and fails to assign it. It passes the
+    parameters behind that weight as well, so the assignment is not needed.
     """
     for inner in module.modules():
         if isinstance(inner, torch.nn.utils.parametrize.ParametrizationList):

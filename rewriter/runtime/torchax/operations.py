@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rewriter.runtime.core.internals import is_exporting, outside_all_modes
+from rewriter.runtime.core.internals import is_nonstrict_export, outside_all_modes
 from rewriter.runtime.core.tracers import jax_environment
 from rewriter.runtime.core.vmaps import BroadcastVmap
 from rewriter.runtime.torchax.constants import JaxConstants, torchax_tensor
@@ -47,7 +47,7 @@ def _jax_searchsorted(
     sorter: Any = None,
     **_: Any,
 ) -> Any:
-    """Ignores `out_int32`: jax picks the width of integers."""
+    """Compute `torch.searchsorted`, but ignore `out_int32`: jax picks the width of integers."""
     jax = sys.modules["jax"]
     ordered = torchax_tensor(sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)).jax()
     values = torchax_tensor(input).jax() if isinstance(input, torch.Tensor) else input
@@ -63,7 +63,7 @@ def _jax_searchsorted(
 def _jax_attention(
     original: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """torch gives zeros for a query that may see no key. Here it sees all, which keeps gradients finite."""
+    """Give zeros for a fully masked query, as torch does. It first attends to all keys, to keep gradients finite."""
     if attn_mask is None:
         return original(query, key, value, None, *args, **kwargs)
     mask = torchax_tensor(attn_mask)
@@ -91,9 +91,8 @@ def _jax_type_as(original: Any, tensor: Any, other: Any) -> Any:
 
 
 def _jax_new_tensor(original: Any, like: Any, data: Any, *, dtype: Any = None, **_: Any) -> Any:
-    return torchax_tensor(
-        data.detach() if isinstance(data, torch.Tensor) else torch.tensor(data, dtype=dtype or like.dtype)
-    ).to(dtype or like.dtype)
+    tensor = data.detach() if isinstance(data, torch.Tensor) else torch.tensor(data, dtype=dtype or like.dtype)
+    return torchax_tensor(tensor).to(dtype or like.dtype)
 
 
 def _jax_interpolate(
@@ -105,7 +104,7 @@ def _jax_interpolate(
     *rest: Any,
     **kwargs: Any,
 ) -> Any:
-    """Resampling is linear, and works axis by axis: torch itself gives each axis's matrix, from an identity."""
+    """Resample axis by axis with a matrix, which torch itself computes by resampling an identity."""
     if input.dim() != 4:
         return original(input, size, scale_factor, mode, *rest, **kwargs)
     for axis in (2, 3):
@@ -143,13 +142,12 @@ _JAX_REPLACEMENTS: dict[str, Callable[..., Any]] = {
 
 
 def torchax_operation(function: Any) -> Any:
-    """`function`, one of torch's or a tensor's method. Under jax, a spelling of it that torchax can run.
+    """Return `function`, a torch function or tensor method, or under torchax an equivalent that it can run.
 
-    Under export, `torch.vmap` gets a spelling that can be saved.
+    Under export, `torch.vmap` is replaced with an equivalent that can be saved.
     """
     if jax_environment() is None:
-        is_exported = is_exporting() and not torch.compiler.is_dynamo_compiling()
-        return BroadcastVmap if is_exported and function is torch.vmap else function
+        return BroadcastVmap if is_nonstrict_export() and function is torch.vmap else function
     if not isinstance(function, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)):
         return function
     replacement, owner = _JAX_REPLACEMENTS.get(function.__name__.lstrip("_")), getattr(function, "__self__", None)

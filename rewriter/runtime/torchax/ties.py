@@ -15,7 +15,7 @@ _SHORT_SELECTION, _SHORT_SORT, _HEAP_RATIO = 3, 16, 64
 
 
 def jax_top_places(scores: Any, k: int, largest: bool, ordered: bool) -> Any:
-    """The indices that `torch.topk` gives along the last axis of the jax array `scores`."""
+    """Return the indices that `torch.topk` gives along the last axis of the jax array `scores`."""
     jax = sys.modules["jax"]
     jnp, rows = jax.numpy, jax.lax.stop_gradient(scores).reshape(-1, scores.shape[-1])
     flipped = -rows if jnp.issubdtype(rows.dtype, jnp.floating) else ~rows
@@ -32,7 +32,7 @@ def jax_top_places(scores: Any, k: int, largest: bool, ordered: bool) -> Any:
 
 
 def _partitioned(keys: Any, order: Any, first: Any, last: Any) -> tuple[Any, Any]:
-    """Split `order[first:last]` around the median of three. Returns that order, and the second part's start."""
+    """Split `order[first:last]` around the median of three. Return that order, and the second part's start."""
     jnp, size = sys.modules["jax"].numpy, keys.shape[0]
     a, b, c = first + 1, first + (last - first) // 2, last - 1
     x, y, z = keys[order[a]], keys[order[b]], keys[order[c]]
@@ -56,7 +56,7 @@ def _insertion_sorted(keys: Any, order: Any, first: Any, last: Any) -> Any:
 
 
 def _by_partitions(keys: Any, k: int, ordered: bool) -> Any:
-    """`std::nth_element`, then `std::sort` of what lies before that element."""
+    """Select as `std::nth_element` does, followed by `std::sort` of what lies before that element."""
     jax = sys.modules["jax"]
     jnp = jax.numpy
 
@@ -101,7 +101,7 @@ def _sifted(keys: Any, heap: Any, top: Any, size: Any, item: Any) -> Any:
 
 
 def _by_heap(keys: Any, k: int) -> Any:
-    """`std::partial_sort`."""
+    """Select as `std::partial_sort` does."""
     jax = sys.modules["jax"]
     loop = jax.lax.fori_loop
 

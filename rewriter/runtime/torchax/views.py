@@ -72,7 +72,7 @@ def _as_jax_view(link: _JaxLink) -> Any:
 
 
 def _jax_links_from(view: Any, function: Callable[..., Any], args: Any, kwargs: Any, detaches: bool) -> Any:
-    """The link, or the list of links, of the views of `view` that `function` gives. `None` if it gives none."""
+    """Return the link, or the list of links, of the views of `view` that `function` gives, or `None`."""
     link = view.link
     args, kwargs = pytrees().tree_map_only(
         torch.Tensor, lambda t: link.layout if t is view else _meta_like(t.shape, t.dtype), (args, kwargs)
@@ -141,7 +141,7 @@ def _jax_view_type(base: Any) -> Any:
 
 
 def torchax_share_views(base: Any) -> Any:
-    """Return `base`. Under jax, views that are taken of this tensor, or by this function, share their values."""
+    """Return `base`, a tensor or a function. Under torchax, wrap it so that the views it gives share their values."""
     if jax_environment() is None:
         return base
     if not isinstance(base, torch.Tensor):
