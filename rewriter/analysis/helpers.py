@@ -36,8 +36,8 @@ DRAWING = words("draw drop")
 MUTATING = words("set_data advance extended")
 """These change their first argument in place."""
 
-MAXIMUM = re.compile(r"\w+\.(any_length\(max\)|at_least|room_for)")
-"""The text of the functions that `growing-table` and `length-slice` call in the place of a maximum."""
+MAXIMUM = re.compile(r"\w+\.(any_length\(max\)|initial_capacity|capacity_for|at_least|room_for)")
+"""What `growing-table` and `length-slice` call in the place of a maximum. The last two are names of release 0.1.0."""
 
 
 def runtime_attribute(name: str) -> Value:

@@ -20,7 +20,7 @@ def can_combine(general: Outcome, exported: Outcome) -> bool:
     if exported.setup or any(re.search(rf"{runtime}\.(?!allow_stacking)", statement) for statement in general.setup):
         return False
     decorators = [list(map(ast.unparse, outcome.draft.node.decorator_list)) for outcome in (general, exported)]
-    if [text for text in decorators[0] if text != f"{runtime}.converts_constants"] != decorators[1]:
+    if [text for text in decorators[0] if text != f"{runtime}.torchax_converts_constants"] != decorators[1]:
         return False
     for draft in (general.draft, exported.draft):
         first = _first_statement(draft)
