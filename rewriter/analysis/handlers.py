@@ -7,8 +7,9 @@ import builtins
 from collections.abc import Mapping
 
 from rewriter.analysis.effects import callee_units
+from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import always_leaves
-from rewriter.analysis.program import Program, Unit
+from rewriter.analysis.program import Program, Unit, reachable
 from rewriter.analysis.syntax import name_of
 from rewriter.sources.module import parents_in
 
@@ -17,24 +18,20 @@ OPERATOR_ERRORS = ("RuntimeError", "IndexError", "ValueError")
 
 def is_caught(program: Program, unit: Unit, parents: Mapping[ast.AST, ast.AST], node: ast.AST, error: str) -> bool:
     """Return whether the function, or one of its callers, handles the exception named `error` from `node`."""
-    return _is_handled(parents, node, error) or _is_caught_by_caller(program, unit, error, set())
+    if _is_handled(parents, node, error):
+        return True
+    callees = reachable([unit], lambda callee: callee.callers)
+    callers = {caller for callee in callees for caller in callee.callers}
+    return any(_handles_call(program, caller.facts, callees, error) for caller in callers if caller.facts is not None)
 
 
-def _is_caught_by_caller(program: Program, unit: Unit, error: str, seen: set[Unit]) -> bool:
-    seen.add(unit)
-    for caller in unit.callers:
-        if caller.facts is None or caller in seen:
-            continue
-        facts, nodes = caller.facts, list(ast.walk(caller.facts.function))
-        if any(isinstance(node, (ast.Try, ast.With)) for node in nodes):
-            parents = parents_in(facts.function)
-            sites = {inner: outer for outer, inner in facts.forwarded.items()}
-            calls = [call for call in facts.callees if unit in dict(callee_units(program, facts, call)).values()]
-            if any(_is_handled(parents, sites.get(call, call), error) for call in calls):  # type: ignore[call-overload]
-                return True
-        if _is_caught_by_caller(program, caller, error, seen):
-            return True
-    return False
+def _handles_call(program: Program, facts: Facts, callees: set[Unit], error: str) -> bool:
+    """Return whether a function handles the exception around a call of one of `callees`."""
+    if not any(isinstance(node, (ast.Try, ast.With)) for node in facts.before):
+        return False
+    sites: dict[ast.AST, ast.AST] = {inner: outer for outer, inner in facts.forwarded.items()}
+    calls = [call for call in facts.callees if any(unit in callees for _, unit in callee_units(program, facts, call))]
+    return any(_is_handled(parents_in(facts.function), sites.get(call, call), error) for call in calls)
 
 
 def _is_handled(parents: Mapping[ast.AST, ast.AST], node: ast.AST, error: str) -> bool:
