@@ -35,6 +35,8 @@ from rewriter.runtime.emulation.sizes import shape_of
 from rewriter.runtime.emulation.streams import Stream
 
 _TENSOR_OR_NUMBER = "tensor values decide whether this is a tensor or a number, and its type has an effect"
+_MAX_EXACT_DIGITS = 10
+"""float32 holds the powers of ten up to this one."""
 
 
 def _as_int(value: Any = 0, *base: Any) -> Any:
@@ -71,8 +73,17 @@ def _round(value: Any, ndigits: Any = None) -> Any:
         return rounded_to_int(torch.round, number)
     if not number.is_float():
         return _as_int(number) if ndigits >= 0 else DECLINED
-    value = in_doubles(lambda x, scale: torch.round(x * scale) / scale, [number, 10.0**ndigits], number.tensor.device)
+    function = _round_exactly if 0 <= ndigits <= _MAX_EXACT_DIGITS else lambda x, scale: torch.round(x * scale) / scale
+    value = in_doubles(function, [number, 10.0**ndigits], number.tensor.device)
     return MixedNumber(value, number.category.clamp(min=1), 1) if isinstance(number, MixedNumber) else Number(value)
+
+
+def _round_exactly(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Round to a multiple of `1 / scale` as Python does: 0.15 is below the tie, although `0.15 * 10` is 1.5."""
+    product, high = x * scale, x.to(torch.float32).to(torch.float64)
+    error = (high * scale - product) + (x - high) * scale  # Both products are exact.
+    is_tie = product - product.floor() == 0.5
+    return torch.round(torch.where(is_tie, product + error.sign() / 2, product)) / scale
 
 
 def _length(items: Any) -> Any:
