@@ -1,4 +1,4 @@
-"""Turns the body of a loop over experts, which handles one expert's rows, into code for the rows of all experts."""
+"""Converts the body of a loop over experts, which handles one expert's rows, into code for the rows of all experts."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from rewriter.analysis import contracts
 from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.host_reads import index_parts
 from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.syntax import is_constant
 from rewriter.engine.code import Moved, call, expression, statements
 from rewriter.engine.subject import Subject
-from rewriter.transforms.sizes.origins import integer, is_only_joined, operation_of, origin
+from rewriter.transforms.sizes.origins import integer, is_only_joined, is_pure, operation_of, origin
 
 
 class NotRowWise(Exception):
@@ -39,7 +40,7 @@ _WHOLE = (":", "...", "None")
 
 
 class AllRows:
-    """`ids` is the variable that holds, in the new code, the expert of each row."""
+    """Gives each value of the body a `Role`. `ids` is the variable that holds, in the new code, each row's expert."""
 
     def __init__(self, subject: Subject, loop: ast.For, roles: dict[str, Role], experts: ast.expr | None) -> None:
         self.subject, self.loop, self.roles, self.experts = subject, loop, dict(roles), experts
@@ -50,9 +51,11 @@ class AllRows:
         self.compared: ast.expr | None = None
         """The ids that are compared with the expert's number."""
         self.sorted_rows: ast.expr | None = None
+        """The rows, sorted by expert, of which each iteration takes a slice."""
         self.offset: ast.expr | None = None
         """What is added to the expert's number, to index the list."""
         self.targets: list[ast.expr] = []
+        """The tensors and lists that take the results."""
         self.fixed: list[ast.expr] = []
         self.replacing: dict[ast.AST, Any] = {}
 
@@ -65,6 +68,7 @@ class AllRows:
         return Moved([node] if isinstance(node, ast.stmt) else node, changes, with_comments=False)
 
     def _statement(self, node: ast.stmt) -> list[Any]:
+        """Return the code that does for all rows what `node` does for those of one expert."""
         match node:
             case ast.If(test, [ast.Continue()], []) if self._is_empty(test) is True and node in self.loop.body:
                 return []
@@ -76,7 +80,8 @@ class AllRows:
                     raise NotRowWise
                 return [] if role in _DROPPED else [self._moved(node)]
             case ast.AugAssign(ast.Name(name), ast.Add(), value) if self.roles.get(name) is Role.START:
-                self.roles[name] = self._expect(value, Role.COUNT) and Role.END
+                self._expect(value, Role.COUNT)
+                self.roles[name] = Role.END
                 return []
             case ast.Assign([ast.Tuple(names)], value) if all(isinstance(name, ast.Name) for name in names):
                 self._expect(value, Role.INDICES)
@@ -90,46 +95,48 @@ class AllRows:
                 self._expect(value, Role.ROWS, Role.FIXED)
                 return [self._moved(node)]
             case ast.Expr(ast.Call(ast.Attribute(items, "append"), [value], [])):
-                if self._expect(value, Role.ROWS) and self.sorted_rows and is_only_joined(self.subject, items):
+                self._expect(value, Role.ROWS)
+                if self.sorted_rows and is_only_joined(self.subject, items):
                     self.targets.append(items)
                     return [self._moved(node)]
             case ast.Expr(ast.Call(ast.Attribute(target, "index_add_"), [ast.Constant(0), index, value], [])):
                 self._expect(index, Role.ROWS)
-                self._written(target, value, "0")
+                self._note_write(target, value, "0")
                 return [self._moved(node)]
         raise NotRowWise
 
     def _is_read_later(self, branch: ast.If) -> bool:
-        """Whether a variable that only an expert with rows sets could keep the value of an earlier one."""
-        return bool(self.subject.live_after(branch).intersection(assigned_names([branch])) - self._cursors())
-
-    def _cursors(self) -> set[str]:
-        return {name for name, role in self.roles.items() if role in (Role.START, Role.END)}
+        """Return whether a variable that only an expert with rows sets could keep the value of an earlier one."""
+        read_later = self.subject.live_after(branch).intersection(assigned_names([branch]))
+        return any(self.roles.get(name) not in (Role.START, Role.END) for name in read_later)
 
     def _store(self, node: ast.stmt, target: ast.Subscript, value: ast.expr) -> Any:
-        """A mask names each place once. An index of tokens names it once for each of the token's experts."""
+        """Return the code for a write to `target`.
+
+        A mask names each place once. An index of tokens names it once for each of the token's experts, so it must add.
+        """
         first = index_parts(target)[0]
         if self.role(first) is Role.MASK and self._is_plain_index(target):
             self._selected(target)
-            self._written(target.value, value, None if isinstance(node, ast.AugAssign) else self._moved(target))
+            self._note_write(target.value, value, None if isinstance(node, ast.AugAssign) else self._moved(target))
             return self._moved(node)
         is_sum = isinstance(node, ast.AugAssign) and len(index_parts(target)) == 1 and self.role(first) is Role.ROWS
         if not is_sum or not self._are_distinct():
             raise NotRowWise
-        self._written(target.value, value, "0")
+        self._note_write(target.value, value, "0")
         parts = {"out": target.value, "index": self._moved(first), "value": self._moved(value)}
         return statements("{out}.index_add_(0, {index}, {value}.to({out}.dtype))", **parts)
 
     def _are_distinct(self) -> bool:
-        """Whether no token has one expert twice, as when `topk` chose them."""
+        """Return whether no token has one expert twice, as when `topk` chose them."""
         source = self.compared or (self.one_hot and one_hot_ids(self.subject, self.one_hot[0]))
         if not isinstance(source, ast.Name):
             return False
         chosen = [node for node in self.subject.find(ast.Assign) if source.id in assigned_names([node])]
         return len(chosen) == 1 and operation_of(self.subject, chosen[0].value)[0] == "topk"
 
-    def _written(self, target: ast.expr, value: ast.expr, otherwise: Any) -> None:
-        """A compared id may be that of no expert. Its place then keeps what it holds."""
+    def _note_write(self, target: ast.expr, value: ast.expr, otherwise: Any) -> None:
+        """Note that `value` goes into `target`. A compared id may be that of no expert: its row gets `otherwise`."""
         if not isinstance(target, ast.Name) or target.id in self.varying:
             raise NotRowWise
         self._expect(value, Role.ROWS)
@@ -141,7 +148,7 @@ class AllRows:
             self.replacing[value] = call("{rt}.where_rows", is_known, code, otherwise or "0")
 
     def _is_empty(self, test: ast.expr) -> bool | None:
-        """What the test says of an expert with no rows, if it asks nothing else."""
+        """Return the truth of `test` for an expert with no rows, if it asks nothing else."""
         match test:
             case ast.UnaryOp(ast.Not(), operand):
                 answer = self._is_empty(operand)
@@ -159,10 +166,10 @@ class AllRows:
         return role
 
     def role(self, node: ast.expr) -> Role:
-        names = set(read_names([node]))
-        if all(self.roles.get(name, name not in self.varying and Role.FIXED) is Role.FIXED for name in names):
-            effects = self.subject.effects([node])
-            if effects.writes or effects.draws:
+        """Return the role of an expression, and note in `replacing` how it changes for all rows."""
+        fixed = {name for name, role in self.roles.items() if role is Role.FIXED}
+        if (self.varying | self.roles.keys()).intersection(read_names([node])) <= fixed:
+            if not is_pure(self.subject, [node]):
                 raise NotRowWise
             self.fixed.append(node)
             return Role.FIXED
@@ -173,11 +180,9 @@ class AllRows:
                 return Role.FIXED
             case ast.Subscript():
                 return self._subscript(node)
-            case ast.Compare(left, [ast.Eq()], [right]) if {self.role(left), self.role(right)} == {
-                Role.FIXED,
-                Role.ID,
-            }:
-                return self._from_ids(left if self.role(left) is Role.FIXED else right)
+            case ast.Compare(left, [ast.Eq()], [right]):
+                if {self.role(left), self.role(right)} == {Role.FIXED, Role.ID}:
+                    return self._from_ids(left if self.role(left) is Role.FIXED else right)
             case ast.BinOp(left, op, right):
                 roles = {self.role(left), self.role(right)}
                 if roles == {Role.START, Role.COUNT} and isinstance(op, ast.Add):
@@ -196,7 +201,8 @@ class AllRows:
 
     def _subscript(self, node: ast.Subscript) -> Role:
         if isinstance(node.value, ast.Attribute) and node.value.attr == "shape" and integer(node.slice) == 0:
-            return self._expect(node.value.value, Role.ROWS) and Role.COUNT
+            self._expect(node.value.value, Role.ROWS)
+            return Role.COUNT
         held, parts = self.role(node.value), index_parts(node)
         texts = list(map(ast.unparse, parts))
         if held is Role.COLUMN and texts == ["0"]:
@@ -210,11 +216,12 @@ class AllRows:
         if torch_layers(self.subject.value(node.value)) == {"ModuleList"}:
             return self._expert(node)
         if isinstance(parts[0], ast.Slice) and parts[0].lower and parts[0].upper and not parts[0].step:
-            self._expect(parts[0].lower, Role.START), self._expect(parts[0].upper, Role.END)
+            self._expect(parts[0].lower, Role.START)
+            self._expect(parts[0].upper, Role.END)
+            if not set(texts[1:]) <= {":", "..."}:
+                raise NotRowWise
             self.sorted_rows, self.replacing[node] = self.sorted_rows or node.value, node.value
-            if set(texts[1:]) <= {":", "..."}:
-                return Role.ROWS
-            raise NotRowWise
+            return Role.ROWS
         given = [index for index, text in enumerate(texts) if text not in _WHOLE]
         roles = [self.role(parts[index]) for index in given]
         if roles in ([Role.ID], [Role.COLUMN]) and "None" not in texts:
@@ -231,29 +238,22 @@ class AllRows:
         return self.compared is not None and all(ast.unparse(part) in _WHOLE for part in index_parts(node)[1:])
 
     def _selected(self, node: ast.Subscript) -> Role:
-        mask, *rest = index_parts(node)
+        """Replace the mask in `x[mask]` by the indices of all places."""
         places = call("{rt}.every_index", self.ids)
-        self.replacing[node.slice] = (
-            expression("(*{places}, {rest})", places=places, rest=", ".join(map(ast.unparse, rest)))
-            if rest
-            else places
-        )
+        if rest := index_parts(node)[1:]:
+            places = expression("(*{places}, {rest})", places=places, rest=", ".join(map(ast.unparse, rest)))
+        self.replacing[node.slice] = places
         return Role.ROWS
 
     def _from_one_hot(self, mask: ast.expr, axis: int, index: Role) -> Role:
-        is_other = self.one_hot is not None and (ast.unparse(self.one_hot[0]), self.one_hot[1]) != (
-            ast.unparse(mask),
-            axis,
-        )
-        if self.compared is not None or is_other or axis not in _class_axes(self.subject, mask):
+        """Note that the expert's number picks its slice of `mask`. The whole body must use one mask and one axis."""
+        first_mask, first_axis = self.one_hot or (mask, axis)
+        if self.compared is not None or ast.unparse(first_mask) != ast.unparse(mask) or first_axis != axis:
+            raise NotRowWise
+        if axis not in _class_axes(self.subject, mask) or (index is Role.COLUMN and axis != 0):
             raise NotRowWise
         self.one_hot = mask, axis
-        return Role.MASK if index is Role.ID else self._batched(axis)
-
-    def _batched(self, axis: int) -> Role:
-        if axis != 0:
-            raise NotRowWise
-        return Role.BATCHED_MASK
+        return Role.MASK if index is Role.ID else Role.BATCHED_MASK
 
     def _expert(self, node: ast.Subscript) -> Role:
         index = node.slice
@@ -274,7 +274,7 @@ class AllRows:
         if not arguments:
             raise NotRowWise
         first, numbers = self.role(arguments[0]), [integer(argument) for argument in arguments[1:]]
-        as_tuple = [ast.unparse(argument) for argument in arguments[1:]] == ["True"]
+        as_tuple = len(arguments) == 2 and is_constant(arguments[1], True)
         match first, operation, numbers:
             case Role.ID | Role.COLUMN, "int" | "item", []:
                 return Role.ID
@@ -282,7 +282,7 @@ class AllRows:
                 return Role.COUNT
             case Role.BATCHED_MASK, "squeeze", [0]:
                 return Role.MASK
-            case Role.MASK, "where" | "nonzero", _ if as_tuple if operation == "nonzero" else not numbers:
+            case (Role.MASK, "where", []) | (Role.MASK, "nonzero", _) if operation == "where" or as_tuple:
                 self.replacing[node] = call("{rt}.every_index", self.ids)
                 return Role.INDICES
             case (Role.MASK, "sum", []) | (Role.ROWS, "numel" | "len", []) | (Role.ROWS, "size", [0]):
@@ -291,16 +291,16 @@ class AllRows:
                 self.replacing[node] = arguments[0]
                 return Role.ROWS
             case (Role.ROWS | Role.BATCHED_ROWS, "view" | "reshape", [-1, _]) | (Role.ROWS, "unsqueeze", [-1 | 1]):
-                return self._expect(arguments[-1], Role.FIXED) and Role.ROWS
+                self._expect(arguments[-1], Role.FIXED)
+                return Role.ROWS
         if first in (Role.ROWS, Role.FIXED) and operation in contracts.ELEMENTWISE - {"cpu", "cuda"}:
-            roles = {first, *(self._expect(argument, Role.ROWS, Role.FIXED) for argument in arguments[1:])}
-            return (
-                Role.ROWS if Role.ROWS in roles and (first is Role.ROWS or operation not in contracts.CASTS) else first
-            )
+            others = {self._expect(argument, Role.ROWS, Role.FIXED) for argument in arguments[1:]}
+            return Role.ROWS if Role.ROWS in others and operation not in contracts.CASTS else first
         raise NotRowWise
 
 
 def _unpermuted(subject: Subject, mask: ast.expr) -> tuple[ast.expr, list[int | None]]:
+    """Return the expression that made the mask, and the order of a `permute` on the way."""
     node = origin(subject, mask)
     operation, arguments = operation_of(subject, node)
     if operation == "permute":
@@ -319,4 +319,7 @@ def _class_axes(subject: Subject, mask: ast.expr) -> list[int]:
     order = _unpermuted(subject, mask)[1]
     if one_hot_ids(subject, mask) is None or (order and len(order) - 1 not in order):
         return []
-    return [order.index(len(order) - 1), order.index(len(order) - 1) - len(order)] if order else [-1]
+    if not order:
+        return [-1]
+    axis = order.index(len(order) - 1)
+    return [axis, axis - len(order)]

@@ -6,10 +6,12 @@ import itertools
 from typing import Any
 
 from rewriter.analysis.liveness import assigned_names, in_scope
+from rewriter.analysis.syntax import is_name
 from rewriter.engine.code import Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DEFAULT_TRACERS
+from rewriter.transforms.experts.hits import BINCOUNT_NOTE, BINCOUNT_REASON
 from rewriter.transforms.experts.known import ID, ZERO, MayMatter
 from rewriter.transforms.experts.no_rows import NoRows
 from rewriter.transforms.sizes.origins import (
@@ -39,7 +41,7 @@ return out
     leaves=[Example(_RUNS.format("n + 1"), _EXPERTS)],
 )
 def bincount_length(subject: Subject) -> Outcomes:
-    """`bincount` gets the number of layers for its `minlength`, where a loop takes one count for each layer.
+    """Pass the number of experts to `bincount` as `minlength`, where a loop takes one count for each expert.
 
     A count of 0 must change nothing in that loop.
     """
@@ -47,8 +49,7 @@ def bincount_length(subject: Subject) -> Outcomes:
         operation, arguments = operation_of(subject, node)
         if operation == "bincount" and len(arguments) == 1 and (size := _number_of_layers(subject, node)) is not None:
             change = Replace(node, call(node.func, *node.args, minlength=size))
-            note = "A traced model rejects an id that is not below that length."
-            yield Edit(node, "Tensor values decide the length of `bincount`.", [change], note)
+            yield Edit(node, BINCOUNT_REASON, [change], BINCOUNT_NOTE)
 
 
 def _number_of_layers(subject: Subject, node: ast.Call) -> Any:
@@ -58,7 +59,7 @@ def _number_of_layers(subject: Subject, node: ast.Call) -> Any:
     loop, count = found
     operation, _ = operation_of(subject, loop.iter)
     candidates = list(loop_variables(subject, loop).values()) if operation == "zip" else []
-    if operation == "enumerate" and isinstance(loop.target, ast.Tuple) and len(loop.iter.args) == 1:  # type: ignore[attr-defined]
+    if operation == "enumerate" and isinstance(loop.target, ast.Tuple) and len(loop.iter.args) == 1:
         index = ast.unparse(loop.target.elts[0])
         lookups = [inner for inner in in_scope(loop.body) if isinstance(inner, ast.Subscript)]
         candidates = [lookup.value for lookup in lookups if ast.unparse(lookup.slice) == index]
@@ -74,8 +75,9 @@ def _number_of_layers(subject: Subject, node: ast.Call) -> Any:
 
 
 def _skips_zero(subject: Subject, node: ast.stmt, count: ast.Name) -> bool:
-    """Whether it is `if count == 0: continue`."""
+    """Return whether `node` is `if count == 0: continue`."""
     match node:
         case ast.If(test, [ast.Continue()], []) if found := compared_with_zero(subject, test):
-            return found[1] and ast.unparse(found[0]) == count.id
+            tested, when_zero = found
+            return when_zero and is_name(tested, count.id)
     return False

@@ -30,7 +30,7 @@ class Calls(Expressions):
         if any(isinstance(target, Nested) for target in callee.references) or site.open_ended:
             raise MayMatter(node)
         layers = layers_in(callee) - {"Sequential"}
-        results = self._followed(node)
+        results = self._callee_results(node)
         if results or layers or self._is_unread_layer(site):
             self.value(node.func)
             if layers or not results:
@@ -56,11 +56,10 @@ class Calls(Expressions):
         is_method = site.receiver is not None and site.receiver.may_be(DATA | Kind.INPUT)
         return not site.name and not is_method and passes_proxies(site, self.facts)
 
-    def _followed(self, node: ast.Call) -> list[Known]:
-        """What each function whose source is read returns."""
+    def _callee_results(self, node: ast.Call) -> list[Known]:
+        """Return the results of each function that the call may run, and whose source is read."""
         results = []
-        called = list(callee_units(self.subject.program, self.facts, node))
-        for function, unit in called:
+        for function, unit in callee_units(self.subject.program, self.facts, node):
             if unit.source is not function.layers[-1].source:
                 continue
             if unit.facts is None or self.depth == MAX_CALL_DEPTH:
@@ -76,7 +75,7 @@ class Calls(Expressions):
         return results
 
     def _operation(self, site: CallSite, arguments: list[ast.expr]) -> Known:
-        """A torch function, a built-in, or a method whose receiver is the first of `arguments`."""
+        """Evaluate a torch function, a built-in, or a method whose receiver is the first of `arguments`."""
         node, operation = site.node, site.operation.rstrip("_")
         first, *others = found = [self.value(argument) for argument in arguments]
         if self._writes_nothing(site, arguments, found):
@@ -88,15 +87,10 @@ class Calls(Expressions):
         writes = is_in_place(site.operation) or is_given_inplace(site) or is_container
         if (writes and first is not EMPTY) or operation in contracts.SAMPLERS:
             raise MayMatter(node)
-        if operation in contracts.CASTS - {"view_as", "reshape_as"} and EMPTY not in others[:1] or operation == "to":
-            keeps_dtype = operation == "expand_as" or self.subject.traits.category(node) == "bool"
-            return (
-                ZEROS
-                if first is FALSE and not keeps_dtype
-                else first
-                if first in SPECIAL
-                else Known(is_item=first.is_item)
-            )
+        if operation == "to" or (operation in contracts.CASTS - {"view_as", "reshape_as"} and EMPTY not in others[:1]):
+            if first is FALSE and operation != "expand_as" and self.subject.traits.category(node) != "bool":
+                return ZEROS
+            return first if first in SPECIAL else Known(is_item=first.is_item)
         if first in (FALSE, ZEROS):
             return self._of_mask(site, operation, first, arguments)
         if operation in contracts.PRODUCTS:
@@ -116,7 +110,7 @@ class Calls(Expressions):
         raise MayMatter(node)
 
     def _writes_nothing(self, site: CallSite, arguments: list[ast.expr], found: list[Known]) -> bool:
-        """Whether it is a call such as `index_add_` with an empty index, and a source that fits that."""
+        """Return whether it is a call such as `index_add_` with an empty index, and a source that fits that."""
         operation = site.operation.rstrip("_")
         place = contracts.INDEXED_WRITES.get(operation, len(arguments))
         if place >= len(arguments) - len(site.node.keywords) or found[place] not in (EMPTY, FALSE):
@@ -125,6 +119,7 @@ class Calls(Expressions):
         return takes_any_source or all(map(self._fits, arguments[place:], found[place:]))
 
     def _of_mask(self, site: CallSite, operation: str, mask: Known, arguments: list[ast.expr]) -> Known:
+        """Evaluate an operation on a mask that selects nothing."""
         if operation in ("nonzero", "argwhere") or (operation == "where" and len(arguments) == 1):
             return EMPTY
         if operation in ("bool", "any"):
@@ -136,6 +131,7 @@ class Calls(Expressions):
         raise MayMatter(site.node)
 
     def _of_empty(self, node: ast.Call, operation: str, arguments: list[ast.expr], others: list[Known]) -> Known:
+        """Evaluate an operation on a tensor with no elements."""
         if operation in ("numel", "nelement"):
             return ZERO
         if operation in contracts.STATIC_MEMBERS or (operation == "size" and others and integer(arguments[1])):
@@ -144,7 +140,7 @@ class Calls(Expressions):
             return STATISTIC
         infers_size = any(integer(size) == -1 for argument in arguments[1:] for size in ast.walk(argument))
         is_ambiguous = operation in ("view", "reshape") and infers_size and set(others) & set(SPECIAL)
-        splits_rows = operation in ("chunk", "split", "unbind") and not integer(arguments[-1]) == -1
+        splits_rows = operation in ("chunk", "split", "unbind") and integer(arguments[-1]) != -1
         is_column = operation == "unbind" and integer(arguments[-1]) == 1
         if operation not in contracts.KEEP_EMPTY or is_ambiguous or (splits_rows and not is_column):
             raise MayMatter(node)

@@ -22,13 +22,13 @@ class EmptyGuard:
     test: ast.expr
     """The part of the condition that tensor values decide."""
     when_empty: bool
-    """What it gives on no rows."""
+    """Its truth when there are no rows."""
     must_be_bool: ast.expr | None
-    """A mask whose dtype the text does not show, if the work is idle only for a boolean one."""
+    """A mask whose dtype the text does not show, if the work changes nothing only for a boolean one."""
 
 
 def empty_guard_of(subject: Subject, node: ast.If) -> EmptyGuard | None:
-    """`None` unless the work that `node` skips on no rows provably changes nothing."""
+    """Describe the test of `node`, if the work that it skips on no rows provably changes nothing."""
     decided = subject.facts.tests | subject.facts.guarded_tests
     tests = [part for part in _operands(node.test) if not decided.isdisjoint(ast.walk(part))]
     if len(tests) != 1 or (asked := compared_with_zero(subject, tests[0])) is None:
@@ -52,7 +52,7 @@ def empty_guard_of(subject: Subject, node: ast.If) -> EmptyGuard | None:
 
 
 def at_guard(subject: Subject, node: ast.If, count: ast.expr, as_bool: ast.expr | None = None) -> NoRows:
-    """What is known at `node` when `count` is 0. The mask `as_bool` is taken to be boolean."""
+    """Return an interpreter that stands at `node` with `count` at 0. The mask `as_bool` is taken to be boolean."""
     before, assumed = _traced_back(subject, node, _implied(subject, count))
     run = NoRows(subject, subject.facts)
     run.assumed = [(value, FALSE if value is as_bool else known) for value, known in assumed]
@@ -68,7 +68,7 @@ def at_guard(subject: Subject, node: ast.If, count: ast.expr, as_bool: ast.expr 
 
 
 def skips_idle_work(subject: Subject, node: ast.If | ast.IfExp) -> bool:
-    """Whether `node` already leaves its test for no rows to eager mode, so that a tracer does the work."""
+    """Return whether `node` already leaves its test for no rows to eager mode, so that a tracer does the work."""
     if not subject.is_torch_only or not isinstance(node, ast.If) or (guard := empty_guard_of(subject, node)) is None:
         return False
     chain = subject.parent(guard.test)
@@ -80,28 +80,28 @@ def _operands(test: ast.expr) -> list[ast.expr]:
 
 
 def _implied(subject: Subject, count: ast.expr) -> Assumptions:
-    """What is known when `count` is 0."""
+    """Return what is known when `count` is 0."""
     operation, arguments = operation_of(subject, count)
     if operation in ("item", "int", "bool") and len(arguments) == 1:
         return _implied(subject, arguments[0])
     if operation in ("any", "count_nonzero", "sum") and len(arguments) == 1:
         if operation != "sum" or is_nonnegative(subject, arguments[0]):
-            return [_no_mask(subject, arguments[0])]
+            return [_all_false(subject, arguments[0])]
     if (tensor := measured(subject, count)) is not None:
         return [(tensor, EMPTY)]
     is_flag = subject.traits.category(count) == "bool"
     return [] if is_flag and not isinstance(count, ast.Name) else [(count, FALSE if is_flag else ZERO)]
 
 
-def _no_mask(subject: Subject, mask: ast.expr) -> tuple[ast.expr, Known]:
-    is_annotated = Mark.MASK in subject.value(mask).marks and ast.unparse(mask) not in assigned_names(
-        subject.node.body
-    )
+def _all_false(subject: Subject, mask: ast.expr) -> tuple[ast.expr, Known]:
+    """Return the assumption that `mask` has no true element."""
+    is_rebound = ast.unparse(mask) in assigned_names(subject.node.body)
+    is_annotated = Mark.MASK in subject.value(mask).marks and not is_rebound
     return mask, FALSE if subject.traits.category(mask) == "bool" or is_annotated else ZEROS
 
 
 def _skipped(subject: Subject, node: ast.If, when_empty: bool) -> tuple[list[ast.stmt], frozenset[str]] | None:
-    """The statements that do not run on no rows, and the variables that are read after them."""
+    """Return the statements that do not run on no rows, and the variables that are read after them."""
     block = subject.draft.block_of(node)
     rest, parent = list(block[block.index(node) + 1 :]), subject.parent(node)
     if not when_empty:
@@ -118,13 +118,15 @@ def _skipped(subject: Subject, node: ast.If, when_empty: bool) -> tuple[list[ast
 
 
 def _traced_back(subject: Subject, node: ast.If, assumed: Assumptions) -> tuple[list[ast.Assign], Assumptions]:
-    """The assignments that lead up to `node`, and all that they imply for the values at `node`."""
+    """Return the assignments that lead up to `node`, and all that they imply for the values at `node`."""
     block, before = subject.draft.block_of(node), list[ast.Assign]()
     for statement in reversed(block[: block.index(node)]):
-        if isinstance(statement, ast.If) and _only_checks(subject, statement):
-            continue
-        if not isinstance(statement, ast.Assign) or subject.effects([statement]).writes:
+        if not isinstance(statement, ast.If | ast.Assign) or subject.effects([statement]).writes:
             break
+        if isinstance(statement, ast.If):
+            if assigned_names([statement]):
+                break
+            continue  # It only checks something.
         rebound = set(assigned_names([statement, *before]))
         if rebound & set(read_names([statement])) or set(assigned_names([statement])) & set(assigned_names(before)):
             break
@@ -135,21 +137,20 @@ def _traced_back(subject: Subject, node: ast.If, assumed: Assumptions) -> tuple[
     return before, assumed
 
 
-def _only_checks(subject: Subject, node: ast.If) -> bool:
-    return not assigned_names([node]) and not subject.effects([node]).writes
-
-
 def _sources(subject: Subject, statement: ast.Assign, known: Known) -> Assumptions:
-    """What is known of the operands of an assignment, given what is known of its target."""
+    """Return what is known of the operands of an assignment, given what is known of its target."""
     value = statement.value
     if known is not EMPTY:
         is_whole = isinstance(statement.targets[0], ast.Name)
         return _implied(subject, value) if is_whole and (known is ZERO or subject.traits.is_scalar(value)) else []
     while isinstance(value, ast.Subscript) or operation_of(subject, value)[0] in contracts.SAME_ELEMENTS:
-        if isinstance(value, ast.Subscript) and ast.unparse(value.slice) not in ("0", "1", "(:, 0)", ":, 0"):
+        if not isinstance(value, ast.Subscript):
+            _, (value, *_) = operation_of(subject, value)
+        elif ast.unparse(value.slice) in ("0", "1", "(:, 0)", ":, 0"):
+            value = value.value
+        else:
             is_mask = subject.traits.category(value.slice) == "bool" and subject.value(value.value).only(Kind.TENSOR)
             return [(value.slice, FALSE)] if is_mask else []
-        value = value.value if isinstance(value, ast.Subscript) else operation_of(subject, value)[1][0]
     operation, arguments = operation_of(subject, value)
     finds = operation in ("nonzero", "argwhere") or (operation == "where" and len(arguments) == 1)
-    return [_no_mask(subject, arguments[0])] if finds else []
+    return [_all_false(subject, arguments[0])] if finds else []

@@ -41,13 +41,15 @@ NOTE = "A traced model runs it on no rows, so its weights get zero gradients whe
     ],
 )
 def empty_guard(subject: Subject) -> Outcomes:
-    """A test that skips work on no rows, such as `if mask.any()` or `if n == 0: continue`, is left to eager mode.
+    """Leave a test that only skips work on no rows, such as `if mask.any()` or `if n == 0: continue`, to eager mode.
 
     Export and `fullgraph=True` trace a selection of any size, 0 included, and stop only at the test. The rule follows
     the work into its callees, and applies only if on no rows it writes nothing, draws nothing, cannot fail, and sends
     no NaN to a gradient.
     """
-    for node in subject.find(ast.If) if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.If):
         if not subject.decides(node.test) or (guard := empty_guard_of(subject, node)) is None:
             continue
         template = "not {tracing} and {test}" if guard.when_empty else "{tracing} or {test}"

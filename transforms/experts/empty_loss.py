@@ -38,19 +38,22 @@ _LOSS = "F.cross_entropy(self.head(x[rows]), labels[rows])"
     ],
 )
 def empty_loss(subject: Subject) -> Outcomes:
-    """A loss or a mean over `x[mask]`, with another value for an empty mask, is chosen with `torch.where`.
+    """Choose with `torch.where` between a loss or a mean over `x[mask]` and its fallback for an empty mask.
 
-    Over no rows it is NaN, which `torch.where` drops. It applies only if that NaN meets no weight, so that the
-    gradients stay finite.
+    Over no rows the loss is NaN, which `torch.where` drops. The rule applies only if that NaN meets no weight, so that
+    the gradients stay finite.
     """
-    for node in subject.find(ast.If) if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.If):
         if subject.decides(node.test):
             with contextlib.suppress(MayMatter):
-                traced = beside(subject, node, _chosen(subject, node), subject.tracing)
+                traced = beside(subject, node, _as_where(subject, node), subject.tracing)
                 yield Edit(node, "Tensor values decide whether there are rows to reduce.", [Replace(node, traced)])
 
 
-def _chosen(subject: Subject, node: ast.If) -> list[Any]:
+def _as_where(subject: Subject, node: ast.If) -> list[Any]:
+    """Return statements that run both arms and choose with `torch.where`. Raise `MayMatter` unless that is exact."""
     if (asked := compared_with_zero(subject, node.test)) is None:
         raise MayMatter(node)
     count, when_empty = asked
@@ -69,8 +72,8 @@ def _chosen(subject: Subject, node: ast.If) -> list[Any]:
                 raise MayMatter(node)
         case _:
             raise MayMatter(node)
-    spare = subject.effects([default])
-    is_cheap = spare.may_run_needlessly and not (spare.writes or spare.steep)
+    fallback = subject.effects([default])
+    is_cheap = fallback.may_run_needlessly and not (fallback.writes or fallback.steep)
     is_0d = _is_0d(subject, loss) and (not otherwise or _is_0d(subject, default))
     if not (is_cheap and is_0d and subject.value(default).only(Kind.TENSOR)):
         raise MayMatter(node)
@@ -94,5 +97,6 @@ def _is_0d(subject: Subject, node: ast.expr) -> bool:
     if operation in contracts.LOSSES:
         return len(arguments) == 2 or (len(node.args) == 2 and "reduction" not in ast.unparse(node))  # type: ignore[attr-defined]
     if operation in ("zeros", "new_zeros"):
-        return ast.unparse(arguments[operation == "new_zeros"]) in ("()", "[]")
+        size = arguments[1] if operation == "new_zeros" else arguments[0]
+        return isinstance(size, ast.Tuple | ast.List) and not size.elts
     return subject.traits.is_scalar(arguments[0] if operation in ("tensor", "as_tensor") else node)

@@ -12,11 +12,11 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.experts.hits import Hits, hits_of, rank_of
-from rewriter.transforms.experts.id_uses import AbsentId, as_scalar
+from rewriter.transforms.experts.id_uses import AbsentId, accept_integer_id
 from rewriter.transforms.experts.known import ID, MayMatter
 from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.sizes.obstacles import quoted
-from rewriter.transforms.sizes.origins import is_layer_list, is_nonnegative, is_same
+from rewriter.transforms.sizes.origins import is_layer_list, is_nonnegative, is_pure, is_same
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 _UNIQUE = (
@@ -51,13 +51,15 @@ NOTE = "A traced model runs every expert, so one with no rows gets zero gradient
     ],
 )
 def expert_loop(subject: Subject) -> Outcomes:
-    """A loop over the experts that got rows, as `nonzero` or `unique` finds them, runs over all experts while tracing.
+    """Trace a loop over the experts that got rows, as `nonzero` or `unique` finds them, as a loop over all experts.
 
     It applies only if an iteration for an expert with no rows provably changes nothing. Eager mode keeps its shorter
     loop. Where the text does not show that the ids are in range, or that a mask has no negative entry, the traced
     model asserts it.
     """
-    for loop in subject.find(ast.For) if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for loop in subject.find(ast.For):
         is_simple = isinstance(loop.target, ast.Name) and not loop.orelse and is_uneven(subject.value(loop.iter))
         if not is_simple or (hits := hits_of(subject, loop.iter)) is None:
             continue
@@ -65,19 +67,19 @@ def expert_loop(subject: Subject) -> Outcomes:
         try:
             yield Edit(loop, reason, _static_loop(subject, loop, hits), NOTE)
         except MayMatter as doubt:
-            advice = (
-                f"Loop over all that can occur, and make sure that {quoted(doubt.node)} is right for one with no rows."
-            )
+            code = quoted(doubt.node)
+            advice = f"Loop over all that can occur, and make sure that {code} is right for one with no rows."
             yield Refusal(loop, reason, advice)
 
 
 def _static_loop(subject: Subject, loop: ast.For, hits: Hits) -> list[Change]:
+    """Return the changes by which a tracer loops over all ids. Raise `MayMatter` unless that is exact."""
     if subject.live_after(loop).intersection(assigned_names([loop.target])):
         raise MayMatter(loop.target)
     run = AbsentId(subject, hits, subject.live_after(loop.body[-1]))
     run.variables[ast.unparse(loop.target)] = ID
     run.prove(loop.body)
-    changes = as_scalar(subject, loop, hits.is_column)
+    changes = accept_integer_id(subject, loop, hits.is_column)
     count, checks = _all_ids(subject, loop, hits, run)
     is_read_at_once = ast.unparse(loop.body[0]) == "{0} = {0}[0]".format(ast.unparse(loop.target))
     flattened = expression("{found}[:, 0]", found=_without_full_slice(loop.iter))
@@ -94,15 +96,15 @@ def _without_full_slice(node: ast.expr) -> ast.expr:
 
 
 def _all_ids(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId) -> tuple[Any, list[Any]]:
-    """The number of ids that there can be, and the checks of what the text does not show."""
+    """Return the number of ids that there can be, and the checks of what the text does not show."""
     if hits.mask is None:
         return _ids_of_container(subject, loop, hits, run)
     checks = []
     if rank_of(subject, hits.mask) != hits.rank:
-        checks.append(statements("assert {counts}.dim() == 1", counts=_unchanged(subject, hits.counts, loop)))
+        checks.append(statements("assert {counts}.dim() == 1", counts=_require_unchanged(subject, hits.counts, loop)))
     if hits.classes is not None:
-        return _unchanged(subject, hits.classes, loop), checks
-    mask = _unchanged(subject, hits.mask, loop)
+        return _require_unchanged(subject, hits.classes, loop), checks
+    mask = _require_unchanged(subject, hits.mask, loop)
     if not is_nonnegative(subject, mask):
         check = 'torch._assert_async(({mask} >= 0).all(), "the mask has a negative entry")'
         checks.append(statements(check, mask=mask))
@@ -110,16 +112,18 @@ def _all_ids(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId) -> tupl
     return expression(size, mask=mask, axis=literal(hits.axis)), checks
 
 
-def _unchanged(subject: Subject, node: Any, loop: ast.For) -> ast.expr:
-    """`node`, if it can be evaluated again at the head of the loop."""
-    effects = subject.effects([node])
-    if effects.writes or effects.draws or not is_same(subject, node, node, until=loop):
+def _require_unchanged(subject: Subject, node: Any, loop: ast.For) -> ast.expr:
+    """Return `node`, or raise `MayMatter` if it cannot be evaluated again at the head of the loop."""
+    if not is_pure(subject, [node]) or not is_same(subject, node, node, until=loop):
         raise MayMatter(node)
     return node
 
 
 def _ids_of_container(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId) -> tuple[Any, list[Any]]:
-    """Any id that `unique` finds must index the layers. One that the loop skips or shifts need not."""
+    """Return the length of the list of layers that the ids index, and a check of their range.
+
+    Any id that `unique` finds must index the layers. One that the loop skips or shifts need not, and is refused.
+    """
     lookups = [
         node.value
         for node in in_scope(loop.body)
@@ -130,6 +134,6 @@ def _ids_of_container(subject: Subject, loop: ast.For, hits: Hits, run: AbsentId
     )
     if not lookups or has_jump:
         raise MayMatter(loop.iter)
-    count = expression("len({layers})", layers=_unchanged(subject, lookups[0], loop))
+    count = expression("len({layers})", layers=_require_unchanged(subject, lookups[0], loop))
     check = 'torch._assert_async((({ids} >= 0) & ({ids} < {count})).all(), "an id is out of range")'
-    return count, [statements(check, ids=_unchanged(subject, hits.ids, loop), count=count)]
+    return count, [statements(check, ids=_require_unchanged(subject, hits.ids, loop), count=count)]

@@ -15,7 +15,7 @@ from rewriter.transforms.sizes.origins import integer
 
 
 class Expressions:
-    """`no_rows.NoRows` completes it. `live` holds the variables that are read afterwards."""
+    """The base of `no_rows.NoRows`. `live` holds the variables that are read afterwards."""
 
     def __init__(self, subject: Subject, facts: Facts, live: Collection[str] = (), depth: int = 0) -> None:
         self.subject, self.facts, self.live, self.depth = subject, facts, live, depth
@@ -23,11 +23,13 @@ class Expressions:
         self.assumed: list[tuple[ast.expr, Known]] = []
         self.results: list[Known] = []
         self.adds_zero = self.slices_nothing = self.calls_unread = False
+        """What the code has done so far: added a `ZERO`, taken an empty slice, called a layer with no source."""
 
     def _call(self, site: CallSite) -> Known:
         raise NotImplementedError
 
     def _is_setting(self, test: ast.expr) -> bool:
+        """Return whether neither tensor values nor the selection decide `test`."""
         return self.value(test) not in SPECIAL and not self.facts.value(test).may_be(DATA)
 
     def _joined(self, options: Sequence[Known], node: ast.AST) -> Known:
@@ -67,7 +69,9 @@ class Expressions:
                 return self._joined([self.value(arm) for arm in (body, orelse) if arm in self.facts.values], node)
             case ast.Tuple(elts=parts) | ast.List(elts=parts) | ast.BoolOp(values=parts):
                 found = [self.value(part) for part in parts if part in self.facts.values]
-                return EMPTY if set(found) == {EMPTY} else STATISTIC if set(found) & set(SPECIAL) else Known()
+                if set(found) == {EMPTY}:
+                    return EMPTY
+                return STATISTIC if set(found) & set(SPECIAL) else Known()
             case ast.Constant() | ast.JoinedStr():
                 return Known()
         raise MayMatter(node)
@@ -88,7 +92,10 @@ class Expressions:
         return STATISTIC if is_special else Known(is_item=all(map(self._fits, operands, found)))
 
     def _fits(self, node: ast.expr, known: Known) -> bool:
-        """Whether it broadcasts to no rows. An input may hold a row for each selected one, and a dummy for none."""
+        """Return whether `node` broadcasts to no rows.
+
+        An input need not: it may hold a row for each selected one, and a dummy for none.
+        """
         value = self.facts.value(node)
         is_input = value.fed and value.may_be(ARRAYS | Kind.INPUT)
         is_scalar = self.facts is self.subject.facts and self.subject.traits.is_scalar(node)
@@ -112,7 +119,7 @@ class Expressions:
         return self._elementwise(node, [left, right], is_steep)
 
     def _product(self, node: ast.AST, operands: Sequence[ast.expr]) -> Known:
-        """A product with weights of a static shape keeps the empty dimension."""
+        """Evaluate a matrix product. With weights of a static shape it keeps the empty dimension."""
         first, *weights = map(self.value, operands)
         is_static = not any(self.facts.value(operand).may_be(Kind.RAGGED) for operand in operands[1:])
         if (first in SPECIAL and first is not EMPTY) or set(weights) & set(SPECIAL) or not is_static:
@@ -135,8 +142,7 @@ class Expressions:
         return container if container in SPECIAL else Known(is_item=takes_row or container.is_item)
 
     def _is_tuple(self, node: ast.expr) -> bool:
-        is_call = isinstance(node, ast.Call) and node in self.facts.calls
-        site = self.facts.calls[node] if is_call else None  # type: ignore[index]
+        site = self.facts.calls.get(node) if isinstance(node, ast.Call) else None
         finds = site is not None and (site.operation == "where" or "as_tuple" in site.keywords)
         return finds or self.facts.value(node).only(Kind.CONTAINER)
 

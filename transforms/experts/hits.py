@@ -9,10 +9,15 @@ from rewriter.analysis.host_reads import index_parts
 from rewriter.engine.subject import Subject
 from rewriter.transforms.sizes.origins import integer, operation_of, origin
 
+# `bincount-length` and `static-bincount` report the same blocker, and have the same consequence.
+BINCOUNT_REASON = "Tensor values decide the length of `bincount`."
+BINCOUNT_NOTE = "A traced model rejects an id that is not below that length."
+_FLATTENING = [("flatten", []), ("view", [-1]), ("reshape", [-1]), ("squeeze", [-1]), ("squeeze", [1])]
+
 
 @dataclasses.dataclass(frozen=True)
 class Hits:
-    """What a loop runs over. It is found either in a `mask` with one slice for each id, or in a tensor of `ids`."""
+    """The ids that a loop runs over, found in a `mask` with one slice for each id, or in a tensor of `ids`."""
 
     is_column: bool
     """Whether each item is a tensor of shape `(1,)`, as `nonzero` gives."""
@@ -35,7 +40,7 @@ class Hits:
         return min(set(range(self.rank)) - {dim % self.rank for dim in self.reduced})
 
     def position_in(self, node: ast.Subscript) -> ast.expr | None:
-        """The index that `node` gives for the axis of the ids, if it takes all of the other dimensions."""
+        """Return the index that `node` gives for the axis of the ids, if it takes all of the other dimensions."""
         parts = index_parts(node)
         given = [part for part in parts if ast.unparse(part) not in (":", "...")]
         if len(given) != 1:
@@ -46,6 +51,7 @@ class Hits:
 
 
 def hits_of(subject: Subject, items: ast.expr) -> Hits | None:
+    """Describe `items` if they are the ids that occur, as `unique`, or `nonzero` of counts, gives them."""
     node, is_flat = _unwrapped(subject, items)
     operation, arguments = operation_of(subject, node)
     if operation == "unique" and len(arguments) == 1:
@@ -55,7 +61,7 @@ def hits_of(subject: Subject, items: ast.expr) -> Hits | None:
     if operation not in ("nonzero", "argwhere") and (operation != "where" or len(arguments) != 1):
         return None
     counts = arguments[0]
-    operation, arguments = operation_of(subject, _compared_with_zero(subject, counts))
+    operation, arguments = operation_of(subject, _counts_in(subject, counts))
     if operation == "bincount" and "weights" not in ast.unparse(origin(subject, counts)) and len(arguments) < 3:
         return Hits(not is_flat, ids=arguments[0])
     if operation not in ("sum", "any", "count_nonzero") or len(arguments) != 2:
@@ -71,7 +77,7 @@ def hits_of(subject: Subject, items: ast.expr) -> Hits | None:
 
 
 def _unwrapped(subject: Subject, node: ast.expr) -> tuple[ast.expr, bool]:
-    """The call that found the items, and whether its column was flattened since."""
+    """Return the call that found the items, and whether its column was flattened since."""
     is_flat = False
     while True:
         node = origin(subject, node)
@@ -92,11 +98,8 @@ def _unwrapped(subject: Subject, node: ast.expr) -> tuple[ast.expr, bool]:
             return node, is_flat
 
 
-_FLATTENING = [("flatten", []), ("view", [-1]), ("reshape", [-1]), ("squeeze", [-1]), ("squeeze", [1])]
-
-
-def _compared_with_zero(subject: Subject, node: ast.expr) -> ast.expr:
-    """The counts in `counts > 0` and its other spellings."""
+def _counts_in(subject: Subject, node: ast.expr) -> ast.expr:
+    """Return `counts` for `counts > 0` and its other spellings, and anything else as it is."""
     node = origin(subject, node)
     operation, arguments = operation_of(subject, node)
     match node:
@@ -107,7 +110,7 @@ def _compared_with_zero(subject: Subject, node: ast.expr) -> ast.expr:
 
 
 def rank_of(subject: Subject, node: ast.expr) -> int | None:
-    """The number of dimensions, where the text shows it."""
+    """Return the number of dimensions, where the text shows it."""
     operation, arguments = operation_of(subject, origin(subject, node))
     if operation in ("permute", "view", "reshape") and all(map(subject.traits.is_static, arguments[1:])):
         return len(arguments) - 1 if len(arguments) > 2 else None

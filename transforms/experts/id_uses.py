@@ -11,6 +11,7 @@ from rewriter.analysis.signatures import argument_nodes
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind
 from rewriter.engine.code import Change, Replace, expression, statements
 from rewriter.engine.subject import Subject
+from rewriter.sources.module import parents_in
 from rewriter.transforms.experts.hits import Hits
 from rewriter.transforms.experts.known import FALSE, ID, ZEROS, Known, MayMatter
 from rewriter.transforms.experts.no_rows import NoRows
@@ -52,29 +53,32 @@ class AbsentId(NoRows):
         return isinstance(node, ast.Name | ast.Subscript | ast.Call) and self.value(node) is ID
 
     def _selects(self, node: ast.expr | None) -> bool:
+        """Return whether `node` gives the id, and if so note that it selects rows."""
         if node is None or not self._is_id(node):
             return False
         self.selecting.update(ast.walk(node))
         return True
 
     def _compares(self, left: ast.expr, right: ast.expr) -> bool:
+        """Return whether one side is the tensor of ids, and the other the id of this iteration."""
         ids, sides = self.hits.ids, ((left, right), (right, left))
         return ids is not None and any(is_same(self.subject, ids, a) and self._selects(b) for a, b in sides)
 
 
-def as_scalar(subject: Subject, loop: ast.For, is_column: bool) -> list[Change]:
-    """The changes by which the body takes both a 0-d tensor and an integer, where it took an item of the loop."""
+def accept_integer_id(subject: Subject, loop: ast.For, is_column: bool) -> list[Change]:
+    """Return the changes by which the body takes both a 0-d tensor and an integer as the variable of the loop."""
+    if subject.value(loop.target).only(Kind.HOST):
+        return []
     name, changes = ast.unparse(loop.target), list[Change]()
-    is_tensor = not subject.value(loop.target).only(Kind.HOST)
-    for statement in loop.body if is_tensor else ():
+    for statement in loop.body:
         uses = [node for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id == name]
         if is_column and ast.unparse(statement) == f"{name} = {name}[0]":
             changes.append(Replace(statement, statements("{id} = int({id})", id=name)))
             is_column = False
             continue
-        changes += [
-            change for use in uses if isinstance(use.ctx, ast.Load) for change in _use(subject, use, is_column)
-        ]
+        for use in uses:
+            if isinstance(use.ctx, ast.Load):
+                changes += _changes_at(subject, use, is_column)
         if any(isinstance(use.ctx, ast.Store) for use in uses):
             if ast.unparse(statement) not in (f"{name} = {name}.item()", f"{name} = int({name})"):
                 raise MayMatter(statement)
@@ -82,15 +86,15 @@ def as_scalar(subject: Subject, loop: ast.For, is_column: bool) -> list[Change]:
     return changes
 
 
-def _use(subject: Subject, use: ast.expr, is_column: bool, whole: ast.expr | None = None) -> list[Change]:
-    """`whole` is `use[0]`, which then gives way to `use`."""
+def _changes_at(subject: Subject, use: ast.expr, is_column: bool, whole: ast.expr | None = None) -> list[Change]:
+    """Return the changes that one use of the id needs. `whole` is `use[0]`, which then gives way to `use`."""
     node = whole or use
     parent = subject.parent(node)
     outer = subject.parent(parent)
     kept: list[Change] = [Replace(whole, use)] if whole else []
     match parent:
         case ast.Subscript(slice=ast.Constant(value=0)) if is_column and parent.value is node:
-            return _use(subject, use, False, parent)
+            return _changes_at(subject, use, False, parent)
         case ast.Attribute(attr="item"):
             return [Replace(outer, expression("int({id})", id=use))]
         case ast.Call() if subject.facts.external(parent.func) == "builtins.int":
@@ -110,7 +114,7 @@ def _use(subject: Subject, use: ast.expr, is_column: bool, whole: ast.expr | Non
 
 
 def _is_index(parents: dict[ast.AST, ast.AST], node: ast.AST) -> bool:
-    """Whether `node` is an index, or is written into a string, alone or with an offset."""
+    """Return whether `node` is an index, or is written into a string, alone or with an offset."""
     parent = parents[node]
     if isinstance(parent, ast.Tuple) or (isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add | ast.Sub)):
         return _is_index(parents, parent)
@@ -118,14 +122,13 @@ def _is_index(parents: dict[ast.AST, ast.AST], node: ast.AST) -> bool:
 
 
 def _is_passed_as_index(subject: Subject, call: ast.AST, node: ast.expr) -> bool:
-    """Whether `node` is an argument that every callee uses as an index only."""
+    """Return whether `node` is an argument that every callee uses as an index only."""
     called = list(callee_units(subject.program, subject.facts, call))
     for function, unit in called:
         source = unit.source.node
         passed = argument_nodes(source.args, call, function.receiver is not None)  # type: ignore[arg-type]
         names = [name for name, argument in passed.items() if argument is node]
-        parents = {child: parent for parent in ast.walk(source) for child in ast.iter_child_nodes(parent)}
         uses = [use for use in in_scope(source.body) if isinstance(use, ast.Name) and use.id in names]
-        if not names or not all(_is_index(parents, use) for use in uses):
+        if not names or not all(_is_index(parents_in(source), use) for use in uses):
             return False
     return bool(called)

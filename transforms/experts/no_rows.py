@@ -21,7 +21,7 @@ class NoRows(Calls):
     assumed: list[tuple[ast.expr, Known]]
 
     def prove(self, body: Sequence[ast.stmt]) -> None:
-        """Raises `MayMatter` unless running `body` is as good as skipping it."""
+        """Raise `MayMatter` unless running `body` is as good as skipping it."""
         for statement in body:
             effects = self.subject.effects([statement])
             if effects.stores or effects.called_stores or effects.obstacles or effects.draws is Draws.ALWAYS:
@@ -80,6 +80,7 @@ class NoRows(Calls):
         self._either(arms, node)
 
     def _either(self, arms: Sequence[Sequence[ast.stmt]], node: ast.stmt) -> None:
+        """Run each arm from the present variables, and merge what they leave."""
         start, merged = self.variables, dict[str, Known]()
         for arm in arms:
             self.variables = dict(start)
@@ -108,7 +109,7 @@ class NoRows(Calls):
         return variable.id in names and self.facts.value(variable).may_be(ARRAYS) and not self.adds_zero
 
     def run_callee(self, facts: Facts, arguments: dict[str, Known]) -> list[Known]:
-        """What each of the function's `return` statements gives."""
+        """Run a function on `arguments`, and return the value of each of its `return` statements."""
         inner = NoRows(self.subject, facts, depth=self.depth + 1)
         inner.variables = arguments
         inner.block(facts.function.body)

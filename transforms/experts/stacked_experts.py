@@ -3,19 +3,20 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
-import re
 from typing import Any
 
 from rewriter.analysis.construction import can_set_up
 from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.liveness import assigned_names, read_names
-from rewriter.analysis.values import ARRAYS, Kind
+from rewriter.analysis.syntax import attribute_of, is_name
+from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Moved, Replace, call, chained, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.experts.all_rows import AllRows, NotRowWise, Role, one_hot_ids
+from rewriter.transforms.experts.all_rows import AllRows, NotRowWise, Role
 from rewriter.transforms.experts.hits import Hits, hits_of
 from rewriter.transforms.guards.traced import if_chain
+from rewriter.transforms.sizes.obstacles import UNBACKED
 from rewriter.transforms.sizes.origins import integer, is_same, operation_of
 
 REASON = "The graph would hold the code of every expert."
@@ -53,7 +54,7 @@ class _Head:
     leaves=[Example(_BY_MASK.format("x[rows].cumsum(0)"), _EXPERTS, target="compile")],
 )
 def stacked_experts(subject: Subject) -> Outcomes:
-    """Under `torch.compile`, a loop over experts becomes one pass over the rows of all, with stacked weights.
+    """Run all experts in one pass with stacked weights under `torch.compile`, in place of a loop over them.
 
     The graph then has one expert's code, and static shapes. It covers dispatch by a one-hot mask, by comparing ids,
     and by sorting. The loop stays for eager mode, other tracers, gradients, and experts that are not alike.
@@ -62,9 +63,8 @@ def stacked_experts(subject: Subject) -> Outcomes:
         return
     for loop in subject.find(ast.For):
         tests = [outer.test for outer in subject.ancestors(loop) if isinstance(outer, ast.If)]
-        if not loop.orelse and not any(
-            subject.helper(part) == "can_stack" for test in tests for part in ast.walk(test)
-        ):
+        is_fallback = any(subject.helper(part) == "can_stack" for test in tests for part in ast.walk(test))
+        if not loop.orelse and not is_fallback:
             with contextlib.suppress(NotRowWise):
                 change, experts = _stacked(subject, loop, _head_of(subject, loop))
                 setup = statements("{rt}.allow_stacking({experts})", experts=experts)
@@ -80,19 +80,18 @@ def _head_of(subject: Subject, loop: ast.For) -> _Head:
         case ast.Tuple([ast.Name(index), ast.Name(expert)]), "enumerate", [experts] if lists:
             return _Head({index: Role.ID, expert: Role.EXPERT}, experts)
         case ast.Tuple([ast.Name(index), ast.Name(count)]), "enumerate", [counts]:
-            return _Head(
-                {index: Role.ID, count: Role.COUNT, **_cursor(subject, loop)}, counts=_tensor(subject, counts)
-            )
+            roles = {index: Role.ID, count: Role.COUNT, **_running_start(subject, loop)}
+            return _Head(roles, counts=_counts_tensor(subject, counts))
         case ast.Tuple([ast.Name(expert), ast.Name(count)]), "zip", [experts, counts] if lists == [experts]:
-            roles = {expert: Role.EXPERT, count: Role.COUNT, **_cursor(subject, loop)}
-            return _Head(roles, experts, counts=_tensor(subject, counts))
+            roles = {expert: Role.EXPERT, count: Role.COUNT, **_running_start(subject, loop)}
+            return _Head(roles, experts, counts=_counts_tensor(subject, counts))
         case ast.Name(index), _, _ if (hits := hits_of(subject, loop.iter)) is not None:
             return _Head({index: Role.COLUMN if hits.is_column else Role.ID}, hits=hits)
     raise NotRowWise
 
 
-def _cursor(subject: Subject, loop: ast.For) -> dict[str, Role]:
-    """Find the variable that starts at 0, and that the loop moves on."""
+def _running_start(subject: Subject, loop: ast.For) -> dict[str, Role]:
+    """Return the role of each variable that is 0 before the loop, and that the loop advances."""
     names = [node for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
     block = subject.draft.block_of(loop)
     starts = [name for name in names if name.id in assigned_names(loop.body) and name.id in subject.facts.before[loop]]
@@ -101,7 +100,7 @@ def _cursor(subject: Subject, loop: ast.For) -> dict[str, Role]:
     return {name: Role.START for name, given in sources.items() if given and given[0] and integer(given[0]) == 0}
 
 
-def _tensor(subject: Subject, counts: ast.expr) -> ast.expr:
+def _counts_tensor(subject: Subject, counts: ast.expr) -> ast.expr:
     """Return the tensor from which the counts are read into Python."""
     while not subject.value(counts).only(ARRAYS) or operation_of(subject, counts)[0] == "cpu":
         source = subject.traits.definitions(counts) if isinstance(counts, ast.Name) else []
@@ -117,26 +116,29 @@ def _stacked(subject: Subject, loop: ast.For, head: _Head) -> tuple[Replace, str
     rows = AllRows(subject, loop, head.roles, head.experts)
     body = rows.block(loop.body)
     _require_independent(subject, loop, rows)
-    experts = ast.unparse(rows.experts or loop)
-    if not re.fullmatch(r"self\.\w+", experts) or not can_set_up(subject.program, subject.unit):
+    is_own = isinstance(rows.experts, ast.Attribute) and is_name(rows.experts.value, "self")
+    if not is_own or not can_set_up(subject.program, subject.unit):
         raise NotRowWise
+    experts = f"self.{attribute_of(rows.experts)}"
     count, found = _ids(subject, head, rows)
     tests = [call("{rt}.can_stack", rows.experts, count)]
     if head.limit is not None and ast.unparse(head.limit) != f"len({experts})":
         tests.append(expression("{limit} == len({experts})", limit=head.limit, experts=rows.experts))
-    tests += [expression("{offset} == 0", offset=rows.offset)] if rows.offset else []
+    if rows.offset:
+        tests.append(expression("{offset} == 0", offset=rows.offset))
     found += [
         statements("{name} = {rt}.stacked({experts}, {ids})", name=name, experts=rows.experts, ids=rows.ids)
         for name, role in head.roles.items()
         if role is Role.EXPERT
     ]
-    span, kept, moved = _with_value_reads(subject, loop, head, rows)
-    both = if_chain([(chained(" and ", tests), [*found, *body]), (None, [*moved, Moved([loop], {}, len(span) > 1)])])
+    span, kept, moved = _split_off_value_reads(subject, loop, head, rows)
+    fallback = [*moved, Moved([loop], {}, with_comments=len(span) > 1)]
+    both = if_chain([(chained(" and ", tests), [*found, *body]), (None, fallback)])
     return Replace(span, [*kept, both]), experts
 
 
 def _require_independent(subject: Subject, loop: ast.For, rows: AllRows) -> None:
-    """No iteration may see what another has left, and the code after the loop may see only what they stored."""
+    """Raise unless no iteration sees what another has left, and the code after the loop only what they stored."""
     effects, ends = subject.effects(loop.body), [name for name, role in rows.roles.items() if role is Role.END]
     if rows.experts is None or not rows.targets or effects.stores or effects.called_stores or effects.obstacles:
         raise NotRowWise
@@ -147,7 +149,7 @@ def _require_independent(subject: Subject, loop: ast.For, rows: AllRows) -> None
     written = {token for target in rows.targets for token in subject.value(target).storage}
     names = set(map(ast.unparse, rows.targets))
     for node in (part for whole in rows.fixed for part in ast.walk(whole) if isinstance(part, ast.expr)):
-        is_about_values = getattr(subject.parent(node), "attr", "") not in ("dtype", "device", "shape")
+        is_about_values = attribute_of(subject.parent(node)) not in ("dtype", "device", "shape")
         if is_about_values and (ast.unparse(node) in names or written & subject.value(node).storage):
             raise NotRowWise
 
@@ -158,17 +160,17 @@ def _ids(subject: Subject, head: _Head, rows: AllRows) -> tuple[Any, list[Any]]:
     hits = head.hits
     if rows.sorted_rows is not None and head.counts is not None and not (rows.one_hot or rows.compared):
         found = "{ids} = torch.repeat_interleave({counts}.long(), output_size=len({rows}))"
-        return expression("{counts}.shape[0]", counts=head.counts), [
-            statements(found, counts=head.counts, rows=rows.sorted_rows, **parts)
-        ]
+        parts |= {"counts": head.counts, "rows": rows.sorted_rows}
+        return expression("{counts}.shape[0]", **parts), [statements(found, **parts)]
     if head.counts is not None or rows.sorted_rows is not None:
         raise NotRowWise
     if rows.one_hot is not None:
         mask, axis = rows.one_hot
         if hits and not (hits.mask and is_same(subject, hits.mask, mask) and hits.axis == axis % hits.rank):
             raise NotRowWise
-        if not _is_unchanged(subject, mask):
-            raise NotRowWise
+        changed = subject.effects(subject.scope_of(mask).body).mutated
+        if any(subject.value(target).storage & subject.value(mask).storage for target in changed):
+            raise NotRowWise  # Something writes to the result of `one_hot`, as to drop a token.
         parts |= {"mask": mask, "axis": literal(axis)}
         return expression("{mask}.shape[{axis}]", **parts), [statements("{ids} = {mask}.argmax({axis})", **parts)]
     if rows.compared is None or (hits and not (hits.ids and is_same(subject, hits.ids, rows.compared))):
@@ -179,15 +181,7 @@ def _ids(subject: Subject, head: _Head, rows: AllRows) -> tuple[Any, list[Any]]:
     return expression("len({experts})", **parts), [statements(found, given=rows.compared, **parts)]
 
 
-def _is_unchanged(subject: Subject, mask: ast.expr) -> bool:
-    """Whether nothing writes to the result of `one_hot`, as to drop a token."""
-    changed = subject.effects(subject.scope_of(mask).body).mutated
-    return one_hot_ids(subject, mask) is not None and not any(
-        subject.value(target).storage & subject.value(mask).storage for target in changed
-    )
-
-
-def _with_value_reads(
+def _split_off_value_reads(
     subject: Subject, loop: ast.For, head: _Head, rows: AllRows
 ) -> tuple[list[ast.stmt], list[Any], list[Any]]:
     """Return the statements to replace, those of them that stay, and those that only the loop needs.
@@ -200,9 +194,9 @@ def _with_value_reads(
     wanted = set(read_names([loop.iter]))
     for index in reversed(range(len(earlier))):
         match statement := earlier[index]:
-            case ast.Assign([ast.Name(name)], value) if name in wanted - needed and subject.value(value).holds(
-                Kind.HOST | Kind.RAGGED
-            ):
+            case ast.Assign([ast.Name(name)], value) if name in wanted - needed:
+                if not subject.value(value).holds(UNBACKED):
+                    continue
                 between = [later for later in earlier[index + 1 :] if later not in moved]
                 effects = subject.effects([*between, statement])
                 if name in read_names(between) or effects.mutated or effects.draws:
@@ -211,15 +205,15 @@ def _with_value_reads(
                     break
                 moved.insert(0, statement)
                 wanted |= set(read_names([value]))
-    if head.counts is not None and not _is_there(subject, head.counts, moved, loop):
+    if head.counts is not None and not _is_available(subject, head.counts, moved, loop):
         raise NotRowWise
     span = earlier[earlier.index(moved[0]) :] if moved else []
     code = {statement: Moved([statement], {}, statement is not span[0]) for statement in span}
     return [*span, loop], [code[s] for s in span if s not in moved], [code[s] for s in moved]
 
 
-def _is_there(subject: Subject, counts: ast.expr, moved: list[ast.stmt], loop: ast.For) -> bool:
-    """Whether the expression for the counts still gives that tensor at the loop, and may be evaluated again."""
+def _is_available(subject: Subject, counts: ast.expr, moved: list[ast.stmt], loop: ast.For) -> bool:
+    """Return whether `counts` still gives the same tensor at the loop, and may be evaluated again."""
     statement, block = subject.statement_of(counts), subject.draft.block_of(loop)
     if statement not in block or subject.effects([counts]).draws:
         return False

@@ -1,21 +1,20 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
 
 from rewriter.analysis.host_reads import is_of_tensor
-from rewriter.engine.code import Change, Replace, expression, statements
+from rewriter.engine.code import Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import TORCH_COMPILERS
+from rewriter.transforms.experts.hits import BINCOUNT_NOTE, BINCOUNT_REASON
 from rewriter.transforms.guards.traced import in_place_of, stands_alone
-from rewriter.transforms.sizes.origins import operation_of
+from rewriter.transforms.sizes.origins import is_pure, operation_of
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 _SORTED = "ids, order = x.argmax(-1).sort()\nrows, pieces, start = x[order], [], 0\n"
 _RUNS = "for expert, n in zip(self.experts, ids.bincount().tolist()):\n"
 _COUNTED = "{ids}.new_zeros({size}).index_add(0, {ids}, torch.ones_like({ids}))"
-NOTE = "A traced model rejects an id that is not below that length."
 
 
 @rule(
@@ -37,28 +36,26 @@ NOTE = "A traced model rejects an id that is not below that length."
     ],
 )
 def static_bincount(subject: Subject) -> Outcomes:
-    """While tracing, `bincount` counts into a tensor of the length `minlength`, with `index_add`."""
-    for node in subject.find(ast.Call) if subject.is_torch_only else ():
+    """Trace `bincount(ids, minlength=n)` as an `index_add` into `n` zeros, which has a static length."""
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.Call):
         operation, arguments = operation_of(subject, node)
         lengths = [keyword.value for keyword in node.keywords if keyword.arg == "minlength"]
         if operation != "bincount" or len(arguments) != 2 or not lengths:
             continue
         ids, size = arguments[0], lengths[0]
-        is_static = subject.traits.is_static(size)
-        effects = subject.effects([ids])
-        if is_static and is_of_tensor(subject.facts.calls[node]) and not (effects.writes or effects.draws):
-            yield Edit(
-                node, "Tensor values decide the length of `bincount`.", _counted(subject, node, ids, size), NOTE
-            )
+        if subject.traits.is_static(size) and is_of_tensor(subject.facts.calls[node]) and is_pure(subject, [ids]):
+            yield Edit(node, BINCOUNT_REASON, [_counted(subject, node, ids, size)], BINCOUNT_NOTE)
 
 
-def _counted(subject: Subject, node: ast.Call, ids: ast.expr, size: Any) -> list[Change]:
+def _counted(subject: Subject, node: ast.Call, ids: ast.expr, size: ast.expr) -> Replace:
     statement, tracing = subject.statement_of(node), subject.tracing
     as_long = expression("{ids}.long()", ids=ids)
     if not stands_alone(subject, node) or subject.effects([statement]).writes:
         counted = expression(_COUNTED, ids=as_long, size=size)
         code = expression("{counted} if {tracing} else {node}", counted=counted, tracing=tracing, node=node)
-        return [Replace(node, code)]
+        return Replace(node, code)
     name = subject.fresh("ids")
     named, counted = statements("{name} = {ids}", name=name, ids=as_long), expression(_COUNTED, ids=name, size=size)
-    return [in_place_of(subject, node, counted, tracing, [named])]
+    return in_place_of(subject, node, counted, tracing, [named])

@@ -23,17 +23,20 @@ _BEATS = {"builtins.max": ">", "builtins.min": "<"}
     leaves=[Example("return x * max(x.shape[0], 2)"), Example("return x * max(x.argmax(), 0.5)")],
 )
 def builtin_extreme(subject: Subject) -> Outcomes:
-    """Built-in `max` and `min` of two values, one of them a tensor, become `clamp` or `torch.where`.
+    """Trace Python's `max` and `min` of two values, one of them a tensor, as `clamp` or `torch.where`.
 
     Like Python, the traced form keeps the first value on a tie and on NaN.
     """
-    for node in subject.find(ast.Call) if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.Call):
         if (traced := _traced(subject, node)) is not None and _traced(subject, subject.parent(node)) is None:
             reason = f"`{ast.unparse(node.func)}` asks Python to compare tensor values."
             yield Edit(node, reason, [in_place_of(subject, node, traced, subject.tracing)])
 
 
 def _traced(subject: Subject, node: ast.AST) -> Any:
+    """Return the tensor form of a call of `max` or `min`, or `None` if it has no exact one."""
     match node:
         case ast.Call(func=func, args=[first, second], keywords=[]) if subject.facts.external(func) in _BEATS:
             beats, traits = _BEATS[subject.facts.external(func)], subject.traits
@@ -69,5 +72,8 @@ def _category(subject: Subject, node: ast.expr) -> str | None:
 
 
 def _keeps_dtype(subject: Subject, tensor: ast.expr, number: ast.expr) -> bool:
-    """A float bound would make an integer tensor floating. With no sign of integers, a float bound implies floats."""
+    """Return whether the bound leaves the dtype as it is. A float would make an integer tensor floating.
+
+    With no sign of integers, a float bound implies floats.
+    """
     return _category(subject, tensor) in ("float", None) or subject.traits.category(number) == "int"

@@ -8,7 +8,7 @@ from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Moved, Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.sizes.origins import origin
+from rewriter.transforms.sizes.origins import is_pure, origin
 
 _ATTENTION = "heads = x[None, None]\nreturn F.scaled_dot_product_attention(heads, heads, heads, is_causal={})"
 
@@ -22,7 +22,7 @@ _ATTENTION = "heads = x[None, None]\nreturn F.scaled_dot_product_attention(heads
     leaves=[Example(_ATTENTION.format("len(x) > 1"))],
 )
 def flag_argument(subject: Subject) -> Outcomes:
-    """A flag from tensor values that is passed to torch, such as `is_causal`, chooses between two calls.
+    """Replace a torch call whose flag, such as `is_causal`, comes from tensor values by a choice between two calls.
 
     torch takes only a Python `bool` there. The choice is then lowered like any other.
     """
@@ -30,8 +30,7 @@ def flag_argument(subject: Subject) -> Outcomes:
         if node not in subject.facts.calls or not subject.traits.operation(node)[0]:
             continue
         for flag in (word.value for word in node.keywords if word.arg in FLAG_KEYWORDS):
-            effects = subject.effects([*node.args, *node.keywords]) if _is_read_from_tensor(subject, flag) else None
-            if effects is not None and not (effects.writes or effects.draws):
+            if _is_read_from_tensor(subject, flag) and is_pure(subject, [*node.args, *node.keywords]):
                 on, off = (Moved(node, {flag: answer}) for answer in ("True", "False"))
                 code = expression("{on} if {flag} else {off}", on=on, flag=flag, off=off)
                 yield Edit(node, "Tensor values decide a flag of this call.", [Replace(node, code)], prepares=[node])
@@ -40,7 +39,7 @@ def flag_argument(subject: Subject) -> Outcomes:
 
 def _is_read_from_tensor(subject: Subject, flag: ast.expr) -> bool:
     source = origin(subject, flag)
-    sites = [subject.facts.calls[part] for part in ast.walk(source) if part in subject.facts.calls]  # type: ignore[index]
+    sites = [subject.facts.calls[part] for part in ast.walk(source) if part in subject.facts.calls]
     is_read = any(reads_number(site) and site.inputs[0].may_be(ARRAYS) for site in sites)
     is_tested = any(part in subject.facts.tests and subject.value(part).only(ARRAYS) for part in ast.walk(source))
     return subject.value(flag).may_be(Kind.HOST) and (is_read or is_tested)

@@ -31,11 +31,13 @@ _NO_DOUBLES_IN_ONNX = ("atan", "erf")
     leaves=[Example("return x / math.sqrt(x.shape[-1])")],
 )
 def math_function(subject: Subject) -> Outcomes:
-    """A function of `math` on a tensor's value is computed on a 0-d float64 tensor, and gives a Python number again.
+    """Trace a `math` function of a tensor's value, such as `math.sqrt`, as torch's function on a 0-d float64 tensor.
 
-    Where `math` would raise an error, the traced model asserts.
+    The result is a Python number again. Where `math` would raise an error, the traced model asserts.
     """
-    for node in subject.find(ast.Call) if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.Call):
         package, _, name = subject.facts.external(node.func).rpartition(".")
         if package != "math" or name not in _OUTSIDE_DOMAIN or len(node.args) != 1:
             continue

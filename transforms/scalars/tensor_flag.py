@@ -7,7 +7,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import NoPlainForm, condition_of, reads_values
 
-USE = "\nif flag:\n    x = x + 1\nreturn x"
+_USE = "\nif flag:\n    x = x + 1\nreturn x"
 
 
 @rule(
@@ -15,16 +15,16 @@ USE = "\nif flag:\n    x = x + 1\nreturn x"
     attempt="plain",
     instead_of=("host-value", "tensor-logic"),
     fixes=[
-        Example("flag = bool((x > -1).all())" + USE),
-        Example("flag = x.min() < 0 and not x.isnan().any()" + USE),
+        Example("flag = bool((x > -1).all())" + _USE),
+        Example("flag = x.min() < 0 and not x.isnan().any()" + _USE),
     ],
     leaves=[
-        Example("flag = x.min() < 0" + USE),
+        Example("flag = x.min() < 0" + _USE),
         Example("flag = bool((x > -1).all())\nreturn x * [1, 2][flag]"),
     ],
 )
 def tensor_flag(subject: Subject) -> Outcomes:
-    """A flag that Python computes from tensors, and only tests, stays a bool tensor.
+    """Keep a flag that is computed from tensors as a bool tensor, if the code only branches on it.
 
     `bool()` and `.item()` are dropped, and `and`, `or` and `not` become `&`, `|` and `~`.
     """
@@ -41,14 +41,16 @@ def tensor_flag(subject: Subject) -> Outcomes:
 
 
 def _asks_python(subject: Subject, node: ast.expr) -> bool:
-    if isinstance(node, ast.BoolOp):
-        return any(map(subject.decides, node.values[:-1])) or _asks_python(subject, node.values[-1])
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-        return subject.decides(node.operand)
-    if isinstance(node, ast.Compare):
-        return len(node.ops) > 1 and reads_values(subject, node)
-    if isinstance(node, ast.Call) and subject.facts.external(node.func) == "builtins.bool":
-        return reads_values(subject, node)
+    """Return whether evaluating `node` converts a tensor to a Python `bool`."""
+    match node:
+        case ast.BoolOp(values=[*tested, last]):
+            return any(map(subject.decides, tested)) or _asks_python(subject, last)
+        case ast.UnaryOp(ast.Not(), operand):
+            return subject.decides(operand)
+        case ast.Compare(ops=ops):
+            return len(ops) > 1 and reads_values(subject, node)
+        case ast.Call(func) if subject.facts.external(func) == "builtins.bool":
+            return reads_values(subject, node)
     operation, arguments = subject.traits.operation(node)
     return operation == "item" and subject.traits.category(arguments[0]) == "bool"
 
@@ -61,7 +63,7 @@ def _is_only_tested(subject: Subject, name: str) -> bool:
 
 
 def _is_test(subject: Subject, node: ast.AST) -> bool:
-    parent = subject.parent(node)
-    if isinstance(parent, ast.BoolOp) or isinstance(getattr(parent, "op", None), ast.Not):
-        return _is_test(subject, parent)
-    return getattr(parent, "test", None) is node
+    match parent := subject.parent(node):
+        case ast.BoolOp() | ast.UnaryOp(ast.Not()):
+            return _is_test(subject, parent)
+    return isinstance(parent, ast.If | ast.IfExp | ast.While | ast.Assert) and parent.test is node

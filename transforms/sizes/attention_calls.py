@@ -9,11 +9,12 @@ from typing import Any
 from rewriter.analysis import contracts
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.syntax import is_constant
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Change, InsertBefore, Replace, call, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.guards.traced import if_chain
-from rewriter.transforms.sizes.origins import integer, operation_of, origin
+from rewriter.transforms.sizes.origins import integer, is_pure, operation_of, origin
 
 
 @dataclasses.dataclass
@@ -24,19 +25,19 @@ class Piecewise:
     convention: contracts.Attention
     conditions: list[Any] = dataclasses.field(default_factory=list)
     """What must hold of the arguments, and the text does not show."""
-    weights: list[ast.Expr] = dataclasses.field(default_factory=list)
-    """The statements that keep attention weights, unless those are known to be `None`."""
+    weights: list[ast.Name] = dataclasses.field(default_factory=list)
+    """The attention weights that the loop appends to a list, unless they are known to be `None`."""
 
     @property
     def mask(self) -> ast.keyword | None:
         return next((keyword for keyword in self.call.keywords if keyword.arg == self.convention.mask), None)
 
     def with_mask(self, subject: Subject, name: str) -> list[Change]:
-        """The changes to the loop."""
+        """Return the changes by which the call takes the variable `name` for its mask."""
         changes: list[Change] = []
-        for kept in self.weights:
-            check = statements('assert {weights} is None, "no weights for each piece"', weights=kept.value.args[0])  # type: ignore[attr-defined]
-            changes.append(InsertBefore(kept, if_chain([(subject.tracing, check)])))
+        for weights in self.weights:
+            check = statements('assert {weights} is None, "no weights for each piece"', weights=weights)
+            changes.append(InsertBefore(subject.statement_of(weights), if_chain([(subject.tracing, check)])))
         if self.mask is not None:
             return [Replace(self.mask.value, expression(name)), *changes]
         keywords = {keyword.arg or "": keyword.value for keyword in self.call.keywords} | {self.convention.mask: name}
@@ -44,6 +45,7 @@ class Piecewise:
 
 
 def piecewise_attention(subject: Subject, loop: ast.For | ast.ListComp) -> Piecewise | None:
+    """Describe a loop over `zip(*splits)` that makes the same attention call for each piece. `None` for any other."""
     head = loop if isinstance(loop, ast.For) else loop.generators[0]
     match head.iter, head.target:
         case ast.Call(ast.Name("zip"), [ast.Starred(ast.Name() as splits)]), ast.Tuple([_, _, _] as pieces):
@@ -55,17 +57,16 @@ def piecewise_attention(subject: Subject, loop: ast.For | ast.ListComp) -> Piece
     found = Piecewise(splits, calls[0], convention)
     names, arguments = [ast.unparse(piece) for piece in pieces], found.call.args
     others = [found.call.func, *arguments[: convention.query], *(keyword.value for keyword in found.call.keywords)]
-    effects = subject.effects(others[1:])
-    is_alike = not (
-        set(read_names(others)) & set(assigned_names([loop, head.target])) or effects.writes or effects.draws
-    )
-    if [ast.unparse(argument) for argument in arguments[convention.query :]] != names or not is_alike:
+    if set(read_names(others)) & set(assigned_names([loop, head.target])) or not is_pure(subject, others[1:]):
         return None
-    results = _of_loop(subject, loop, found) if isinstance(loop, ast.For) else _of_comprehension(subject, loop, found)
+    if [ast.unparse(argument) for argument in arguments[convention.query :]] != names:
+        return None
+    results = _of_loop(subject, loop, found) if isinstance(loop, ast.For) else _of_comprehension(loop, found)
     return found if results and _is_joined(subject, results, convention) and _has_no_options(subject, found) else None
 
 
 def _convention(subject: Subject, node: ast.Call) -> contracts.Attention | None:
+    """Return how the call takes its arguments, if it is one of an attention function."""
     if subject.facts.external(node.func) == contracts.ATTENTION[0]:
         return contracts.TORCH_ATTENTION
     sources = subject.traits.definitions(node.func) if isinstance(node.func, ast.Name) else []
@@ -77,22 +78,22 @@ def _convention(subject: Subject, node: ast.Call) -> contracts.Attention | None:
     return convention if all(convention.mask in read_names(function.body) for function in own) else None
 
 
-def _of_comprehension(subject: Subject, loop: ast.ListComp, found: Piecewise) -> ast.expr | None:
-    """The list of the results."""
+def _of_comprehension(loop: ast.ListComp, found: Piecewise) -> ast.expr | None:
+    """Return the comprehension if it holds the output of the call for every piece."""
     is_first = isinstance(loop.elt, ast.Subscript) and loop.elt.value is found.call and integer(loop.elt.slice) == 0
     is_result = is_first if found.convention.gives_weights else loop.elt is found.call
     return loop if is_result and len(loop.generators) == 1 and not loop.generators[0].ifs else None
 
 
 def _of_loop(subject: Subject, loop: ast.For, found: Piecewise) -> ast.expr | None:
-    """The list of the results."""
+    """Return the empty list to which the loop appends the outputs, and note any weights that it keeps in `found`."""
     first, *rest = loop.body
     if loop.orelse or subject.live_after(loop).intersection(assigned_names([loop.target])):
         return None
     if not isinstance(first, ast.Assign) or first.value is not found.call:
         return None
     names = assigned_names(first.targets)
-    if len(names) != 1 + found.convention.gives_weights or names[0] in subject.live_after(loop):
+    if len(names) != (2 if found.convention.gives_weights else 1) or names[0] in subject.live_after(loop):
         return None
     results = []
     for statement in rest:
@@ -103,7 +104,7 @@ def _of_loop(subject: Subject, loop: ast.For, found: Piecewise) -> ast.expr | No
                 elif item.id not in names:
                     return None
                 elif not subject.value(item).only(Kind.NONE):
-                    found.weights.append(statement)
+                    found.weights.append(item)
             case _:
                 return None
     is_last_read = bool(subject.live_after(loop).intersection(names[1:]))
@@ -111,7 +112,7 @@ def _of_loop(subject: Subject, loop: ast.For, found: Piecewise) -> ast.expr | No
 
 
 def _is_joined(subject: Subject, results: ast.expr, convention: contracts.Attention) -> bool:
-    """Whether the list is only concatenated along the sequence."""
+    """Return whether the list is only concatenated along the sequence."""
     names = [name for name in subject.find(ast.Name) if isinstance(name.ctx, ast.Load)]
     holders = [results, *(name for name in names if results in subject.traits.definitions(name))]
     users = [subject.parent(holder) for holder in holders]
@@ -119,21 +120,22 @@ def _is_joined(subject: Subject, results: ast.expr, convention: contracts.Attent
     appends = [user for user in users if isinstance(user, ast.Attribute)]
     operation, arguments = operation_of(subject, reads[0]) if len(reads) == 1 else ("", [])
     is_along = operation in contracts.JOINERS and len(arguments) == 2 and integer(arguments[1]) == convention.joined
-    return is_along and len(appends) == isinstance(results, ast.List) and len(users) <= 2 + len(appends)
+    is_filled_once = len(appends) == 1 if isinstance(results, ast.List) else not appends
+    return is_along and is_filled_once and len(users) <= 2 + len(appends)
 
 
 def _has_no_options(subject: Subject, found: Piecewise) -> bool:
-    """Whether the call can be without a mask, dropout and causality. Notes the conditions for that."""
+    """Return whether the call can be without a mask, dropout and causality. Note the conditions in `found`."""
     convention, given = found.convention, {keyword.arg: keyword.value for keyword in found.call.keywords}
     causal = given.get("is_causal")
-    is_full = ast.unparse(causal) == "False" if causal is not None else not convention.gives_weights
+    is_full = is_constant(causal, False) if causal is not None else not convention.gives_weights
     if not is_full or not given.keys() <= convention.keywords or (None in given and found.mask is None):
         return False
-    for name, idle, check in ((convention.mask, None, "{value} is None"), (convention.dropout, 0, "{value} == 0")):
-        options = subject.value(given[name]).constants if name in given else frozenset([idle])
-        if options is not None and idle not in options:
+    for name, neutral, check in ((convention.mask, None, "{value} is None"), (convention.dropout, 0, "{value} == 0")):
+        options = subject.value(given[name]).constants if name in given else frozenset([neutral])
+        if options is not None and neutral not in options:
             return False
         # A live model shows only the value for its present mode.
-        if options != {idle} or (name in given and "training" in ast.unparse(given[name])):
+        if options != {neutral} or (name in given and "training" in ast.unparse(given[name])):
             found.conditions.append(expression(check, value=given[name]))
     return True

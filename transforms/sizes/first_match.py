@@ -11,6 +11,10 @@ from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.sizes.origins import compared_with_zero, integer, measured, operation_of
 
 _FOUND = "found = (x[:, 0] > 0).nonzero()\n"
+_READS: dict[int | None, str] = {
+    0: "torch.cat([{found}.flatten(), {found}.new_full((1,), {default})])[0].item()",
+    -1: "torch.cat([{found}.new_full((1,), {default}), {found}.flatten()])[-1].item()",
+}
 
 
 @rule(
@@ -29,22 +33,28 @@ _FOUND = "found = (x[:, 0] > 0).nonzero()\n"
     ],
 )
 def first_match(subject: Subject) -> Outcomes:
-    """The first or the last index that `nonzero` found, or else a default, is read from a tensor that holds both."""
-    for node in subject.find(ast.If, ast.IfExp) if subject.is_torch_only else ():
+    """Pick the first or last index that `nonzero` found, or else a default, without a branch.
+
+    The default is concatenated to the indices, so there is always one to read.
+    """
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.If, ast.IfExp):
         asked = compared_with_zero(subject, node.test) if subject.decides(node.test) else None
-        arms = _values(node)
-        if asked is None or arms is None or (found := measured(subject, asked[0])) is None:
+        if asked is None or (arms := _arm_values(node)) is None:
             continue
-        default, read = arms if asked[1] else arms[::-1]
-        if (code := _with_default(subject, found, read, default)) is None:
+        count, when_empty = asked
+        default, read = arms if when_empty else arms[::-1]
+        found = measured(subject, count)
+        if found is None or (code := _with_default(subject, found, read, default)) is None:
             continue
         if isinstance(node, ast.If):
             code = statements("{name} = {code}", name=node.body[0].targets[0], code=code)  # type: ignore[attr-defined]
         yield Edit(node, "Tensor values decide whether there is a match.", [Replace(node, code)])
 
 
-def _values(node: ast.If | ast.IfExp) -> tuple[ast.expr, ast.expr] | None:
-    """What the arms give, if they do nothing but set one variable."""
+def _arm_values(node: ast.If | ast.IfExp) -> tuple[ast.expr, ast.expr] | None:
+    """Return the values of the two arms, if they do nothing but set the same variable."""
     match node:
         case ast.IfExp(body=first, orelse=second):
             return first, second
@@ -54,6 +64,7 @@ def _values(node: ast.If | ast.IfExp) -> tuple[ast.expr, ast.expr] | None:
 
 
 def _with_default(subject: Subject, found: ast.expr, read: ast.expr, default: ast.expr) -> Any:
+    """Return code that gives `read`, which is an index from `found`, or `default` if `found` is empty."""
     operation, arguments = operation_of(subject, read)
     is_found = isinstance(found, ast.Name) and Mark.FOUND in subject.value(found).marks
     is_index = is_found and subject.value(found).only(Kind.RAGGED) and subject.traits.category(found) == "int"
@@ -62,10 +73,6 @@ def _with_default(subject: Subject, found: ast.expr, read: ast.expr, default: as
         return None
     match arguments:
         case [ast.Subscript(value=source, slice=place)] if ast.unparse(source) == ast.unparse(found):
-            templates = {
-                0: "torch.cat([{found}.flatten(), {found}.new_full((1,), {default})])[0].item()",
-                -1: "torch.cat([{found}.new_full((1,), {default}), {found}.flatten()])[-1].item()",
-            }
-            template = templates.get(integer(place))  # type: ignore[arg-type]
-            return template and expression(template, found=found, default=default)
+            if template := _READS.get(integer(place)):
+                return expression(template, found=found, default=default)
     return None

@@ -21,11 +21,13 @@ _GROWN = "ends = [0]\nfor row in x:\n    ends.extend(((row > 0).nonzero()[:, 0] 
     leaves=[Example(_GROWN + "return x * len(ends)")],
 )
 def grown_list(subject: Subject) -> Outcomes:
-    """A list of integers that is extended with `.tolist()` and ends as a tensor is a tensor from the start.
+    """Build a list of integers as a tensor, if it is extended with `.tolist()` and ends in `torch.tensor`.
 
     `torch.cat` takes pieces of unbacked length, which a list cannot.
     """
-    for node in subject.find(ast.Assign, ast.AnnAssign) if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.Assign, ast.AnnAssign):
         match node:
             case ast.Assign([ast.Name(name)], ast.List(items)) | ast.AnnAssign(ast.Name(name), _, ast.List(items)):
                 if items and None not in map(integer, items) and (changes := _as_tensor(subject, name, node.value)):
@@ -34,7 +36,7 @@ def grown_list(subject: Subject) -> Outcomes:
 
 
 def _as_tensor(subject: Subject, name: str, start: ast.expr | None) -> list[Change]:
-    """The changes to all uses of the list. Empty if there is a use that a tensor does not serve."""
+    """Return the changes to all uses of the list, or none if a tensor cannot serve one of them."""
     names = [node for node in subject.draft.parents if isinstance(node, ast.Name) and node.id == name]
     reads = [n for n in names if isinstance(n.ctx, ast.Load) or isinstance(subject.parent(n), ast.AugAssign)]
     uses = [use for use in reads if start in subject.traits.definitions(use)]
@@ -52,12 +54,11 @@ def _as_tensor(subject: Subject, name: str, start: ast.expr | None) -> list[Chan
             ends.append(parent)
         else:
             return []
-    pieces = [piece for call in extensions if (piece := _listed(subject, call)) is not None]
+    pieces = [piece for call in extensions if (piece := _extended_by(subject, call)) is not None]
     if len(ends) != 1 or len(pieces) < len(extensions):
         return []
-    are_integers = subject.traits.category(ends[0]) == "int" or all(
-        subject.traits.category(p) == "int" for p in pieces
-    )
+    category = subject.traits.category
+    are_integers = category(ends[0]) == "int" or all(category(piece) == "int" for piece in pieces)
     if not are_integers or not any(Mark.UNEVEN in subject.value(call.args[0]).marks for call in extensions):
         return []
     changes: list[Change] = [Replace(ends[0].func, expression("torch.as_tensor"))]
@@ -68,8 +69,8 @@ def _as_tensor(subject: Subject, name: str, start: ast.expr | None) -> list[Chan
     return [*changes, *(Replace(item, code) for item, code in items.items())]
 
 
-def _listed(subject: Subject, call: ast.AST) -> ast.expr | None:
-    """The tensor in the statement `items.extend(tensor.tolist())`."""
+def _extended_by(subject: Subject, call: ast.AST) -> ast.expr | None:
+    """Return the tensor in the statement `items.extend(tensor.tolist())`."""
     if not isinstance(call, ast.Call) or not isinstance(subject.parent(call), ast.Expr) or len(call.args) != 1:
         return None
     operation, arguments = operation_of(subject, call.args[0])

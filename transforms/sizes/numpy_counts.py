@@ -25,22 +25,22 @@ _COUNTS = "counts = (x > 0).sum(1).cpu().numpy()\n"
     ],
 )
 def numpy_counts(subject: Subject) -> Outcomes:
-    """Counts that go to NumPy only to be looped over, as the sizes of slices, become a list with `.tolist()`."""
-    for node in subject.find(ast.Call) if subject.is_torch_only else ():
+    """Replace `.numpy()` by `.tolist()` for counts that a loop only uses as the sizes of slices."""
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.Call):
         operation, arguments = operation_of(subject, node)
         if operation != "numpy" or not subject.value(arguments[0]).only(ARRAYS):
             continue
-        found = sole_loop_over(subject, node)
-        if found is not None and _is_used_as_integer(subject, *found):
-            code = expression("{counts}.tolist()", counts=arguments[0])
-            yield Edit(
-                node, "`numpy` takes tensor values out of the graph.", [Replace(node, code)], prepares=[found[0]]
-            )
+        match sole_loop_over(subject, node):
+            case (loop, item) if _is_used_as_integer(subject, item):
+                change = Replace(node, expression("{counts}.tolist()", counts=arguments[0]))
+                yield Edit(node, "`numpy` takes tensor values out of the graph.", [change], prepares=[loop])
 
 
-def _is_used_as_integer(subject: Subject, loop: ast.For, item: ast.Name) -> bool:
-    """Whether the item, and what is computed from it, is only added up, compared, and used to bound a slice."""
-    names, bounds = {item.id}, False
+def _is_used_as_integer(subject: Subject, item: ast.Name) -> bool:
+    """Return whether the item, and what is computed from it, is only added up, compared, and used to bound a slice."""
+    names, bounds_slice = {item.id}, False
     for _ in range(2):
         for use in (node for node in subject.find(ast.Name) if node.id in names and isinstance(node.ctx, ast.Load)):
             outer = subject.parent(use)
@@ -50,9 +50,9 @@ def _is_used_as_integer(subject: Subject, loop: ast.For, item: ast.Name) -> bool
                 case ast.Assign(targets=[ast.Name(id=name)]) | ast.AugAssign(target=ast.Name(id=name)):
                     names.add(name)
                 case ast.Slice():
-                    bounds = True
+                    bounds_slice = True
                 case ast.Compare() | ast.If() | ast.BoolOp() | ast.UnaryOp(op=ast.Not()):
                     pass
                 case _:
                     return False
-    return bounds
+    return bounds_slice

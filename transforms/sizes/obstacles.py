@@ -1,4 +1,4 @@
-"""Which uses of unbacked numbers and sizes export and fullgraph cannot trace. What is not known to work counts."""
+"""Finds the uses of unbacked numbers and sizes that export and fullgraph cannot trace, or are not known to."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from rewriter.analysis.host_reads import (
     subject_of,
 )
 from rewriter.analysis.references import External, Nested
+from rewriter.analysis.syntax import is_constant
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
 from rewriter.engine.subject import Subject
 
@@ -33,11 +34,11 @@ class Obstacle:
     reason: str
     advice: str = _KEEP_TENSOR
     blocks: tuple[str, ...] | None = None
-    """Where only some of the tracers fail."""
+    """The tracers that fail, if not all do."""
 
 
 def obstacles_in(subject: Subject) -> Iterator[Obstacle]:
-    """The uses that stop a wanted tracer, in source order. Tests of truth are not among them."""
+    """Yield the uses that stop a wanted tracer, in source order. Tests of truth are not among them."""
     for node in subject.find(*_HANDLERS, guarded=True):
         obstacle = _HANDLERS[type(node)](subject, node)
         if obstacle is not None and (obstacle.blocks is None or subject.options.tracers & set(obstacle.blocks)):
@@ -45,7 +46,7 @@ def obstacles_in(subject: Subject) -> Iterator[Obstacle]:
 
 
 def quoted(node: ast.AST) -> str:
-    """Source for a message."""
+    """Return the source of `node` for a message: in backticks, and cut to 60 characters."""
     text = ast.unparse(node)
     return f"`{text}`" if len(text) <= 60 else f"`{text[:57]}...`"
 
@@ -54,32 +55,29 @@ def _call(subject: Subject, node: ast.Call) -> Obstacle | None:
     site = subject.facts.calls.get(node)
     if site is None or site.name.startswith(f"{contracts.RUNTIME}."):
         return None
-    if is_tensor_operation(site) and not _is_read(subject, node):
+    if _is_tensor_operation(site) and not _is_analysed(subject, node):
         return _tensor_operation(subject, site)
     if site.name.startswith("torch."):
         return None  # A check, or a question about a type or a device.
     if site.name:
         return _python_function(subject, site)
-    if _is_read(subject, node):
+    if _is_analysed(subject, node):
         return None
-    if site.receiver is not None and site.receiver.may_be(Kind.CONTAINER | Kind.HOST) and not _is_layer(subject, site):
+    is_layer = bool(torch_layers(subject.value(node.func)))
+    if site.receiver is not None and site.receiver.may_be(Kind.CONTAINER | Kind.HOST) and not is_layer:
         return _list_method(site, site.receiver)
     return _unread_callee(subject, site)
 
 
-def is_tensor_operation(site: CallSite) -> bool:
-    """Like `is_of_tensor`, and also for methods such as `index_add_`, which only a tensor has."""
+def _is_tensor_operation(site: CallSite) -> bool:
+    """Return whether `is_of_tensor` holds, or the method is one that only a tensor has, such as `index_add_`."""
     writes_rows = site.operation.rstrip("_") in contracts.INTO_FIRST
     return is_of_tensor(site) or (writes_rows and site.receiver is not None and site.receiver.may_be(UNSURE))
 
 
-def _is_read(subject: Subject, node: ast.Call) -> bool:
-    """Whether the callee's source is analysed, so that it answers for itself."""
+def _is_analysed(subject: Subject, node: ast.Call) -> bool:
+    """Return whether the callee's source is analysed, so that its obstacles are reported there."""
     return node in subject.facts.callees or any(isinstance(r, Nested) for r in subject.value(node.func).references)
-
-
-def _is_layer(subject: Subject, site: CallSite) -> bool:
-    return bool(torch_layers(subject.value(site.node.func)))
 
 
 def _tensor_operation(subject: Subject, site: CallSite) -> Obstacle | None:
@@ -97,14 +95,13 @@ def _tensor_operation(subject: Subject, site: CallSite) -> Obstacle | None:
     is_unbacked = any(value.holds(UNBACKED) for value in site.inputs) or subject.value(node).holds(Kind.RAGGED)
     if not is_unbacked or site.name in ("torch.cond", "torch.while_loop"):
         return None
-    reason = f"`{operation}` needs to know a size or a number that tensor values decide."
     if operation not in contracts.UNBACKED_OPERATIONS or _asks_for_length(site, operation):
-        return Obstacle(node, reason, _USE_MASK)
+        return Obstacle(node, f"`{operation}` needs to know a size or a number that tensor values decide.", _USE_MASK)
     return None
 
 
 def _asks_for_length(site: CallSite, operation: str) -> bool:
-    """Whether the number or the rank of the results may depend on an unbacked size."""
+    """Return whether the number or the rank of the results may depend on an unbacked size."""
     if operation == "one_hot":
         return len(site.inputs) < 2 or site.inputs[1].may_be(DATA)
     if operation in ("cat", "concat", "concatenate", "stack", "tensor", "as_tensor"):
@@ -173,7 +170,7 @@ def _unread_callee(subject: Subject, site: CallSite) -> Obstacle | None:
 
 
 def layers_in(callee: Value) -> set[str]:
-    """The names of torch's own layers that a call runs, those inside a `Sequential` included."""
+    """Return the names of torch's own layers that a call runs, those inside a `Sequential` included."""
     names = torch_layers(callee)
     if "Sequential" in names and callee.element is not None and callee.element.references:
         return names - {"Sequential"} | layers_in(callee.element)
@@ -204,7 +201,7 @@ def _subscript(subject: Subject, node: ast.Subscript) -> Obstacle | None:
 
 
 def tensor_bounds(subject: Subject, part: ast.Slice) -> list[ast.expr]:
-    """The bounds of a slice that are tensors."""
+    """Return the bounds of a slice that may be tensors."""
     bounds = [bound for bound in (part.lower, part.upper) if bound is not None]
     return [b for b in bounds if is_from_values(subject.value(b)) and subject.value(b).may_be(ARRAYS | Kind.INPUT)]
 
@@ -245,21 +242,20 @@ def _arithmetic(subject: Subject, node: ast.BinOp | ast.AugAssign) -> Obstacle |
         asks = isinstance(node.op, ast.Pow | ast.LShift | ast.RShift) and right.may_be(Kind.HOST)
     is_float = isinstance(node.op, ast.Div) or "float" in map(subject.traits.category, operands)
     if not asks and is_float and not is_sequence and any(side.only(Kind.HOST) for side in (left, right)):
-        return Obstacle(
-            node, f"ONNX would compute {quoted(node)} in float32, and Python uses float64.", blocks=("onnx",)
-        )
+        reason = f"ONNX would compute {quoted(node)} in float32, and Python uses float64."
+        return Obstacle(node, reason, blocks=("onnx",))
     return Obstacle(node, f"{quoted(node)} needs a tensor's value in Python.") if asks else None
 
 
 def _comparison(subject: Subject, node: ast.Compare) -> Obstacle | None:
     sides = [node.left, *node.comparators]
-    if isinstance(node.ops[0], (ast.Is, ast.IsNot)) and any(subject.value(side).may_be(Kind.HOST) for side in sides):
-        if any(isinstance(getattr(side, "value", None), bool) for side in sides):
-            return Obstacle(
-                node, f"{quoted(node)} never holds for a flag that is read from a tensor.", "Test its truth."
-            )
-    operands = [subject.value(operand) for operand in (node.left, *node.comparators)]
-    if node in subject.facts.tests or isinstance(node.ops[0], ast.Is | ast.IsNot):
+    operands = [subject.value(side) for side in sides]
+    if isinstance(node.ops[0], ast.Is | ast.IsNot):
+        has_literal = any(is_constant(side, True) or is_constant(side, False) for side in sides)
+        asks = has_literal and any(value.may_be(Kind.HOST) for value in operands)
+        reason = f"{quoted(node)} never holds for a flag that is read from a tensor."
+        return Obstacle(node, reason, "Test its truth.") if asks else None
+    if node in subject.facts.tests:
         return None
     if isinstance(node.ops[0], ast.In | ast.NotIn):
         asks = subject.value(node).may_be(Kind.HOST)

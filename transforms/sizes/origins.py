@@ -1,8 +1,9 @@
-"""Follows a value back to the expression that made it, and on to its uses."""
+"""Questions that many rules ask about a value: which expression made it, and where it is used."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
 from rewriter.analysis import contracts
 from rewriter.analysis.data_dependence import torch_layers
@@ -11,12 +12,13 @@ from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.subject import Subject
 
 _SAME_VALUES = contracts.VIEWS | contracts.READERS | {"clone"}
-_WHEN_ZERO = {(ast.Eq, 0): True, (ast.NotEq, 0): False}
-_WHEN_ZERO_COUNT = {(ast.LtE, 0): True, (ast.Lt, 1): True, (ast.Gt, 0): False, (ast.GtE, 1): False}
+# The comparisons with a literal that tell 0 from every other number, or from every other count, and their truth for 0.
+_ZERO_TESTS: dict[tuple[type, int | None], bool] = {(ast.Eq, 0): True, (ast.NotEq, 0): False}
+ZERO_COUNT_TESTS = _ZERO_TESTS | {(ast.LtE, 0): True, (ast.Lt, 1): True, (ast.Gt, 0): False, (ast.GtE, 1): False}
 
 
 def integer(node: ast.AST) -> int | None:
-    """The value of an integer literal."""
+    """Return the value of an integer literal, and `None` for anything else."""
     match node:
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(value))):
             return -value
@@ -26,7 +28,7 @@ def integer(node: ast.AST) -> int | None:
 
 
 def origin(subject: Subject, node: ast.expr) -> ast.expr:
-    """The expression that a variable was assigned, if there is only one."""
+    """Follow a variable back to the expression that it was assigned, as long as there is only one."""
     while isinstance(node, ast.Name):
         definitions = subject.traits.definitions(node)
         if len(definitions) != 1 or definitions[0] not in subject.facts.values:
@@ -36,7 +38,7 @@ def origin(subject: Subject, node: ast.expr) -> ast.expr:
 
 
 def operation_of(subject: Subject, node: ast.expr) -> tuple[str, list[ast.expr]]:
-    """The name of a library function or a method, and its arguments: the receiver first, keywords last."""
+    """Return the name of a library function or a method, and its arguments: the receiver first, keywords last."""
     site = subject.facts.calls.get(node) if isinstance(node, ast.Call) else None
     if site is None or site.open_ended or site.node in subject.facts.callees:
         return "", []
@@ -44,8 +46,19 @@ def operation_of(subject: Subject, node: ast.expr) -> tuple[str, list[ast.expr]]
     return site.operation, [*receiver, *site.node.args, *(keyword.value for keyword in site.node.keywords)]
 
 
+def reads_of(subject: Subject, name: str) -> list[ast.Name]:
+    """Return the places where traced code reads the variable."""
+    return [node for node in subject.find(ast.Name) if node.id == name and isinstance(node.ctx, ast.Load)]
+
+
+def is_pure(subject: Subject, nodes: Iterable[ast.AST]) -> bool:
+    """Return whether the code writes nothing and draws no random numbers, so that it may be evaluated again."""
+    effects = subject.effects(nodes)
+    return not (effects.writes or effects.draws)
+
+
 def is_same(subject: Subject, first: ast.expr, second: ast.expr, until: ast.stmt | None = None) -> bool:
-    """Whether `second` gives the values that `first` gave earlier: to the end of its loops, or of `until`."""
+    """Return whether `second` gives the values that `first` gave earlier, up to the end of its loops or of `until`."""
     if ast.unparse(first) != ast.unparse(second):
         return False
     names = [node for node in ast.walk(first) if isinstance(node, ast.Name)]
@@ -59,6 +72,7 @@ def is_same(subject: Subject, first: ast.expr, second: ast.expr, until: ast.stmt
 
 
 def _looped_over(subject: Subject, name: ast.Name) -> ast.expr | None:
+    """Return the sequence whose items the variable takes in an enclosing loop that does not assign it again."""
     for loop in subject.ancestors(name):
         if isinstance(loop, ast.For) and name.id in assigned_names([loop.target]):
             sequences = {item.id: items for item, items in loop_variables(subject, loop).items()}
@@ -67,7 +81,7 @@ def _looped_over(subject: Subject, name: ast.Name) -> ast.expr | None:
 
 
 def is_nonnegative(subject: Subject, node: ast.expr) -> bool:
-    """Whether it is a mask, or counts."""
+    """Return whether `node` is known to hold no negative number, since it is a mask, a size or counts."""
     if subject.traits.category(node) == "bool":
         return True
     if isinstance(node, ast.Name):
@@ -83,18 +97,21 @@ def is_nonnegative(subject: Subject, node: ast.expr) -> bool:
         return node.attr == "shape" or (node.attr == "T" and is_nonnegative(subject, node.value))
     operation, arguments = operation_of(subject, node)
     if operation in contracts.COUNTS:
-        return operation != "bincount" or len(arguments) == 1 + ("minlength" in ast.unparse(node))
-    if operation == "index_add":
+        is_weighted = operation == "bincount" and len(arguments) != (2 if "minlength" in ast.unparse(node) else 1)
+        return not is_weighted
+    if operation == "index_add":  # As `static-bincount` counts.
         return [operation_of(subject, part)[0] for part in arguments[::3]] == ["new_zeros", "ones_like"]
     return operation in _SAME_VALUES | {"sum"} and is_nonnegative(subject, arguments[0])
 
 
 def is_only_joined(subject: Subject, items: ast.expr) -> bool:
-    """Whether `items` is a local list that is only appended to and concatenated, so that an empty piece is idle."""
+    """Return whether `items` is a local list that is only appended to and concatenated.
+
+    An empty tensor can then be appended without effect.
+    """
     if not isinstance(items, ast.Name) or ast.unparse(origin(subject, items)) != "[]":
         return False
-    uses = [use for use in subject.find(ast.Name) if use.id == items.id and isinstance(use.ctx, ast.Load)]
-    return all(_appends_or_joins(subject, use) for use in uses)
+    return all(_appends_or_joins(subject, use) for use in reads_of(subject, items.id))
 
 
 def _appends_or_joins(subject: Subject, use: ast.Name) -> bool:
@@ -113,20 +130,18 @@ def _appends_or_joins(subject: Subject, use: ast.Name) -> bool:
 
 
 def sole_loop_over(subject: Subject, node: ast.expr) -> tuple[ast.For, ast.Name] | None:
-    """The loop that is the only use of a sequence, and the variable that takes its items."""
+    """Return the loop that is the only use of a sequence, and the variable that takes its items."""
     while True:
-        parent = subject.parent(node)
-        if isinstance(parent, ast.Attribute) and parent.attr in ("cpu", "detach", "tolist", "numpy"):
-            node = subject.parent(parent)
-        elif isinstance(parent, ast.Assign) and len(parent.targets) == 1 and isinstance(parent.targets[0], ast.Name):
-            others = [n for n in subject.find(ast.Name) if n.id == parent.targets[0].id and n not in parent.targets]
-            loads = [name for name in others if isinstance(name.ctx, ast.Load)]
-            reads = [name for name in loads if {parent.value, None} & set(subject.traits.definitions(name))]
-            if len(reads) != 1 or subject.traits.definitions(reads[0]) != [parent.value]:
-                return None
-            node = reads[0]
-        else:
-            break
+        match parent := subject.parent(node):
+            case ast.Attribute(attr="cpu" | "detach" | "tolist" | "numpy"):
+                node = subject.parent(parent)
+            case ast.Assign([ast.Name(name)], value):
+                uses = [use for use in reads_of(subject, name) if {value, None} & set(subject.traits.definitions(use))]
+                if len(uses) != 1 or subject.traits.definitions(uses[0]) != [value]:
+                    return None
+                node = uses[0]
+            case _:
+                break
     loop = subject.statement_of(node)
     if not isinstance(loop, ast.For):
         return None
@@ -134,7 +149,7 @@ def sole_loop_over(subject: Subject, node: ast.expr) -> tuple[ast.For, ast.Name]
 
 
 def loop_variables(subject: Subject, loop: ast.For) -> dict[ast.Name, ast.expr]:
-    """The sequence whose items each variable takes, also through `enumerate` and `zip`."""
+    """Return the sequence whose items each variable of the loop takes, also through `enumerate` and `zip`."""
     if isinstance(loop.target, ast.Name):
         return {loop.target: loop.iter}
     operation, arguments = operation_of(subject, loop.iter)
@@ -144,7 +159,7 @@ def loop_variables(subject: Subject, loop: ast.For) -> dict[ast.Name, ast.expr]:
 
 
 def is_layer_list(subject: Subject, node: ast.expr) -> bool:
-    """Whether it is an attribute that holds layers, or their stacked weights, which the numbers from 0 index."""
+    """Return whether `node` is an attribute that holds a list of layers, or a tensor of their stacked weights."""
     value = subject.value(node)
     is_dictionary = any("Dict" in name for name in torch_layers(value))
     is_list = bool(torch_layers(value)) and not is_dictionary
@@ -152,20 +167,22 @@ def is_layer_list(subject: Subject, node: ast.expr) -> bool:
 
 
 def compared_with_zero(subject: Subject, test: ast.expr) -> tuple[ast.expr, bool] | None:
-    """The number that `test` compares with 0, and what it gives for 0."""
+    """Return the number that `test` compares with 0, and the truth of `test` when that number is 0."""
     match test:
         case ast.UnaryOp(op=ast.Not(), operand=operand):
-            inner = compared_with_zero(subject, operand)
-            return inner and (inner[0], not inner[1])
+            if (inner := compared_with_zero(subject, operand)) is None:
+                return None
+            count, answer_for_zero = inner
+            return count, not answer_for_zero
         case ast.Compare(left=count, ops=[op], comparators=[limit]):
-            table = _WHEN_ZERO | _WHEN_ZERO_COUNT if is_nonnegative(subject, count) else _WHEN_ZERO
-            answer = table.get((type(op), integer(limit)))  # type: ignore[arg-type]
+            table = ZERO_COUNT_TESTS if is_nonnegative(subject, count) else _ZERO_TESTS
+            answer = table.get((type(op), integer(limit)))
             return None if answer is None else (count, answer)
     return (test, False) if subject.value(test).may_be(DATA) else None
 
 
 def measured(subject: Subject, count: ast.expr) -> ast.expr | None:
-    """The tensor of which `count` is a size or the number of elements."""
+    """Return the tensor of which `count` is a size or the number of elements."""
     operation, arguments = operation_of(subject, count)
     if isinstance(count, ast.Subscript) and isinstance(count.value, ast.Attribute) and count.value.attr == "shape":
         operation, arguments = "size", [count.value.value]

@@ -3,6 +3,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from rewriter.analysis.syntax import is_name
 from rewriter.engine.code import Change, Moved, Replace, chained, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
@@ -37,7 +38,7 @@ NOTE = "A traced model attends over all the pieces at once, so its mask grows wi
     ],
 )
 def packed_attention(subject: Subject) -> Outcomes:
-    """Attention over each piece of a packed sequence becomes, while tracing, one call with a block-diagonal mask.
+    """Trace a loop of attention calls over the pieces of a packed sequence as one call with a block-diagonal mask.
 
     It applies where tensor values decide the lengths of the pieces, as with the frames of a vision encoder,
     and the results are concatenated. With dropout or another mask, the loop stays. Under `--plain` it is asserted
@@ -53,6 +54,7 @@ def packed_attention(subject: Subject) -> Outcomes:
 
 
 def _as_one_piece(subject: Subject, loop: ast.For | ast.ListComp, attention: Piecewise) -> list[Change]:
+    """Return the changes by which a tracer splits into a single piece, and masks attention between the real ones."""
     splits = origin(subject, attention.splits)
     statement, users = subject.parent(splits), [n for n in subject.find(ast.Name) if n.id == attention.splits.id]
     match splits:
@@ -65,15 +67,14 @@ def _as_one_piece(subject: Subject, loop: ast.For | ast.ListComp, attention: Pie
         return []
     given = attention.mask.value if attention.mask else expression("None")
     between = block[block.index(statement) + 1 : block.index(user)]
-    if not all(map(_starts_lists, between)):
+    if not all(map(_assigns_empty_lists, between)):
         return []
     mask = subject.fresh("piece_mask")
     parts: dict[str, Any] = {"splits": attention.splits.id, "piece": subject.fresh("piece_ids"), "part": part.id}
     traced = statements(_MASK, mask=mask, lengths=lengths, query=tensors.elts[0], tensors=tensors, **parts)
     eager = [statements("{mask} = {given}", mask=mask, given=given), Moved([statement], {}, with_comments=False)]
-    guard, first = with_real_sizes(
-        subject, [n for n in (*ast.walk(lengths), *tensors.elts) if isinstance(n, ast.Name)]
-    )
+    inputs = [node for node in (*ast.walk(lengths), *tensors.elts) if isinstance(node, ast.Name)]
+    guard, first = with_real_sizes(subject, inputs)
     if subject.options.plain:
         first = [statements("assert {test}", test=test) for test in attention.conditions]
     else:
@@ -82,14 +83,15 @@ def _as_one_piece(subject: Subject, loop: ast.For | ast.ListComp, attention: Pie
     return [Replace(statement, chosen), *attention.with_mask(subject, mask)]
 
 
-def _starts_lists(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Assign) and not ast.unparse(node.value).strip("([], )")
+def _assigns_empty_lists(node: ast.stmt) -> bool:
+    literals = (ast.List, ast.Tuple, ast.Load)
+    return isinstance(node, ast.Assign) and all(isinstance(part, literals) for part in ast.walk(node.value))
 
 
 def _lengths(subject: Subject, cut: ast.expr, part: ast.Name) -> ast.expr | None:
-    """The tensor in `part.split(lengths.tolist(), dim=2)`."""
+    """Return the tensor `lengths` in `part.split(lengths.tolist(), dim=2)`."""
     operation, arguments = operation_of(subject, cut)
-    if operation != "split" or len(arguments) != 3 or ast.unparse(arguments[0]) != part.id:
+    if operation != "split" or len(arguments) != 3 or not is_name(arguments[0], part.id):
         return None
     listing, lengths = operation_of(subject, arguments[1])
     return lengths[0] if listing == "tolist" and integer(arguments[2]) == 2 else None

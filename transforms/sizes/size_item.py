@@ -31,7 +31,7 @@ _COUNT = "count = (x[:, 0] > 0).sum()\n"
     leaves=[Example(_COUNT + "return x[:count].sum(0) * int(x.shape[0] / 2)")],
 )
 def size_item(subject: Subject) -> Outcomes:
-    """A tensor that is read as a number is read with `.item()`, which export traces as an unbacked number.
+    """Read a tensor that is used as a Python number with `.item()`, which export can trace.
 
     That covers `int(n)` and `float(n)`, a tensor that is given for a size, and one that bounds an assigned slice.
     `int` and `float` of an unbacked number become `torch.sym_int` and `torch.sym_float`, and `len` of a selection
@@ -57,20 +57,17 @@ def size_item(subject: Subject) -> Outcomes:
 
 
 def _is_one_tensor(subject: Subject, node: ast.Call) -> bool:
-    """The analysis does not tell the tuple that an operation gives from its items."""
+    """Return whether `len` is given a tensor. The analysis does not tell a tuple of results from its items."""
     source = origin(subject, node.args[0])
     operation, arguments = operation_of(subject, source)
-    is_found = operation in contracts.SELECTORS and len(arguments) == 1 + (operation == "masked_select")
-    is_layer = isinstance(source, ast.Call) and bool(
-        torch_layers(subject.value(source.func)) & contracts.ROW_WISE_LAYERS
-    )
-    return (
-        is_found or is_layer or isinstance(source, ast.Subscript | ast.BinOp) or operation in contracts.SAME_ELEMENTS
-    )
+    is_found = operation in contracts.SELECTORS and len(arguments) == (2 if operation == "masked_select" else 1)
+    if isinstance(source, ast.Call) and torch_layers(subject.value(source.func)) & contracts.ROW_WISE_LAYERS:
+        return True
+    return is_found or isinstance(source, ast.Subscript | ast.BinOp) or operation in contracts.SAME_ELEMENTS
 
 
 def _number(subject: Subject, node: ast.expr) -> Any:
-    """The Python number for `node`. `None` where the text does not show how to get it."""
+    """Return code that gives `node` as a Python number, or `None` if the text does not show how."""
     value = subject.value(node)
     if value.only(ARRAYS):
         return expression("{tensor}.item()", tensor=node)
@@ -80,6 +77,7 @@ def _number(subject: Subject, node: ast.expr) -> Any:
 
 
 def _converted(subject: Subject, kind: str, node: ast.expr) -> Any:
+    """Return traceable code for `int(node)` or `float(node)`, as `kind` says, or `None` if there is none."""
     category, is_tensor = subject.traits.category(node), subject.value(node).only(ARRAYS)
     if category == "bool":
         return expression("{mask}.long().item()", mask=node) if is_tensor and kind == "int" else None
@@ -90,6 +88,7 @@ def _converted(subject: Subject, kind: str, node: ast.expr) -> Any:
 
 
 def _tensor_sizes(subject: Subject, node: ast.Call | ast.Subscript) -> Iterator[ast.expr]:
+    """Yield the tensors that a call takes for sizes, or that bound an assigned slice."""
     if isinstance(node, ast.Subscript):
         if not isinstance(node.ctx, ast.Load) and subject.value(node.value).only(ARRAYS | UNSURE):
             slices = [part for part in index_parts(node) if isinstance(part, ast.Slice)]
@@ -99,7 +98,8 @@ def _tensor_sizes(subject: Subject, node: ast.Call | ast.Subscript) -> Iterator[
     if site is None or not size_arguments(site) or site.operation in contracts.TENSOR_SIZED | {"tensor_split"}:
         return
     first, keywords = contracts.SIZE_ARGUMENTS[site.operation]
-    given = node.args[first + (bool(site.name) and site.operation not in contracts.FACTORIES) :]
+    takes_tensor_first = bool(site.name) and site.operation not in contracts.FACTORIES
+    given = node.args[first + 1 :] if takes_tensor_first else node.args[first:]
     for argument in [*given, *(keyword.value for keyword in node.keywords if keyword.arg in keywords)]:
         parts = argument.elts if isinstance(argument, ast.Tuple | ast.List) else [argument]
         is_whole_list = site.operation == "pad" and parts == [argument]

@@ -30,11 +30,13 @@ _HEADS = "self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
     ],
 )
 def unbacked_use(subject: Subject) -> Outcomes:
-    """Reports the uses of unbacked numbers and sizes that export and `fullgraph=True` cannot trace.
+    """Report the uses of unbacked numbers and sizes that export and `fullgraph=True` cannot trace.
 
     They trace `.item()`, `.tolist()`, `nonzero`, `x[mask]` and most operations on what those give, which therefore get
     no edit. They stop where Python needs the value itself: `range`, a loop over the rows, an index into a list, NumPy.
     An operation that is not known to work on an unbacked size is reported too.
     """
-    for obstacle in obstacles_in(subject) if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for obstacle in obstacles_in(subject):
         yield Refusal(obstacle.at, obstacle.reason, obstacle.advice, obstacle.blocks)
