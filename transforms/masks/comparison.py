@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from rewriter.transforms.masks.dropped import Carried, Dropped
+from rewriter.transforms.masks.dropped import Difference, Dropped
 from rewriter.transforms.masks.execution import UNREADABLE, Differs, Execution, Raises, Undecided
 from rewriter.transforms.masks.terms import NONE, Term
 
@@ -26,7 +26,7 @@ class Together:
 class Rejoined:
     """The runs took different arms, and go on after the branch."""
 
-    variables: dict[str, Carried]
+    variables: dict[str, Difference]
     """How each variable that either run has bound differs now."""
 
 
@@ -34,7 +34,7 @@ class Rejoined:
 class Answered:
     """The runs took different arms, and each came to a result."""
 
-    result: Carried
+    result: Difference
 
 
 @dataclasses.dataclass
@@ -43,7 +43,7 @@ class Runs:
     traced: Execution
 
     def on_each_path(self, compare: Callable[[Runs], T]) -> Iterator[T]:
-        """What `compare` gives for each way in which the tests that are met can turn out."""
+        """Yield the result of `compare` for each combination of answers to the tests that the runs meet."""
         pending: list[dict[Term, bool]] = [{}]
         for _ in range(MAX_PATHS):
             if not pending:
@@ -65,16 +65,17 @@ class Runs:
         raise Differs
 
     def branch(self, node: ast.If | ast.IfExp) -> Together | Rejoined | Answered:
+        """Run both through a branch, and return how they come out. Raise `Differs` if they may disagree."""
         eager, traced = self.eager, self.traced
-        truths = eager.truth(node.test), traced.truth(node.test)
-        if truths[0] == truths[1]:
+        truth = eager.truth(node.test)
+        if traced.truth(node.test) == truth:
             self._check_calls()
-            return Together(truths[0])
+            return Together(truth)
         if isinstance(node, ast.IfExp):
-            values = [node.body if truth else node.orelse for truth in truths]
-            return self._answered(eager.evaluate(values[0]), traced.evaluate(values[1]))
-        arms = [node.body if truth else node.orelse for truth in truths]
-        first, second = _without_raising(eager, arms[0]), traced.run(arms[1])
+            eager_value, traced_value = (node.body, node.orelse) if truth else (node.orelse, node.body)
+            return self._answered(eager.evaluate(eager_value), traced.evaluate(traced_value))
+        eager_arm, traced_arm = (node.body, node.orelse) if truth else (node.orelse, node.body)
+        first, second = _without_raising(eager, eager_arm), traced.run(traced_arm)
         if first is None and second is None:
             return self._rejoined(node)
         if (rest := eager.scope.later(node)) is None:
@@ -105,12 +106,11 @@ class Runs:
             if eager.variables.get(name) == traced.variables.get(name) == UNREADABLE:
                 continue
             first, second = eager.lookup(name), traced.lookup(name)
-            differences[name] = (
-                None if self._is_reshaped_back(name, first, second) else self._difference(first, second)
-            )
+            is_same = self._is_reshaped_back(name, first, second)
+            differences[name] = None if is_same else self._difference(first, second)
         return Rejoined(differences)
 
-    def _difference(self, eager: Term, traced: Term) -> Carried:
+    def _difference(self, eager: Term, traced: Term) -> Difference:
         if eager == traced:
             return None
         if eager == NONE and (fill := self.traced.algebra.fill(traced)) is not None:
@@ -120,7 +120,7 @@ class Runs:
         raise Differs
 
     def _is_reshaped_back(self, name: str, eager: Term, traced: Term) -> bool:
-        """Whether the traced run only viewed the variable with the shape that it had."""
+        """Return whether the traced run only viewed the variable with the shape that it had."""
         run = self.eager
         if traced.operation not in ("view", "reshape") or not traced.args[0] == eager == run.initial(name):
             return False
@@ -133,7 +133,7 @@ class Runs:
 
 
 def _without_raising(eager: Execution, body: list[ast.stmt]) -> Term | None:
-    """An error that only eager mode raises is a rejection that the traced model would lose."""
+    """Run `body` in eager mode, where an error is a rejection that the traced model would lose."""
     try:
         return eager.run(body)
     except Raises:

@@ -37,12 +37,13 @@ class Dropped:
     """What is true whenever it is not the same in both."""
 
 
-Carried: TypeAlias = "Dropped | tuple[Carried, ...] | None"
+Difference: TypeAlias = "Dropped | tuple[Difference, ...] | None"
 """How a value differs between the runs. `None` if it does not."""
-Variables: TypeAlias = "dict[str, Carried]"
+Variables: TypeAlias = "dict[str, Difference]"
 
 
-def either(first: Carried, second: Carried) -> Carried:
+def either(first: Difference, second: Difference) -> Difference:
+    """Return the difference of a value that may be either of two."""
     if first is None or second is None:
         return first or second
     if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
@@ -53,43 +54,44 @@ def either(first: Carried, second: Carried) -> Carried:
 
 
 def merged(*paths: Variables | None) -> Variables | None:
-    """The variables where paths meet. `None` stands for a path that does not get there."""
+    """Return the variables where paths meet. `None` stands for a path that does not get there."""
     arriving = [variables for variables in paths if variables is not None]
     found: Variables = {}
     for variables in arriving:
-        found |= {name: either(found.get(name), carried) for name, carried in variables.items() if carried}
+        found |= {name: either(found.get(name), difference) for name, difference in variables.items() if difference}
     return found if arriving else None
 
 
 def with_conditions(
-    carried: Carried, change: Callable[[frozenset[Condition]], frozenset[Condition] | None]
-) -> Carried:
-    """Where `change` gives `None`, the conditions cannot hold, so the value is the same in both runs."""
-    if isinstance(carried, tuple):
-        parts = tuple(with_conditions(part, change) for part in carried)
+    difference: Difference, change: Callable[[frozenset[Condition]], frozenset[Condition] | None]
+) -> Difference:
+    """Apply `change` to the conditions. Where it gives `None` they cannot hold, so the runs have the same value."""
+    if isinstance(difference, tuple):
+        parts = tuple(with_conditions(part, change) for part in difference)
         return parts if any(parts) else None
-    conditions = None if carried is None else change(carried.conditions)
-    return None if carried is None or conditions is None else Dropped(carried.fill, conditions)
+    if difference is None or (conditions := change(difference.conditions)) is None:
+        return None
+    return Dropped(difference.fill, conditions)
 
 
 def narrowed(variables: Variables, condition: Condition) -> Variables:
     def change(known: frozenset[Condition]) -> frozenset[Condition] | None:
         return None if any(map(condition.contradicts, known)) else known | {condition}
 
-    return {name: kept for name, carried in variables.items() if (kept := with_conditions(carried, change))}
+    return {name: kept for name, difference in variables.items() if (kept := with_conditions(difference, change))}
 
 
-def renamed(carried: Carried, names: dict[str, str]) -> Carried:
-    """With the conditions on the owners in `names` alone, under their new names."""
+def renamed(difference: Difference, names: dict[str, str]) -> Difference:
+    """Keep only the conditions on the owners in `names`, under their new names."""
     return with_conditions(
-        carried, lambda known: frozenset(c._replace(owner=names[c.owner]) for c in known if c.owner in names)
+        difference, lambda known: frozenset(c._replace(owner=names[c.owner]) for c in known if c.owner in names)
     )
 
 
-def rebound(variables: Variables, name: str, carried: Carried) -> Variables:
-    """The variables after an assignment. What was known of the old object of that name no longer holds."""
+def rebound(variables: Variables, name: str, difference: Difference) -> Variables:
+    """Return the variables after an assignment. What was known of the old object of that name no longer holds."""
     kept = {
         other: with_conditions(value, lambda known: frozenset(c for c in known if c.owner != name))
-        for other, value in (variables | {name: carried}).items()
+        for other, value in (variables | {name: difference}).items()
     }
     return {other: value for other, value in kept.items() if value}

@@ -62,7 +62,7 @@ class Execution:
     last_condition: Term | None = None
 
     def run(self, body: Sequence[ast.stmt]) -> Term | None:
-        """What the statements return, or `None` if they run to their end."""
+        """Run the statements, and return their result, or `None` if they reach their end."""
         for statement in body:
             match statement:
                 case ast.Return(value):
@@ -90,20 +90,21 @@ class Execution:
         if isinstance(target, ast.Name):
             self.variables[target.id] = value
         elif isinstance(target, ast.Tuple):
-            is_spelled = value.operation == "tuple" and len(value.args) == len(target.elts)
+            is_literal = value.operation == "tuple" and len(value.args) == len(target.elts)
             for index, part in enumerate(target.elts):
-                self._bind(part, value.args[index] if is_spelled else Term("index", (value, constant(index))))
+                self._bind(part, value.args[index] if is_literal else Term("index", (value, constant(index))))
         else:
             raise Differs
 
     def _in_place(self, term: Term) -> Term:
-        """Terms do not model writes, so only one that changes nothing is allowed."""
+        """Return the tensor after an in-place operation. Terms do not model writes, so it must change nothing."""
         tensor = term.args[0]
         if self.algebra.simplified(term) not in (tensor, Term("widened", (tensor,))):
             raise Differs
         return tensor
 
     def truth(self, test: ast.expr) -> bool:
+        """Return the truth of `test`. Raise `Undecided` if it depends on a setting that has no answer yet."""
         match test:
             case _ if test in self.answers:
                 return self.answers[test]
@@ -141,7 +142,7 @@ class Execution:
         return term
 
     def initial(self, name: str) -> Term:
-        """The value of a variable at `start`: its definition if that is a pure expression, else a symbol."""
+        """Return the value of a variable at `start`: its definition if that is a pure expression, else a symbol."""
         scope = self.scope
         if self.depth < MAX_DEPTH and (definition := scope.definition(name, self.start)) is not None:
             before = Execution(scope, definition, self.algebra, depth=self.depth + 4)
@@ -155,7 +156,8 @@ class Execution:
         value, change = scope.value_before(name, self.start), scope.last_change(name, self.start)
         is_setting = value.only(NUMBERS) or not value.may_be(ARRAYS | UNSURE)
         term = Term("setting" if is_setting else "variable", label=(name, change or scope.node))
-        self.algebra.booleans.update([term] if Mark.MASK in value.marks else [])
+        if Mark.MASK in value.marks:
+            self.algebra.booleans.add(term)
         return term
 
     def evaluate(self, node: ast.expr) -> Term:
@@ -187,7 +189,7 @@ class Execution:
         raise Differs
 
     def _flag(self, node: ast.expr) -> Term:
-        """`a or b` is an operand, which is as good as its truth only if it is a bool."""
+        """Evaluate `and`, `or`, `not` or `is None`. Like Python, `a or b` gives an operand, and not its truth."""
         match node:
             case ast.BoolOp(operator, [*first, last]):
                 ending = (part for part in first if self.truth(part) == isinstance(operator, ast.Or))
@@ -202,6 +204,7 @@ class Execution:
         return self._built(operation, args, named)
 
     def _built(self, operation: str, args: tuple[Term, ...], keywords: dict[str, Term]) -> Term:
+        """Return the simplified term for an operation, with one form for its different spellings."""
         if operation == "USub" and args[0].number is not None:
             return constant(-args[0].number)
         if operation == "ne":
@@ -225,7 +228,8 @@ class Execution:
             operation, args = name.rpartition(".")[2], node.args
         elif isinstance(function, ast.Attribute) and not name and not facts.value(function).references:
             operation, args = function.attr, [function.value, *node.args]
-            args = [args[1], args[0], *args[2:]] if operation == "where" and node.args else args
+            if operation == "where" and node.args:  # `x.where(mask, y)` is `torch.where(mask, x, y)`.
+                args[:2] = args[1], args[0]
         else:
             return self._inlined(node) or self._effect(self._applied("call", [function, *node.args], node.keywords))
         if is_in_place(operation) and args:
@@ -237,12 +241,12 @@ class Execution:
         return term if is_pure else self._effect(term)
 
     def _effect(self, term: Term) -> Term:
-        """The result is named by its place in the order, since two equal calls may give different values."""
+        """Record a call that may have an effect. Its result is named by its place, since equal calls may differ."""
         self.calls.append(term)
         return Term("call", label=len(self.calls))
 
     def _inlined(self, node: ast.Call) -> Term | None:
-        """The result of a function whose source is known, where it is given a uniform tensor."""
+        """Return the result of a function whose source is known, if it is given a uniform tensor."""
         references = list(self.scope.facts.value(node.func).references)
         function = references[0] if len(references) == 1 else None
         if not isinstance(function, Function) or len(function.layers) != 1 or self.depth >= MAX_DEPTH:
@@ -260,18 +264,16 @@ class Execution:
         bound = {name: self.evaluate(argument) for name, argument in given.items()}
         if is_bound and isinstance(node.func, ast.Attribute):
             bound[parameters_of(signature)[0].arg] = self.evaluate(node.func.value)
-        defaults = {
-            name: constant(d.value) for name, d in defaults_of(signature).items() if isinstance(d, ast.Constant)
-        }
+        for name, default in defaults_of(signature).items():
+            if isinstance(default, ast.Constant):
+                bound.setdefault(name, constant(default.value))
         scope, body = Scope(self.scope.program, unit, unit.facts), unit.source.node.body
-        inner = Execution(
-            scope, body[0], self.algebra, self.decisions, defaults | bound, {}, self.calls, self.depth + 1
-        )
+        inner = Execution(scope, body[0], self.algebra, self.decisions, bound, calls=self.calls, depth=self.depth + 1)
         return inner.run(body) or NONE
 
 
 def attention_called(scope: Scope, node: ast.Call) -> str | None:
-    """The name of the attention function or layer of torch that `node` calls, if its masks are known."""
+    """Return the name of the attention function or layer of torch that `node` calls, if its masks are known."""
     references = list(scope.facts.value(node.func).references)
     if len(references) != 1:
         return None

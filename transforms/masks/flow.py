@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rewriter.analysis import contracts
-from rewriter.analysis.effects import callee_units
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.analysis.program import Unit, names_overlap
 from rewriter.analysis.references import Function, Instance
@@ -18,8 +17,8 @@ from rewriter.analysis.values import UNSURE, Kind
 from rewriter.transforms.masks.comparison import Answered, Rejoined, Runs, Together
 from rewriter.transforms.masks.dropped import (
     CLASS,
-    Carried,
     Condition,
+    Difference,
     Dropped,
     Variables,
     either,
@@ -39,27 +38,26 @@ Branch = ast.If | ast.IfExp
 
 
 def agree_everywhere(shortcut: Branch, runs: Runs) -> bool:
-    """Whether the model computes the same in both `runs`, which part at `shortcut`."""
+    """Return whether the model computes the same in both `runs`, which part at `shortcut`."""
     try:
-        _leave(_Walk(runs.eager.scope, runs.eager.algebra.has_half_precision, origins={shortcut: runs}))
+        _walk_outwards(_Walk(runs.eager.scope, runs.eager.algebra.has_half_precision, origins={shortcut: runs}))
     except (Differs, Undecided, Raises):
         return False
     return True
 
 
-def _leave(walk: _Walk) -> None:
+def _walk_outwards(walk: _Walk) -> None:
     """Walk a function, and then each caller that gets a dropped mask from it."""
-    unit, program = walk.scope.unit, walk.scope.program
+    unit = walk.scope.unit
     if not (result := renamed(walk.function({}), {})):
         return
     if unit.is_root or not unit.callers:
         raise Differs
     for caller in unit.callers:
         scope = walk.scope_of(caller)
-        sites = [n for n in scope.facts.callees if any(u is unit for _, u in callee_units(program, scope.facts, n))]
-        if not sites:
+        if not (sites := scope.calls_to(unit)):
             raise Differs
-        _leave(_Walk(scope, walk.has_half_precision, walk.depth + 1, results=dict.fromkeys(sites, result)))
+        _walk_outwards(_Walk(scope, walk.has_half_precision, walk.depth + 1, results=dict.fromkeys(sites, result)))
 
 
 @dataclasses.dataclass
@@ -71,11 +69,12 @@ class _Walk:
     depth: int = 0
     origins: dict[Branch, Runs] = dataclasses.field(default_factory=dict)
     """The shortcut, if it is in this function."""
-    results: dict[ast.AST, Carried] = dataclasses.field(default_factory=dict)
+    results: dict[ast.AST, Difference] = dataclasses.field(default_factory=dict)
     """The calls that return a dropped mask."""
-    _result: Carried = None
+    _result: Difference = None
     _jumps: Variables | None = None
-    _carriers: set[str] = dataclasses.field(default_factory=set)
+    _holders: set[str] = dataclasses.field(default_factory=set)
+    """The variables that differ at any time."""
     _reached: set[ast.AST] = dataclasses.field(default_factory=set)
 
     def scope_of(self, unit: Unit) -> Scope:
@@ -83,13 +82,14 @@ class _Walk:
             raise Differs
         return Scope(self.scope.program, unit, unit.facts)
 
-    def function(self, arguments: Variables) -> Carried:
+    def function(self, arguments: Variables) -> Difference:
+        """Walk the function with these differences in its arguments, and return how its result differs."""
         body = self.scope.node.body
-        self._carriers.update(arguments)
+        self._holders.update(arguments)
         self._block(body, arguments)
         # A closure reads its variables when it is called, which may be at any later time.
         closures = [node for statement in body for node in ast.walk(statement) if isinstance(node, _CLOSURES)]
-        if self._carriers.intersection(read_names(closures)) or {*self.origins, *self.results} - self._reached:
+        if self._holders.intersection(read_names(closures)) or {*self.origins, *self.results} - self._reached:
             raise Differs
         return self._result
 
@@ -103,7 +103,7 @@ class _Walk:
         return variables
 
     def _check_unchanged(self, statement: ast.stmt, variables: Variables) -> None:
-        """The tracer's mask may share memory with another variable, through which it could stop being uniform."""
+        """Raise if the statement may write to the tracer's mask, through any variable: it must stay uniform."""
         for name in variables:
             if self.scope.value_before(name, statement).storage & self.scope.mutated_by(statement):
                 raise Differs
@@ -115,15 +115,16 @@ class _Walk:
             case ast.For() | ast.While():
                 return self._loop(node, variables)
             case ast.With(items, body):
-                self._unused([item.context_expr for item in items], variables)
+                self._require_same([item.context_expr for item in items], variables)
                 return self._block(body, variables)
             case ast.Assign(targets, value):
-                carried = self._carried(value, variables)
-                return functools.reduce(lambda known, target: self._assign(target, carried, known), targets, variables)
+                difference = self._difference(value, variables)
+                for target in targets:
+                    variables = self._assign(target, difference, variables)
             case ast.AnnAssign(target, _, ast.expr() as value):
-                return self._assign(target, self._carried(value, variables), variables)
+                return self._assign(target, self._difference(value, variables), variables)
             case ast.Return(value):
-                self._result = either(self._result, self._carried(value, variables) if value else None)
+                self._result = either(self._result, self._difference(value, variables) if value else None)
                 return None
             case ast.Break() | ast.Continue():
                 self._jumps = merged(self._jumps, variables)
@@ -131,7 +132,7 @@ class _Walk:
             case ast.Assert(test) if name := self._tested(test, variables):
                 list(self._runs(node, name, variables).on_each_path(lambda runs: runs.check(node)))
             case ast.Expr(value):
-                self._carried(value, variables)
+                self._difference(value, variables)
             case ast.FunctionDef() | ast.ClassDef():
                 pass
             case _:
@@ -140,27 +141,28 @@ class _Walk:
                     raise Differs
         return None if isinstance(node, ast.Raise) else variables
 
-    def _assign(self, target: ast.expr, carried: Carried, variables: Variables) -> Variables:
+    def _assign(self, target: ast.expr, difference: Difference, variables: Variables) -> Variables:
         if isinstance(target, ast.Name):
-            self._carriers.update([target.id] if carried else [])
-            return rebound(variables, target.id, carried)
+            if difference:
+                self._holders.add(target.id)
+            return rebound(variables, target.id, difference)
         if isinstance(target, (ast.Tuple, ast.List)):
-            parts = carried or (None,) * len(target.elts)
+            parts = difference or (None,) * len(target.elts)
             if not isinstance(parts, tuple) or len(parts) != len(target.elts):
                 raise Differs
             for inner, part in zip(target.elts, parts, strict=True):
                 variables = self._assign(inner, part, variables)
             return variables
-        if carried:
+        if difference:
             raise Differs
-        self._unused(ast.iter_child_nodes(target), variables)
+        self._require_same(ast.iter_child_nodes(target), variables)
         return variables
 
     def _loop(self, node: ast.For | ast.While, variables: Variables) -> Variables | None:
         outer, head = self._jumps, None
         while variables != head:
             head, self._jumps = variables, None
-            self._unused([node.iter if isinstance(node, ast.For) else node.test], head)
+            self._require_same([node.iter if isinstance(node, ast.For) else node.test], head)
             inside = self._assign(node.target, None, head) if isinstance(node, ast.For) else head
             end = self._block(node.body, inside)
             variables = merged(head, end, self._jumps) or {}
@@ -175,15 +177,15 @@ class _Walk:
                 self._result = either(self._result, outcome.result)
                 continue
             end = variables
-            for name, carried in outcome.variables.items():
-                end = self._assign(ast.Name(name), carried, end)
+            for name, difference in outcome.variables.items():
+                end = self._assign(ast.Name(name), difference, end)
             ends.append(end)
         if parted:
             self._check_copies(node)
         return merged(*ends)
 
     def _check_copies(self, node: ast.If) -> None:
-        """`x = x * ones` makes a copy, so a later write to `x` no longer reaches what shared its memory."""
+        """Raise if a later write would show that the general path, as in `x = x * ones`, has made a copy of `x`."""
         scope, before = self.scope, self.scope.facts.before.get(node, {})
         returned = [inner.value for inner in ast.walk(node) if isinstance(inner, ast.Return) and inner.value]
         shared: set[Any] = set()
@@ -193,20 +195,18 @@ class _Walk:
         rest = scope.later(node)
         if any(shared & scope.mutated_by(statement) for statement in (scope.node.body if rest is None else rest)):
             raise Differs
-        for caller in scope.unit.callers if shared & scope.facts.result.storage else ():
-            outer = self.scope_of(caller)
-            for site in outer.facts.callees:
-                if any(unit is scope.unit for _, unit in callee_units(scope.program, outer.facts, site)):
-                    storage = outer.facts.value(site).storage
-                    if any(
-                        storage & outer.mutated_by(s) for s in outer.later(outer.statement_of(site)) or outer.node.body
-                    ):
-                        raise Differs
+        if not shared & scope.facts.result.storage:
+            return
+        for outer in map(self.scope_of, scope.unit.callers):
+            for site in outer.calls_to(scope.unit):
+                later = outer.later(outer.statement_of(site)) or outer.node.body
+                if any(outer.facts.value(site).storage & outer.mutated_by(statement) for statement in later):
+                    raise Differs
 
     # Branches
 
     def _branch(self, node: Branch, variables: Variables) -> tuple[dict[bool, Variables], list[Rejoined | Answered]]:
-        """The variables in each arm when both runs take it, and the outcomes when they part."""
+        """Return the variables in each arm when both runs take it, and the outcomes when they part."""
         arms = {truth: self._narrowed(node.test, truth, variables) for truth in (True, False)}
         name = self._tested(node.test, variables)
         if node in self.origins:
@@ -215,21 +215,21 @@ class _Walk:
                 raise Differs
             runs = self.origins[node]
         elif name is None:
-            self._unused([node.test], variables)
+            self._require_same([node.test], variables)
             return arms, []
         else:
             runs = self._runs(node, name, variables)
         outcomes = list(runs.on_each_path(lambda pair: pair.branch(node)))
         for truth in (truth for truth in arms if Together(truth) not in outcomes):
-            arms[truth] = {other: carried for other, carried in arms[truth].items() if other != name}
+            arms[truth] = {other: difference for other, difference in arms[truth].items() if other != name}
         return arms, [outcome for outcome in outcomes if not isinstance(outcome, Together)]
 
     def _tested(self, test: ast.expr, variables: Variables) -> str | None:
-        """The variable with a dropped mask that `test` reads."""
+        """Return the variable with a dropped mask that `test` reads."""
         return next((name for name in read_names([test]) if name in variables), None)
 
     def _runs(self, node: ast.AST, name: str, variables: Variables) -> Runs:
-        """The runs in which `name` differs. Whether other variables do too is not known, so they cannot be read."""
+        """Return the runs in which `name` differs. Other variables may differ too, so they cannot be read."""
         dropped, mask = variables[name], Term("variable", label=(name, None))
         if not isinstance(dropped, Dropped):
             raise Differs
@@ -253,50 +253,47 @@ class _Walk:
         return variables
 
     def _is_fixed(self, attribute: str) -> bool:
-        """Whether no forward pass writes an attribute of this name."""
-        return not any(
-            names_overlap(name, attribute) for names in self.scope.program.stored.values() for name in names
-        )
+        """Return whether no forward pass writes an attribute of this name."""
+        stored = self.scope.program.stored.values()
+        return not any(names_overlap(name, attribute) for names in stored for name in names)
 
     # Expressions
 
-    def _unused(self, nodes: Iterable[ast.AST], variables: Variables) -> None:
-        if any(self._carried(node, variables) for node in nodes):
+    def _require_same(self, nodes: Iterable[ast.AST], variables: Variables) -> None:
+        if any(self._difference(node, variables) for node in nodes):
             raise Differs
 
-    def _carried(self, node: ast.AST, variables: Variables) -> Carried:
+    def _difference(self, node: ast.AST, variables: Variables) -> Difference:
         self._reached.add(node)
         match node:
             case ast.Name(name):
                 return variables.get(name)
             case ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
-                parts = tuple(self._carried(item, variables) for item in items)
+                parts = tuple(self._difference(item, variables) for item in items)
                 return parts if any(parts) else None
             case ast.Subscript(owner, ast.Constant(int(index))):
-                whole = self._carried(owner, variables)
+                whole = self._difference(owner, variables)
                 if whole and not (isinstance(whole, tuple) and index < len(whole)):
                     raise Differs
                 return whole[index] if isinstance(whole, tuple) else None
             case ast.IfExp():
                 arms, parted = self._branch(node, variables)
-                values = [self._carried(node.body if truth else node.orelse, inside) for truth, inside in arms.items()]
+                values = [self._difference(node.body if truth else node.orelse, arms[truth]) for truth in arms]
                 return functools.reduce(either, [*values, *(o.result for o in parted if isinstance(o, Answered))])
             case ast.Call():
                 return either(self._call(node, variables), self.results.get(node))
             case ast.FunctionDef() | ast.Lambda():
                 return None
-        self._unused(ast.iter_child_nodes(node), variables)
+        self._require_same(ast.iter_child_nodes(node), variables)
         return self.results.get(node)
 
-    def _call(self, node: ast.Call, variables: Variables) -> Carried:
+    def _call(self, node: ast.Call, variables: Variables) -> Difference:
         if attention_called(self.scope, node) and (name := self._tested(node, variables)):
             outcomes = self._runs(node, name, variables).on_each_path(lambda runs: runs.expression(node))
             return functools.reduce(either, (outcome.result for outcome in outcomes), None)
-        self._unused([node.func], variables)
+        self._require_same([node.func], variables)
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
-        given: dict[ast.expr, Carried] = {
-            argument: carried for argument in arguments if (carried := self._carried(argument, variables))
-        }
+        given: dict[ast.expr, Difference] = {a: found for a in arguments if (found := self._difference(a, variables))}
         if not given:
             return None
         if ast.unparse(node.func).rpartition(".")[2] in contracts.CHECKPOINTERS and node.args:
@@ -307,7 +304,7 @@ class _Walk:
         return functools.reduce(either, results)
 
     def _functions(self, callee: ast.expr) -> Iterator[tuple[Function, ast.expr | None]]:
-        """Every function that a call may run, and the expression for its receiver."""
+        """Yield every function that a call may run, and the expression for its receiver."""
         value = self.scope.facts.value(callee)
         if value.may_be(UNSURE) or not value.references:
             raise Differs
@@ -325,8 +322,9 @@ class _Walk:
                 yield function, callee
 
     def _enter(
-        self, function: Function, call: ast.Call, owner: ast.expr | None, given: dict[ast.expr, Carried]
-    ) -> Carried:
+        self, function: Function, call: ast.Call, owner: ast.expr | None, given: dict[ast.expr, Difference]
+    ) -> Difference:
+        """Walk a callee with the `given` differences in its arguments, and return how its result differs."""
         unit = self.scope.program.unit_of(function.layers[-1].source) if function.layers else None
         if unit is None:
             raise Differs
@@ -336,19 +334,18 @@ class _Walk:
 
         def if_possible(known: frozenset[Condition]) -> frozenset[Condition] | None:
             tests = [c for c in known if c.attribute == CLASS and c.owner in names]
-            return (
-                None if any(self._is_instance(function.receiver, c.value) == (not c.holds) for c in tests) else known
-            )
+            is_ruled_out = any(self._is_instance(function.receiver, c.value) == (not c.holds) for c in tests)
+            return None if is_ruled_out else known
 
-        passed = {node: kept for node, carried in given.items() if (kept := with_conditions(carried, if_possible))}
+        passed = {node: kept for node, found in given.items() if (kept := with_conditions(found, if_possible))}
         if passed.keys() - parameters.keys():
             raise Differs
-        arguments = {parameters[node]: renamed(carried, names) for node, carried in passed.items()}
+        arguments = {parameters[node]: renamed(difference, names) for node, difference in passed.items()}
         walk = _Walk(self.scope_of(unit), self.has_half_precision, self.depth + 1)
         return renamed(walk.function(arguments), {}) if arguments else None
 
     def _is_instance(self, receiver: Any, cls: Any) -> bool | None:
-        """`None` if that is not known."""
+        """Return whether `receiver` is an instance of `cls`, or `None` if that is not known."""
         own, resolver = getattr(receiver, "cls", None), self.scope.program.resolver
         if isinstance(own, type):
             live = getattr(cls, "cls", cls)

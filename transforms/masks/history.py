@@ -1,4 +1,4 @@
-"""Looks back from a statement for what last changed a variable."""
+"""Finds what runs before and after a statement, in any analysed function, and what last changed a variable."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from rewriter.analysis.effects import effects_of
+from rewriter.analysis.effects import callee_units, effects_of
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import Liveness, assigned_names
 from rewriter.analysis.program import Program, Unit
@@ -43,14 +43,18 @@ class Scope:
     def value_before(self, name: str, statement: ast.stmt) -> Value:
         return self.facts.before.get(statement, {}).get(name, UNKNOWN)
 
+    def calls_to(self, unit: Unit) -> list[ast.AST]:
+        program, facts = self.program, self.facts
+        return [site for site in facts.callees if any(u is unit for _, u in callee_units(program, facts, site))]
+
     def around(self, statement: ast.stmt) -> tuple[list[ast.stmt], list[ast.stmt]]:
-        """The statements of the same block, before and after `statement`."""
+        """Return the statements of the same block, before and after `statement`."""
         parent = self.parents[statement]
         block = next(block for block in blocks_of(parent) if statement in block)
         return block[: block.index(statement)], block[block.index(statement) + 1 :]
 
     def earlier(self, statement: ast.stmt) -> Iterator[ast.stmt]:
-        """The statements that may have run before, latest first. A loop or a `try` around it counts as one."""
+        """Yield the statements that may have run before, latest first. A loop or a `try` around it counts as one."""
         while statement is not self.node:
             yield from reversed(self.around(statement)[0])
             statement = self.statement_of(self.parents[statement])
@@ -59,7 +63,7 @@ class Scope:
                 yield statement
 
     def later(self, statement: ast.stmt) -> list[ast.stmt] | None:
-        """The statements from there to the end of the function. `None` inside anything but `if` statements."""
+        """Return the statements from there to the end of the function, or `None` inside anything but `if`."""
         parent, rest = self.parents[statement], self.around(statement)[1]
         if parent is self.node:
             return rest
@@ -67,29 +71,29 @@ class Scope:
         return None if outer is None else rest + outer
 
     def mutated_by(self, statement: ast.stmt) -> frozenset[Any]:
-        """The storage that a statement changes in place."""
+        """Return the storage that a statement changes in place."""
         if statement not in self._mutated:
             targets = effects_of(self.program, self.facts, [statement]).mutated
             self._mutated[statement] = frozenset().union(*(self.facts.value(target).storage for target in targets))
         return self._mutated[statement]
 
-    def changes(self, statement: ast.stmt, name: str, storage: frozenset[Any]) -> bool:
-        return name in assigned_names([statement]) or bool(storage and storage & self.mutated_by(statement))
-
     def last_change(self, name: str, statement: ast.stmt) -> ast.stmt | None:
-        """The latest statement before `statement` that may bind the variable, or change its tensor."""
+        """Return the latest statement before `statement` that may bind the variable, or change its tensor."""
         storage = self.value_before(name, statement).storage
-        return next((other for other in self.earlier(statement) if self.changes(other, name, storage)), None)
+        for other in self.earlier(statement):
+            if name in assigned_names([other]) or (storage and storage & self.mutated_by(other)):
+                return other
+        return None
 
     def definition(self, name: str, statement: ast.stmt) -> ast.Assign | None:
-        """The plain assignment that gave the variable the value which it has at `statement`."""
+        """Return the plain assignment that gave the variable the value which it has at `statement`."""
         match change := self.last_change(name, statement):
             case ast.Assign(targets=[ast.Name(id=target)]) if target == name:
                 return change
         return None
 
     def stated_shapes(self, name: str, history: list[ast.stmt]) -> list[list[ast.expr]] | None:
-        """The sizes that a `view` or an `assert` last gave the variable, on each path. `history` is latest first."""
+        """Return the sizes that a `view` or an `assert` last gave it, on each path. `history` is latest first."""
         for index, statement in enumerate(history):
             match statement:
                 case ast.Assert(test=ast.Compare(left, [ast.Eq()], [ast.Tuple(sizes)])):
@@ -100,9 +104,8 @@ class Scope:
                 case ast.Assign([ast.Name()], ast.Call(ast.Attribute(attr="view" | "reshape"), sizes, [])):
                     return [sizes]
                 case ast.If(body=body, orelse=orelse):
-                    first, second = (
-                        self.stated_shapes(name, arm[::-1] + history[index + 1 :]) for arm in (body, orelse)
-                    )
+                    older = history[index + 1 :]
+                    first, second = (self.stated_shapes(name, arm[::-1] + older) for arm in (body, orelse))
                     return first + second if first and second else None
                 case _:
                     return None

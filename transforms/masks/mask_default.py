@@ -28,7 +28,7 @@ _CALL = "return weighted(x, x if self.training else None, x.shape[1])"
     leaves=[Example(_CALL, outside=_WEIGHTED.format("torch.ones(int(x.abs().max() > -1))"))],
 )
 def mask_default(subject: Subject) -> Outcomes:
-    """A mask of ones that only eager mode makes for a missing one is made while exporting too.
+    """Create the default mask of ones while exporting too, where the code creates it in eager mode only.
 
     Without it an export takes the path for no mask, which eager mode never runs. That path is kept where the mask's
     size is a tensor, as the length of a static cache is. The rule applies when the target is export or ONNX.
@@ -70,8 +70,7 @@ def _is_arithmetic(node: ast.AST) -> bool:
 
 
 def _possible_tensors(subject: Subject, branch: ast.If, sizes: list[ast.AST]) -> list[str]:
-    """The variables behind `sizes` that are not known to be Python numbers."""
+    """Return the variables behind `sizes` that are not known to be Python numbers."""
     before, own = subject.facts.before[branch], assigned_names(branch.body)
-    return [
-        name for name in read_names(sizes) if name in before and name not in own and not before[name].only(NUMBERS)
-    ]
+    given = [name for name in read_names(sizes) if name in before and name not in own]
+    return [name for name in given if not before[name].only(NUMBERS)]

@@ -41,9 +41,9 @@ _NOTE = f"A traced model applies ones where eager mode drops the mask, which giv
     ],
 )
 def mask_fill(subject: Subject) -> Outcomes:
-    """Where eager mode drops a mask that need not be all ones, a traced model fills it with ones.
+    """Fill a mask with ones while tracing, where eager mode sets it to `None` although it may hold other values.
 
-    That is so for a mask that only has no zeros, and for one that is dropped while decoding from a cache. There it is
+    That applies to a mask that only has no zeros, and to one that is dropped while decoding from a cache. There it is
     also cut to the length of `cache_position`, which is that of the query. Each use of the ones must change nothing.
     """
     for branch in subject.find(ast.If, ast.IfExp):
@@ -56,17 +56,17 @@ def mask_fill(subject: Subject) -> Outcomes:
 
 
 def _while_decoding(subject: Subject, branch: Branch, test: UniformTest) -> list[Replace]:
-    """For `if positions[0] > 0 or (mask is not None and <all ones>): mask = None`."""
+    """Return the changes for `if positions[0] > 0 or (mask is not None and <all ones>): mask = None`."""
     match branch.test:
         case ast.BoolOp(
             ast.Or(),
             [ast.Compare(ast.Subscript(ast.Name(name), ast.Constant(0)), [ast.Gt()], [ast.Constant(0)]) as late, rest],
         ) if name in contracts.QUERY_POSITIONS and test.truth and (mask := _dropped_by(branch, test)):
-            runs = test.runs({branch.test: True}, {branch.test: False})
+            runs = test.runs(branch.test, True)
             term = runs.traced.initial(mask)
         case _:
             return []
-    fill, asked = test.algebra.fill(term), _beside_presence(rest, test)
+    fill, asked = test.algebra.fill(term), _checked_for_none(rest, test)
     if fill is None or fill.value != 1 or asked is None or any(runs.traced.initial(other) != term for other in asked):
         return []
     # While decoding nothing is known of the mask, so all that the tracer has is the one that it filled.
@@ -89,7 +89,7 @@ def _while_decoding(subject: Subject, branch: Branch, test: UniformTest) -> list
 
 
 def _dropped_by(branch: Branch, test: UniformTest) -> str | None:
-    """The variable that the branch replaces by `None`, and else leaves as it is."""
+    """Return the variable that the branch replaces by `None`, and else leaves as it is."""
     match branch:
         case ast.If(_, [ast.Assign([ast.Name(mask)], ast.Constant(None))], []):
             return mask
@@ -101,12 +101,12 @@ def _dropped_by(branch: Branch, test: UniformTest) -> str | None:
 
 
 def _without_zeros(subject: Subject, branch: Branch, test: UniformTest) -> list[InsertBefore | Replace]:
-    """For a test such as `0 not in mask`, after which the general path takes the mask for ones."""
-    statement, asked = subject.statement_of(branch), _beside_presence(branch.test, test)
+    """Return the changes for a test such as `0 not in mask`, if the general path takes ones for no mask."""
+    statement, asked = subject.statement_of(branch), _checked_for_none(branch.test, test)
     is_whole = statement is branch or subject.parent(branch) is statement
     if asked is None or not is_whole or matters(subject, branch):
         return []
-    runs = test.runs({test.node: test.truth}, {test.node: not test.truth})
+    runs = test.runs(test.node, test.truth)
     for mask in read_names([test.node]):
         term = runs.traced.initial(mask)
         fill = test.algebra.known.get(term)
@@ -126,8 +126,8 @@ def _without_zeros(subject: Subject, branch: Branch, test: UniformTest) -> list[
     return []
 
 
-def _beside_presence(whole: ast.expr, test: UniformTest) -> list[str] | None:
-    """The variable that `whole` tests for `None` before it asks `test`, if any. `None` if it asks anything else."""
+def _checked_for_none(whole: ast.expr, test: UniformTest) -> list[str] | None:
+    """List the variable that `whole` compares with `None` before `test`. Return `None` if it asks anything else."""
     match whole:
         case ast.BoolOp(joint, [ast.Compare(ast.Name(name), [operator], [ast.Constant(None)]), test.node]):
             goes_on = ast.IsNot if isinstance(joint, ast.And) else ast.Is

@@ -34,7 +34,7 @@ _ADD = "bias = padding_bias(x > 0, x.dtype)\nif bias is not None:\n    x = x + b
     ],
 )
 def mask_shortcut(subject: Subject) -> Outcomes:
-    """A shortcut for a mask that masks nothing is left to eager mode, where the general path gives the same numbers.
+    """Always apply a mask while tracing, where eager mode skips one that masks nothing and the numbers are the same.
 
     The mask is followed from the test to every use, through calls, returns and tuples. Each use must change nothing:
     a product with ones, a sum with zeros, a `masked_fill` of no element, or attention whose `is_causal` is false.

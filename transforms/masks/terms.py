@@ -85,7 +85,8 @@ class Algebra:
     def assume(self, term: Term, truth: bool) -> None:
         """Note that each element of `term` has this truth, and what follows for its operands."""
         dtype = self.dtype(term)
-        self.known[term] = Fill(0 if not truth else 1 if dtype == "bool" else None, dtype)
+        true_value = 1 if dtype == "bool" else None
+        self.known[term] = Fill(true_value if truth else 0, dtype)
         match term.operation, term.args:
             case "invert", (inner,):
                 self.booleans.add(inner)
@@ -121,14 +122,14 @@ class Algebra:
         return self.dtype(term.args[0]) if keeps and term.args else "given"
 
     def _promoted(self, operands: tuple[Term, ...]) -> Dtype:
-        """A Python number does not widen a floating-point tensor."""
+        """Return the dtype of arithmetic on `operands`. A Python number does not widen a floating-point tensor."""
         tensors = [self.dtype(operand) for operand in operands if not _is_finite_number(operand)]
         if "cast" in tensors:
             return max(tensors, key=_PROMOTION.index)
         return max(map(self.dtype, operands), key=_PROMOTION.index, default="given")
 
     def fill(self, term: Term) -> Fill | None:
-        """What every element of the tensor `term` is, if they are known to be alike."""
+        """Return what every element of the tensor `term` is, if they are known to be alike."""
         if term in self.known:
             return self.known[term]
         operation, dtype = term.operation, self.dtype(term)
@@ -174,15 +175,13 @@ class Algebra:
         return 0 if operation == "mul" and is_zero else None
 
     def simplified(self, term: Term) -> Term:
-        """`term` without an operation that changes nothing. Its arguments are simplified already."""
+        """Return `term` without an operation that changes nothing. Its arguments are simplified already."""
         if term.operation in contracts.NEUTRAL_MASKS:
-            return self._without_idle_masks(term)
+            return self._without_neutral_masks(term)
         match term.operation, term.args:
             case _ if term.keywords:
                 pass
-            case ("mul" | "add" | "and" | "or") as operation, (mask, tensor) if self._is_neutral(
-                operation, mask, tensor
-            ):
+            case "mul" | "add" | "and" | "or", (mask, tensor) if self._is_neutral(term.operation, mask, tensor):
                 return self._widened(tensor, mask)
             case operation, (tensor, mask) if operation in _NEUTRAL and self._is_neutral(operation, mask, tensor):
                 return self._widened(tensor, mask)
@@ -210,27 +209,27 @@ class Algebra:
         return fill.value == _NEUTRAL[operation]
 
     def _widened(self, tensor: Term, mask: Term) -> Term:
+        """Return `tensor`, marked as `widened` if arithmetic with `mask` may promote its dtype."""
         dtype = self.dtype(mask)
         may_widen = dtype == "float64" or (dtype == "float32" and self.has_half_precision)
         return Term("widened", (tensor,)) if may_widen and self.dtype(tensor) != dtype else tensor
 
-    def _without_idle_masks(self, term: Term) -> Term:
+    def _without_neutral_masks(self, term: Term) -> Term:
         keywords = dict(term.keywords)
         if keywords.get("is_causal", constant(False)) != constant(False) or "**" in keywords:
             return term
-        for name, idle_flag in contracts.NEUTRAL_MASKS[term.operation].items():
+        for name, neutral_flag in contracts.NEUTRAL_MASKS[term.operation].items():
             mask = keywords.get(name, NONE)
             fill = self.fill(mask)
-            is_idle = fill is not None and (
-                fill.truth == idle_flag if fill.dtype == "bool" else fill.value == 0 and fill.dtype != "given"
-            )
-            if is_idle or mask == NONE:
+            adds_zeros = fill is not None and fill.value == 0 and fill.dtype not in ("bool", "given")
+            hides_nothing = fill is not None and fill.dtype == "bool" and fill.truth == neutral_flag
+            if adds_zeros or hides_nothing or mask == NONE:
                 keywords.pop(name, None)
         return dataclasses.replace(term, keywords=tuple(keywords.items()))
 
 
 def _chosen_dtype(term: Term) -> Dtype | None:
-    """The dtype that a cast or a `dtype=` keyword asks for."""
+    """Return the dtype that a cast or a `dtype=` keyword asks for."""
     given = dict(term.keywords).get("dtype")
     if given is None and term.operation in _CASTS:
         given = next((arg for arg in term.args[1:] if not _is_device(arg)), None)
@@ -251,5 +250,5 @@ def _is_finite_number(term: Term) -> bool:
 
 
 def _is_tensor(term: Term) -> bool:
-    """A mask would give its own shape to a number or a weight."""
+    """Return whether `term` is computed from inputs. A mask would give its own shape to a number or a weight."""
     return any(part.operation in ("variable", "call") for part in term.walk()) and term.operation != "attribute"

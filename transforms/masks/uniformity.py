@@ -28,36 +28,37 @@ class UniformTest:
     algebra: Algebra
     """Knows what follows from that answer."""
 
-    def runs(self, eager: dict[ast.expr, bool], traced: dict[ast.expr, bool]) -> Runs:
-        """Two runs from the test's statement on, with these answers to its parts."""
+    def runs(self, test: ast.expr, in_eager: bool) -> Runs:
+        """Return two runs from the test's statement on. The traced one gives `test` the other answer."""
         start = self.scope.statement_of(self.node)
-        return Runs(*(Execution(self.scope, start, self.algebra, answers=answers) for answers in (eager, traced)))
+        eager = Execution(self.scope, start, self.algebra, answers={test: in_eager})
+        return Runs(eager, Execution(self.scope, start, self.algebra, answers={test: not in_eager}))
 
     def left_to_eager(self, subject: Subject) -> Replace:
-        """The change after which a tracer goes on as if the tensor were not uniform."""
+        """Return the change after which a tracer goes on as if the tensor were not uniform."""
         template = "not {tracing} and {test}" if self.truth else "{tracing} or {test}"
         return Replace(self.node, expression(template, tracing=subject.tracing, test=self.node))
 
 
-def operands(test: ast.expr) -> Iterator[ast.expr]:
-    """The parts of a test that `and` and `or` join."""
+def _operands(test: ast.expr) -> Iterator[ast.expr]:
+    """Yield the parts of a test that `and` and `or` join."""
     match test:
         case ast.BoolOp(values=values):
             for value in values:
-                yield from operands(value)
+                yield from _operands(value)
         case ast.UnaryOp(ast.Not(), ast.BoolOp() as inner):
-            yield from operands(inner)
+            yield from _operands(inner)
         case _:
             yield test
 
 
 def uniform_tests(subject: Subject, branch: ast.If | ast.IfExp) -> Iterator[UniformTest]:
-    """The parts of the branch's test that read tensor values to see whether they are all alike."""
+    """Yield the parts of the branch's test that read tensor values to see whether they are all alike."""
     if subject.scope_of(branch) is not subject.node:
         return
     facts = subject.facts
     scope = Scope(subject.program, subject.unit, facts)
-    for node in operands(branch.test):
+    for node in _operands(branch.test):
         if node not in facts.tests and facts.guarded_tests.isdisjoint(ast.walk(node)):
             continue
         if isinstance(node, ast.Compare) and not isinstance(node.ops[0], (ast.In, ast.NotIn)):
@@ -76,7 +77,7 @@ def uniform_tests(subject: Subject, branch: ast.If | ast.IfExp) -> Iterator[Unif
 
 
 def _may_learn(algebra: Algebra, term: Term) -> bool:
-    """Whether a gradient may reach `term`. None is wanted for a mask that a function is given."""
+    """Return whether a gradient may reach `term`. None is wanted for a mask that a function is given."""
     if algebra.dtype(term) in ("bool", "integer"):
         return False
     if term.operation == "variable":
@@ -88,19 +89,21 @@ def _may_learn(algebra: Algebra, term: Term) -> bool:
 
 
 def idle_test(subject: Subject, branch: ast.If | ast.IfExp) -> UniformTest | None:
-    """The part of the branch's test that may be skipped, since a uniform tensor has no effect on the general path."""
+    """Return the part of the test that a tracer may skip, as a uniform tensor changes nothing on the general path."""
     for test in uniform_tests(subject, branch):
-        if agree_everywhere(branch, test.runs({test.node: test.truth}, {test.node: not test.truth})):
+        if agree_everywhere(branch, test.runs(test.node, test.truth)):
             return test
     return None
 
 
 def _asked(run: Execution, node: ast.expr) -> tuple[Term, bool, bool] | None:
-    """A tensor, a truth, and the answer of `node` which says that each element of the tensor has that truth."""
+    """Return a tensor, a truth, and the answer of `node` which says that each element of the tensor has that truth."""
     match node:
         case ast.UnaryOp(ast.Not(), operand):
-            found = _asked(run, operand)
-            return found and (found[0], found[1], not found[2])
+            if (found := _asked(run, operand)) is None:
+                return None
+            term, element, answer = found
+            return term, element, not answer
         case ast.Call(ast.Name("bool"), [inner], []) | ast.Call(ast.Attribute(inner, "item"), [], []):
             return _asked(run, inner)
         case ast.Compare(ast.Constant(int() | float() as number), [ast.In() | ast.NotIn() as operator], [tensor]):
@@ -113,7 +116,7 @@ def _asked(run: Execution, node: ast.expr) -> tuple[Term, bool, bool] | None:
 
 
 def _has_half_precision(subject: Subject) -> bool:
-    """Whether the live model has, or the file names, a dtype that a float32 mask would promote."""
+    """Return whether the live model has, or the file names, a dtype that a float32 mask would promote."""
     built = getattr(subject.program.resolver, "modules", {})
     weights = (weight for modules in built.values() for module in modules for weight in module.parameters(False))
     names = "|".join(contracts.HALF_PRECISION)

@@ -14,8 +14,8 @@ from rewriter.transforms.segments.values import (
     PROMOTED,
     Array,
     Cursor,
+    Invariant,
     Items,
-    Outer,
     Row,
     as_integer,
     as_items,
@@ -25,7 +25,7 @@ from rewriter.transforms.segments.values import (
     as_vector,
     element_of,
     number,
-    size_of,
+    size_value,
 )
 
 # True division is left out: by a number, CUDA rounds it otherwise than by a tensor, and Python uses float64.
@@ -40,7 +40,7 @@ def binary(graph: Graph, symbol: str, left: Any, right: Any) -> Array:
     if device is None:
         arrays = [number(as_integer(graph, array)) for array in arrays]
     for own, other, given in ((*arrays, right), (*arrays[::-1], left)):
-        is_unknown = own.device is not None and own.category is None and not isinstance(given, Outer)
+        is_unknown = own.device is not None and own.category is None and not isinstance(given, Invariant)
         if is_unknown and (own.shape or other.device is None or (other.shape and other.category != "int")):
             raise Unsupported
     if not compares and "bool" in [array.category for array in arrays]:
@@ -64,7 +64,7 @@ def _promoted(arrays: Sequence[Array]) -> str | None:
 
 def subscript(graph: Graph, container: Any, key: Any) -> Any:
     if isinstance(container, tuple):
-        return container[as_literal(key)] if -len(container) <= as_literal(key) < len(container) else _unsupported()
+        return container[layout.dimension(as_literal(key), len(container))]
     if isinstance(key, Array) and key.category == "bool":
         return scans.masked(graph, as_vector(graph, container), key)
     if isinstance(container, Array):
@@ -75,10 +75,6 @@ def subscript(graph: Graph, container: Any, key: Any) -> Any:
     if items.level is not None:
         raise Unsupported
     return items.at(_position(graph, key, items.length))
-
-
-def _unsupported() -> Any:
-    raise Unsupported
 
 
 def _position(graph: Graph, key: Any, length: Term) -> Term:
@@ -96,7 +92,7 @@ def _position(graph: Graph, key: Any, length: Term) -> Term:
 def _indexed(graph: Graph, array: Array, key: Sequence[Any]) -> Array:
     dim = 0
     for part in key:
-        if isinstance(part, Outer) and part.term.form == "None":
+        if isinstance(part, Invariant) and part.term.form == "None":
             array = layout.unsqueeze(graph, array, dim)
         elif dim >= len(array.shape):
             raise Unsupported
@@ -109,8 +105,8 @@ def _indexed(graph: Graph, array: Array, key: Sequence[Any]) -> Array:
 def call(graph: Graph, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
     """Call the function `name`. A tensor's method counts as `torch.name`, with the receiver first."""
     package, _, function = name.rpartition(".")
-    table = _TORCH if package in ("torch", "torch.nn.functional") else _PYTHON
-    if (handler := table.get(function if table is _TORCH else name)) is None:
+    handler = _TORCH.get(function) if package in ("torch", "torch.nn.functional") else _PYTHON.get(name)
+    if handler is None:
         raise Unsupported
     try:
         return handler(graph, *args, **keywords)
@@ -124,39 +120,37 @@ def _tensor(value: Any) -> Array:
     return value
 
 
-def _spread(values: Sequence[Any]) -> Sequence[Any]:
+def _varargs(values: Sequence[Any]) -> Sequence[Any]:
     """Return the arguments of a function that takes them one by one, or in a tuple."""
     return values[0] if len(values) == 1 and isinstance(values[0], tuple) else values
 
 
 def _sizes(graph: Graph, values: Sequence[Any]) -> list[Term]:
-    return [as_integer(graph, value) for value in _spread(values)]
+    return [as_integer(graph, value) for value in _varargs(values)]
 
 
-def _made(graph: Graph, sizes: Sequence[Term], at: Any, device: Any, dtype: Any) -> Array:
-    if dtype is not None and dtype not in ("torch.long", "torch.int64"):
+def _new_array(graph: Graph, sizes: Sequence[Term], at: Any, device: Any, dtype: Any) -> Array:
+    if dtype not in (None, "torch.long", "torch.int64") or (device and not isinstance(device, Invariant)):
         raise Unsupported
     shape = tuple(layout.check_size(graph, size) for size in sizes)
-    return Array(shape, at, "int", _device(device) if device else graph.source("'cpu'"), object())
-
-
-def _device(value: Any) -> Term:
-    return value.term if isinstance(value, Outer) else _unsupported()
+    return Array(shape, at, "int", device.term if device else graph.source("'cpu'"), object())
 
 
 def _arange(graph: Graph, *bounds: Any, device: Any = None, dtype: Any = None) -> Array:
-    start, end = ([graph.constant(0), *_sizes(graph, bounds)])[-2:] if len(bounds) <= 2 else _unsupported()
-    return _made(graph, [end - start], lambda indices: indices[0] + start, device, dtype)
+    if len(bounds) > 2:
+        raise Unsupported
+    start, end = [graph.constant(0), *_sizes(graph, bounds)][-2:]
+    return _new_array(graph, [end - start], lambda indices: indices[0] + start, device, dtype)
 
 
 def _full(graph: Graph, size: Any, fill_value: Any, device: Any = None, dtype: Any = None) -> Array:
     fill = as_integer(graph, fill_value)
-    return _made(graph, _sizes(graph, [size]), lambda _: fill, device, dtype)
+    return _new_array(graph, _sizes(graph, [size]), lambda _: fill, device, dtype)
 
 
 def _filled(fill: int) -> Callable[..., Array]:
     def make(graph: Graph, *size: Any, dtype: Any, device: Any = None) -> Array:
-        return _made(graph, _sizes(graph, size), lambda _: graph.constant(fill), device, dtype)
+        return _new_array(graph, _sizes(graph, size), lambda _: graph.constant(fill), device, dtype)
 
     return make
 
@@ -168,15 +162,17 @@ def _cast(graph: Graph, value: Any, category: str) -> Array:
     form = "{0}.long()" if category == "int" else "{0}.bool()"
 
     def at(indices: Sequence[Term]) -> Term:
-        term = array.at(indices)
-        return graph.pointwise(form, term, category=category) if term.level else _unsupported()
+        if (term := array.at(indices)).level is None:
+            raise Unsupported
+        return graph.pointwise(form, term, category=category)
 
     return array.but(at=at, category=category, memory=object())
 
 
 def _to(graph: Graph, value: Any, device: Any) -> Array:
-    is_device = isinstance(device, Outer) and device.term.form.endswith("device")
-    return _tensor(value).but(device=device.term) if is_device else _unsupported()
+    if not isinstance(device, Invariant) or not device.term.form.endswith("device"):
+        raise Unsupported
+    return _tensor(value).but(device=device.term)
 
 
 def _item(graph: Graph, value: Any) -> Array:
@@ -192,8 +188,10 @@ def _tolist(graph: Graph, value: Any) -> Any:
 
 def _reduction(how: str, takes_dim: bool) -> Callable[..., Array]:
     def reduce(graph: Graph, value: Any, dim: Any = None) -> Array:
+        if dim is not None and not takes_dim:
+            raise Unsupported
         rank = len(_tensor(value).shape)
-        given = range(rank) if dim is None else map(as_literal, _spread([dim])) if takes_dim else _unsupported()
+        given = range(rank) if dim is None else map(as_literal, _varargs([dim]))
         return scans.reduce(graph, value, how, sorted({layout.dimension(one, rank) for one in given}))
 
     return reduce
@@ -202,7 +200,7 @@ def _reduction(how: str, takes_dim: bool) -> Callable[..., Array]:
 def _meshgrid(graph: Graph, *vectors: Any, indexing: Any = None) -> tuple[Array, ...]:
     if indexing is not None and indexing.term.form != "'ij'":
         raise Unsupported
-    return layout.meshgrid(graph, [as_vector(graph, _tensor(vector)) for vector in _spread(vectors)])
+    return layout.meshgrid([as_vector(graph, _tensor(vector)) for vector in _varargs(vectors)])
 
 
 def _pad(graph: Graph, array: Any, pad: Any, mode: Any = None, value: Any = None) -> Array:
@@ -214,14 +212,17 @@ def _pad(graph: Graph, array: Any, pad: Any, mode: Any = None, value: Any = None
 
 def _joiner(join: Callable[..., Array]) -> Callable[..., Array]:
     def run(graph: Graph, tensors: Any, dim: Any = None) -> Array:
-        arrays = [_tensor(item) for item in tensors] if isinstance(tensors, tuple) and tensors else _unsupported()
-        return join(graph, arrays, 0 if dim is None else as_literal(dim))
+        if not isinstance(tensors, tuple) or not tensors:
+            raise Unsupported
+        return join(graph, [_tensor(item) for item in tensors], 0 if dim is None else as_literal(dim))
 
     return run
 
 
 def _cumsum(graph: Graph, value: Any, dim: Any) -> Array:
-    return scans.cumsum(graph, as_vector(graph, _tensor(value))) if as_literal(dim) in (0, -1) else _unsupported()
+    if as_literal(dim) not in (0, -1):
+        raise Unsupported
+    return scans.cumsum(graph, as_vector(graph, _tensor(value)))
 
 
 def _reshape(graph: Graph, value: Any, *sizes: Any) -> Array:
@@ -245,7 +246,7 @@ _TORCH: dict[str, Callable[..., Any]] = {
     "flatten": lambda graph, value, *dims: layout.flatten(graph, _tensor(value), *map(as_literal, dims)),
     "unsqueeze": lambda graph, value, dim: layout.unsqueeze(graph, _tensor(value), as_literal(dim)),
     "transpose": lambda graph, value, *dims: layout.transpose(_tensor(value), *map(as_literal, dims)),
-    "permute": lambda graph, value, *dims: layout.permute(_tensor(value), [*map(as_literal, _spread(dims))]),
+    "permute": lambda graph, value, *dims: layout.permute(_tensor(value), [*map(as_literal, _varargs(dims))]),
     "expand": lambda graph, value, *sizes: layout.expand(graph, _tensor(value), _sizes(graph, sizes)),
     "repeat": lambda graph, value, *sizes: layout.repeat(graph, _tensor(value), _sizes(graph, sizes)),
     "repeat_interleave": lambda graph, value, n: layout.repeat_interleave(graph, _tensor(value), as_integer(graph, n)),
@@ -295,8 +296,8 @@ def _range(graph: Graph, *bounds: Any) -> Items:
 
 
 def _next(graph: Graph, cursor: Any) -> Any:
-    """The iterations that reach this call take the items in turn."""
-    if isinstance(cursor, Outer) and cursor.term.form == "None":
+    """Take an item from an iterator. The iterations that reach this call get its items in order."""
+    if isinstance(cursor, Invariant) and cursor.term.form == "None":
         graph.check(None)
         return NEVER
     if not isinstance(cursor, Cursor) or cursor.is_advanced or graph.level is None:
@@ -308,23 +309,18 @@ def _next(graph: Graph, cursor: Any) -> Any:
 
 
 def _int(graph: Graph, value: Any) -> Array:
-    """`int` truncates, as a cast does."""
+    """Convert to a Python `int`, which truncates as a cast does."""
     if isinstance(value, Row):
         return number(element_of(graph, value).long().named(value.name))
     return _item(graph, value)
-
-
-def _len(graph: Graph, value: Any) -> Any:
-    length = size_of(graph, value) if isinstance(value, Row) else as_items(graph, value).length
-    return Outer(length) if length.level is None else number(length)
 
 
 _PYTHON: dict[str, Callable[..., Any]] = {
     "enumerate": _enumerate,
     "zip": _zip,
     "range": _range,
-    "list": lambda graph, value: as_items(graph, value),
-    "len": _len,
+    "list": as_items,
+    "len": lambda graph, value: size_value(as_items(graph, value).length),
     "int": _int,
     "max": lambda graph, a, b: number(_extreme("max", graph, as_integer(graph, a), as_integer(graph, b))),
     "min": lambda graph, a, b: number(_extreme("min", graph, as_integer(graph, a), as_integer(graph, b))),

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 from typing import Any
 
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.liveness import local_names
 from rewriter.analysis.values import ARRAYS
 from rewriter.sources.module import SourceModule
-from rewriter.transforms.segments import calls
+from rewriter.transforms.segments import calls, layout
 from rewriter.transforms.segments.graph import Condition, Graph, Term, Unsupported
-from rewriter.transforms.segments.lists import Grown
+from rewriter.transforms.segments.lists import GrowingList
 from rewriter.transforms.segments.values import (
     NEVER,
     Array,
     Choice,
     Cursor,
+    Invariant,
     Items,
-    Outer,
     Row,
     as_integer,
     as_items,
@@ -29,7 +30,9 @@ from rewriter.transforms.segments.values import (
     distribute,
     number,
     size_of,
+    size_value,
 )
+from rewriter.transforms.sizes.origins import integer
 
 UNDEFINED = object()
 """What a variable holds where an earlier iteration, or only some branches, may have set it."""
@@ -51,27 +54,24 @@ class Expressions:
         if isinstance(node, (ast.Name, ast.Attribute)) and (name := self._library_name(node)):
             return name
         match node:
-            case ast.Constant(value=int(value)) | ast.UnaryOp(ast.USub(), ast.Constant(value=int(value))):
-                is_flag, is_negative = isinstance(value, bool), isinstance(node, ast.UnaryOp)
-                return Outer(
-                    graph.source(ast.unparse(node)) if is_flag else graph.constant(-value if is_negative else value)
-                )
+            case _ if (literal := integer(node)) is not None and not isinstance(literal, bool):
+                return Invariant(graph.constant(literal))
             case ast.Constant():
-                return Outer(graph.source(ast.unparse(node)))
+                return Invariant(graph.source(ast.unparse(node)))
             case ast.Name(name):
-                found = self.variables.get(name) or Outer(graph.source(name), self.facts.value(node))
-                if found is UNDEFINED or isinstance(found, Grown):
+                found = self.variables.get(name) or Invariant(graph.source(name), self.facts.value(node))
+                if found is UNDEFINED or isinstance(found, GrowingList):
                     raise Unsupported
                 return found
             case ast.List([]):
-                return Grown(graph.level)
+                return GrowingList(graph.level)
             case ast.Tuple(items) | ast.List(items):
                 return tuple(map(self.value, items))
             case ast.Slice(None, None, None):
                 return slice(None)
             case ast.Subscript(ast.Attribute(owner, "shape"), dim) | ast.Call(ast.Attribute(owner, "size"), [dim], []):
                 return distribute(graph, self._size, self.value(owner), self.value(dim))
-            case ast.Subscript(ast.Name(name), key) if isinstance(grown := self.variables.get(name), Grown):
+            case ast.Subscript(ast.Name(name), key) if isinstance(grown := self.variables.get(name), GrowingList):
                 if grown.last is None or as_literal(self.value(key)) != -1:
                     raise Unsupported
                 return number(grown.last)
@@ -86,12 +86,13 @@ class Expressions:
             case ast.IfExp(test, body, orelse):
                 return self._either(self.test(test), lambda: self.value(body), lambda: self.value(orelse))
             case ast.Lambda(ast.arguments([], [parameter], None, [], _, None, []), body):
-                return lambda item: dataclasses.replace(self, variables=self.variables | {parameter.arg: item}).value(
-                    body
-                )
+                return lambda item: self._with(parameter.arg, item).value(body)
             case ast.Call():
                 return self._call(node)
         raise Unsupported
+
+    def _with(self, name: str, value: Any) -> Expressions:
+        return dataclasses.replace(self, variables=self.variables | {name: value})
 
     def iterators(self, node: ast.expr) -> Any:
         """Evaluate what makes the iterators that the loop advances."""
@@ -111,9 +112,10 @@ class Expressions:
 
     def sequence(self, node: ast.expr) -> Items:
         grown = self.variables.get(node.id) if isinstance(node, ast.Name) else None
-        return grown.items(self.graph) if isinstance(grown, Grown) else as_items(self.graph, self.value(node))
+        return grown.items(self.graph) if isinstance(grown, GrowingList) else as_items(self.graph, self.value(node))
 
     def test(self, node: ast.expr) -> Condition:
+        """Evaluate a test, and return a term and the truth which that has when the test holds."""
         graph = self.graph
         match node:
             case ast.UnaryOp(ast.Not(), operand):
@@ -122,7 +124,7 @@ class Expressions:
             case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
                 if isinstance(value := self.value(left), Choice):
                     raise Unsupported
-                known = value.term if isinstance(value, Outer) else graph.constant(1)
+                known = value.term if isinstance(value, Invariant) else graph.constant(1)
                 is_set = graph.pointwise("{0} is not {1}", known, graph.source("None"))
                 is_known = known.form == "None" or known.literal is not None
                 return graph.source(str(known.form != "None")) if is_known else is_set, isinstance(op, ast.IsNot)
@@ -131,10 +133,11 @@ class Expressions:
                 with graph.where(term, truth == is_and):
                     other, other_truth = self.test(ast.BoolOp(op, rest) if rest[1:] else rest[0])
                 decided = graph.term(str(not is_and), level=None, category="bool")
-                arms = [other if other_truth else ~other, decided][:: 1 if truth == is_and else -1]
+                other = other if other_truth else ~other
+                arms = (other, decided) if truth == is_and else (decided, other)
                 return graph.either(term, *arms), True
         value = self.value(node)
-        if isinstance(value, Outer) and not value.known.holds(ARRAYS):
+        if isinstance(value, Invariant) and not value.known.holds(ARRAYS):
             return value.term, True
         scalar = as_scalar(graph, value)
         if scalar.shape:
@@ -143,12 +146,12 @@ class Expressions:
 
     def binary(self, symbol: str, left: Any, right: Any) -> Any:
         def apply(left: Any, right: Any) -> Any:
-            if not (isinstance(left, Outer) and isinstance(right, Outer)):
+            if not (isinstance(left, Invariant) and isinstance(right, Invariant)):
                 return calls.binary(self.graph, symbol, left, right)
             first, second = (as_scalar(self.graph, side).at(()) for side in (left, right))
             if symbol in calls.COMPARISONS.values():
-                return Outer(self.graph.pointwise(f"{{0}} {symbol} {{1}}", first, second))
-            return Outer(self.graph.arithmetic(first, symbol, second))
+                return Invariant(self.graph.pointwise(f"{{0}} {symbol} {{1}}", first, second))
+            return Invariant(self.graph.arithmetic(first, symbol, second))
 
         return distribute(self.graph, apply, left, right)
 
@@ -165,34 +168,29 @@ class Expressions:
     def _library_name(self, node: ast.expr) -> str:
         """Return the dotted name of a builtin, or of something that the module imports."""
         first, *rest = ast.unparse(node).split(".")
-        if (
-            not all(map(str.isidentifier, (first, *rest)))
-            or first in self.variables
-            or first in local_names(self.facts.function)
-        ):
+        is_local = first in self.variables or first in local_names(self.facts.function)
+        if is_local or not all(map(str.isidentifier, (first, *rest))):
             return ""
         if first in self.module.definitions and first not in self.module.imports:
             raise Unsupported
         return self.module.dotted(node)
 
     def _size(self, value: Any, dim: Any) -> Any:
-        if isinstance(value, Array) and -len(value.shape) <= as_literal(dim) < len(value.shape):
-            size = value.shape[as_literal(dim)]
-        elif isinstance(value, (Outer, Row)) and as_literal(dim) >= 0:
-            row = value if isinstance(value, Row) else Row(value.term)
-            size = size_of(self.graph, Row(row.table, (*row.indices, *[row.table] * as_literal(dim))))
-        else:
+        if isinstance(value, Array):
+            return size_value(value.shape[layout.dimension(as_literal(dim), len(value.shape))])
+        if not isinstance(value, (Invariant, Row)) or as_literal(dim) < 0:
             raise Unsupported
-        return Outer(size) if size.level is None else number(size)
+        row = value if isinstance(value, Row) else Row(value.term)
+        return size_value(size_of(self.graph, row, as_literal(dim)))
 
     def _attribute(self, node: ast.Attribute, value: Any) -> Any:
         if node.attr == "device" and isinstance(value, Array) and value.device is not None:
-            return Outer(value.device)
+            return Invariant(value.device)
         if node.attr == "device" and isinstance(value, Row):
-            value = Outer(value.table)
-        if not isinstance(value, Outer):
+            value = Invariant(value.table)
+        if not isinstance(value, Invariant):
             raise Unsupported
-        return Outer(self.graph.pointwise(f"{{0}}.{node.attr}", value.term), self.facts.value(node))
+        return Invariant(self.graph.pointwise(f"{{0}}.{node.attr}", value.term), self.facts.value(node))
 
     def _subscript(self, container: Any, key: Any) -> Any:
         if not isinstance(container, dict):
@@ -205,10 +203,7 @@ class Expressions:
         tests = {option: index.compare("==", option) for option in container}
         for option in reversed(container):
             found = Choice(tests[option], container[option], found)
-        first, *others = tests.values()
-        for other in others:
-            first |= other
-        self.graph.check(first)
+        self.graph.check(functools.reduce(Term.__or__, tests.values()))
         return found
 
     def _call(self, node: ast.Call) -> Any:
@@ -219,12 +214,11 @@ class Expressions:
             name, args = f"torch.{function.attr}", [function.value, *args]
         keywords = {keyword.arg or "": self.value(keyword.value) for keyword in node.keywords}
         grown = self.variables.get(args[0].id) if args and isinstance(args[0], ast.Name) else None
-        if isinstance(grown, Grown) and name == "torch.cat" and keywords.keys() <= {"dim"}:
+        if isinstance(grown, GrowingList) and name == "torch.cat" and keywords.keys() <= {"dim"}:
             dims = [*map(self.value, args[1:]), *keywords.values()]
             return grown.cat(self.graph, as_literal(dims[0]) if dims else 0)
-        return distribute(
-            self.graph, lambda *given: calls.call(self.graph, name, [*given], keywords), *map(self.value, args)
-        )
+        values = map(self.value, args)
+        return distribute(self.graph, lambda *given: calls.call(self.graph, name, [*given], keywords), *values)
 
 
 def known_truth(test: Term) -> bool | None:

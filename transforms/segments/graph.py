@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 Condition = tuple["Term", bool]
@@ -24,7 +24,7 @@ class Unsupported(Exception):
 
 @dataclasses.dataclass(eq=False)
 class Term:
-    """`form` is source with `{0}`, `{1}` and so on for `args`."""
+    """One expression of the vectorised form. `form` is source with `{0}`, `{1}` and so on for `args`."""
 
     graph: Graph
     form: str
@@ -158,8 +158,10 @@ class Level:
         values = self.spread(values)
         if self.parent is None:
             return self.graph.term(f"{{0}}.{how}()", values, level=None, category="int")
-        form = f'torch.zeros_like({{0}}).scatter_reduce(0, {{1}}, {{2}}, "{how}", include_self=False)'
-        form = "torch.zeros_like({0}).scatter_add(0, {1}, {2})" if how == "sum" else form
+        if how == "sum":
+            form = "torch.zeros_like({0}).scatter_add(0, {1}, {2})"
+        else:
+            form = f'torch.zeros_like({{0}}).scatter_reduce(0, {{1}}, {{2}}, "{how}", include_self=False)'
         return self.graph.term(form, self.parent.index, self.owner, values, level=self.parent, category="int")
 
     def sums_before(self, values: Term) -> Term:
@@ -191,8 +193,10 @@ class Graph:
     def term(
         self, form: str, *args: Term, level: Level | None, category: str | None = None, can_fail: bool = False
     ) -> Term:
+        """Return the term for `form` of `args`. One that `can_fail` is only evaluated on the present Python branch."""
         needs = [need for arg in args for need in arg.needs if form != EITHER or need[0] is not args[0]]
-        needs += self.python_path if can_fail else ()
+        if can_fail:
+            needs += self.python_path
         made = self._terms.setdefault((form, args, level), [])
         known = next((term for term in made if set(term.needs) <= set(needs)), None)
         if known is None:
@@ -200,7 +204,7 @@ class Graph:
         return known
 
     def source(self, text: str) -> Term:
-        return self.term(text.replace("{", "{{").replace("}", "}}"), level=None)
+        return self.term(escaped(text), level=None)
 
     def constant(self, value: Term | int) -> Term:
         return value if isinstance(value, Term) else self.term(str(value), level=None, category="int")
@@ -208,8 +212,7 @@ class Graph:
     def inside(self, lengths: Term, name: str, parent: Level | None = None) -> Level:
         """Return the level of a loop of `lengths` iterations, within `parent` or the present level."""
         parent = parent or self.level
-        if (active := self.active) is not None:
-            lengths = self.either(active, lengths, self.constant(0))
+        lengths = self.if_active(lengths, 0)
         lengths = lengths if parent is None or lengths.level is None else self.lift(lengths, parent)
         return self._levels.setdefault((parent, lengths), Level(self, parent, lengths, name))
 
@@ -223,13 +226,22 @@ class Graph:
         tests = [test if truth else ~test for test, truth in self.path if test.level is not None]
         return functools.reduce(operator.and_, tests) if tests else None
 
+    def if_active(self, term: Term, otherwise: int) -> Term:
+        """Return `term` for the iterations that take the present branch, and a harmless number for the others."""
+        active = self.active
+        return term if active is None else self.either(active, term, self.constant(otherwise))
+
     @contextlib.contextmanager
-    def where(self, test: Term, truth: bool) -> Iterator[None]:
-        before, self.path = self.path, (*self.path, (test, truth))
+    def on_path(self, path: tuple[Condition, ...]) -> Iterator[None]:
+        before, self.path = self.path, path
         try:
             yield
         finally:
             self.path = before
+
+    def where(self, test: Term, truth: bool) -> contextlib.AbstractContextManager[None]:
+        """Enter the branch on which `test` has this truth."""
+        return self.on_path((*self.path, (test, truth)))
 
     def lift(self, term: Term, level: Level | None) -> Term:
         """Repeat each entry of `term` for the iterations of `level` that it holds."""
@@ -243,12 +255,14 @@ class Graph:
         return self.term(INDEX, outer, level.owner, level=level, category=term.category)
 
     def pointwise(self, form: str, *args: Term | int, category: str | None = None, can_fail: bool = False) -> Term:
+        """Return an elementwise operation, on the innermost level of its arguments."""
         terms = [self.constant(arg) for arg in args]
-        level = max((t.level for t in terms if t.level), key=lambda level: len(level.ancestry), default=None)
+        level = _innermost(terms)
         lifted = [self.lift(term, level) for term in terms]
         return self.term(form, *lifted, level=level, category=category, can_fail=can_fail or level is None)
 
     def arithmetic(self, left: Term, symbol: str, other: Term | int) -> Term:
+        """Return `left <symbol> other`, with constants folded and identities left out."""
         right, divides = self.constant(other), symbol in ("//", "%")
         if left.literal is not None and right.literal is not None and (right.literal or not divides):
             return self.constant(_OPERATORS[symbol](left.literal, right.literal))
@@ -259,31 +273,32 @@ class Graph:
         if right.category == "int" and (left.literal, symbol) == (0, "*"):
             return left
         if symbol == "+" and right.form == "{0} % {1}" and left.form == "{0} * {1}":
-            if (left.args[0].form, left.args[0].args, left.args[1]) == ("{0} // {1}", right.args, right.args[1]):
-                return right.args[0]
-        if symbol == "+" and (right.literal or 0) < 0:
-            return left - abs(right.literal or 0)
+            (quotient, factor), (dividend, divisor) = left.args, right.args
+            if quotient.form == "{0} // {1}" and quotient.args == right.args and factor is divisor:
+                return dividend  # From `a // b * b + a % b`.
+        if symbol == "+" and right.literal is not None and right.literal < 0:
+            return left - abs(right.literal)
         if symbol == "%" and left.level and not right.level and any(".shape[" in part.form for part in right.parts()):
             return left - left // right * right  # ONNX cannot convert a remainder by a dynamic size.
-        if divides and right.level is not None and self.active is not None:
-            right = self.either(self.active, right, self.constant(1))
+        if divides and right.level is not None:
+            right = self.if_active(right, 1)
         category = "int" if left.category == right.category == "int" else None
         return self.pointwise(f"{{0}} {symbol} {{1}}", left, right, category=category, can_fail=divides)
 
     def either(self, test: Term, first: Term, second: Term) -> Term:
+        """Return `first` where `test` holds, and else `second`."""
         if first is second:
             return first
         category = first.category if first.category == second.category else None
         if test.level is not None:
             return self.pointwise(WHERE, test, first, second, category=category)
-        level = max((t.level for t in (first, second) if t.level), key=lambda level: len(level.ancestry), default=None)
+        level = _innermost([first, second])
         arms = [level.spread(arm) if level else arm for arm in (first, second)]
         return self.term(EITHER, test, *arms, level=level, category=category)
 
     def take(self, values: Term, index: Term) -> Term:
         """Return `values[index]`. Iterations that do not take the present branch read the first entry."""
-        if self.active is not None:
-            index = self.either(self.active, index, self.constant(0))
+        index = self.if_active(index, 0)
         return self.term(INDEX, values, index, level=index.level, category=values.category, can_fail=True)
 
     def running_sum(self, values: Term) -> Term:
@@ -301,6 +316,7 @@ class Graph:
         self.checks[self.term(SAME, test, level=test.level, can_fail=True)] = None
 
     def assume(self, form: str, *args: Term) -> None:
+        """Make a Python test a condition for using the vectorised form."""
         self.assumptions[self.term(form, *args, level=None, can_fail=True)] = None
 
     def integer(self, term: Term) -> Term:
@@ -322,6 +338,20 @@ class Graph:
         else:
             raise Unsupported
         return term.long()
+
+
+def _innermost(terms: Iterable[Term]) -> Level | None:
+    return max((term.level for term in terms if term.level), key=lambda level: len(level.ancestry), default=None)
+
+
+def escaped(text: str) -> str:
+    """Return a form or a template that gives `text` as it is."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def slots(start: int, count: int) -> str:
+    """Return the part of a form that lists `count` arguments, such as `{1}, {2}`."""
+    return ", ".join(f"{{{place}}}" for place in range(start, start + count))
 
 
 def without(term: Term, carried: Term) -> Term:

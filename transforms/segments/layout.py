@@ -24,8 +24,10 @@ def unravel(graph: Graph, flat: Term, sizes: Sequence[Term]) -> list[Term]:
 
 
 def ravel(graph: Graph, indices: Sequence[Term], sizes: Sequence[Term]) -> Term:
-    pairs = zip(indices, sizes, strict=True)
-    return functools.reduce(lambda flat, pair: flat * pair[1] + pair[0], pairs, graph.constant(0))
+    flat = graph.constant(0)
+    for index, size in zip(indices, sizes, strict=True):
+        flat = flat * size + index
+    return flat
 
 
 def check_equal(graph: Graph, first: Term, second: Term) -> None:
@@ -40,7 +42,7 @@ def check_size(graph: Graph, size: Term) -> Term:
 
 
 def reshape(graph: Graph, array: Array, sizes: Sequence[Term]) -> Array:
-    """The dimensions that stay at either end keep their indices."""
+    """Return `array` with another shape. The dimensions that stay at either end keep their indices."""
     old, new = list(array.shape), list(sizes)
     front = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a is not b), min(len(old), len(new)))
     pairs = list(zip(old[front:][::-1], new[front:][::-1], strict=False))
@@ -99,7 +101,7 @@ def with_rank(graph: Graph, array: Array, rank: int) -> Array:
 
 
 def expand(graph: Graph, array: Array, sizes: Sequence[Term]) -> Array:
-    """Only a size that is written as 1 is broadcast. Any other must equal the wanted one."""
+    """Broadcast the sizes that are written as 1. Any other must equal the wanted one."""
     source = with_rank(graph, array, len(sizes))
     shape = [own if size.literal == -1 else size for own, size in zip(source.shape, sizes, strict=True)]
     if any(own.literal != 1 and own is not size for own, size in zip(source.shape, shape, strict=True)):
@@ -135,7 +137,7 @@ def repeat_interleave(graph: Graph, array: Array, count: Term) -> Array:
     return source.but(shape=shape, at=lambda indices: source.at([indices[0] // count]), memory=object())
 
 
-def meshgrid(graph: Graph, vectors: Sequence[Array]) -> tuple[Array, ...]:
+def meshgrid(vectors: Sequence[Array]) -> tuple[Array, ...]:
     shape = tuple(vector.shape[0] for vector in vectors)
 
     def along(dim: int) -> Array:
@@ -191,7 +193,7 @@ def _alike(graph: Graph, arrays: Sequence[Array], apart_from: int | None = None)
 
 
 def pad(graph: Graph, array: Array, amounts: Sequence[Term], fill: Term) -> Array:
-    """`amounts` are those of `F.pad`. A negative one cuts the array, as there."""
+    """Pad `array` by the `amounts` of `F.pad`. A negative one cuts the array, as there."""
     array = integral(graph, array)
     if len(amounts) % 2 or len(amounts) > 2 * len(array.shape):
         raise Unsupported

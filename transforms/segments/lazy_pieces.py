@@ -9,7 +9,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
 from rewriter.transforms.guards.traced import if_chain, is_fallback
-from rewriter.transforms.sizes.origins import integer, operation_of
+from rewriter.transforms.sizes.origins import integer, operation_of, reads_of
 
 REASON = "A list of the pieces pins an export to their number."
 NOTE = "An export takes any number of pieces if they are only concatenated. If it returns them, their number is fixed."
@@ -23,12 +23,14 @@ _ROWS = "def rows(x):\n    features = torch.relu(x)[:, None]\n    return list(fe
     leaves=[Example("return sum(list(torch.relu(x)))", target="export")],
 )
 def lazy_pieces(subject: Subject) -> Outcomes:
-    """A tensor that is cut into one piece for each image, and handed on, is only cut where a piece is asked for.
+    """Delay splitting a tensor into a returned list of pieces, such as one for each image, until a piece is used.
 
     `list(tensor)` and `split(lengths.tolist())` fix the number of pieces in an export, though the caller often only
     concatenates them again. A patch leaves this out unless it is asked for all edits.
     """
-    for node in subject.find(ast.Call) if not subject.options.is_minimal else ():
+    if subject.options.is_minimal:
+        return
+    for node in subject.find(ast.Call):
         operation, arguments = operation_of(subject, node)
         if subject.facts.external(node.func) == "builtins.list" and arguments and _is_tensor(subject, arguments[0]):
             if _is_handed_on(subject, node):
@@ -44,7 +46,7 @@ def _is_tensor(subject: Subject, node: ast.expr) -> bool:
 
 
 def _is_handed_on(subject: Subject, node: ast.expr) -> bool:
-    """Whether the function does nothing with the value but return it, or put it on the result of a call."""
+    """Return whether the function does nothing with the value but return it, or put it on the result of a call."""
     match subject.parent(node):
         case ast.Return():
             return True
@@ -54,8 +56,7 @@ def _is_handed_on(subject: Subject, node: ast.expr) -> bool:
             is_made_here = all(isinstance(source, ast.Call) for source in subject.traits.definitions(owner))
             return is_made_here and not any(getattr(r, "is_module", False) for r in subject.value(owner).references)
         case ast.Assign([ast.Name(name)]):
-            uses = [use for use in subject.find(ast.Name) if use.id == name and isinstance(use.ctx, ast.Load)]
-            own = [use for use in uses if node in subject.traits.definitions(use)]
+            own = [use for use in reads_of(subject, name) if node in subject.traits.definitions(use)]
             return bool(own) and all(_is_handed_on(subject, use) for use in own)
     return False
 
@@ -65,12 +66,7 @@ def _lazy_splits(subject: Subject, listing: ast.Call, lengths: ast.expr) -> Repl
     first, changes = subject.statement_of(listing), dict[ast.AST, Any]({listing: lengths})
     uses: list[ast.expr] = [listing]
     if isinstance(first, ast.Assign) and first.value is listing and isinstance(first.targets[0], ast.Name):
-        reads = [
-            name
-            for name in subject.find(ast.Name)
-            if name.id == first.targets[0].id and isinstance(name.ctx, ast.Load)
-        ]
-        uses = [name for name in reads if listing in subject.traits.definitions(name)]
+        uses = [name for name in reads_of(subject, first.targets[0].id) if listing in subject.traits.definitions(name)]
     block = subject.draft.block_of(first)
     for use in uses:
         split = subject.parent(use)

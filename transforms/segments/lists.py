@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rewriter.transforms.segments import layout, scans
-from rewriter.transforms.segments.graph import EITHER, SAME, Graph, Level, Term, Unsupported
+from rewriter.transforms.segments.graph import EITHER, SAME, Graph, Level, Term, Unsupported, slots
 from rewriter.transforms.segments.values import Array, Choice, Items, as_integer, as_items, choose, integral
 
 _NOTHING = object()
@@ -16,50 +16,48 @@ _NOTHING = object()
 
 
 @dataclasses.dataclass(frozen=True)
-class Grown:
+class GrowingList:
+    """A Python list to which a loop appends."""
+
     level: Level | None
     """Where the list is made."""
     start: tuple[int, ...] = ()
     loop: Level | None = None
     """The loop that grows it."""
-    added: tuple[Any, ...] = ()
+    added: tuple[tuple[str, Any], ...] = ()
     """What one iteration adds, as the name of the method and its argument."""
     last: Term | None = None
     """Its last item, if the loop reads that."""
     is_finished: bool = False
     """Whether that loop has ended. Another one of the same lengths has the same level, but adds its items later."""
 
-    def grown(self, graph: Graph, method: str, value: Any) -> Grown:
+    def with_added(self, graph: Graph, method: str, value: Any) -> GrowingList:
         if self.loop not in (None, graph.level) or graph.level is self.level or self.is_finished:
             raise Unsupported
         last = self.last and as_integer(graph, value if method == "append" else _last_of(graph, value))
         return dataclasses.replace(self, loop=graph.level, added=(*self.added, (method, value)), last=last)
 
-    def merged(self, graph: Graph, test: Term, other: Grown) -> Grown:
+    def merged(self, graph: Graph, test: Term, other: GrowingList) -> GrowingList:
         """Return the list that is this one where `test` holds, and else `other`."""
         if len({self.loop, other.loop} - {None}) > 1 or (self.level, self.start) != (other.level, other.start):
             raise Unsupported
         added = []
-        for first, second in itertools.zip_longest(self.added, other.added):
-            method = (first or second)[0]
-            if (second or first)[0] != method:
+        pairs = itertools.zip_longest(self.added, other.added, fillvalue=("", _NOTHING))
+        for (method, value), (other_method, other_value) in pairs:
+            if method and other_method and method != other_method:
                 raise Unsupported
-            added.append((method, choose(graph, test, *(part[1] if part else _NOTHING for part in (first, second)))))
+            added.append((method or other_method, choose(graph, test, value, other_value)))
         last = self.last and other.last and graph.either(test, self.last, other.last)
-        return dataclasses.replace(
-            self,
-            loop=self.loop or other.loop,
-            added=tuple(added),
-            last=last,
-            is_finished=self.is_finished or other.is_finished,
-        )
+        loop, is_finished = self.loop or other.loop, self.is_finished or other.is_finished
+        return dataclasses.replace(self, loop=loop, added=tuple(added), last=last, is_finished=is_finished)
 
     def items(self, graph: Graph) -> Items:
         """Return the finished list, to loop over."""
         loop = self._finished(graph)
-        if self.start or [method for method, _ in self.added] != ["append"] or isinstance(self.added[0][1], Choice):
-            raise Unsupported
-        return Items(loop.lengths, lambda _: self.added[0][1], loop)
+        match self.added:
+            case [("append", item)] if not self.start and not isinstance(item, Choice):
+                return Items(loop.lengths, lambda _: item, loop)
+        raise Unsupported
 
     def cat(self, graph: Graph, dim: int) -> Array:
         """Return `torch.cat` of the finished list, inside another loop."""
@@ -90,19 +88,23 @@ class Grown:
         piece = self._piece(graph, dim)
         dim = layout.dimension(dim, len(piece.shape))
         assert self.loop is not None and piece.device is not None
-        joined = stacked(graph, scans.joined(graph, self.loop, piece, dim)[1], 1 - dim, len(piece.shape) == 2)
+        _, terms = scans.joined(graph, self.loop, piece, dim)
+        joined = stacked(graph, terms, 1 - dim) if len(piece.shape) == 2 else terms[0]
         graph.check(self.loop.count.compare(">", 0))
-        return moved(graph, joined, piece.device)
+        if piece.device is graph.device:
+            return joined
+        return graph.term("{0}.to({1})", joined, piece.device, level=joined.level)
 
     def numbers(self, graph: Graph) -> Term:
         """Return `torch.tensor` of the list, after the outermost loop."""
         if self.loop is None or not self.added:
             raise Unsupported
-        if len(self.added) == 1 and self.added[0][0] == "append" and not isinstance(self.added[0][1], Choice):
-            values = self.loop.spread(as_integer(graph, self.added[0][1]))
-        else:
-            vectors = [_as_piece(graph, value, 0, lambda v, m=m: _as_vector(graph, m, v)) for m, value in self.added]
-            values = scans.joined(graph, self.loop, layout.cat(graph, vectors, 0), 0)[1][0]
+        match self.added:
+            case [("append", item)] if not isinstance(item, Choice):
+                values = self.loop.spread(as_integer(graph, item))
+            case _:
+                vectors = [_as_piece(graph, value, 0, numbers_by=method) for method, value in self.added]
+                _, (values,) = scans.joined(graph, self.loop, layout.cat(graph, vectors, 0), 0)
         form = f"torch.cat([{{0}}.new_tensor({list(self.start)}), {{0}}])"
         return graph.term(form, values, level=values.level) if self.start else values
 
@@ -115,8 +117,7 @@ class Grown:
         """Return all that one iteration adds, joined along `dim`."""
         if self.start or not self.added or any(method != "append" for method, _ in self.added):
             raise Unsupported
-        pieces = [_as_piece(graph, value, dim, lambda value: value) for _, value in self.added]
-        return layout.cat(graph, pieces, dim)
+        return layout.cat(graph, [_as_piece(graph, value, dim) for _, value in self.added], dim)
 
 
 def _last_of(graph: Graph, values: Any) -> Any:
@@ -130,14 +131,16 @@ def _as_vector(graph: Graph, method: str, value: Any) -> Array:
     return Array((items.length,), lambda at: as_integer(graph, items.at(at[0])), "int", graph.device)
 
 
-def _as_piece(graph: Graph, value: Any, dim: int, convert: Any) -> Array:
-    """Return one array for a value that depends on branches. A branch that adds nothing gives an empty one."""
+def _as_piece(graph: Graph, value: Any, dim: int, numbers_by: str = "") -> Array:
+    """Return one array for a value that depends on branches. A branch that adds nothing gives an empty one.
+
+    For a list of numbers, `numbers_by` is the method that adds the value.
+    """
     if not isinstance(value, Choice):
-        piece = convert(value)
+        piece = _as_vector(graph, numbers_by, value) if numbers_by else value
     else:
-        arms = [
-            None if arm is _NOTHING else _as_piece(graph, arm, dim, convert) for arm in (value.first, value.second)
-        ]
+        options = value.first, value.second
+        arms = [None if arm is _NOTHING else _as_piece(graph, arm, dim, numbers_by) for arm in options]
         known, zero = arms[0] or arms[1], graph.constant(0)
         assert known is not None
         shape = list(known.shape)
@@ -149,10 +152,5 @@ def _as_piece(graph: Graph, value: Any, dim: int, convert: Any) -> Array:
     return integral(graph, piece)
 
 
-def stacked(graph: Graph, terms: Sequence[Term], dim: int, is_matrix: bool) -> Term:
-    slots = ", ".join(f"{{{place}}}" for place in range(len(terms)))
-    return graph.term(f"torch.stack([{slots}], dim={dim})", *terms, level=terms[0].level) if is_matrix else terms[0]
-
-
-def moved(graph: Graph, tensor: Term, device: Term) -> Term:
-    return tensor if device is graph.device else graph.term("{0}.to({1})", tensor, device, level=tensor.level)
+def stacked(graph: Graph, terms: Sequence[Term], dim: int) -> Term:
+    return graph.term(f"torch.stack([{slots(0, len(terms))}], dim={dim})", *terms, level=terms[0].level)

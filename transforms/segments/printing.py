@@ -6,6 +6,7 @@ import ast
 import collections
 import itertools
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from rewriter.transforms.segments.graph import EITHER, INDEX, SAME, Condition, Term
 
@@ -13,23 +14,25 @@ _SHORT = ("~{0}", "{0}.long()", "torch.full_like({0}, {1})", INDEX)
 _MAX_REPEATED = 48
 
 
+class _Line(NamedTuple):
+    needs: tuple[Condition, ...]
+    text: str
+
+
 class Printer:
     def __init__(self, roots: Iterable[Term], fresh: Callable[[str], str]) -> None:
         self._fresh = fresh
         self._names: dict[Term, str] = {}
-        self._lines: list[tuple[tuple[Condition, ...], str]] = []
-        terms = {part for root in roots for part in root.parts()}
-        self._uses = collections.Counter(
-            arg
-            for term in terms
-            for index, arg in enumerate(term.args)
-            for _ in range(term.form.count(f"{{{index}}}"))
-        )
+        self._lines: list[_Line] = []
+        self._uses = collections.Counter[Term]()
+        for term in {part for root in roots for part in root.parts()}:
+            for index, arg in enumerate(term.args):
+                self._uses[arg] += term.form.count(f"{{{index}}}")
 
     def statement(self, term: Term) -> None:
-        """Add the statement that `term` spells, after those that it needs."""
+        """Add the statement that is the form of `term`, after those that it needs."""
         text = _filled(term.form, [self._text(arg) for arg in term.args])
-        self._lines.append((term.needs, text))
+        self._lines.append(_Line(term.needs, text))
 
     def source(self) -> str:
         return "\n".join(_blocks(self._lines))
@@ -42,7 +45,7 @@ class Printer:
             if is_simple or not (term.name or self._uses[term] > 1):
                 return text
             self._names[term] = self._fresh(term.name or _name_for(term))
-            self._lines.append((term.needs, f"{self._names[term]} = {text}"))
+            self._lines.append(_Line(term.needs, f"{self._names[term]} = {text}"))
         return self._names[term]
 
 
@@ -60,7 +63,9 @@ def as_test(term: Term) -> str:
 def _name_for(term: Term) -> str:
     if term.form.startswith("{0}[") and term.args[0].name:
         return term.args[0].name
-    return "mask" if term.category == "bool" else "lengths" if term.form == EITHER else "index"
+    if term.category == "bool":
+        return "mask"
+    return "lengths" if term.form == EITHER else "index"
 
 
 def _filled(form: str, args: list[str]) -> str:
@@ -75,13 +80,16 @@ def _condition(condition: Condition) -> str:
     return text if truth else _filled("not {0}", [text])
 
 
-def _blocks(lines: list[tuple[tuple[Condition, ...], str]]) -> Iterable[str]:
-    before = None
-    for first, group in itertools.groupby(lines, lambda line: line[0][:1]):
-        inner = [(needs[1:], text) for needs, text in group]
-        if first:
-            yield "else:" if before == (first[0][0], not first[0][1]) else f"if {_condition(first[0])}:"
-            yield from (f"    {line}" for line in _blocks(inner))
-        else:
-            yield from (text for _, text in inner)
-        before = first[0] if first and before != (first[0][0], not first[0][1]) else None
+def _blocks(lines: list[_Line]) -> Iterable[str]:
+    """Yield the lines, each nested in the `if` and `else` blocks of its conditions."""
+    open_if = None
+    for condition, group in itertools.groupby(lines, lambda line: line.needs[0] if line.needs else None):
+        if condition is None:
+            yield from (line.text for line in group)
+            open_if = None
+            continue
+        test, truth = condition
+        is_else = open_if == (test, not truth)
+        yield "else:" if is_else else f"if {_condition(condition)}:"
+        yield from (f"    {text}" for text in _blocks([_Line(line.needs[1:], line.text) for line in group]))
+        open_if = None if is_else else condition

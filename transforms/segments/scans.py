@@ -16,7 +16,7 @@ _PAIRWISE = {"sum": "{0} + {1}", "amax": "torch.maximum({0}, {1})", "amin": "tor
 
 
 def unconditional(graph: Graph, lengths: Term, name: str) -> Level:
-    """Return a level whose entries are read back by position, which a branch that none takes would not allow."""
+    """Return a level whose entries are read back by position. Refuse in a branch, where it might have none."""
     if graph.active is not None:
         raise Unsupported
     return graph.inside(lengths, name)
@@ -35,13 +35,12 @@ def reduce(graph: Graph, array: Array, how: str, dims: Sequence[int]) -> Array:
         graph.check(graph.product(long_sizes).compare(">", 0))
     inner = graph.inside(graph.product(long_sizes).named("element_counts"), "element", outer)
     indices = dict(zip(kept, unravel(graph, outer.position, sizes), strict=True))
-    before, graph.path = graph.path, graph.python_path  # The level holds only the elements of this branch.
-    indices |= zip(long, unravel(graph, inner.position, long_sizes), strict=True)
     terms = []
-    for places in itertools.product(*(range(array.shape[dim].literal or 0) for dim in short)):
-        indices |= zip(short, map(graph.constant, places), strict=True)
-        terms.append(inner.spread(array.at([indices[dim] for dim in sorted(indices)])).long())
-    graph.path = before
+    with graph.on_path(graph.python_path):  # The level holds only the elements of this branch.
+        indices |= zip(long, unravel(graph, inner.position, long_sizes), strict=True)
+        for places in itertools.product(*(range(array.shape[dim].literal or 0) for dim in short)):
+            indices |= zip(short, map(graph.constant, places), strict=True)
+            terms.append(inner.spread(array.at([indices[dim] for dim in sorted(indices)])).long())
     values = functools.reduce(lambda *pair: graph.pointwise(_PAIRWISE[how], *pair, category="int"), terms)
     results = inner.reduce(how, values)
 
@@ -79,14 +78,13 @@ def masked(graph: Graph, vector: Array, mask: Array) -> Array:
     check_equal(graph, vector.shape[0], mask.shape[0])
     level = unconditional(graph, mask.shape[0], "entry")
     kept, numbers = _kept(graph, level, level.spread(mask.at([level.position])), "selected")
+    path = graph.path
 
     def at(indices: Sequence[Term]) -> Term:
-        before, graph.path = graph.path, path
-        values = graph.take(level.spread(vector.at([level.position])), numbers)
-        graph.path = before
+        with graph.on_path(path):
+            values = graph.take(level.spread(vector.at([level.position])), numbers)
         return kept.read(values, indices[0])
 
-    path = graph.path
     return vector.but(shape=(kept.lengths,), at=at, memory=object())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -13,15 +14,16 @@ from rewriter.analysis.effects import callee_units
 from rewriter.analysis.liveness import Liveness, assigned_names, root_name
 from rewriter.analysis.program import Program
 from rewriter.analysis.signatures import argument_nodes, defaults_of, parameters_of
+from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, UNSURE
 from rewriter.sources.module import parents_in
 from rewriter.transforms.segments import calls, layout, scans
 from rewriter.transforms.segments.expressions import UNDEFINED, Expressions, known_truth
 from rewriter.transforms.segments.graph import SAME, Level, Term, Unsupported, without
-from rewriter.transforms.segments.lists import Grown, stacked
+from rewriter.transforms.segments.lists import GrowingList, stacked
 from rewriter.transforms.segments.values import (
     Array,
-    Outer,
+    Invariant,
     Row,
     as_integer,
     as_items,
@@ -44,8 +46,10 @@ class Statements(Expressions):
     """The assignments to rows of tensors from outside the loop."""
     depth: int = 0
     _holders: collections.Counter[object] = dataclasses.field(default_factory=collections.Counter)
+    """How often the memory of each array has been bound to a variable."""
 
     def loop(self, node: ast.For) -> Level:
+        """Run a loop, and return its level. A number that it carries between iterations becomes a running sum."""
         graph, items = self.graph, self.sequence(node.iter)
         if node.orelse or graph.active is not None:
             raise Unsupported
@@ -63,7 +67,7 @@ class Statements(Expressions):
         steps = {name: without(self._carried(name), symbol) for name, symbol in symbols.items()}
         graph.level = outer
         self.variables |= dict.fromkeys([*assigned, *targets], UNDEFINED)
-        grown = {name: v for name, v in self.variables.items() if isinstance(v, Grown) and v.loop is level}
+        grown = {name: v for name, v in self.variables.items() if isinstance(v, GrowingList) and v.loop is level}
         self.variables |= {name: dataclasses.replace(value, is_finished=True) for name, value in grown.items()}
         for name, step in steps.items():
             if not step.parts().isdisjoint(symbols.values()):
@@ -73,25 +77,25 @@ class Statements(Expressions):
         return level
 
     def _start_of(self, name: str) -> Term:
-        if not isinstance(start := self.variables.get(name), (Outer, Array)):
+        if not isinstance(start := self.variables.get(name), (Invariant, Array)):
             raise Unsupported
         return as_integer(self.graph, start)
 
     def _last_items(self, node: ast.For) -> dict[str, Term]:
         """Return the last item before the loop, for each list whose last item it reads."""
         read = {root_name(inner) for inner in ast.walk(node) if isinstance(inner, ast.Subscript)}
-        lists = {name: value for name, value in self.variables.items() if isinstance(value, Grown) and name in read}
+        lists = {name: v for name, v in self.variables.items() if isinstance(v, GrowingList) and name in read}
         if any(not grown.start or grown.loop or grown.level is not self.graph.level for grown in lists.values()):
             raise Unsupported
         return {name: self.graph.constant(grown.start[-1]) for name, grown in lists.items()}
 
     def _carry(self, name: str, term: Term) -> None:
-        known = self.variables.get(name)
-        self.variables[name] = dataclasses.replace(known, last=term) if isinstance(known, Grown) else number(term)
+        old = self.variables.get(name)
+        self.variables[name] = dataclasses.replace(old, last=term) if isinstance(old, GrowingList) else number(term)
 
     def _carried(self, name: str) -> Term:
         known = self.variables[name]
-        return known.last if isinstance(known, Grown) and known.last else as_integer(self.graph, known)
+        return known.last if isinstance(known, GrowingList) and known.last else as_integer(self.graph, known)
 
     def block(self, body: Sequence[ast.stmt]) -> None:
         for before, node in zip([None, *body], body, strict=False):
@@ -99,16 +103,16 @@ class Statements(Expressions):
 
     def _statement(self, node: ast.stmt, before: ast.stmt | None) -> None:
         match node:
-            case ast.Assign([ast.Subscript(ast.Name(name), key)], value) if name not in self.variables:
-                self._write(self.value(node.targets[0].value), self.value(key), self.value(value))  # type: ignore[attr-defined]
+            case ast.Assign([ast.Subscript(ast.Name(name) as tensor, key)], value) if name not in self.variables:
+                self._write(self.value(tensor), self.value(key), self.value(value))
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
                 self.bind(target, self.value(value))
             case ast.AugAssign(op=op) if type(op) in calls.ARITHMETIC:
                 self._update(node, before)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append" | "extend" as method), [item], [])):
-                if not isinstance(grown := self.variables.get(name), Grown):
+                if not isinstance(grown := self.variables.get(name), GrowingList):
                     raise Unsupported
-                self.variables[name] = grown.grown(self.graph, method, self.value(item))
+                self.variables[name] = grown.with_added(self.graph, method, self.value(item))
             case ast.If():
                 self._branch(node)
             case ast.For():
@@ -158,14 +162,14 @@ class Statements(Expressions):
         self.variables = {}
         for name in {**after[True], **after[False]}:
             first, second = after[True].get(name, UNDEFINED), after[False].get(name, UNDEFINED)
-            if first is not second and isinstance(first, Grown) and isinstance(second, Grown):
+            if first is second:
+                self.variables[name] = first
+            elif isinstance(first, GrowingList) and isinstance(second, GrowingList):
                 self.variables[name] = first.merged(self.graph, test, second)
-            elif first is not second and any(side is UNDEFINED or isinstance(side, Grown) for side in (first, second)):
+            elif any(side is UNDEFINED or isinstance(side, GrowingList) for side in (first, second)):
                 self.variables[name] = UNDEFINED
             else:
-                self.variables[name] = (
-                    first if first is second else _named(choose(self.graph, test, first, second), name)
-                )
+                self.variables[name] = _named(choose(self.graph, test, first, second), name)
 
     def _update(self, node: ast.AugAssign, before: ast.stmt | None) -> None:
         """Change a variable in place, if nothing else can see the change."""
@@ -192,7 +196,7 @@ class Statements(Expressions):
         self.variables[name] = integral(self.graph, new)
 
     def _is_unshared_number(self, name: str, node: ast.AugAssign) -> bool:
-        """A 0-d tensor is changed in place too, so its variable must be the only way to reach it."""
+        """Return whether the variable holds a Python number, or is the only way to reach its 0-d tensor."""
         if not self.facts.value(node.target).may_be(ARRAYS | UNSURE) and node in self.facts.before:
             if not self.facts.before[node][name].may_be(ARRAYS | UNSURE):
                 return True
@@ -201,27 +205,30 @@ class Statements(Expressions):
         is_computed = all(isinstance(v, (ast.BinOp, ast.Constant)) for v in definitions_of(name, node, parents))
         return is_computed and all(_only_computes(parents[read]) for read in reads)
 
-    def _write(self, target: Outer, key: Any, value: Any) -> None:
+    def _write(self, target: Invariant, key: Any, value: Any) -> None:
         """Assign `target[:, row, mask] = value`, where the slice and the mask are optional."""
         graph, loop = self.graph, self.graph.level
         parts = list(key) if isinstance(key, tuple) else [key]
         is_matrix = parts[0] == slice(None)
-        row, *mask = parts[is_matrix:] or [None]
+        row_dim = 1 if is_matrix else 0
+        row, *mask = parts[row_dim:] or [None]
         if loop is None or loop.parent or graph.active or len(mask) > 1 or as_integer(graph, row) is not loop.index:
             raise Unsupported
-        if not target.known.only(ARRAYS) or not isinstance(value, Array) or len(value.shape) != 1 + is_matrix:
+        if not target.known.only(ARRAYS) or not isinstance(value, Array) or len(value.shape) != row_dim + 1:
             raise Unsupported
-        graph.assume(f"{{0}}.dim() == {2 + is_matrix}", target.term)
-        width = size_of(graph, Row(target.term, (loop.index,) * (1 + is_matrix)))
+        graph.assume(f"{{0}}.dim() == {row_dim + 2}", target.term)
+        width = size_of(graph, Row(target.term), row_dim + 1)
         if mask and not isinstance(mask[0], Array):
             raise Unsupported
         value = integral(graph, value)
         places = scans.nonzero(graph, mask[0]) if mask else Array((width,), lambda at: at[0], "int")
-        layout.check_equal(graph, mask[0].shape[0] if mask else width, width)
+        if mask:
+            layout.check_equal(graph, mask[0].shape[0], width)
         layout.check_equal(graph, value.shape[-1], places.shape[0])
-        level, terms = scans.joined(graph, loop, value, int(is_matrix))
-        form = f"{{0}}[{':, ' * is_matrix}{{1}}, {{2}}] = {{3}}.to({{0}})"
-        args = (target.term, level.owner, places.at([level.position]), stacked(graph, terms, 0, is_matrix))
+        level, terms = scans.joined(graph, loop, value, row_dim)
+        form = "{0}[:, {1}, {2}] = {3}.to({0})" if is_matrix else "{0}[{1}, {2}] = {3}.to({0})"
+        source = stacked(graph, terms, 0) if is_matrix else terms[0]
+        args = (target.term, level.owner, places.at([level.position]), source)
         self.writes.append(write := graph.term(form, *args, level=level, can_fail=True))
         if set(write.needs) != set(graph.python_path):
             raise Unsupported
@@ -245,19 +252,10 @@ class Statements(Expressions):
             if name not in values and isinstance(default, ast.Constant):
                 values[name] = self.value(default)
         self._holders.update(part.memory for v in values.values() for part in _parts(v) if isinstance(part, Array))
-        unset = dict.fromkeys(
-            [*(p.arg for p in parameters_of(signature)), *assigned_names(source.node.body)], UNDEFINED
-        )
-        callee = Statements(
-            self.graph,
-            source.module,
-            unit.facts,
-            unset | values,
-            self.program,
-            self.writes,
-            self.depth + 1,
-            self._holders,
-        )
+        names = [*(parameter.arg for parameter in parameters_of(signature)), *assigned_names(source.node.body)]
+        callee = copy.copy(self)
+        callee.module, callee.facts, callee.depth = source.module, unit.facts, self.depth + 1
+        callee.variables = dict.fromkeys(names, UNDEFINED) | values
         *body, last = source.node.body
         if not isinstance(last, ast.Return) or last.value is None:
             raise Unsupported
@@ -273,12 +271,12 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _only_computes(user: ast.AST) -> bool:
-    is_argument = isinstance(user, ast.Call) and getattr(user.func, "attr", "") != "append"
+    is_argument = isinstance(user, ast.Call) and attribute_of(user.func) != "append"
     return isinstance(user, (ast.BinOp, ast.Compare, ast.AugAssign)) or is_argument
 
 
 def _named(value: Any, name: str) -> Any:
-    """Return `value`, whose terms take the variable's name."""
+    """Return `value` in a form whose terms take the name of the variable."""
     if isinstance(value, Row):
         return dataclasses.replace(value, name=name)
     if not isinstance(value, Array):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rewriter.analysis.values import ARRAYS, UNKNOWN, Value
-from rewriter.transforms.segments.graph import Graph, Level, Term, Unsupported
+from rewriter.transforms.segments.graph import Graph, Level, Term, Unsupported, slots
 
 NEVER = object()
 """The result of an operation that raises."""
@@ -16,7 +16,7 @@ PROMOTED = "promoted"
 
 
 @dataclasses.dataclass(frozen=True)
-class Outer:
+class Invariant:
     """A value that no iteration changes."""
 
     term: Term
@@ -140,12 +140,15 @@ def _is_list(value: Any) -> bool:
 
 
 def _is_integer(value: Any) -> bool:
-    return isinstance(value, Outer) and value.term.category == "int"
+    return isinstance(value, Invariant) and value.term.category == "int"
 
 
-def size_of(graph: Graph, row: Row) -> Term:
-    form = f"{{0}}.shape[{len(row.indices)}]"
-    return graph.term(form, row.table, level=None, category="int", can_fail=True)
+def size_of(graph: Graph, row: Row, dim: int = 0) -> Term:
+    return graph.term(f"{{0}}.shape[{len(row.indices) + dim}]", row.table, level=None, category="int", can_fail=True)
+
+
+def size_value(size: Term) -> Invariant | Array:
+    return Invariant(size) if size.level is None else number(size)
 
 
 def element_of(graph: Graph, row: Row) -> Term:
@@ -154,16 +157,10 @@ def element_of(graph: Graph, row: Row) -> Term:
     first, *rest = row.indices
     if first.level is not None and first.level.parent is None and first is first.level.index:
         if first.level.count is size_of(graph, Row(row.table)) and all(index.level is None for index in rest):
-            if not rest:
-                return graph.term("{0}[:]", row.table, level=first.level, can_fail=True)
-            slots = ", ".join(f"{{{place}}}" for place in range(1, len(row.indices)))
-            return graph.term(f"{{0}}[:, {slots}]", row.table, *rest, level=first.level, can_fail=True)
-    indices = [
-        index if graph.active is None or index.level is None else graph.either(graph.active, index, graph.constant(0))
-        for index in row.indices
-    ]
-    slots = ", ".join(f"{{{place}}}" for place in range(1, len(indices) + 1))
-    return graph.pointwise(f"{{0}}[{slots}]", row.table, *indices, can_fail=True)
+            form = f"{{0}}[:, {slots(1, len(rest))}]" if rest else "{0}[:]"
+            return graph.term(form, row.table, *rest, level=first.level, can_fail=True)
+    indices = [index if index.level is None else graph.if_active(index, 0) for index in row.indices]
+    return graph.pointwise(f"{{0}}[{slots(1, len(indices))}]", row.table, *indices, can_fail=True)
 
 
 def _device_of(graph: Graph, row: Row) -> Term:
@@ -180,7 +177,7 @@ def as_scalar(graph: Graph, value: Any) -> Array:
         case Row():
             element = element_of(graph, value).named(value.name)
             return Array((), lambda _: element, None, _device_of(graph, value))
-        case Outer() if not value.known.holds(ARRAYS):
+        case Invariant() if not value.known.holds(ARRAYS):
             return number(value.term)
     raise Unsupported
 
@@ -209,14 +206,14 @@ def as_integer(graph: Graph, value: Any) -> Term:
 
 
 def as_literal(value: Any) -> int:
-    if not isinstance(value, Outer) or value.term.literal is None:
+    if not isinstance(value, Invariant) or value.term.literal is None:
         raise Unsupported
     return value.term.literal
 
 
 def as_table(value: Any) -> Any:
     """Return a tensor from outside the loop as a row with no indices. Other values stay as they are."""
-    if not isinstance(value, Outer):
+    if not isinstance(value, Invariant):
         return value
     if not value.known.may_be(ARRAYS) and not value.known.fed:
         raise Unsupported
