@@ -287,6 +287,9 @@ def _python_arithmetic(name: str, function: Callable[..., Any], operands: tuple[
         floating = operands[1].bound is None if isinstance(operands[1], Number) else operands[1] < 0
 
     def compute(*tensors: torch.Tensor) -> torch.Tensor:
+        if name == "truediv" and under_jax():
+            # XLA multiplies by the reciprocal of a constant or broadcast divisor, which makes `int(49 / 49)` zero.
+            tensors = (tensors[0], torch.where(tensors[0] != tensors[0], tensors[0], tensors[1]))
         if name in ("truediv", "floordiv", "mod") and (isinstance(operands[1], Number) or operands[1] == 0):
             require(tensors[1] != 0, "division by zero")
             return function(tensors[0], torch.where(tensors[1] == 0, torch.ones_like(tensors[1]), tensors[1]))
