@@ -13,6 +13,9 @@ from rewriter.analysis.effects import Effects, effects_of, unit_effects
 from rewriter.analysis.facts import Facts, Store
 from rewriter.analysis.liveness import always_leaves, assigned_names
 from rewriter.analysis.program import Program
+from rewriter.analysis.references import Instance
+from rewriter.analysis.state import modules_of
+from rewriter.analysis.syntax import callee_of
 from rewriter.engine.code import Change, Replace, call, literal, statements, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import blocks_of
@@ -34,7 +37,7 @@ class Branch:
 
     @functools.cached_property
     def arms(self) -> list[list[Any]]:
-        """Where one side returns, the rest of the block belongs to the other. Empty where that cannot be done."""
+        """Return both sides, or none if that fails. Where one returns, the other gets the rest of the block."""
         node, function = self.node, self.sizes.facts.function
         if isinstance(node, ast.IfExp):
             return [[node.body], [node.orelse]]
@@ -66,18 +69,33 @@ class Branch:
 
     @property
     def names(self) -> list[str]:
-        """The attributes that it sets."""
+        """Return the names of the attributes that it sets."""
         return sorted({store.name for _, store in self.stores})
 
+    @property
+    def modules(self) -> set[Instance]:
+        """Return the modules whose attributes it sets."""
+        return {module for facts, store in self.stores for module in modules_of(facts, store.owner)}
+
+    @property
+    def own_nodes(self) -> list[Any]:
+        """Return the nodes of the sides that can run."""
+        return reached(self.sizes.facts, self.body)
+
+    @property
+    def all_nodes(self) -> set[Any]:
+        """Return the nodes of the sides, and of the functions that they call."""
+        return {node for _, nodes in self.code() for node in nodes}
+
     def code(self) -> Iterator[tuple[Sizes, list[Any]]]:
-        """The sides themselves, and then each function that they call."""
-        yield self.sizes, reached(self.sizes.facts, self.body)
+        """Yield the nodes of the sides themselves, and then those of each function that they call."""
+        yield self.sizes, self.own_nodes
         for unit in sorted(self.effects.units, key=lambda unit: unit.source.qualname):
             if unit.facts is not None:
                 yield Sizes(unit.facts), reached(unit.facts, unit.facts.function.body)
 
     def changes_views(self) -> bool:
-        """Whether it changes anything in place while a slice may share that memory."""
+        """Return whether it changes anything in place while a slice may share that memory."""
         called = [(Sizes(u.facts), unit_effects(self.program, u)) for u in self.effects.units if u.facts]
         return any(
             not isinstance(target, ast.Name) or any(sizes.shares(node, target) for node in sizes.facts.excluded)
@@ -87,7 +105,7 @@ class Branch:
 
 
 def branches_in(program: Program, sizes: Sizes) -> Iterator[Branch]:
-    """The branches on sizes that an export runs."""
+    """Yield the branches on sizes that an export runs."""
     facts = sizes.facts
     chains = [node for node in facts.excluded if isinstance(node, ast.If) and node.orelse]
     static = {node.orelse[0] for node in chains if isinstance(node.test, ast.BoolOp) and _asks_for_symbol(node.test)}
@@ -98,13 +116,16 @@ def branches_in(program: Program, sizes: Sizes) -> Iterator[Branch]:
 
 
 def _asks_for_symbol(test: ast.BoolOp) -> bool:
-    """Whether the first arm is for a dynamic length, so that the next one sees only static lengths."""
+    """Return whether the first arm is for a dynamic length, so that the next one sees only static lengths."""
     return isinstance(test.op, ast.And) and ast.unparse(test.values[-1]).endswith(", torch.SymInt)")
 
 
 def lowered(subject: Subject, branch: Branch, replacing: dict[ast.AST, Any] | None = None) -> list[Change]:
-    """Empty where both sides cannot run. With static shapes the branch stops no tracer, so that is no refusal."""
-    if any(sizes.facts.external(getattr(n, "func", n)).endswith(_CHECKS) for sizes, ns in branch.code() for n in ns):
+    """Return the changes that make the branch a call of `rt.by_size`, or none if both sides cannot run.
+
+    With static shapes the branch stops no tracer, so that is no refusal.
+    """
+    if any(sizes.facts.external(callee_of(n)).endswith(_CHECKS) for sizes, ns in branch.code() for n in ns):
         return []
     try:
         require_traceable(subject, branch.node, branch.body, branch.effects)
@@ -132,7 +153,7 @@ def _changes(subject: Subject, branch: Branch, replacing: dict[ast.AST, Any]) ->
     sets = tuple_of([subject.receiver_name(node), *map(literal, branch.names)]) if branch.names else None
 
     def run(functions: list[Any]) -> Any:
-        test, views = branch.sizes.spelled_out(node.test), "True" if branch.changes_views() else None
+        test, views = branch.sizes.as_helper_calls(node.test), "True" if branch.changes_views() else None
         return call("{rt}.by_size", test, *functions, *operands.passed(), sets=sets, views=views)
 
     if isinstance(node, ast.IfExp):
@@ -145,20 +166,15 @@ def _changes(subject: Subject, branch: Branch, replacing: dict[ast.AST, Any]) ->
     ]
     picked = run([name or operands.lambda_of(results or "None") for name in names])
     code.append(statements("return {picked}", picked=picked) if returns else assignment(results, picked))
-    if isinstance(node, ast.While):  # For a dynamic length, one step makes all the room that is needed.
-        code = [
-            statements(
-                "for _ in {rt}.size_steps(lambda: {test}):\n    {code}",
-                test=branch.sizes.spelled_out(node.test),
-                code=code,
-            )
-        ]
+    if isinstance(node, ast.While):  # For a dynamic length, one step gives all the capacity that is needed.
+        loop = "for _ in {rt}.size_steps(lambda: {test}):\n    {code}"
+        code = [statements(loop, test=branch.sizes.as_helper_calls(node.test), code=code)]
     block = subject.draft.block_of(node)
     return [*operands.preamble, Replace(block[block.index(node) :] if returns else node, code)]
 
 
 def _function(subject: Subject, operands: Operands, name: str, arm: list[ast.stmt], results: list[str]) -> Any:
-    """An arm may be made of statements from two blocks."""
+    """Return an arm as a nested function. Its statements may come from two blocks."""
     own = [statement for statement in arm if subject.parent(statement) is subject.parent(arm[0])]
     body = [operands.moved(part) for part in (own, arm[len(own) :]) if part]
     ending = [statements("return {results}", results=results)] if results else []

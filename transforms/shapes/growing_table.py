@@ -40,8 +40,9 @@ def growing_table(subject: Subject) -> Outcomes:
     on how many there are. A table whose values follow from the longest length so far, as with dynamic NTK scaling, is
     built for that length, which an integer buffer keeps. Any other table is refused.
     """
-    own = subject.receiver_name(subject.node)
-    for branch in filter(grows_table, branches_in(subject.program, Sizes(subject.facts))) if own else ():
+    if not (own := subject.receiver_name(subject.node)):
+        return
+    for branch in filter(grows_table, branches_in(subject.program, Sizes(subject.facts))):
         owners = {ast.unparse(store.owner) for store in branch.effects.stores}
         owners |= {owner for written in branch.effects.called_stores.values() for owner, _ in written}
         if owners != {own} or any("*" in name for name in branch.names):
@@ -64,42 +65,40 @@ def growing_table(subject: Subject) -> Outcomes:
 
 
 def _capacities(branch: Branch) -> Iterator[tuple[ast.AST, Any]]:
-    """Code that finds a roomy capacity by steps which would pin the length. A cache may as well be a tight fit."""
-    own = next(branch.code())[1]
-    for node in own:
+    """Yield each step that rounds a capacity up and would pin the length, with a form that fits a cache tightly."""
+    for node in branch.own_nodes:
         if isinstance(node, ast.While) and len(node.body) == 1 and (ends := _short_and_needed(node.test)):
-            step = node.body[0]
-            target = step.targets[0] if isinstance(step, ast.Assign) else getattr(step, "target", None)
-            if target is not None and ast.unparse(target) == ast.unparse(ends[0]):
-                template = "{short} = {rt}.initial_capacity({short}, {needed})\n{loop}"
-                yield node, statements(template, short=ast.unparse(target), needed=ends[1], loop=Moved([node], {}))
-        elif (needed := _rounded_to_power(node)) is not None:
-            yield node, _room_for(needed, node)
+            short, needed = ends
+            match node.body[0]:
+                case ast.Assign([target, *_]) | ast.AugAssign(target) | ast.AnnAssign(target):
+                    if ast.unparse(target) == short:
+                        template = "{short} = {rt}.initial_capacity({short}, {needed})\n{loop}"
+                        yield node, statements(template, short=short, needed=needed, loop=Moved([node], {}))
+        elif (length := _rounded_to_power(node)) is not None:
+            yield node, _capacity_for(length, node)
         elif isinstance(branch.node, ast.While) and (ends := _short_and_needed(branch.node.test)):
+            short, needed = ends
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-                if ast.unparse(ends[0]) in (ast.unparse(node.left), ast.unparse(node.right)):
-                    yield node, _room_for(ends[1], node)
+                if short in (ast.unparse(node.left), ast.unparse(node.right)):
+                    yield node, _capacity_for(needed, node)
 
 
-def _room_for(needed: ast.expr, capacity: Any) -> Any:
+def _capacity_for(needed: ast.expr, capacity: Any) -> Any:
     return call("{rt}.capacity_for", needed, expression("lambda: {capacity}", capacity=Moved(capacity, {})))
 
 
-def _short_and_needed(test: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+def _short_and_needed(test: ast.expr) -> tuple[str, ast.expr] | None:
+    """Return the source of `short`, and `needed`, for `short < needed`."""
     match test:
-        case ast.Compare(left=short, ops=[ast.Lt()], comparators=[needed]):
-            return short, needed
-        case ast.Compare(left=needed, ops=[ast.Gt()], comparators=[short]):
-            return short, needed
+        case ast.Compare(short, [ast.Lt()], [needed]) | ast.Compare(needed, [ast.Gt()], [short]):
+            return ast.unparse(short), needed
     return None
 
 
 def _rounded_to_power(node: ast.AST) -> ast.expr | None:
-    """`n`, for `2 ** math.ceil(math.log2(n))` and `1 << (n - 1).bit_length()`."""
+    """Return `n` for `2 ** math.ceil(math.log2(n))` and `1 << (n - 1).bit_length()`."""
     match node:
-        case ast.BinOp(left=ast.Constant(value=2), op=ast.Pow(), right=exponent):
-            pass
-        case ast.BinOp(left=ast.Constant(value=1), op=ast.LShift(), right=exponent):
+        case ast.BinOp(ast.Constant(2), ast.Pow(), exponent) | ast.BinOp(ast.Constant(1), ast.LShift(), exponent):
             pass
         case _:
             return None
@@ -109,8 +108,6 @@ def _rounded_to_power(node: ast.AST) -> ast.expr | None:
     match exponent:
         case ast.Call(func=ast.Attribute(attr="ceil"), args=[ast.Call(func=ast.Attribute(attr="log2"), args=[n])]):
             return n
-        case ast.Call(func=ast.Attribute(attr="bit_length", value=ast.BinOp(n, ast.Sub(), ast.Constant(value=1)))):
-            return n
-        case ast.Call(func=ast.Attribute(attr="bit_length", value=n)):
+        case ast.Call(ast.Attribute(ast.BinOp(n, ast.Sub(), ast.Constant(1)) | n, "bit_length")):
             return n
     return None

@@ -4,10 +4,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
 from rewriter.transforms.shapes.both_sides import branches_in, lowered
-from rewriter.transforms.shapes.length_tests import (
-    is_length_branch,
-    past_the_limit,
-)
+from rewriter.transforms.shapes.length_tests import is_length_branch, past_the_limit
 from rewriter.transforms.shapes.plain_windows import plain_windows
 from rewriter.transforms.shapes.sizes import NEEDS_HELPERS, Sizes
 

@@ -36,7 +36,7 @@ def length_slice(subject: Subject) -> Outcomes:
 
     torch.export guards on whether a slice takes everything, on whether a piece of padding has no row or one, and on
     the value that `int`, `len` or `divmod` return. `rt.any_length` gives back its argument, except in an export with a
-    dynamic length, where it spells the operation without those guards.
+    dynamic length, where it runs the operation without those guards.
     """
     sizes = Sizes(subject.facts)
     if not _adapts_length(subject.program, subject.facts):
@@ -60,13 +60,13 @@ def length_slice(subject: Subject) -> Outcomes:
 
 
 def _reads_size(name: str, node: ast.Call) -> bool:
-    """Export itself respells `min` and `max` of two sizes."""
+    """Return whether the call would pin a size. Export itself handles `min` and `max` of two sizes."""
     is_long = name in ("builtins.min", "builtins.max") and len(node.args) > 2 and not node.keywords
     return is_long or name in _READ_SIZES
 
 
 def _in_arms(subject: Subject) -> set[ast.AST]:
-    """The code that `rt.by_size` respells by itself."""
+    """Return the code in the arms of `rt.by_size`, which avoids these guards by itself."""
     arms = [arm for node in subject.find(ast.Call) if subject.helper(node) == "by_size" for arm in node.args[1:3]]
     functions = [r.node for arm in arms for r in subject.value(arm).references if isinstance(r, Nested)]
     return set(reached(subject.facts, functions))
@@ -82,7 +82,7 @@ def _slices_by_length(sizes: Sizes, node: ast.Subscript | ast.Call) -> bool:
 
 
 def _takes_last_rows(sizes: Sizes, node: ast.Subscript) -> bool:
-    """Whether it is like `x[:, -n:]` for more than one row, on a tensor that is computed from the inputs."""
+    """Return whether it is like `x[:, -n:]` for more than one row, on a tensor that is computed from the inputs."""
     starts = [
         part.lower for part in index_parts(node) if isinstance(part, ast.Slice) and part.lower and not part.upper
     ]
@@ -92,18 +92,18 @@ def _takes_last_rows(sizes: Sizes, node: ast.Subscript) -> bool:
 
 
 def _is_padding(sizes: Sizes, node: ast.AST) -> bool:
-    """A piece of padding, or the call that joins one on."""
+    """Return whether `node` makes a piece of padding, or joins one on."""
     if sizes.operation(node) in contracts.FILLERS:
         return sizes.resizes(node)
     if sizes.operation(node) not in contracts.JOINERS:
         return False
     pieces = [*ast.walk(node)]
-    pieces += [value for piece in pieces for value in sizes.definitions.get(getattr(piece, "id", ""), ())]
+    pieces += [value for piece in pieces for value in sizes.assigned_to(piece)]
     return any(sizes.operation(piece) in contracts.FILLERS and sizes.resizes(piece) for piece in pieces)
 
 
 def _adapts_length(program: Program, facts: Facts, depth: int = 2) -> bool:
-    """Whether the function, or a helper close below it, pads to a window, cuts to a limit or grows a table."""
+    """Return whether the function, or a helper close below it, pads to a window, cuts or grows a table."""
     key = ("adapts length", facts.function)
     if key not in program.memo:
         program.memo[key] = _does_so_itself(program, Sizes(facts))
@@ -119,14 +119,9 @@ def _does_so_itself(program: Program, sizes: Sizes) -> bool:
             return True
         if sizes.resizes(node) and any(map(sizes.rounds, (*node.args, *(k.value for k in node.keywords)))):
             return True
-        if sizes.is_clipped(node) and _bounds_something(sizes, node):
+        if sizes.is_clipped(node) and node in sizes.amounts():
             return True
     return any(
         is_length_branch(branch) or (grows_table(branch) and (not why_state(program, branch) or limits_of(branch)))
         for branch in branches_in(program, sizes)
     )
-
-
-def _bounds_something(sizes: Sizes, node: ast.Call) -> bool:
-    users = [user for user in sizes.facts.excluded if sizes.slices(user) or sizes.resizes(user)]
-    return any(node in sizes.behind(inner) for user in users for inner in ast.walk(user))

@@ -7,10 +7,13 @@ from typing import Any
 
 from rewriter.analysis.contracts import FIXED_COUNTS
 from rewriter.analysis.liveness import assigned_names, read_names
+from rewriter.analysis.syntax import name_of
 from rewriter.analysis.values import ARRAYS, NUMBERS
 from rewriter.engine.code import expression
 from rewriter.transforms.shapes.both_sides import Branch
-from rewriter.transforms.shapes.sizes import reached
+from rewriter.transforms.shapes.sizes import has_operator, reached
+
+_WITH_VALUE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
 
 
 def is_length_branch(branch: Branch) -> bool:
@@ -19,13 +22,10 @@ def is_length_branch(branch: Branch) -> bool:
         return False
     if branch.effects.stores or branch.effects.called_stores or branch.effects.draws:
         return False
-    if any(inner.resizes(node) for inner, nodes in branch.code() for node in nodes):
-        return True
-    if _builds_table(branch):
-        return True
-    own = next(branch.code())[1]
     return (
-        any(map(sizes.slices, own))
+        any(inner.resizes(node) for inner, nodes in branch.code() for node in nodes)
+        or _builds_table(branch)
+        or any(map(sizes.slices, branch.own_nodes))
         or _picks_an_amount(branch)
         or _only_rescales(branch)
         or bool(past_the_limit(branch))
@@ -33,7 +33,7 @@ def is_length_branch(branch: Branch) -> bool:
 
 
 def _builds_table(branch: Branch) -> bool:
-    """Whether one side computes a table from the sizes alone, where the other takes one that the module holds."""
+    """Return whether one side computes a table from the sizes alone, and the other takes one from the module."""
     facts, node = branch.sizes.facts, branch.node
     if not isinstance(node, ast.If) or not all(isinstance(part, ast.Assign) for part in branch.body):
         return False
@@ -52,16 +52,16 @@ def past_the_limit(branch: Branch) -> dict[ast.AST, Any]:
     if not isinstance(node := branch.node, (ast.If, ast.IfExp)) or not branch.arms or branch.effects.units:
         return {}
     match node.test:
-        case ast.Compare(length, [ast.Gt() | ast.GtE()], [limit]) | ast.Compare(
-            limit, [ast.Lt() | ast.LtE()], [length]
+        case ast.Compare(length, [ast.Gt() | ast.GtE() as op], [limit]) | ast.Compare(
+            limit, [ast.Lt() | ast.LtE() as op], [length]
         ):
-            is_inclusive = isinstance(node.test.ops[0], (ast.GtE, ast.LtE))
+            is_inclusive = isinstance(op, (ast.GtE, ast.LtE))
         case _:
             return {}
     facts, parts = branch.sizes.facts, reached(branch.sizes.facts, branch.arms[0])
     if branch.sizes.sources(limit) or set(assigned_names(branch.arms[0])) & set(read_names([node.test])):
         return {}
-    scaled = [part for part in parts if isinstance(getattr(part, "op", None), (ast.Div, ast.Pow))]
+    scaled = [part for part in parts if has_operator(part, ast.Div, ast.Pow)]
     reads = [inner for part in scaled if not facts.value(part).may_be(ARRAYS) for inner in ast.walk(part)]
     reads = [read for read in reads if isinstance(read, ast.expr) and ast.unparse(read) == ast.unparse(length)]
     longer = "max({length}, {limit})" if is_inclusive else "max({length}, {limit} + 1)"
@@ -69,9 +69,9 @@ def past_the_limit(branch: Branch) -> dict[ast.AST, Any]:
 
 
 def _only_rescales(branch: Branch) -> bool:
-    """Whether the sides hold arithmetic on tensors, such as `x = x * scale`, and no more of it runs than that."""
+    """Return whether the sides run nothing but arithmetic on tensors, such as `x = x * scale`."""
     assignments = [node for part in branch.body for node in ast.walk(part) if isinstance(node, ast.Assign)]
-    own = [node for node in next(branch.code())[1] if isinstance(node, ast.stmt) and not isinstance(node, ast.If)]
+    own = [node for node in branch.own_nodes if isinstance(node, ast.stmt) and not isinstance(node, ast.If)]
     is_arithmetic = all(
         isinstance(node.value, ast.BinOp) and ast.unparse(node.targets[0]) == ast.unparse(node.value.left)
         for node in assignments
@@ -81,20 +81,19 @@ def _only_rescales(branch: Branch) -> bool:
 
 
 def _uses_amount(branch: Branch) -> bool:
-    """Whether it pads or cuts by the very number that it tests."""
+    """Return whether it pads or cuts by the very number that it tests."""
     sizes, name = branch.sizes, branch.sizes.tested_amount(branch.node.test)
-    users = [node for node in next(branch.code())[1] if sizes.resizes(node) or sizes.slices(node)] if name else []
+    users = [node for node in branch.own_nodes if sizes.resizes(node) or sizes.slices(node)] if name else []
     return name in read_names(users)
 
 
 def _picks_an_amount(branch: Branch) -> bool:
-    """Whether the sides only compute a number, for other code to pad or cut by."""
+    """Return whether the sides only compute a number, for other code to pad or cut by."""
     sizes, facts = branch.sizes, branch.sizes.facts
-    values = [getattr(part, "value", part) if isinstance(part, ast.stmt) else part for part in branch.body]
+    values = [part.value if isinstance(part, _WITH_VALUE) and part.value else part for part in branch.body]
     if not values or not all(facts.value(value).only(NUMBERS) for value in values):
         return False
     if facts.result.only(NUMBERS):
         return sizes.rounds(branch.node.test)
-    users = [node for node in facts.excluded if sizes.resizes(node) or sizes.slices(node)]
-    used = {source for node in users for inner in ast.walk(node) for source in sizes.behind(inner)}
-    return branch.node in used or any(getattr(source, "id", None) in assigned_names(branch.body) for source in used)
+    used = sizes.amounts()
+    return branch.node in used or any(name_of(source) in assigned_names(branch.body) for source in used)

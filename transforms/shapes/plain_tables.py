@@ -9,13 +9,14 @@ from rewriter.analysis.attribute_uses import uses_of
 from rewriter.analysis.construction import is_buffer
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.references import Instance
-from rewriter.analysis.state import modules_of
+from rewriter.analysis.syntax import is_name
 from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Change, Moved, Replace, expression, literal, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.guards.traced import beside
 from rewriter.transforms.shapes.both_sides import Branch
 from rewriter.transforms.shapes.sizes import DYNAMIC_LENGTH, sliced_axis, wants_plain_form
+from rewriter.transforms.spellings import variables_in
 
 _BEFORE = """\
 {grows} = torch.scalar_tensor({length}, dtype=torch.long) > {capacity}
@@ -23,17 +24,16 @@ _BEFORE = """\
 
 
 def plain_tables(subject: Subject, branch: Branch) -> Change | None:
-    """An export with a dynamic length builds the tables in each call, and keeps the old rows where they suffice."""
+    """Return a form that, for a dynamic length, builds the tables in each call and keeps old rows that suffice."""
     match branch.node:
         case ast.If(ast.Compare(ast.Name() as length, [ast.Gt()], [capacity]), body, []) as node:
             if not wants_plain_form(subject) or assigned_names(body) or not _fits_exactly(branch):
                 return None
         case _:
             return None
-    own = subject.receiver_name(node)
-    modules = {module for facts, store in branch.stores for module in modules_of(facts, store.owner)}
+    own, modules = subject.receiver_name(node), branch.modules
     names = sorted({store.name for _, store in branch.stores if store.value.may_be(ARRAYS)})
-    axis = _common_axis(subject, branch, modules, names, length.id)
+    axis = _common_axis(subject, branch, names, length.id)
     resolver = subject.program.resolver
     registered = {store.name for _, store in branch.stores if isinstance(store.node, ast.Call)}
     if axis is None or not all(name in registered or is_buffer(resolver, m, name) for name in names for m in modules):
@@ -49,13 +49,12 @@ def plain_tables(subject: Subject, branch: Branch) -> Change | None:
         named = {"old": subject.fresh(f"old_{name.lstrip('_')}"), "table": f"{own}.{name}", "key": literal(name)}
         before.append(statements("{old} = {table}.index_select({axis}, {rows})", **parts, **named))
         after.append(statements("{own}._buffers[{key}] = torch.where({grows}, {table}, {old})", **parts, **named))
-    return Replace(
-        node, beside(subject, node, [*before, Moved(body, {}), *after], expression(DYNAMIC_LENGTH, length=length))
-    )
+    guard = expression(DYNAMIC_LENGTH, length=length)
+    return Replace(node, beside(subject, node, [*before, Moved(body, {}), *after], guard))
 
 
 def _fits_exactly(branch: Branch) -> bool:
-    """Whether no size is computed or tested on the way, so that the new tables have the length that they are given."""
+    """Return whether no size is computed or tested on the way, so that the new tables have the given length."""
     for sizes, nodes in branch.code():
         for node in nodes:
             is_computed = isinstance(node, (ast.BinOp, ast.Call, ast.Subscript)) and sizes.is_size(node)
@@ -65,14 +64,14 @@ def _fits_exactly(branch: Branch) -> bool:
 
 
 def _is_only_size(subject: Subject, branch: Branch, length: str) -> bool:
-    """Whether the arm is given no other size, and the variable keeps its value after the branch."""
-    sizes = {node.id for node in next(branch.code())[1] if isinstance(node, ast.Name) and branch.sizes.is_size(node)}
-    stores = [n for n in ast.walk(subject.node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    """Return whether the arm is given no other size, and the variable keeps its value after the branch."""
+    sizes = {node.id for node in branch.own_nodes if isinstance(node, ast.Name) and branch.sizes.is_size(node)}
+    stores = variables_in([subject.node], ast.Store)
     return sizes == {length} and not any(n.id == length and n.lineno > branch.node.lineno for n in stores)
 
 
 def _starts_with_rows(resolver: Any, module: Instance, name: str) -> bool:
-    """Whether the table is a tensor from the start, and nothing shows that it is empty."""
+    """Return whether the table is a tensor from the start, and nothing shows that it is empty."""
     if not (start := resolver.attribute(module, name)) or not start.only(ARRAYS):
         return False
     if resolver.is_live:
@@ -83,15 +82,12 @@ def _starts_with_rows(resolver: Any, module: Instance, name: str) -> bool:
     return bool(calls) and not any(ast.unparse(call.args[0]).startswith(("0", "(0", "[]")) for call in makers)
 
 
-def _common_axis(
-    subject: Subject, branch: Branch, modules: set[Instance], names: list[str], length: str
-) -> int | None:
-    """The axis of `table[..., :length]`, if that is how this function, and no other code, reads every table."""
-    built = {node for _, nodes in branch.code() for node in nodes}
-    axes = set()
-    for use in uses_of(subject.program, subject.unit, subject.facts, modules):
+def _common_axis(subject: Subject, branch: Branch, names: list[str], length: str) -> int | None:
+    """Return the axis of `table[..., :length]`, if that is how this function, and no other, reads every table."""
+    built, axes = branch.all_nodes, set()
+    for use in uses_of(subject.program, subject.unit, subject.facts, branch.modules):
         if use.name in names and use.store is None:
             parent = None if use.node in built else subject.parent(use.node)
-            found = sliced_axis(parent) if isinstance(parent, ast.Subscript) else None
-            axes.add(found[0] if found and ast.unparse(found[1]) == length else None)
+            axis, stop = sliced_axis(parent) or (None, None)
+            axes.add(axis if is_name(stop, length) else None)
     return axes.pop() if len(axes) == 1 else None

@@ -8,10 +8,11 @@ from typing import Any
 
 from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.liveness import assigned_names, read_names
-from rewriter.engine.code import Change, Moved, Replace, expression, literal, statements
+from rewriter.engine.code import Change, Moved, Replace, Template, expression, literal, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.guards.traced import beside
 from rewriter.transforms.shapes.sizes import EXPORTS, sliced_axis, wants_plain_form
+from rewriter.transforms.spellings import variables_in
 
 # Export guards on whether a slice takes every row, and follows a division into windows only in this spelling.
 _ROWS = "{tensor} = {tensor}.index_select({axis}, torch.arange({rows}, device={tensor}.device))"
@@ -29,9 +30,12 @@ class _Remainder:
     """Whether it counts the rows that the last window lacks, and not those that it has."""
     line: int
 
+    def missing_rows(self) -> Template:
+        return expression(_MISSING, length=self.length, window=self.window)
+
 
 def plain_windows(subject: Subject, node: ast.AST) -> Change | None:
-    """Both sides in one: a pad or a cut by nothing, where the test is false."""
+    """Return an exported form without the branch: it pads or cuts by nothing where the test is false."""
     if not isinstance(node, ast.If) or node.orelse or (remainder := _tested(subject, node.test)) is None:
         return None
     if any(isinstance(statement, ast.If) for statement in node.body):
@@ -43,24 +47,20 @@ def plain_windows(subject: Subject, node: ast.AST) -> Change | None:
 
 
 def _optional_inputs(subject: Subject, remainder: _Remainder, node: ast.If) -> Change | None:
-    """For a branch that pads each input that is given. A part that does more than pad keeps the test."""
-    if (
-        not remainder.is_missing
-        or not _still_holds(subject, remainder, node)
-        or remainder.name in assigned_names([node])
-    ):
+    """Return that form for a branch that pads each given input. A part that does more than pad keeps the test."""
+    is_rebound = remainder.name in assigned_names([node])
+    if is_rebound or not remainder.is_missing or not _still_holds(subject, remainder, node):
         return None
-    missing = expression(_MISSING, length=remainder.length, window=remainder.window)
-    forms: list[Any] = [statements("{name} = {missing}", name=remainder.name, missing=missing)]
+    forms: list[Any] = [statements("{name} = {missing}", name=remainder.name, missing=remainder.missing_rows())]
     for statement in node.body:
-        is_optional = isinstance(statement, ast.If) and not statement.orelse
-        body = statement.body if isinstance(statement, ast.If) and is_optional else [statement]
-        test = getattr(statement, "test", None)
+        test, body = None, [statement]
+        if isinstance(statement, ast.If) and not statement.orelse:
+            test, body = statement.test, statement.body
         if all(isinstance(part, ast.Expr) and is_log_call(subject.facts, part.value) for part in body):
             continue
         if all(_padded(subject, remainder, part) for part in body):
             forms.append(Moved([statement], dict(_by_own_length(remainder, part) for part in body), False))
-        elif is_optional and isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.IsNot):
+        elif isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.IsNot):
             both = expression("{test} and {pads}", test=test, pads=node.test)
             forms.append(Moved([statement], {test: both}, with_comments=False))
         else:
@@ -78,6 +78,7 @@ def _by_own_length(remainder: _Remainder, statement: Any) -> tuple[ast.expr, Any
 
 
 def _tested(subject: Subject, test: ast.expr) -> _Remainder | None:
+    """Return the remainder that `test` compares with zero."""
     match test:
         case ast.Compare(left, [ast.NotEq() | ast.Gt()], [ast.Constant(0)]):
             test = left
@@ -96,6 +97,7 @@ def _tested(subject: Subject, test: ast.expr) -> _Remainder | None:
 
 
 def _padded(subject: Subject, remainder: _Remainder, statement: ast.stmt) -> Any:
+    """Return the exported form of a statement that pads by the remainder, and `None` for any other."""
     match statement:
         case ast.Assign([ast.Name(name)], ast.Call(function, [ast.Name(padded), ast.Tuple(amounts), *_])):
             if name != padded or subject.facts.external(function) != "torch.nn.functional.pad":
@@ -106,20 +108,20 @@ def _padded(subject: Subject, remainder: _Remainder, statement: ast.stmt) -> Any
     wanted = remainder.name if remainder.is_missing else f"{ast.unparse(remainder.window)} - {remainder.name}"
     if list(map(ast.unparse, amounts)) != [wanted] or not _still_holds(subject, remainder, statement):
         return None
-    missing = expression(_MISSING, length=remainder.length, window=remainder.window)
-    return Moved([statement], {amounts[0]: missing}, with_comments=False)
+    return Moved([statement], {amounts[0]: remainder.missing_rows()}, with_comments=False)
 
 
 def _still_holds(subject: Subject, remainder: _Remainder, statement: ast.stmt) -> bool:
-    """Whether the variables that the remainder was computed from are as they were."""
+    """Return whether the variables that the remainder was computed from are as they were."""
     names = read_names([remainder.length, remainder.window])
-    stores = [n for n in ast.walk(subject.node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    stores = variables_in([subject.node], ast.Store)
     is_in_loop = any(isinstance(outer, (ast.For, ast.While)) for outer in subject.ancestors(statement))
     later = [n for n in stores if n.id in names and n.lineno >= remainder.line]
     return not any(is_in_loop or node.lineno < statement.lineno for node in later)
 
 
 def _cut(subject: Subject, remainder: _Remainder, statement: ast.stmt) -> Any:
+    """Return the exported form of a statement that cuts the padding off, and `None` for any other."""
     match statement:
         case ast.Assign([ast.Name(name)], ast.Subscript(ast.Name(cut)) as value) if name == cut:
             axis, stop = sliced_axis(value) or (0, None)

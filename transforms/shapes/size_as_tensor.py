@@ -20,7 +20,9 @@ def size_as_tensor(subject: Subject) -> Outcomes:
 
     A patch leaves this out unless it is asked for all edits.
     """
-    for node in subject.find(ast.Call, guarded=True) if not subject.options.is_minimal else ():
+    if subject.options.is_minimal:
+        return
+    for node in subject.find(ast.Call, guarded=True):
         if subject.facts.external(node.func) == "torch.as_tensor" and len(node.args) == 1:
             size = subject.value(node.args[0])
             if size.only(NUMBERS) and size.may_be(Kind.SHAPE) and "export" not in subject.facts.excluded[node]:

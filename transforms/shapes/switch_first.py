@@ -25,7 +25,7 @@ _SCALED = "if {}:\n    x = x * 2\nreturn x + 1"
     ],
 )
 def switch_first(subject: Subject) -> Outcomes:
-    """A setting that makes a test of the length needless is read before that test.
+    """In `length > limit and self.setting`, the setting is read first, as it may make the comparison needless.
 
     Python would compare the length first, and the comparison alone pins an export to one side of the limit.
     """
@@ -39,13 +39,12 @@ def switch_first(subject: Subject) -> Outcomes:
         if any(map(sizes.tests_length, earlier)) and not (effects.writes or effects.draws or effects.units):
             parts = [*switches, *(part for part in test.values if part not in switches)]
             code = chained(" or " if isinstance(test.op, ast.Or) else " and ", parts)
-            yield Edit(
-                node, "The length is compared before the setting that may rule this out.", [Replace(test, code)]
-            )
+            reason = "The length is compared before the setting that may rule this out."
+            yield Edit(node, reason, [Replace(test, code)])
 
 
 def _is_switch(subject: Subject, node: ast.expr, ending: bool) -> bool:
-    """Whether it reads an attribute that is always there, and whose truth may be `ending`, which ends the test."""
+    """Return whether it reads an attribute that is always there, and whose truth may be `ending`, ending the test."""
     read = node.operand if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not) else node
     if not isinstance(read, ast.Attribute) or read in subject.facts.callees:
         return False

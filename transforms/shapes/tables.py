@@ -7,6 +7,7 @@ import ast
 from rewriter.analysis import contracts
 from rewriter.analysis.program import Program
 from rewriter.analysis.state import modules_of
+from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.transforms.shapes.both_sides import Branch
 from rewriter.transforms.shapes.sizes import Sizes, bounds_of
@@ -16,7 +17,7 @@ _WHOLE = contracts.FULL_REDUCTIONS | contracts.words("flip roll softmax")
 
 
 def grows_table(branch: Branch) -> bool:
-    """Whether a side sets tensors on the module, because a length has outgrown them."""
+    """Return whether a side sets tensors on the module, because a length has outgrown them."""
     sizes, test = branch.sizes, branch.node.test
     if not sizes.sources(test) or isinstance(branch.node, ast.IfExp):
         return False
@@ -25,14 +26,14 @@ def grows_table(branch: Branch) -> bool:
 
 
 def _asks_about(sizes: Sizes, test: ast.expr, names: list[str]) -> bool:
-    """Whether `test` reads one of the attributes, itself or through a local variable."""
+    """Return whether `test` reads one of the attributes, itself or through a local variable."""
     nodes = [inner for node in (test, *sizes.behind(test)) for inner in ast.walk(node)]
-    nodes += [value for node in nodes for value in sizes.definitions.get(getattr(node, "id", ""), ())]
-    return any(getattr(node, "attr", None) in names for node in nodes)
+    nodes += [value for node in nodes for value in sizes.assigned_to(node)]
+    return any(attribute_of(node) in names for node in nodes)
 
 
 def why_state(program: Program, branch: Branch) -> str:
-    """What makes the results depend on which lengths came before. Empty for a cache."""
+    """Say what makes the results depend on which lengths came before. The answer is empty for a cache."""
     if branch.effects.draws:
         return "draws random numbers"
     compared = [n.ops[0] for n in branch.sizes.behind(branch.node.test) if isinstance(n, ast.Compare)]
@@ -46,19 +47,20 @@ def why_state(program: Program, branch: Branch) -> str:
 
 
 def why_capacity_shows(program: Program, branch: Branch) -> str:
-    """How code outside the branch sees the number of rows in a table. Empty if it does not."""
-    built = {node for _, nodes in branch.code() for node in nodes if not isinstance(node, ast.Subscript)}
-    modules = {module for facts, store in branch.stores for module in modules_of(facts, store.owner)}
+    """Say how code outside the branch sees the number of rows in a table. The answer is empty if it does not."""
+    built, modules = {node for node in branch.all_nodes if not isinstance(node, ast.Subscript)}, branch.modules
     for _, facts in program.analysed():
         reads = [n for (n, name), o in facts.loads.items() if name in branch.names and modules_of(facts, o) & modules]
-        for node in facts.excluded if reads else ():
+        if not reads:
+            continue
+        for node in facts.excluded:
             if node not in built and _sees_capacity(Sizes(facts), node, reads):
                 return f"is read up to its end, in `{ast.unparse(node)[:60]}`"
     return ""
 
 
 def _is_length(sizes: Sizes, branch: Branch, node: ast.AST) -> bool:
-    if any(getattr(inner, "attr", None) in branch.names for inner in sizes.behind(node)):
+    if any(attribute_of(inner) in branch.names for inner in sizes.behind(node)):
         return True
     measured = [tensor for inner in sizes.behind(node) if (tensor := sizes.measured(inner)) is not None]
     is_built = any(not isinstance(tensor, ast.Attribute) and not sizes.facts.value(tensor).fed for tensor in measured)
@@ -66,9 +68,11 @@ def _is_length(sizes: Sizes, branch: Branch, node: ast.AST) -> bool:
 
 
 def _depends_on_length(sizes: Sizes, branch: Branch, node: ast.AST) -> bool:
+    """Return whether `node` may give rows whose values depend on how many rows the table has."""
     facts = sizes.facts
     if isinstance(node, (ast.If, ast.IfExp)):
-        return _is_length(sizes, branch, node.test) and not _picks_a_size(sizes, node)
+        # The analysis knows the result of a choice between sizes for a size, and follows where it goes.
+        return _is_length(sizes, branch, node.test) and not (isinstance(node, ast.IfExp) and sizes.is_size(node))
     if isinstance(node, (ast.BinOp, ast.Compare, ast.AugAssign)):
         sides = list(ast.iter_child_nodes(node))
         has_tensor = any(facts.value(side).may_be(ARRAYS) for side in sides)
@@ -82,28 +86,24 @@ def _depends_on_length(sizes: Sizes, branch: Branch, node: ast.AST) -> bool:
     if operation == "arange":
         counts_up = len(node.args) < 3 or isinstance(node.args[2], ast.Constant) or not lengths
         starts = node.args[:1] if len(node.args) > 1 else []
-        return not counts_up or any(a in lengths and not _is_old_end(sizes, branch, a) for a in starts)
+        return not counts_up or any(a in lengths and not _is_old_end(branch, a) for a in starts)
     if operation in ("full", "new_full"):
         return any(length is not node.args[0] for length in lengths)
     return operation.rstrip("_") not in contracts.ROW_BY_ROW or (bool(lengths) and operation not in _SHAPED_BY)
 
 
-def _is_old_end(sizes: Sizes, branch: Branch, node: ast.expr) -> bool:
-    """For new rows that are joined to the old table."""
+def _is_old_end(branch: Branch, node: ast.expr) -> bool:
+    """Return whether `node` may be the old table's length, after which new rows are joined on."""
     return not isinstance(node, (ast.BinOp, ast.UnaryOp)) and any(
         other.operation(call) in contracts.JOINERS for other, nodes in branch.code() for call in nodes
     )
 
 
-def _picks_a_size(sizes: Sizes, node: ast.If | ast.IfExp) -> bool:
-    """The analysis then knows the result for a size, and follows where it goes."""
-    return isinstance(node, ast.IfExp) and sizes.is_size(node)
-
-
 def _sees_capacity(sizes: Sizes, node: ast.AST, reads: list[ast.AST]) -> bool:
+    """Return whether the result of `node` depends on how many rows the table in `reads` has."""
+
     def is_table(inner: ast.AST) -> bool:
-        named = sizes.definitions.get(getattr(inner, "id", ""), ())
-        return inner in reads or any(value in reads for value in named)
+        return inner in reads or any(value in reads for value in sizes.assigned_to(inner))
 
     def is_capacity(inner: ast.AST) -> bool:
         return any(n in reads or is_table(sizes.measured(n) or n) for n in sizes.behind(inner))
@@ -113,6 +113,6 @@ def _sees_capacity(sizes: Sizes, node: ast.AST, reads: list[ast.AST]) -> bool:
     if isinstance(node, ast.BinOp) and sizes.facts.value(node).may_be(Kind.TENSOR):
         return is_capacity(node.left) or is_capacity(node.right)
     if isinstance(node, ast.Call) and sizes.operation(node) in _WHOLE:
-        tables = [n for n in (getattr(node.func, "value", node), *node.args[:1]) if is_table(n)]
-        return any(sizes.facts.value(table).may_be(ARRAYS) for table in tables)
+        receiver = node.func.value if isinstance(node.func, ast.Attribute) else node
+        return any(is_table(n) and sizes.facts.value(n).may_be(ARRAYS) for n in (receiver, *node.args[:1]))
     return False

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 
+from rewriter.analysis.syntax import callee_of
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
@@ -20,12 +21,14 @@ def tensor_length(subject: Subject) -> Outcomes:
 
     A patch leaves this out unless it is asked for all edits.
     """
-    for node in subject.find(ast.Call, guarded=True) if not subject.options.is_minimal else ():
+    if subject.options.is_minimal:
+        return
+    for node in subject.find(ast.Call, guarded=True):
         if subject.facts.external(node.func) != "builtins.len" or len(node.args) != 1:
             continue
         value, user = subject.value(node.args[0]), subject.parent(node)
         is_input = value.fed and value.may_be(Kind.TENSOR) and value.only(Kind.TENSOR | Kind.NONE)
-        is_count = subject.facts.external(getattr(user, "func", user)) == "builtins.range"
+        is_count = subject.facts.external(callee_of(user)) == "builtins.range"
         if is_input and not is_count and "export" not in subject.facts.excluded[node]:
             change = Replace(node, expression("{tensor}.shape[0]", tensor=node.args[0]))
             yield Edit(node, "`len` pins an export to the example's size.", [change], blocks=())

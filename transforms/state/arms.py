@@ -1,4 +1,4 @@
-"""An arm that only sets attributes of a module, as statements that may always run and the values that it would set."""
+"""Splits an arm that only sets attributes into statements that may always run, and the values that it would set."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from rewriter.engine.code import Change, Moved, Replace, call, expression, liter
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import NoPlainForm
 from rewriter.transforms.guards.traced import beside, if_chain
+from rewriter.transforms.spellings import variables_in
+from rewriter.transforms.state.attributes import read_for_device_or_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Write:
 
     @property
     def key(self) -> Any:
-        """The attribute's name, as code."""
+        """Return the code for the attribute's name."""
         node = self.store.node
         if not isinstance(node, ast.Call):
             return literal(self.store.name)
@@ -46,14 +48,14 @@ class Write:
 
     @property
     def attribute(self) -> Any:
-        """Code that reads the attribute."""
+        """Return the code that reads the attribute."""
         if "*" in self.store.name:
             return call("getattr", self.store.owner, self.key)
         return f"{ast.unparse(self.store.owner)}.{self.store.name}"
 
 
 def set_for_this_call(subject: Subject, writes: Sequence[Write], value: Any) -> Any:
-    """A write that export does not take for a change of the buffer, which may share its memory with another table."""
+    """Return a write that export does not take for a change of the buffer, which may share memory with a table."""
     store = writes[0].store
     kinds = {
         is_buffer(subject.program.resolver, module, stem(store.name))
@@ -69,7 +71,7 @@ def set_for_this_call(subject: Subject, writes: Sequence[Write], value: Any) -> 
 
 
 def beside_span(subject: Subject, span: Sequence[ast.stmt], traced: list[Any], guard: Any) -> Change:
-    """Puts the traced form before the branches, and tells `forward-state` that export no longer runs their writes."""
+    """Put the traced form before the branches, and tell `forward-state` that export no longer runs their writes."""
     lines = {subject.place(store.node) for store in subject.effects(span).stores}
     subject.program.memo.setdefault(HAS_EXPORTED_FORM, set()).update(lines)
     if len(span) == 1:
@@ -81,7 +83,7 @@ def beside_span(subject: Subject, span: Sequence[ast.stmt], traced: list[Any], g
 
 
 def plain_guard(subject: Subject) -> Any:
-    """The test for the traced form. `None` where the emulator serves better: it spares torch.compile a recompile."""
+    """Return the test for the traced form, or `None` where the emulator serves better, by sparing a recompile."""
     if not subject.is_torch_only:
         return None
     if subject.program.only_exports:
@@ -90,7 +92,7 @@ def plain_guard(subject: Subject) -> Any:
 
 
 class Arm:
-    """Raises `NoPlainForm` unless settings, attributes and the variables in `given` are all that the arm reads.
+    """An arm that reads only settings, attributes and the variables in `given`. Any other raises `NoPlainForm`.
 
     `span` is the branch that the arm belongs to. `given` holds the code that takes the place of each such variable.
     """
@@ -117,21 +119,17 @@ class Arm:
         owners = {ast.unparse(store.owner) for store in effects.stores}
         if owners != {subject.receiver_name(self.span[0])} or any(not stem(store.name) for store in effects.stores):
             raise NoPlainForm
-        own = assigned_names(self.body)
-        if (effects.steep and self._reads_parameters(effects)) or not subject.live_after(self.span[-1]).isdisjoint(
-            own
-        ):
+        is_read_later = not subject.live_after(self.span[-1]).isdisjoint(assigned_names(self.body))
+        if is_read_later or (effects.steep and self._reads_parameters(effects)):
             raise NoPlainForm
         variables = subject.facts.before[self.span[0]]
-        placed = {
-            n.value for n in in_scope(self.body) if isinstance(n, ast.Attribute) and n.attr in ("device", "dtype")
-        }
+        placed = read_for_device_or_dtype(in_scope(self.body))
         for name in (node.id for node in in_scope(self.body) if isinstance(node, ast.Name) and node not in placed):
             if name in variables and name not in given and not self._is_setting(name):
                 raise NoPlainForm
 
     def _reads_parameters(self, effects: Effects) -> bool:
-        """Their gradient may be NaN where the result is not used."""
+        """Return whether the arm may read a parameter, whose gradient may be NaN where the result is not used."""
         program, own = self.subject.program, {stem(store.name) for store in effects.stores}
         uses = [use for use in uses_in(program, self.subject.facts, self.body) if use.name not in own]
         tensors = [use for use in uses if use.facts.value(use.node).may_be(ARRAYS)]
@@ -146,8 +144,9 @@ class Arm:
     def _add(self, statement: ast.stmt) -> None:
         match statement:
             case ast.If(test=test, body=[ast.Assign() as fill], orelse=[]) if unset := absence_test(test):
+                _, name, when_unset = unset
                 self._add(fill)
-                self._leave_unset(unset[1], unset[2])
+                self._leave_unset(name, when_unset)
             case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
                 for target, value, code in list(zip(targets, values, map(self._code, values), strict=True)):
                     self._assign(target, value, code)
@@ -165,7 +164,7 @@ class Arm:
                 raise NoPlainForm
 
     def _code(self, value: ast.expr) -> Moved:
-        """`value`, with what the arm has assigned so far in place of each variable and attribute."""
+        """Return `value`, with what the arm has assigned so far in place of each variable and attribute."""
         if any(isinstance(node, (ast.Lambda, ast.comprehension, ast.NamedExpr)) for node in ast.walk(value)):
             raise NoPlainForm
         reads = [node for node in ast.walk(value) if isinstance(node, (ast.Name, ast.Attribute))]
@@ -174,7 +173,7 @@ class Arm:
         return Moved(value, replacing)
 
     def _require_unwritten(self, value: ast.expr, replaced: set[ast.expr]) -> None:
-        """The traced form sets attributes last, and an earlier call's values are gone."""
+        """Reject reads of what the branch sets: the traced form sets it last, and earlier calls' values are gone."""
         subject = self.subject
         written = [store for store in subject.effects(self.span).stores if not self._only_moves(store)]
         for use in uses_in(subject.program, subject.facts, [value]):
@@ -188,7 +187,7 @@ class Arm:
         return isinstance(parent, ast.Assign) and self._holds(parent.value, stem(store.name))
 
     def _holds(self, value: ast.expr | None, name: str) -> bool:
-        """Whether `value` is that attribute, at most on another device."""
+        """Return whether `value` is that attribute, at most on another device."""
         if isinstance(value, ast.Name):
             return all(self._holds(source, name) for source in self.subject.traits.definitions(value))
         if value is not None and (moved := moved_tensor(value)) is not None:
@@ -218,13 +217,13 @@ class Arm:
             return self._known[target.id]
         if not isinstance(target, ast.Attribute):
             raise NoPlainForm
-        self._taken |= {node.id for node in ast.walk(self.subject.node) if isinstance(node, ast.Name)} & {target.attr}
+        self._taken |= {node.id for node in variables_in([self.subject.node])} & {target.attr}
         local = self._local(target.attr)
         self._assign(target, None, local)
         return local
 
     def _leave_unset(self, name: str, when_unset: bool) -> None:
-        """A constant that the first call stores is computed in each call, if no other code knows of it."""
+        """Drop the write of a constant that the first call stores, if no other code uses it. Each call computes it."""
         subject, write = self.subject, self.writes.pop(name, None)
         if write is None or not when_unset or write.store.value.is_fed():
             raise NoPlainForm

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import re
 from typing import Any
 
 from rewriter.analysis.attribute_uses import Use, uses_of
@@ -22,7 +21,7 @@ from rewriter.transforms.state.entries import NOT_SHARED
 
 _AVERAGE = 'self.register_buffer("average", torch.zeros(4))'
 _UPDATE = "self.average = 0.9 * self.average + 0.1 * x.detach().mean(0)\n"
-_MAKERS = r"torch\.(zeros|ones|full|tensor|empty|eye|arange|linspace|rand|randn)"
+_MAKERS = {f"torch.{name}" for name in "zeros ones full tensor empty eye arange linspace rand randn".split()}
 _NEW = """\
 {new} = {value}
 if {new}.shape != {buffer}.shape or {new}.dtype != {buffer}.dtype:
@@ -53,7 +52,9 @@ def buffer_update(subject: Subject) -> Outcomes:
     torch.export silently drops the assignment, in all but the root module. It is left to `forward-state` if a variable
     or another attribute may still hold the old tensor.
     """
-    for store in subject.facts.stores.values() if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for store in subject.facts.stores.values():
         statement = subject.statement_of(store.node)
         if "export" in subject.facts.excluded[statement] or not _is_kept_buffer(subject, store):
             continue
@@ -67,9 +68,8 @@ def buffer_update(subject: Subject) -> Outcomes:
                 continue
             change = beside_span(subject, [node], traced, expression("torch.compiler.is_exporting()"))
             note = NOT_SHARED if subject.options.state == "keep" else ""
-            yield Edit(
-                node, f"The forward pass replaces the buffer `{store.name}`, which export drops.", [change], note
-            )
+            reason = f"The forward pass replaces the buffer `{store.name}`, which export drops."
+            yield Edit(node, reason, [change], note)
 
 
 def _conditional(subject: Subject, branch: ast.If) -> list[Any]:
@@ -80,6 +80,7 @@ def _conditional(subject: Subject, branch: ast.If) -> list[Any]:
 
 
 def _copies(subject: Subject, body: list[ast.stmt], test: Any) -> list[Any]:
+    """Return a `copy_` for each statement of `body`, which changes the buffer only where `test`, if given, holds."""
     stores, code = {store.node: store for store in subject.facts.stores.values()}, []
     if test is not None and len(body) > 1:
         code.append(statements("{name} = {test}", name=(name := subject.fresh("taken")), test=test))
@@ -92,11 +93,9 @@ def _copies(subject: Subject, body: list[ast.stmt], test: Any) -> list[Any]:
                 store = stores.get(registration)
             case _:
                 raise NoPlainForm
-        if (
-            store is None
-            or not _is_kept_buffer(subject, store)
-            or not (test is None or may_run_anyway(subject, value))
-        ):
+        if store is None or not _is_kept_buffer(subject, store):
+            raise NoPlainForm
+        if test is not None and not may_run_anyway(subject, value):
             raise NoPlainForm
         buffer, new = f"{ast.unparse(store.owner)}.{store.name}", subject.fresh(f"new_{store.name.lstrip('_')}")
         picked = new if test is None else call("torch.where", test, new, buffer)
@@ -105,7 +104,7 @@ def _copies(subject: Subject, body: list[ast.stmt], test: Any) -> list[Any]:
 
 
 def _is_kept_buffer(subject: Subject, store: Store) -> bool:
-    """Whether the write is state in a buffer whose tensor nothing else holds."""
+    """Return whether the write is state in a buffer whose tensor nothing else holds."""
     program, modules = subject.program, modules_of(subject.facts, store.owner)
     if not modules or not store.value.only(Kind.TENSOR) or not isinstance(store.owner, ast.Name):
         return False
@@ -122,7 +121,7 @@ def _is_kept_buffer(subject: Subject, store: Store) -> bool:
 
 
 def _is_used_up(use: Use) -> bool:
-    """Whether the read only goes into a new tensor, or asks for a size or a type."""
+    """Return whether the read only goes into a new tensor, or asks for a size or a type."""
     parents = {child: parent for parent in ast.walk(use.facts.function) for child in ast.iter_child_nodes(parent)}
     traits, parent = Traits(use.facts, parents), parents[use.node]
     if isinstance(parent, ast.Attribute):
@@ -133,7 +132,7 @@ def _is_used_up(use: Use) -> bool:
 
 
 def _starts_alone(resolver: Any, module: Instance, name: str) -> bool:
-    """Whether construction gives the buffer memory of its own."""
+    """Return whether construction gives the buffer memory of its own."""
     if resolver.is_live:
         tables = [
             (own._buffers[name], [*vars(own).values(), *own._buffers.values()]) for own in resolver.instances(module)
@@ -142,18 +141,13 @@ def _starts_alone(resolver: Any, module: Instance, name: str) -> bool:
             buffer is not None and buffer.is_contiguous() and sum(other is buffer for other in others) == 1
             for buffer, others in tables
         )
-    nodes = list(ast.walk(resolver.members(module.cls)["__init__"]))
-    reads = [n for n in nodes if isinstance(n, ast.Attribute) and n.attr == name and isinstance(n.ctx, ast.Load)]
-    values = [
-        n.args[1] for n in nodes if isinstance(n, ast.Call) and n.args[1:] and ast.unparse(n.args[0]) == repr(name)
-    ]
-    values += [n.value.args[0] for n in nodes if _assigns_buffer(n, name)]  # type: ignore[attr-defined]
-    makers = [ast.unparse(value.func) for value in values if isinstance(value, ast.Call)]
-    return not reads and len(makers) == len(values) > 0 and all(re.fullmatch(_MAKERS, maker) for maker in makers)
-
-
-def _assigns_buffer(node: ast.AST, name: str) -> bool:
-    match node:
-        case ast.Assign([ast.Attribute(attr=key)], ast.Call(args=[_, *_])):
-            return key == name
-    return False
+    values = []
+    for node in ast.walk(resolver.members(module.cls)["__init__"]):
+        match node:
+            case ast.Attribute(_, key, ast.Load()) if key == name:
+                return False
+            case ast.Call(_, [ast.Constant(key), value, *_]) if key == name:
+                values.append(value)
+            case ast.Assign([ast.Attribute(_, key)], ast.Call(_, [value, *_])) if key == name:
+                values.append(value)
+    return bool(values) and all(isinstance(v, ast.Call) and ast.unparse(v.func) in _MAKERS for v in values)

@@ -48,8 +48,9 @@ def chosen_table(subject: Subject) -> Outcomes:
     Both arms set the attribute before anything reads it, so no call depends on an earlier one, and an exported program
     needs no state. A table that the first call stores is computed in the graph. Eager mode keeps the branch.
     """
-    guard = plain_guard(subject)
-    for node in subject.find(ast.If) if guard else ():
+    if (guard := plain_guard(subject)) is None:
+        return
+    for node in subject.find(ast.If):
         if subject.decides(node.test) and node.orelse and subject.effects([node]).stores:
             with contextlib.suppress(NoPlainForm):
                 change = beside_span(subject, [node], _traced(subject, node), guard)

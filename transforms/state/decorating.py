@@ -13,10 +13,11 @@ from rewriter.analysis.effects import Effects
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import State, exported_state_of, state_of
 from rewriter.analysis.values import NUMBERS, Kind
-from rewriter.engine.code import Decorate, call, literal, tuple_of
+from rewriter.engine.code import Decorate, call, literal
 from rewriter.engine.rule import Edit, Outcomes, Refusal
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DROPPING_STATE
+from rewriter.transforms.state.attributes import built_instances
 from rewriter.transforms.state.callers import USED_AGAIN, second_uses
 from rewriter.transforms.state.entries import (
     NOT_SHARED,
@@ -26,6 +27,8 @@ from rewriter.transforms.state.entries import (
     methods_in,
     read_too_early,
     reads_of,
+    tuple_of_names,
+    values_of,
 )
 
 
@@ -55,53 +58,55 @@ def keep_state(subject: Subject) -> Outcomes:
         if not (writes := writes or reads_of(subject, scope, own, state.carried)):
             continue
         at = min(writes, key=lambda node: node.lineno)  # type: ignore[attr-defined]
-        values = [
-            subject.program.attribute(subject.unit, module, name)
-            for module in modules
-            for name in state.carried
-            if "*" not in name
-        ]
         if holds_container(subject, modules, state.carried):
-            yield Refusal(
-                at, "A list, a tuple or an array is kept for the next call, which export drops.", "Keep it in buffers."
-            )
-            continue
-        if refusal := read_too_early(subject, at, modules, state.carried):
+            reason = "A list, a tuple or an array is kept for the next call, which export drops."
+            yield Refusal(at, reason, "Keep it in buffers.")
+        elif refusal := read_too_early(subject, at, modules, state.carried):
             yield refusal
-            continue
-        starts_unset = any(value is None or value.may_be(Kind.NONE | Kind.UNBOUND) for value in values)
-        is_lazy = starts_unset or subject.program.memo.get(("lazy", frozenset(modules)), False)
-        names = [literal(name) for name in state.carried]
-        tensors = tuple_of([literal(name) for name in state.tensors]) if state.tensors else None
-        sets_up = names and scope is subject.node and can_set_up(subject.program, subject.unit)
-        setup = [call("{rt}.carry_state", "self", *names, tensors=tensors)] if sets_up else []
-        written = (*state.carried, *state.cached) if scope is subject.node else ()
-        shared = _twins(subject, modules, written, effects)
-        twins = [literal(name) for name in shared]
-        setup += [call("{rt}.unalias", "self", *twins)] if twins else []
-        apart = [literal(name) for name in sorted({*shared, *_borrowing(subject, modules, written, effects)})]
-        options = {"lazy": "True" if is_lazy else None, "apart": tuple_of(apart) if apart else None}
-        resets = [literal(name) for name in _reset_to_numbers(subject, modules, state.tensors)] if sets_up else []
-        options["tensors"] = tuple_of(resets) if resets else None
-        options["reads_submodule"] = reads_submodule if scope is subject.node else None
-        decorator = Decorate(scope, call("{rt}.stateful", *names, **options))
-        listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
-        note = f"ONNX and jax do not keep {listed} from call to call. {NOT_SHARED}" if names else ""
-        yield Edit(
-            at, f"The forward pass writes {listed}.", [decorator], note, setup, blocks=None if names else ("jax",)
-        )
-        is_decorated = is_decorated or scope is subject.node
+        else:
+            yield _decoration(subject, at, scope, modules, state, reads_submodule)
+            is_decorated = is_decorated or scope is subject.node
     if uses and not is_decorated:
         use = next(iter(uses))
         if subject.receiver_name(subject.node) is None:
             yield Refusal(use, USED_AGAIN, "Make this function a method of a module.")
         else:
-            yield Edit(
-                use, USED_AGAIN, [Decorate(subject.node, call("{rt}.stateful", reads_submodule=reads_submodule))]
-            )
+            decorator = call("{rt}.stateful", reads_submodule=reads_submodule)
+            yield Edit(use, USED_AGAIN, [Decorate(subject.node, decorator)])
+
+
+def _decoration(
+    subject: Subject, at: ast.AST, scope: ast.FunctionDef, modules: set[Instance], state: State, reads_submodule: Any
+) -> Edit:
+    """Return the edit that puts `rt.stateful` on `scope`, and prepares its state in `__init__`."""
+    is_outermost = scope is subject.node
+    names, effects = [literal(name) for name in state.carried], subject.effects(scope.body)
+    setup, resets = [], []
+    if names and is_outermost and can_set_up(subject.program, subject.unit):
+        setup.append(call("{rt}.carry_state", "self", *names, tensors=tuple_of_names(state.tensors)))
+        resets = _reset_to_numbers(subject, modules, state.tensors)
+    written = (*state.carried, *state.cached) if is_outermost else ()
+    if aliased := _aliased_now(subject, modules, written, effects):
+        setup.append(call("{rt}.unalias", "self", *map(literal, aliased)))
+    starts_unset = any(
+        value is None or value.may_be(Kind.NONE | Kind.UNBOUND) for value in values_of(subject, modules, state.carried)
+    )
+    decorator = call(
+        "{rt}.stateful",
+        *names,
+        lazy="True" if starts_unset or subject.program.memo.get(("lazy", frozenset(modules))) else None,
+        apart=tuple_of_names(sorted({*aliased, *_aliased_later(subject, modules, written, effects)})),
+        tensors=tuple_of_names(resets),
+        reads_submodule=reads_submodule if is_outermost else None,
+    )
+    listed = ", ".join(f"`{name}`" for name in state.carried or state.cached)
+    note = f"ONNX and jax do not keep {listed} from call to call. {NOT_SHARED}" if names else ""
+    reason = f"The forward pass writes {listed}."
+    return Edit(at, reason, [Decorate(scope, decorator)], note, setup, blocks=None if names else ("jax",))
 
 
 def _left_to_decorator(subject: Subject, modules: set[Instance]) -> State:
+    """Return the state that no other rule keeps for the wanted tracers."""
     state = state_of(subject.program, modules)
     if state.carried and subject.options.state == "fresh":
         return State()
@@ -110,20 +115,19 @@ def _left_to_decorator(subject: Subject, modules: set[Instance]) -> State:
     return state
 
 
-def _twins(subject: Subject, modules: set[Instance], names: tuple[str, ...], effects: Effects) -> list[str]:
-    """Those of `names` that are now one tensor with another attribute, where nothing is changed in place."""
-    resolver: Any = subject.program.resolver
-    if not resolver.is_live or effects.mutated or not can_set_up(subject.program, subject.unit):
+def _aliased_now(subject: Subject, modules: set[Instance], names: tuple[str, ...], effects: Effects) -> list[str]:
+    """Return those of `names` that are one tensor with another attribute, if nothing is changed in place."""
+    if not subject.program.resolver.is_live or effects.mutated or not can_set_up(subject.program, subject.unit):
         return []
     found = set()
-    for instance in (instance for module in modules for instance in resolver.instances(module)):
+    for instance in built_instances(subject, modules):
         tensors = {name: id(t) for name, t in (vars(instance) | instance._buffers).items() if hasattr(t, "data_ptr")}
         found |= {name for name in names if list(tensors.values()).count(tensors.get(name, 0)) > 1}
     return sorted(found)
 
 
-def _borrowing(subject: Subject, modules: set[Instance], names: tuple[str, ...], effects: Effects) -> set[str]:
-    """Those of `names` that a call may give the very tensor of another attribute, as a reset does."""
+def _aliased_later(subject: Subject, modules: set[Instance], names: tuple[str, ...], effects: Effects) -> set[str]:
+    """Return those of `names` that a call may give the very tensor of another attribute, as a reset does."""
     if not subject.program.resolver.is_live or effects.mutated:
         return set()
     stores = [use.store for use in uses_of(subject.program, subject.unit, subject.facts, modules) if use.store]
@@ -137,6 +141,6 @@ def _borrowing(subject: Subject, modules: set[Instance], names: tuple[str, ...],
 
 
 def _reset_to_numbers(subject: Subject, modules: set[Instance], tensors: tuple[str, ...]) -> list[str]:
-    """Those of `tensors` that a call may also give a Python number."""
+    """Return those of `tensors` that a call may also give a Python number."""
     stores = [use.store for use in uses_of(subject.program, subject.unit, subject.facts, modules) if use.store]
     return sorted({stem(store.name) for store in stores if store.name in tensors and store.value.only(NUMBERS)})

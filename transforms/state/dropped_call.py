@@ -41,10 +41,10 @@ def dropped_call(subject: Subject) -> Outcomes:
 
 
 def _adds_to_module(subject: Subject, site: CallSite) -> bool:
-    statement, owner = subject.parent(site.node), getattr(site.node.func, "value", site.node)
+    statement, method = subject.parent(site.node), site.node.func
     if site.operation not in contracts.MODULE_ADDITIONS or site.receiver is None or subject.node.name != "forward":
         return False
     targets = site.receiver.references
     is_module = any(is_torch_layer(r) or (isinstance(r, Instance) and r.is_module) for r in targets)
     is_always = isinstance(statement, ast.Expr) and statement in subject.node.body
-    return is_module and is_always and is_lasting(subject.facts, owner)
+    return is_module and is_always and isinstance(method, ast.Attribute) and is_lasting(subject.facts, method.value)

@@ -1,13 +1,17 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
+from collections.abc import Iterator
 
+from rewriter.analysis.facts import Facts
+from rewriter.analysis.host_reads import is_wrapped
 from rewriter.analysis.state import modules_of
+from rewriter.analysis.syntax import attribute_of
 from rewriter.engine.code import InsertBefore, Replace, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DEFAULT_TRACERS
+from rewriter.transforms.state.attributes import built_instances, other_functions
 
 _BUFFERS = 'self.register_buffer("ready", torch.tensor(True))\nself.register_buffer("centre", torch.zeros(4))'
 _SETUP = """
@@ -24,17 +28,24 @@ NOTE = "A traced model rejects a call once that flag is cleared again. ONNX and 
     Stage.LOWER,
     DEFAULT_TRACERS,
     attempt="emulated",
-    fixes=[Example(_SETUP, _BUFFERS, unsafe=True)],
-    leaves=[Example(_SETUP.replace("return", "self.ready.fill_(False)\nreturn"), _BUFFERS)],
+    fixes=[
+        Example(_SETUP, _BUFFERS, unsafe=True),
+        Example(_SETUP.replace("not self.ready", "0 == self.ready.item()"), _BUFFERS, unsafe=True),
+        Example(_SETUP.replace("self.ready.fill_(True)", "nn.init.ones_(self.ready)"), _BUFFERS, unsafe=True),
+    ],
+    leaves=[
+        Example(_SETUP.replace("return", "self.ready.fill_(False)\nreturn"), _BUFFERS),
+        Example(_SETUP.replace("return", "nn.init.zeros_(self.ready)\nreturn"), _BUFFERS),
+    ],
 )
 def finished_setup(subject: Subject) -> Outcomes:
-    """A set-up that runs once, that cannot be traced, and that a buffer marks as done, is left to eager mode.
+    """A set-up that runs once, cannot be traced, and is marked as done in a buffer, is left to eager mode.
 
     No other code may write that buffer, and a traced model checks it. The edit is made at load time, once it is
     set: call the model in eager mode first, or load its weights. For a file, or before that, it is unsafe.
     """
     for node in subject.find(ast.If):
-        if not subject.decides(node.test) or (found := _flag_in(node.test)) is None:
+        if not subject.decides(node.test) or (found := _flag_in(subject, node.test)) is None:
             continue
         (flag, when_set), block = found, subject.draft.block_of(node)
         rest = block[block.index(node) + 1 :] if isinstance(node.body[-1], ast.Return) else []
@@ -48,45 +59,54 @@ def finished_setup(subject: Subject) -> Outcomes:
             yield Edit(node, reason, [InsertBefore(node, check), Replace(node.test, test)], NOTE, assumes=assumes)
 
 
-def _flag_in(test: ast.expr) -> tuple[ast.Attribute, bool] | None:
-    """Return the attribute that the test reads, and its answer where that is set."""
+def _flag_in(subject: Subject, test: ast.expr) -> tuple[ast.Attribute, bool] | None:
+    """Return the attribute whose truth decides the test, and the test's answer where that attribute is true."""
+    operation, operands = subject.traits.operation(test)
     match test:
         case ast.Attribute(ast.Name()):
             return test, True
-        case ast.Call(ast.Attribute(flag, "item"), []):
-            return _flag_in(flag)
-        case (
-            ast.UnaryOp(ast.Not(), flag)
-            | ast.Call(ast.Attribute(attr="negate"), [flag])
-            | ast.Compare(flag, [ast.Eq()], [ast.Constant(0)])
+        case ast.UnaryOp(ast.Not(), flag):
+            negates = True
+        case ast.Compare(flag, [ast.Eq() | ast.NotEq() as op], [ast.Constant(0)]) | ast.Compare(
+            ast.Constant(0), [ast.Eq() | ast.NotEq() as op], [flag]
         ):
-            found = _flag_in(flag)
-            return found and (found[0], not found[1])
-    return None
+            negates = isinstance(op, ast.Eq)
+        case ast.Call(keywords=[]) if operation in ("item", "bool", "logical_not") and len(operands) == 1:
+            flag, negates = operands[0], operation == "logical_not"
+        case ast.Call(function, [flag], []) if is_wrapped(test) or subject.facts.external(function) == "builtins.bool":
+            negates = False
+        case ast.Call(_, [flag]) if subject.helper(test) == "negate":
+            negates = True
+        case _:
+            return None
+    found = _flag_in(subject, flag)
+    return found and (found[0], found[1] != negates)
 
 
 def _is_set(subject: Subject, flag: ast.Attribute) -> bool:
-    resolver: Any = subject.program.resolver
-    modules = modules_of(subject.facts, flag.value) if resolver.is_live else set()
-    instances = [found for module in modules for found in resolver.instances(module)]
+    instances = built_instances(subject, modules_of(subject.facts, flag.value))
     buffers = [instance._buffers.get(flag.attr) for instance in instances]
     return bool(buffers) and all(b is not None and b.numel() == 1 and not b.is_meta and bool(b) for b in buffers)
 
 
 def _is_written_only_by(subject: Subject, name: str, setup: list[ast.stmt]) -> bool:
     inside = {node for statement in setup for node in ast.walk(statement)}
-    others = [facts.function for unit, facts in subject.program.analysed() if unit is not subject.unit]
-    writes = [node for function in (subject.node, *others) for node in ast.walk(function) if _writes(node, name)]
+    writes = [node for facts in (subject.facts, *other_functions(subject)) for node in _writes(facts, name)]
     return bool(writes) and inside.issuperset(writes)
 
 
-def _writes(node: ast.AST, name: str) -> bool:
-    """Whether it assigns to the attribute, or to a part of it, or calls a method of it that works in place."""
-    match node:
-        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-            target: ast.AST = node
-        case ast.Call(ast.Attribute(target, method)) if method.endswith("_"):
-            pass
-        case _:
-            return False
-    return any(isinstance(part, ast.Attribute) and part.attr == name for part in ast.walk(target))
+def _writes(facts: Facts, name: str) -> Iterator[ast.AST]:
+    """Yield the nodes that set the attribute or a part of it, or change it in place by a method or a function."""
+    yield from (store.node for store in facts.stores.values() if store.name == name)
+    for node in ast.walk(facts.function):
+        match node:
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                target: ast.AST = node
+            case ast.Call(function, [target, *_]) if facts.external(function).endswith("_"):
+                pass
+            case ast.Call(ast.Attribute(target, method)) if method.endswith("_"):
+                pass
+            case _:
+                continue
+        if name in map(attribute_of, ast.walk(target)):
+            yield node

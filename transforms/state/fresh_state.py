@@ -12,10 +12,11 @@ from rewriter.analysis.program import Program
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import State, state_of
 from rewriter.analysis.values import ARRAYS
-from rewriter.engine.code import Decorate, call, literal, tuple_of
+from rewriter.engine.code import Decorate, call, literal
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DEFAULT_TRACERS
+from rewriter.transforms.state.attributes import built_instances
 from rewriter.transforms.state.callers import USED_AGAIN, second_uses
 from rewriter.transforms.state.entries import (
     has_state_decorator,
@@ -24,6 +25,7 @@ from rewriter.transforms.state.entries import (
     methods_in,
     read_too_early,
     reads_of,
+    tuple_of_names,
 )
 
 _NOTE = "Each traced call starts from the initial state, and writes nothing."
@@ -71,12 +73,11 @@ def fresh_state(subject: Subject) -> Outcomes:
         elif refusal := read_too_early(subject, at, modules, names):
             yield refusal
         elif hidden := [name for name in changed if "." in name or _shares_memory(subject, modules, name)]:
-            yield Refusal(
-                changed[hidden[0]], f"`{own}.{hidden[0]}` is changed in place, and cannot be put back.", _ADVICE
-            )
+            reason = f"`{own}.{hidden[0]}` is changed in place, and cannot be put back."
+            yield Refusal(changed[hidden[0]], reason, _ADVICE)
         else:
-            caches = [literal(name) for name in state.cached if name not in names]
-            decorator = call("{rt}.stateless", *map(literal, names), caches=tuple_of(caches) if caches else None)
+            caches = tuple_of_names([name for name in state.cached if name not in names])
+            decorator = call("{rt}.stateless", *map(literal, names), caches=caches)
             listed = ", ".join(f"`{name}`" for name in names)
             yield Edit(at, f"The forward pass writes {listed}.", [Decorate(scope, decorator)], _NOTE)
         return
@@ -96,8 +97,7 @@ def _changed_in_place(facts: Facts, effects: Effects, own: str) -> Iterator[tupl
 
 def _shares_memory(subject: Subject, modules: set[Instance], name: str) -> bool:
     """Return whether the tensor is a parameter, or another attribute is a view of it. No copy can replace it."""
-    resolver = subject.program.resolver
-    for instance in (found for module in modules if resolver.is_live for found in resolver.instances(module)):  # type: ignore[attr-defined]
+    for instance in built_instances(subject, modules):
         tensors = {key: t for key, t in (vars(instance) | instance._buffers).items() if hasattr(t, "untyped_storage")}
         storages = [tensor.untyped_storage() for tensor in tensors.values()]
         if name in instance._parameters or (name in tensors and storages.count(tensors[name].untyped_storage()) > 1):

@@ -14,7 +14,7 @@ from rewriter.transforms.branches.conditions import NoPlainForm
 from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.state.arms import beside_span, plain_guard, set_for_this_call
 from rewriter.transforms.state.entries import NOT_SHARED
-from rewriter.transforms.state.marks import Mark, marked_tables
+from rewriter.transforms.state.marks import HighWaterMark, find_mark
 
 _INIT = 'self.longest = 2\nself.register_buffer("rates", torch.arange(4.0), persistent=False)\nself.first = self.rates'
 _UPDATE = """
@@ -52,16 +52,17 @@ _KEEPS_STATE = expression("torch.compiler.is_exporting() and not torch.onnx.is_i
     ],
 )
 def high_water_mark(subject: Subject) -> Outcomes:
-    """Tables that are rebuilt from the largest length so far, as in dynamic RoPE, need one integer buffer for export.
+    """Tables that are rebuilt from the largest length so far, as in dynamic RoPE, export with one integer buffer.
 
     The buffer holds that length, and which branch set it last. Each call of the exported program updates it with
     `copy_`, and computes the tables from it. Eager mode keeps the branches, and never reads the buffer.
     """
-    guard = plain_guard(subject)
-    for node in subject.find(ast.If) if guard else ():
+    if (guard := plain_guard(subject)) is None:
+        return
+    for node in subject.find(ast.If):
         if subject.decides(node.test) and not subject.draft.is_elif(node) and subject.effects([node]).stores:
             with contextlib.suppress(NoPlainForm):
-                mark = marked_tables(subject, node)
+                mark = find_mark(subject, node)
                 setup = _setup(subject, mark) if _has_buffer(subject) else []
                 change = beside_span(subject, mark.span, _traced(subject, mark), guard)
                 reason = f"Tensor values decide when `{mark.name}` and the tables that follow from it change."
@@ -72,7 +73,7 @@ def _has_buffer(subject: Subject) -> bool:
     return "export" in subject.options.tracers and subject.options.state == "keep"
 
 
-def _setup(subject: Subject, mark: Mark) -> list[Any]:
+def _setup(subject: Subject, mark: HighWaterMark) -> list[Any]:
     name, unit = f"{mark.name}_state", subject.unit
     if subject.program.resolver.is_live or unit.source.owner is not None:
         is_possible = can_set_up(subject.program, unit)
@@ -85,7 +86,7 @@ def _setup(subject: Subject, mark: Mark) -> list[Any]:
     return [statements(_SETUP, state=f"self.{name}", name=literal(name))]
 
 
-def _note(subject: Subject, mark: Mark) -> str:
+def _note(subject: Subject, mark: HighWaterMark) -> str:
     if subject.options.state == "fresh":
         return ""
     notes = [f"ONNX does not keep `{mark.name}` from call to call."] if "onnx" in subject.options.tracers else []
@@ -94,9 +95,9 @@ def _note(subject: Subject, mark: Mark) -> str:
     return " ".join([*notes, NOT_SHARED] if _has_buffer(subject) else notes)
 
 
-def _traced(subject: Subject, mark: Mark) -> list[Any]:
+def _traced(subject: Subject, mark: HighWaterMark) -> list[Any]:
     branch = subject.fresh("branch")
-    load, save = _keeping(subject, mark, branch)
+    load, save = _load_and_save(subject, mark, branch)
     steps = [step for arm in mark.arms for step in arm.steps]
     return [
         *load,
@@ -108,37 +109,37 @@ def _traced(subject: Subject, mark: Mark) -> list[Any]:
     ]
 
 
-def _keeping(subject: Subject, mark: Mark, branch: str) -> tuple[list[Any], list[Any]]:
-    """The statements that fetch the length, and those that keep it: in the buffer, or for torch.compile as before."""
+def _load_and_save(subject: Subject, mark: HighWaterMark, branch: str) -> tuple[list[Any], list[Any]]:
+    """Return the statements that load the length, and those that save it: in the buffer, or the attribute."""
     tracers, write = subject.options.tracers, mark.writes[0]
     owner, is_computed = write.store.owner, "*" in write.store.name
     parts = {"length": mark.variable, "branch": branch, "own": mark.alias or write.attribute, "owner": owner}
     parts |= {"state": subject.fresh("state") if is_computed else f"{write.attribute}_state", "key": write.key}
+    parts["attribute"] = write.attribute
     load, save = [statements(_LOAD, **parts)], [statements(_SAVE, **parts)]
     if is_computed:
         key = ast.unparse(write.key)
-        key = (
-            f"{key[:-1]}_state{key[-1]}".replace("'", '"')
-            if isinstance(write.key, ast.JoinedStr)
-            else f'{key} + "_state"'
-        )
+        if isinstance(write.key, ast.JoinedStr):
+            key = f"{key[:-1]}_state{key[-1]}".replace("'", '"')
+        else:
+            key = f'{key} + "_state"'
         load.insert(0, statements("{state} = getattr({owner}, {name})", name=key, **parts))
     keep = "setattr({owner}, {key}, {length})" if is_computed else "{attribute} = {length}"
     if subject.options.state == "fresh":  # The decorator of `fresh-state` takes the write back.
         load = [statements("{length}, {branch} = {own}, 0", **parts)]
-        save = [statements(keep, attribute=write.attribute, **parts)]
+        save = [statements(keep, **parts)]
     elif tracers != {"export"}:
         load, save = ([if_chain([(_KEEPS_STATE, code)])] if "export" in tracers else [] for code in (load, save))
         load.insert(0, statements("{length}, {branch} = {own}, 0", **parts))
     if "compile" in tracers and subject.options.state == "keep":
-        save.append(
-            statements(f"if not torch.compiler.is_exporting():\n    {keep}", attribute=write.attribute, **parts)
-        )
-    return [*load, statements("{own} = {length}", **parts)] if mark.alias else load, save
+        save.append(statements(f"if not torch.compiler.is_exporting():\n    {keep}", **parts))
+    if mark.alias:
+        load.append(statements("{own} = {length}", **parts))
+    return load, save
 
 
-def _updates(subject: Subject, mark: Mark, branch: str) -> list[Any]:
-    """For each arm, its test, and the length and the number of the branch after it."""
+def _updates(subject: Subject, mark: HighWaterMark, branch: str) -> list[Any]:
+    """Return code that evaluates each arm's test, and updates the length and the number of the branch."""
     code, names = [], {}
     update = "{length}, {branch} = torch.where({taken}, {new}, {length}), torch.where({taken}, {number}, {branch})"
     for number, node, write in zip(itertools.count(1), mark.branches, mark.writes):
@@ -152,8 +153,8 @@ def _updates(subject: Subject, mark: Mark, branch: str) -> list[Any]:
     return code
 
 
-def _checks(subject: Subject, mark: Mark) -> list[Any]:
-    """What the text does not show, and tracing does."""
+def _checks(subject: Subject, mark: HighWaterMark) -> list[Any]:
+    """Return code that checks, while tracing, what the source does not show: that only an integer changes."""
     tests = [expression("{new} != {old}", new=write.code, old=write.attribute) for write in mark.constants]
     if not mark.is_integer and _has_buffer(subject):
         tests.insert(0, expression("{length}.is_floating_point()", length=mark.variable))
@@ -161,7 +162,8 @@ def _checks(subject: Subject, mark: Mark) -> list[Any]:
     return [if_chain([(chained(" or ", tests), failure)])] if tests else []
 
 
-def _tables(subject: Subject, mark: Mark, branch: str) -> list[Any]:
+def _tables(subject: Subject, mark: HighWaterMark, branch: str) -> list[Any]:
+    """Return code that sets each table to that of the arm which ran last."""
     code = []
     for name in mark.tables:
         writes = [arm.writes[name] for arm in mark.arms]

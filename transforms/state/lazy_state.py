@@ -27,21 +27,16 @@ _BLOCKS = ("export",)
     ],
 )
 def lazy_state(subject: Subject) -> Outcomes:
-    """A test of whether an attribute is still unset asks the exported program's state, and not the module's.
+    """An attribute that the first call sets is tested in the exported program's state, and not on the module.
 
     Without that, an exported model takes each call for its first. A cache that no input's values fill needs nothing.
     For `torch.compile`, a plain alternative to the test is asked first, which spares a recompile.
     """
     exports = "export" in subject.options.tracers
     for node in subject.find(ast.Compare, ast.Call):
-        if exports and (spelled := _spelled_out(subject, node)) is not None:
-            yield Edit(
-                node,
-                "An exported program would not see that an earlier call set this.",
-                [Replace(node, spelled)],
-                prepares=[node],
-                blocks=_BLOCKS,
-            )
+        if exports and (standard := _as_standard_test(subject, node)) is not None:
+            reason = "An exported program would not see that an earlier call set this."
+            yield Edit(node, reason, [Replace(node, standard)], prepares=[node], blocks=_BLOCKS)
         owner, name, when_unset = absence_test(node) or (node, "", False)
         modules = modules_of(subject.facts, owner) if name else set()
         if not modules or name not in state_of(subject.program, modules).carried:
@@ -51,9 +46,8 @@ def lazy_state(subject: Subject) -> Outcomes:
         if not exports:
             if (other := _plain_alternative(subject, node)) is not None:
                 change = Replace(subject.parent(node), expression("{other} or {test}", other=other, test=node))
-                yield Edit(
-                    node, f"The second call would compile again, since `{name}` is then set.", [change], blocks=()
-                )
+                reason = f"The second call would compile again, since `{name}` is then set."
+                yield Edit(node, reason, [change], blocks=())
         elif isinstance(subject.parent(node), ast.BoolOp) and len(subject.parent(node).values) > 2:
             yield Refusal(node, reason, "Pass it in as an argument, or keep it in a buffer.", _BLOCKS)
         elif not (isinstance(node, ast.Call) and any(value and value.may_be(Kind.NONE) for value in values)):
@@ -68,8 +62,8 @@ def lazy_state(subject: Subject) -> Outcomes:
             yield Edit(node, reason, [Replace(whole, code)], prepares=[node], blocks=_BLOCKS)
 
 
-def _spelled_out(subject: Subject, node: ast.AST) -> Template | None:
-    """Respell another way to ask for state that starts unset with `is None` or `hasattr`."""
+def _as_standard_test(subject: Subject, node: ast.AST) -> Template | None:
+    """Rewrite any other test of state that starts unset as one with `is None` or `hasattr`."""
     found = other_absence_test(subject.program, subject.facts, node)
     if found is None:
         return None
@@ -86,7 +80,7 @@ def _spelled_out(subject: Subject, node: ast.AST) -> Template | None:
 
 
 def _plain_alternative(subject: Subject, test: ast.expr) -> ast.expr | None:
-    """In `test or length == 0`, the comparison: if it is asked first, an exported program may need no state."""
+    """Return the comparison in `test or length == 0`. If it comes first, an exported program may need no state."""
     match subject.parent(test):
         case ast.BoolOp(ast.Or(), [first, ast.Compare(ast.Name(), [ast.Eq()], [ast.Constant()]) as other]):
             is_bound = not subject.value(other.left).may_be(Kind.UNBOUND)

@@ -11,6 +11,7 @@ from rewriter.analysis.effects import unit_effects
 from rewriter.analysis.liveness import assigned_names, in_scope
 from rewriter.analysis.references import Instance
 from rewriter.analysis.state import changes_nothing, modules_of
+from rewriter.analysis.syntax import is_name, name_of
 from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import SYMBOLS, NoPlainForm
@@ -19,7 +20,7 @@ from rewriter.transforms.state.arms import Arm, Write
 
 
 @dataclasses.dataclass(frozen=True)
-class Mark:
+class HighWaterMark:
     name: str
     """The attribute that holds the length."""
     modules: set[Instance]
@@ -31,8 +32,8 @@ class Mark:
     """The variable for the length in the traced form."""
     reads: set[ast.AST]
     """The places in the tests that read the attribute."""
-    alias: str | None
-    """A variable that was given the attribute before the branches, and that the tests read."""
+    alias: str
+    """A variable that was given the attribute before the branches, and that the tests read. May be empty."""
     is_integer: bool
 
     @property
@@ -41,22 +42,22 @@ class Mark:
 
     @property
     def tables(self) -> list[str]:
-        """The tensors that every arm sets."""
+        """Return the names of the tensors that every arm sets."""
         names = [name for name in self.arms[0].writes if name != self.name]
         return [n for n in names if all(n in arm.writes and arm.writes[n].is_tensor for arm in self.arms)]
 
     @property
     def constants(self) -> list[Write]:
-        """All other writes. They have to leave their attributes as they are."""
+        """Return all other writes, which have to leave their attributes as they are."""
         return [w for arm in self.arms for name, w in arm.writes.items() if name not in (self.name, *self.tables)]
 
 
-def marked_tables(subject: Subject, first: ast.If) -> Mark:
-    """Raises `NoPlainForm` unless `first` opens with `if length > self.longest:` and sets that attribute."""
+def find_mark(subject: Subject, first: ast.If) -> HighWaterMark:
+    """Describe the branches that open with `if length > self.longest:` and set that, or raise `NoPlainForm`."""
     match first.test:
-        case ast.Compare(ast.Name() as length, [ast.Gt() | ast.GtE()], [kept]):
-            pass
-        case ast.Compare(kept, [ast.Lt() | ast.LtE()], [ast.Name() as length]):
+        case ast.Compare(ast.Name() as length, [ast.Gt() | ast.GtE()], [kept]) | ast.Compare(
+            kept, [ast.Lt() | ast.LtE()], [ast.Name() as length]
+        ):
             pass
         case _:
             raise NoPlainForm
@@ -74,8 +75,8 @@ def marked_tables(subject: Subject, first: ast.If) -> Mark:
     tested = [node for branch in branches for node in ast.walk(branch.test)]
     reads = {node for node in tested if loaded_name(subject.facts, node) == name}
     modules = modules_of(subject.facts, arms[0].writes[name].store.owner)
-    alias, is_integer = kept.id if isinstance(kept, ast.Name) else None, subject.traits.category(length) == "int"
-    mark = Mark(name, modules, span, branches, arms, variable, reads, alias, is_integer)  # type: ignore[arg-type]
+    alias, is_integer = name_of(kept), subject.traits.category(length) == "int"
+    mark = HighWaterMark(name, modules, span, branches, arms, variable, reads, alias, is_integer)  # type: ignore[arg-type]
     if alias and (alias in subject.live_after(span[-1]) or alias in assigned_names(span)):
         raise NoPlainForm
     _require_replayable(subject, mark, length.id)
@@ -84,7 +85,7 @@ def marked_tables(subject: Subject, first: ast.If) -> Mark:
 
 
 def _is_length(subject: Subject, length: ast.Name) -> bool:
-    """Whether it is a 0-d tensor that counts: of an integer dtype, or one more than a largest position."""
+    """Return whether it is a 0-d tensor that counts: of an integer dtype, or one more than a largest position."""
     sources = subject.traits.definitions(length)
     counts = all(isinstance(source, ast.BinOp) and ast.unparse(source).endswith(" + 1") for source in sources)
     category = subject.traits.category(length)
@@ -102,8 +103,8 @@ def _chain(subject: Subject, node: ast.stmt) -> list[ast.If]:
     return [node, *(_chain(subject, node.orelse[0]) if node.orelse else [])]
 
 
-def _require_replayable(subject: Subject, mark: Mark, length: str) -> None:
-    """Each test is one tensor, and each arm's tables can be computed again from the length that it kept."""
+def _require_replayable(subject: Subject, mark: HighWaterMark, length: str) -> None:
+    """Require that each test is one tensor, and that each arm's tables follow from the length that it kept."""
     for branch, arm, write in zip(mark.branches, mark.arms, mark.writes, strict=True):
         is_conjunction = isinstance(branch.test, ast.BoolOp) and isinstance(branch.test.op, ast.And)
         parts = branch.test.values if isinstance(branch.test, ast.BoolOp) and is_conjunction else [branch.test]
@@ -114,28 +115,28 @@ def _require_replayable(subject: Subject, mark: Mark, length: str) -> None:
                 is_kept = side in mark.reads or ast.unparse(side) in (length, mark.alias)
                 if not is_kept and not _is_number(subject, side):
                     raise NoPlainForm
-        if not any(isinstance(node, ast.Name) and node.id == length for node in ast.walk(branch.test)):
+        if not any(is_name(node, length) for node in ast.walk(branch.test)):
             raise NoPlainForm
-        uses_length = any(isinstance(node, ast.Name) and node.id == length for node in in_scope(branch.body))
-        if write.source is None or not (
-            ast.unparse(write.source) == length if uses_length else _is_number(subject, write.source)
-        ):
+        if write.source is None:
             raise NoPlainForm
-        if mark.alias and any(isinstance(n, ast.Name) and n.id == mark.alias for n in in_scope(arm.body)):
+        uses_length = any(is_name(node, length) for node in in_scope(branch.body))
+        if not (is_name(write.source, length) if uses_length else _is_number(subject, write.source)):
+            raise NoPlainForm
+        if any(is_name(node, mark.alias) for node in in_scope(arm.body)):
             raise NoPlainForm
     if not mark.tables or any(write.source is not None or write.is_tensor for write in mark.constants):
         raise NoPlainForm
 
 
 def _is_number(subject: Subject, node: ast.expr) -> bool:
-    """Whether it is a literal integer, or a setting of the module."""
+    """Return whether it is a literal integer, or a setting of the module."""
     is_setting = isinstance(node, ast.Attribute) and not subject.value(node).may_be(DATA | Kind.NONE)
     is_literal = isinstance(node, ast.Constant) and isinstance(node.value, int)
     return is_literal or (is_setting and may_run_anyway(subject, node))
 
 
-def _require_private(subject: Subject, mark: Mark, aliased: set[ast.AST]) -> None:
-    """No other code needs the length, sees the tables of the last call, or changes what they are computed from."""
+def _require_private(subject: Subject, mark: HighWaterMark, aliased: set[ast.AST]) -> None:
+    """Require that no other code needs the length, sees the last call's tables, or changes their inputs."""
     program, facts = subject.program, subject.facts
     inside = aliased | set(in_scope(mark.span))
     written = {name for arm in mark.arms for name in arm.writes}

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 
 from rewriter.analysis.attribute_uses import uses_of
@@ -9,11 +10,13 @@ from rewriter.analysis.effects import callee_units
 from rewriter.analysis.liveness import read_names
 from rewriter.analysis.program import Unit
 from rewriter.analysis.state import HAS_EXPORTED_FORM, is_lasting, modules_of
+from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind
 from rewriter.engine.code import Change, Replace, Template, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
+from rewriter.transforms.state.attributes import other_functions
 
 REASON = "Results are remembered under a key that a tracer does not know."
 NOTE = "A traced model computes the result in each call, and remembers nothing."
@@ -44,7 +47,7 @@ _CACHED = "import functools\n\n\n@functools.lru_cache\ndef ramp(rows):\n    retu
     ],
 )
 def memo_table(subject: Subject) -> Outcomes:
-    """A tensor that is remembered under a length or a tensor's value is computed afresh while tracing.
+    """A tensor that is cached under a length or a tensor's value is computed afresh while tracing.
 
     That covers a dictionary and `functools.lru_cache`, where the key alone decides the result. Eager mode keeps both.
     """
@@ -62,18 +65,17 @@ def memo_table(subject: Subject) -> Outcomes:
 
 
 def _unwrapped(subject: Subject, node: ast.Call) -> Template | None:
-    """For a call through `lru_cache`, the function without it."""
+    """Return the function without its cache, for a call through `lru_cache`."""
     called, name = list(callee_units(subject.program, subject.facts, node)), subject.facts.external(node.func)
-    is_read = len(called) == 1 and _is_memoized(called[0][1]) and _is_pure(subject, [node])
+    function, unit = called[0] if len(called) == 1 else (None, None)
+    is_read = unit is not None and _is_memoized(unit) and _is_pure(subject, [node])
     if not isinstance(node.func, (ast.Name, ast.Attribute)) or not (is_read or name in MEMOIZED):
         return None
     plain = expression("{function}.__wrapped__", function=node.func)
-    if not (called[0][0].receiver if is_read else name == MEMOIZED_METHOD):
+    if not (function.receiver if is_read and function else name == MEMOIZED_METHOD):
         return plain
-    owner = getattr(node.func, "value", None)
-    return owner and expression(
-        "(lambda *args, **kwargs: {plain}({owner}, *args, **kwargs))", plain=plain, owner=owner
-    )
+    bound = "(lambda *args, **kwargs: {plain}({owner}, *args, **kwargs))"
+    return expression(bound, plain=plain, owner=node.func.value) if isinstance(node.func, ast.Attribute) else None
 
 
 def _is_traced_key(subject: Subject, key: ast.expr) -> bool:
@@ -82,7 +84,7 @@ def _is_traced_key(subject: Subject, key: ast.expr) -> bool:
 
 
 def _blocks(subject: Subject, key: ast.expr) -> tuple[str, ...] | None:
-    """A size stops only an export in which it is dynamic."""
+    """Return the tracers that the key stops. A size stops only an export in which it is dynamic."""
     return None if subject.value(key).holds(Kind.HOST) else EXPORTERS
 
 
@@ -93,13 +95,13 @@ def _is_memoized(unit: Unit) -> bool:
 
 
 def _is_pure(subject: Subject, nodes: list[ast.AST]) -> bool:
-    """Whether the code gives the same tensor each time."""
+    """Return whether the code gives the same tensor each time."""
     effects = subject.effects(nodes)
     return not (effects.draws or effects.stores or effects.called_stores or effects.obstacles)
 
 
 def _bypassed(subject: Subject, store: ast.Assign, table: ast.expr, key: ast.expr) -> list[Change]:
-    """The changes after which every look-up misses while tracing. Empty unless this is all that the table is for."""
+    """Return the changes after which every look-up misses while tracing, or none if the table has another use."""
     uses: list[ast.AST] = [n for n in subject.find(ast.Name, ast.Attribute) if ast.unparse(n) == ast.unparse(table)]
     if not _is_private(subject, table, uses) or not _follows_from_key(subject, store, key):
         return []
@@ -112,7 +114,9 @@ def _bypassed(subject: Subject, store: ast.Assign, table: ast.expr, key: ast.exp
                 template = "{tracing} or {code}"
             case ast.Compare(asked, [ast.In()]):
                 template = "not {tracing} and {code}"
-            case ast.Attribute(attr="get") if len(getattr(user := subject.parent(user), "args", ())) == 1:
+            case ast.Attribute(attr="get") if (
+                isinstance(user := subject.parent(user), ast.Call) and len(user.args) == 1
+            ):
                 asked, template = user.args[0], "None if {tracing} else {code}"
             case ast.Subscript(_, asked, ast.Load()) if _is_hit(subject, user, uses):
                 continue
@@ -124,25 +128,26 @@ def _bypassed(subject: Subject, store: ast.Assign, table: ast.expr, key: ast.exp
             return []
         asks = asks or not isinstance(user, ast.Subscript)
         changes.append(Replace(user, expression(template, code=user, **parts)))
+    if not asks:
+        return []
     keep = "if not {tracing}:\n    {target} = {value}"
     if needs_entry or not isinstance(store.value, ast.Name):
         keep = "{entry} = {value}\nif not {tracing}:\n    {target} = {entry}"
-    return [*changes, Replace(store, statements(keep, target=store.targets[0], value=store.value, **parts))] * asks
+    return [*changes, Replace(store, statements(keep, target=store.targets[0], value=store.value, **parts))]
 
 
 def _is_private(subject: Subject, table: ast.expr, uses: list[ast.AST]) -> bool:
-    """Whether no other function of the forward pass uses the table."""
+    """Return whether no other function of the forward pass uses the table."""
     if isinstance(table, ast.Attribute):
         found = uses_of(subject.program, subject.unit, subject.facts, modules_of(subject.facts, table.value))
         return bool(found) and all(use.node in uses for use in found if use.name == table.attr)
-    others = [facts for unit, facts in subject.program.analysed() if unit is not subject.unit]
+    others = other_functions(subject)
     return isinstance(table, ast.Name) and not any(table.id in read_names(facts.function.body) for facts in others)
 
 
 def _is_hit(subject: Subject, read: ast.AST, uses: list[ast.AST]) -> bool:
-    """Whether `read` runs only where the key was found, and so never while tracing."""
-    chain = [read, *subject.ancestors(read)]
-    for inner, outer in zip(chain, chain[1:], strict=False):
+    """Return whether `read` runs only where the key was found, and so never while tracing."""
+    for inner, outer in itertools.pairwise([read, *subject.ancestors(read)]):
         match outer:
             case ast.If(ast.Compare(_, [ast.In() | ast.NotIn() as op], [table])) if table in uses:
                 return inner in (outer.body if isinstance(op, ast.In) else outer.orelse)
@@ -150,18 +155,16 @@ def _is_hit(subject: Subject, read: ast.AST, uses: list[ast.AST]) -> bool:
 
 
 def _follows_from_key(subject: Subject, store: ast.Assign, key: ast.expr) -> bool:
-    """Whether the stored tensor is computed from the key and from settings."""
+    """Return whether the stored tensor is computed from the key and from settings."""
     named = {ast.unparse(part) for part in _sources(subject, key, set(), through=(ast.Tuple, ast.Name))}
     nodes = list(_sources(subject, store.value, named, through=(ast.AST,)))
     for node in (node for node in nodes if ast.unparse(node) not in named):
-        value = subject.value(node)
+        value, user = subject.value(node), subject.parent(node)
         is_open = isinstance(node, ast.Name) and None in subject.traits.definitions(node) and not value.references
         if (is_open or isinstance(node, ast.Attribute)) and (value.is_fed() or value.holds(Kind.SHAPE)):
-            if value.holds(DATA | UNSURE | Kind.SHAPE) and not isinstance(
-                subject.parent(node), ast.Call | ast.Attribute
-            ):
+            if value.holds(DATA | UNSURE | Kind.SHAPE) and not isinstance(user, (ast.Call, ast.Attribute)):
                 return False
-            if is_open and getattr(subject.parent(node), "attr", "") not in ("device", "dtype"):
+            if is_open and attribute_of(user) not in ("device", "dtype"):
                 return False
     return subject.value(store.value).holds(ARRAYS) and _is_pure(subject, nodes)
 
@@ -173,7 +176,8 @@ def _sources(subject: Subject, node: ast.AST, known: set[str], through: tuple[ty
         if (node := pending.pop()) in seen or not isinstance(node, (ast.expr, ast.keyword)):
             continue
         seen.add(node)
-        yield from [node] if isinstance(node, ast.expr) else []
+        if isinstance(node, ast.expr):
+            yield node
         if isinstance(node, through) and ast.unparse(node) not in known:
             given = subject.traits.definitions(node) if isinstance(node, ast.Name) else ast.iter_child_nodes(node)
             pending += filter(None, given)

@@ -13,6 +13,7 @@ from rewriter.analysis.values import DATA, UNKNOWN, Kind
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DROPPING_STATE
+from rewriter.transforms.spellings import assignments_of
 from rewriter.transforms.state.entries import kept_here
 
 _METER = """
@@ -111,8 +112,8 @@ def _swapped_layers(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
         is_layer = any(
             getattr(target, "is_module", False) or is_torch_layer(target) for target in store.value.references
         )
-        given = getattr(subject.statement_of(store.node), "value", None)
-        if is_layer and store.accumulates and isinstance(given, ast.Tuple) and modules_of(subject.facts, store.owner):
+        is_swap = any(isinstance(value, ast.Tuple) for _, value in assignments_of(subject.statement_of(store.node)))
+        if is_layer and store.accumulates and is_swap and modules_of(subject.facts, store.owner):
             yield store.node, f"{ast.unparse(store.owner)}.{store.name}"
 
 
@@ -124,11 +125,13 @@ def _first_calls(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
         tested = [
             (name, owner) for name, owner in tested if any(name in program.stored[m] for m in modules_of(facts, owner))
         ]
-        effects = [subject.effects(branch.body)] if tested else []
-        effects += [unit_effects(program, unit) for own in effects[:1] for unit in own.units]
-        stores = [store for found in effects for store in found.stores]
-        learns = any(store.value.is_fed() and store.value.holds(DATA) for store in stores)
-        for name, owner in tested if learns or (effects and effects[0].called_changes) else ():
+        if not tested:
+            continue
+        effects = subject.effects(branch.body)
+        stores = [*effects.stores, *(store for unit in effects.units for store in unit_effects(program, unit).stores)]
+        if not (effects.called_changes or any(store.value.is_fed() and store.value.holds(DATA) for store in stores)):
+            continue
+        for name, owner in tested:
             values = {value for store in stores if store.name == name for value in store.value.constants or ()}
             modules = modules_of(facts, owner)
             starts = {c for m in modules for c in (program.resolver.attribute(m, name) or UNKNOWN).constants or [None]}
@@ -142,7 +145,9 @@ def _kept_by_unseen(subject: Subject) -> Iterator[tuple[ast.AST, str]]:
     lowered = {
         ast.unparse(node.args[1]) for node in subject.find(ast.Call) if subject.helper(node) == "rollback_unless"
     }
-    for store in subject.facts.stores.values() if lowered and not resolver.is_live else ():
+    if resolver.is_live or not lowered:
+        return
+    for store in subject.facts.stores.values():
         modules = modules_of(subject.facts, store.owner)
         is_base = any(has_unseen_forward(resolver, module) and not is_unseen(module) for module in modules)
         is_argument = unit.source.owner is None and not unit.callers and not subject.value(store.owner).references

@@ -7,6 +7,7 @@ from rewriter.analysis.values import Kind
 from rewriter.engine.code import Moved, Replace
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.spellings import variables_in
 
 _RATES = "self.rates = torch.arange(4.0)"
 _BRANCH = "if x.sum() > 0:\n    self.rates = self.rates.to({})\n    x = x + self.rates\nreturn x"
@@ -20,7 +21,7 @@ _BRANCH = "if x.sum() > 0:\n    self.rates = self.rates.to({})\n    x = x + self
     leaves=[Example(_BRANCH.format("x.dtype"), _RATES)],
 )
 def stored_move(subject: Subject) -> Outcomes:
-    """A branch on tensor values that starts by moving an attribute to a device has that move done before it.
+    """A move of an attribute to a device, at the start of a branch on tensor values, is done before the branch.
 
     A move changes no value. Without it the branch writes no attribute, and `torch.where` or `torch.cond` can hold it.
     """
@@ -36,10 +37,10 @@ def stored_move(subject: Subject) -> Outcomes:
 
 
 def _is_move(subject: Subject, statement: ast.stmt) -> bool:
-    """Whether it is `self.name = self.name.to(device)`, and cannot fail where the branch is not taken."""
+    """Return whether it is `self.name = self.name.to(device)`, and cannot fail where the branch is not taken."""
     match statement:
         case ast.Assign(targets=[ast.Attribute(value=owner) as target], value=value) if moved := moved_tensor(value):
-            names = [subject.value(node) for node in ast.walk(value) if isinstance(node, ast.Name)]
+            names = [subject.value(node) for node in variables_in([value])]
             is_bound = not any(name.may_be(Kind.NONE | Kind.UNBOUND) for name in names)
             is_own = ast.unparse(moved) == ast.unparse(target) and bool(modules_of(subject.facts, owner))
             return is_own and is_bound and subject.value(moved).only(Kind.TENSOR)

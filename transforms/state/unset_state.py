@@ -18,7 +18,7 @@ _KEEP = "\nself.last = x.detach()\nreturn y"
     leaves=[Example("y = x if self.last is None else x + self.last" + _KEEP, "self.last = None")],
 )
 def unset_state(subject: Subject) -> Outcomes:
-    """Reports state that is missing or `None` where an exported program cannot know it.
+    """Reports state that starts missing or `None`, where an exported program cannot tell if it has been set.
 
     Such a program would take each call for the first.
     """
