@@ -7,7 +7,8 @@ import dataclasses
 
 from rewriter.analysis.aliases import Aliased, mutated_holders
 from rewriter.analysis.liveness import Liveness, assigned_names, in_scope
-from rewriter.analysis.values import ARRAYS, Kind, Mark, Value
+from rewriter.analysis.syntax import name_of
+from rewriter.analysis.values import ARRAYS, Kind, Mark
 from rewriter.engine.code import Change, Moved, Replace, call, expression, literal, statements, tuple_of
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
@@ -21,9 +22,10 @@ from rewriter.transforms.branches.arms import (
     require_traceable,
 )
 from rewriter.transforms.branches.exits import exits_in
-from rewriter.transforms.emulated.iterators import as_cursors, as_runs
+from rewriter.transforms.emulated.iterators import as_cursors, as_groupby
 from rewriter.transforms.emulated.private_lists import appends_to, is_private_list
 from rewriter.transforms.emulated.sites import candidates, excerpt
+from rewriter.transforms.spellings import variables_in
 
 _NOTE = (
     "It is a loop inside the graph. Under jax each piece is padded to the whole. Plain torch.compile captures it only "
@@ -60,13 +62,24 @@ _NOTE = (
             """,
             outside="import itertools",
         ),
+        Example(
+            """
+            scales: Iterator = iter(x.flatten())
+            pieces = []
+            for _, run in groupby((x.flatten() > 0).tolist()):
+                run: list = list(run)
+                pieces.append(torch.arange(len(run)) * next(scales))
+            return torch.cat(pieces)
+            """,
+            outside="from collections.abc import Iterator\nfrom itertools import groupby",
+        ),
     ],
     leaves=[Example("pieces = []\nfor piece in x.split([1, 2]):\n    pieces.append(piece.softmax(0))\nreturn pieces")],
 )
 def boundless_loop(subject: Subject) -> Outcomes:
-    """Run a loop inside the graph when nothing bounds its length: over the pieces of a `split`, or a `groupby`.
+    """A loop with no bound on its length, such as one over the pieces of a `split`, runs inside the graph.
 
-    Vision-language models do this for each image, window or run of tokens. The body becomes a function for
+    Vision-language models have one for each image, window or `groupby` run of tokens. The body becomes a function for
     `rt.for_each`, a plain loop in eager mode. Lists that it appends to are held in buffers, and iterators that it
     advances keep their position in a tensor. Plain `torch.compile` breaks the graph there.
     """
@@ -75,13 +88,14 @@ def boundless_loop(subject: Subject) -> Outcomes:
             continue
         reason = f"Tensor values decide how often the loop over {excerpt(loop.iter)} runs."
         try:
-            changes = as_runs(subject, loop) or as_cursors(subject, loop) or _as_turns(subject, loop)
+            changes = as_groupby(subject, loop) or as_cursors(subject, loop) or _as_for_each(subject, loop)
         except Unlowerable:
             continue  # Where there is a bound after all, `data-loop` unrolls it.
         yield Edit(loop, reason, changes, _NOTE, prepares=[loop])
 
 
-def _as_turns(subject: Subject, loop: ast.For) -> list[Change]:
+def _as_for_each(subject: Subject, loop: ast.For) -> list[Change]:
+    """Return the changes that move the loop's body into a function for `rt.for_each`."""
     variables, body = subject.facts.before[loop], loop.body
     effects = dataclasses.replace(subject.effects(body), blockers=[])  # Other rules take those on in the new function.
     require_traceable(subject, loop, body, effects)
@@ -90,8 +104,9 @@ def _as_turns(subject: Subject, loop: ast.For) -> list[Change]:
     if attribute_writes(subject, effects) or effects.called_stores:
         raise Unlowerable("writes attributes")
     own, later = assigned_names([loop.target]), subject.live_after(loop)
+    items = {name.id: subject.value(name) for name in variables_in([loop.target])}
     try:
-        changed = mutated_holders(subject.facts, effects.mutated, body, {**variables, **_items(subject, loop)})
+        changed = mutated_holders(subject.facts, effects.mutated, body, variables | items)
     except Aliased as error:
         raise Unlowerable(str(error)) from error
     live = Liveness(body).at_start | later
@@ -104,20 +119,16 @@ def _as_turns(subject: Subject, loop: ast.For) -> list[Change]:
         raise Unlowerable("changes something in place that the graph would copy")
 
     names = list(dict.fromkeys([*rebound, *grown, *changed]))
-    turn, item = subject.fresh("turn"), getattr(loop.target, "id", None) or subject.fresh("item")
+    step, item = subject.fresh("turn"), name_of(loop.target) or subject.fresh("item")
     unpacked = [] if item in own else [statements("{target} = {item}", target=loop.target, item=item)]
     inside = [*unpacked, Moved(body, explicit_super(subject, body)), statements("return {all}", all=tuple_of(names))]
-    function = statements("def {turn}({names}):\n    {body}", turn=turn, names=[item, *names], body=inside)
+    function = statements("def {step}({names}):\n    {body}", step=step, names=[item, *names], body=inside)
     given = [name if name in variables else expression("{rt}.UNBOUND") for name in names]
     positions = {"grows": grown, "mutates": changed}
     keywords = {key: literal(tuple(map(names.index, found))) for key, found in positions.items() if found}
     run = call(
-        "{rt}.for_each", loop.iter, turn, tuple_of(given), **keywords, draws=draws_keyword(subject, loop, effects)
+        "{rt}.for_each", loop.iter, step, tuple_of(given), **keywords, draws=draws_keyword(subject, loop, effects)
     )
     unsure = [name for name in names if name in variables and variables[name].may_be(Kind.UNBOUND)]
     finish = assignment([tuple_of(names)] if len(names) == 1 else names, run)  # type: ignore[list-item]
     return [*(c for name in unsure for c in bound_for_certain(subject, loop, name)), Replace(loop, [function, finish])]
-
-
-def _items(subject: Subject, loop: ast.For) -> dict[str, Value]:
-    return {name.id: subject.value(name) for name in ast.walk(loop.target) if isinstance(name, ast.Name)}

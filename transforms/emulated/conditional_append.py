@@ -37,7 +37,7 @@ _TEMPLATE = """
     leaves=[Example("kept = [x]\nif self.training:\n    kept.append(x * 2)\nreturn torch.stack(kept).mean(0)")],
 )
 def conditional_append(subject: Subject) -> Outcomes:
-    """Move an `append` out of a branch on tensor values, so that the list's length can depend on them.
+    """An `append` moves out of a branch on tensor values, so that the list's length can depend on them.
 
     While tracing, the list holds each item beside a flag. `torch.cat`, `torch.stack`, `len`, `sum` and loops then use
     the items whose flags are set.
@@ -57,7 +57,7 @@ def conditional_append(subject: Subject) -> Outcomes:
 
 
 def _deciding_branch(subject: Subject, node: ast.stmt) -> ast.If | None:
-    """The outermost `if` around `node`, within one iteration of a loop, that tensor values take part in."""
+    """Return the outermost `if` on tensor values around `node`, within one iteration of a loop."""
     found, is_decided = None, False
     for outer in subject.ancestors(node):
         if not isinstance(outer, (ast.If, ast.With)):
@@ -71,7 +71,7 @@ def _deciding_branch(subject: Subject, node: ast.stmt) -> ast.If | None:
 
 
 def _append_counts(body: list[ast.stmt], name: str) -> set[int]:
-    """How many items the ways through `body` add."""
+    """Return how many items each way through `body` adds."""
     counts = {0}
     for statement in body:
         if isinstance(statement, ast.If):

@@ -19,7 +19,7 @@ from rewriter.transforms.emulated.sites import candidates
     leaves=[Example("rows = [x[0]]\nrows.extend(x.unbind(0))\nreturn torch.stack(rows)")],
 )
 def data_extend(subject: Subject) -> Outcomes:
-    """Let a list grow by a number of items that tensor values decide.
+    """`list.extend` traces when tensor values decide how many items it adds.
 
     `rt.extended` extends the list in eager mode. While tracing it gives a proxy, which takes over the list's name.
     """

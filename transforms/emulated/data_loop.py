@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rewriter.analysis.data_dependence import is_uneven
 from rewriter.analysis.host_reads import index_parts, is_wrapped
 from rewriter.analysis.liveness import assigned_names, in_scope, read_names
-from rewriter.analysis.values import ARRAYS, DATA, Kind, Mark
-from rewriter.engine.code import Replace, call, expression, literal, statements
+from rewriter.analysis.syntax import attribute_of
+from rewriter.analysis.values import ARRAYS, DATA, Kind, Mark, Value
+from rewriter.engine.code import Replace, Template, call, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DEFAULT_TRACERS
 from rewriter.transforms.branches.arms import draws_keyword
-from rewriter.transforms.emulated.sites import candidates, excerpt
+from rewriter.transforms.emulated.sites import candidates, excerpt, unwrapped
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 _NOTE = "The graph holds one guarded iteration for each possible item, and skips those of absent items."
+
+
+class _Limit(NamedTuple):
+    """What bounds the items of a loop."""
+
+    code: Any
+    is_container: bool
+    """Whether it is a Python container, and not a tensor or a size."""
 
 
 @rule(
@@ -45,7 +54,7 @@ _NOTE = "The graph holds one guarded iteration for each possible item, and skips
     ],
 )
 def data_loop(subject: Subject) -> Outcomes:
-    """Trace a loop whose number of iterations depends on tensor values, such as the dispatch of a mixture of experts.
+    """A loop traces when tensor values decide its number of iterations, as in a mixture of experts.
 
     The loop runs over `rt.masked_iter`, which in eager mode gives the items that are there. While tracing it gives
     every item that could be there, each with a flag, and the body goes behind that flag: an expert that got no token
@@ -65,23 +74,22 @@ def _loop(subject: Subject, node: ast.For) -> Edit | Refusal:
         return Refusal(node, f"{reason} Its variable `{kept[0]}` is read afterwards.", advice)
     within = _indexed_container(subject, node.target, node.body)
     if _is_range(subject, node.iter) and Mark.SIZE not in subject.value(node.iter).marks:
-        appends = any(getattr(inner, "attr", "") == "append" for inner in in_scope(node.body))
-        if (within is None or not (appends or within[1])) and (counted := _as_while(subject, node, reason)):
+        appends = any(attribute_of(inner) == "append" for inner in in_scope(node.body))
+        if (within is None or not (appends or within.is_container)) and (counted := _as_while(subject, node, reason)):
             return counted
     present = subject.fresh("present")
-    items = _members(subject, node.iter, within)
-    template = "for {present}, {target} in {items}:\n    if {present}:\n        {body}"
-    template += "\nelse:\n    {orelse}" * bool(node.orelse)
+    items, options = _members(subject, node.iter, within)
     target = expression("({target})", target=node.target) if _is_bare_tuple(subject, node.target) else node.target
-    code = statements(
-        template,
-        present=present,
-        target=target,
-        items=call("{rt}.masked_iter", *items[0], **items[1]),
-        body=node.body,
-        orelse=node.orelse,
-    )
+    head = "for {present}, {target} in {items}:\n    if {present}:\n        {body}"
+    code = _with_blocks(node, head, present=present, target=target, items=call("{rt}.masked_iter", items, **options))
     return Edit(node, reason, [Replace(node, code)], _NOTE, prepares=[node])
+
+
+def _with_blocks(node: ast.For, template: str, **parts: Any) -> Template:
+    """Return a new loop with the `{body}` of `node`, and with its `else` if it has one."""
+    if node.orelse:
+        template += "\nelse:\n    {orelse}"
+    return statements(template, body=node.body, orelse=node.orelse, **parts)
 
 
 def _is_bare_tuple(subject: Subject, target: ast.expr) -> bool:
@@ -93,16 +101,17 @@ def _is_range(subject: Subject, node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and subject.facts.external(node.func) == "builtins.range"
 
 
-def _members(subject: Subject, items: Any, within: tuple[Any, bool] | None) -> tuple[list[Any], dict[str, Any]]:
-    limit = None if within is None else within[0]
+def _members(subject: Subject, items: Any, within: _Limit | None) -> tuple[Any, dict[str, Any]]:
+    """Return the iterable and the keywords for `rt.masked_iter` or `rt.collect`."""
+    limit = None if within is None else within.code
     if _is_range(subject, items):
-        return [call("{rt}.traced_range", *items.args, within=limit)], {}
-    finds_values = any(getattr(inner, "attr", "") == "unique" for inner in ast.walk(subject.scope_of(items)))
-    return [items], {"within": limit if finds_values else None}
+        return call("{rt}.traced_range", *items.args, within=limit), {}
+    finds_values = any(attribute_of(inner) == "unique" for inner in ast.walk(subject.scope_of(items)))
+    return items, {"within": limit if finds_values else None}
 
 
-def _indexed_container(subject: Subject, target: ast.expr, body: Sequence[Any]) -> tuple[Any, bool] | None:
-    """What every iteration indexes with its item, which bounds the items, and whether that is a Python container."""
+def _indexed_container(subject: Subject, target: ast.expr, body: Sequence[Any]) -> _Limit | None:
+    """Return what every iteration indexes with the loop's item, and so bounds it. A Python container is preferred."""
     if not isinstance(target, ast.Name):
         return None
     names, changing, found = {target.id}, set(assigned_names(body)), []
@@ -112,31 +121,30 @@ def _indexed_container(subject: Subject, target: ast.expr, body: Sequence[Any]) 
         if any(isinstance(inner, (ast.IfExp, ast.BoolOp)) for inner in ast.walk(statement)):
             break
         for inner in (inner for inner in ast.walk(statement) if isinstance(inner, ast.Subscript)):
-            owner = inner.value.args[0] if is_wrapped(inner.value) else inner.value  # type: ignore[attr-defined]
+            owner = unwrapped(inner.value)
             if isinstance(owner, (ast.Name, ast.Attribute)) and changing.isdisjoint(read_names([owner])):
-                found += _limits(
-                    subject, owner, [_number_name(subject, part) in names or part for part in index_parts(inner)]
-                )
+                parts = [_number_name(subject, part) in names or part for part in index_parts(inner)]
+                found += _limits(subject, owner, parts)
         is_alias = isinstance(statement, ast.Assign) and _number_name(subject, statement.value) in names
         bound = set(assigned_names([statement]))
         names = names | bound if is_alias else names - bound
-    return max(found, key=lambda option: option[1], default=None)
+    return max(found, key=lambda option: option.is_container, default=None)
 
 
-def _limits(subject: Subject, owner: ast.expr, parts: list[Any]) -> list[tuple[Any, bool]]:
-    """`parts` holds `True` for each use of the loop's item."""
+def _limits(subject: Subject, owner: ast.expr, parts: list[Any]) -> list[_Limit]:
+    """Return the bound that a subscript of `owner` gives, if any. `parts` holds `True` for each use of the item."""
     value = subject.value(owner)
     if True not in parts or is_uneven(value) or not value.may_be(Kind.CONTAINER | ARRAYS):
         return []
     axis = parts.index(True)
     if axis == 0:
-        return [(owner, not value.may_be(ARRAYS))]
+        return [_Limit(owner, not value.may_be(ARRAYS))]
     is_plain = all(isinstance(part, ast.Slice) for part in parts[:axis])
-    return [(expression("{owner}.shape[{axis}]", owner=owner, axis=literal(axis)), False)] if is_plain else []
+    return [_Limit(expression("{owner}.shape[{axis}]", owner=owner, axis=literal(axis)), False)] if is_plain else []
 
 
 def _number_name(subject: Subject, node: ast.expr) -> str | None:
-    """`name`, for that name, `int(name)` or `name.item()`."""
+    """Return the variable's name for `name`, `int(name)` and `name.item()`."""
     if isinstance(node, ast.Call) and (is_wrapped(node) or subject.facts.external(node.func) == "builtins.int"):
         return _number_name(subject, node.args[0]) if node.args else None
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "item":
@@ -145,30 +153,26 @@ def _number_name(subject: Subject, node: ast.expr) -> str | None:
 
 
 def _as_while(subject: Subject, node: ast.For, reason: str) -> Edit | None:
+    """Rewrite a loop over `range` as a `while` loop, if its step is a constant."""
     bounds: list[Any] = list(node.iter.args)  # type: ignore[attr-defined]
     steps = subject.value(bounds[2]).constants if len(bounds) == 3 else frozenset([1])
     if any(isinstance(bound, ast.Starred) for bound in bounds) or steps is None or len(steps) != 1 or 0 in steps:
         return None
     start, stop = (literal(0), bounds[0]) if len(bounds) == 1 else bounds[:2]
-    start, stop = [
-        call("int", b)
-        if isinstance(b, ast.expr) and subject.value(b).may_be(DATA) and not subject.value(b).only(Kind.HOST)
-        else b
-        for b in (start, stop)
-    ]
-    is_read = not set(assigned_names([node.target])).isdisjoint(read_names(node.body))
-    template = "{turn}, {end} = {start}, {stop}\nwhile {turn} " + ("<" if min(steps) > 0 else ">") + " {end}:\n"
-    template += "    {target} = {turn}\n" * is_read + "    {turn} = {turn} + {step}\n    {body}"
-    template += "\nelse:\n    {orelse}" * bool(node.orelse)
-    names = {
-        "turn": subject.fresh("turn"),
-        "end": subject.fresh("end"),
-        "step": bounds[2] if bounds[2:] else literal(1),
-    }
-    code = statements(
-        template, start=start, stop=stop, target=node.target, body=node.body, orelse=node.orelse, **names
-    )
+    comparison = "<" if min(steps) > 0 else ">"
+    template = "{counter}, {end} = {start}, {stop}\nwhile {counter} " + comparison + " {end}:\n"
+    if not set(assigned_names([node.target])).isdisjoint(read_names(node.body)):
+        template += "    {target} = {counter}\n"
+    template += "    {counter} = {counter} + {step}\n    {body}"
+    names = {"counter": subject.fresh("turn"), "end": subject.fresh("end"), "target": node.target}
+    step = bounds[2] if len(bounds) > 2 else literal(1)
+    code = _with_blocks(node, template, start=_as_int(subject, start), stop=_as_int(subject, stop), step=step, **names)
     return Edit(node, reason, [Replace(node, code)], prepares=[node])
+
+
+def _as_int(subject: Subject, bound: Any) -> Any:
+    value = subject.value(bound) if isinstance(bound, ast.expr) else Value()
+    return call("int", bound) if value.may_be(DATA) and not value.only(Kind.HOST) else bound
 
 
 def _comprehension(subject: Subject, node: ast.ListComp | ast.GeneratorExp) -> Outcomes:
@@ -183,13 +187,11 @@ def _comprehension(subject: Subject, node: ast.ListComp | ast.GeneratorExp) -> O
         return
     functions = [expression("lambda {names}: {body}", names=names, body=body) for body in (node.elt, *loop.ifs)]
     within = None if loop.ifs else _indexed_container(subject, loop.target, [node.elt])
-    items, options = _members(subject, loop.iter, within) if is_uneven(subject.value(loop.iter)) else ([loop.iter], {})
+    items, options = _members(subject, loop.iter, within) if is_uneven(subject.value(loop.iter)) else (loop.iter, {})
     flags = {"spread": isinstance(loop.target, ast.Tuple), "lazy": isinstance(node, ast.GeneratorExp)}
     if Mark.LONG in subject.value(loop.iter).marks:
         options["draws"] = draws_keyword(subject, node, effects)
-    code = call(
-        "{rt}.collect", *items, *functions, **options, **{name: "True" for name, flag in flags.items() if flag}
-    )
+    code = call("{rt}.collect", items, *functions, **options, **{name: "True" for name, flag in flags.items() if flag})
     parent = subject.parent(node)
     target: ast.expr = node
     if isinstance(parent, ast.Call) and subject.draft.end_of(parent) == subject.draft.end_of(node):

@@ -29,7 +29,7 @@ from rewriter.transforms.emulated.sites import PADDED_NOTE, candidates, excerpt,
 from rewriter.transforms.emulated.windows import as_bounds
 
 _SPLIT = "y = x.abs()\nparts = y.tensor_split((x[0] > -9).cumsum(0)[:2])\n{}\nreturn parts[0].sum()"
-_SPARSE_NOTE = (
+_REAL_SIZE_NOTE = (
     "Under fullgraph and export it keeps its real size. Under plain torch.compile and JAX it is padded to the "
     "largest size that it can have, which does more work."
 )
@@ -54,7 +54,7 @@ _SPARSE_NOTE = (
     ],
 )
 def data_shape(subject: Subject) -> Outcomes:
-    """Give a static capacity to a tensor whose size depends on values.
+    """A tensor whose size depends on values is padded to a static capacity while tracing.
 
     Boolean masks, `nonzero`, `unique`, `masked_select`, `bincount`, `repeat_interleave`, `split` by counts and slices
     with bounds from tensors all give one. While tracing, it is held at the largest size that it can have, beside its
@@ -72,9 +72,9 @@ def data_shape(subject: Subject) -> Outcomes:
                 yield Refusal(node, reason, "Take the part after the change, or change a copy.")
                 continue
             is_source = not any(value.holds(Kind.HOST) for value in size_arguments(site))
-            reason = f"Tensor values decide the shape of {excerpt(node)}." * is_source
-            is_sparse = site.operation in ("where", "nonzero") and _dispatches(subject, node)
-            helper, note = ("keep_real_size", _SPARSE_NOTE) if is_sparse else ("emulate", PADDED_NOTE)
+            reason = f"Tensor values decide the shape of {excerpt(node)}." if is_source else ""
+            keeps_size = site.operation in ("where", "nonzero") and _dispatches(subject, node)
+            helper, note = ("keep_real_size", _REAL_SIZE_NOTE) if keeps_size else ("emulate", PADDED_NOTE)
             for edit in wrap(node, operated_on(subject, node), reason, helper, note):
                 hints = as_bounds(subject, *node.args[:2]) if site.operation == "arange" and node.args[1:] else []
                 yield dataclasses.replace(edit, changes=[*edit.changes, *hints])
@@ -123,24 +123,19 @@ def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
                 return  # Every tracer takes this as a masked fill.
     reason = f"Tensor values decide which part {excerpt(node)} is."
     if must_be_view(subject, node):
-        yield from wrap(
-            node, node.value, reason, "index_as_view", "It is changed in place, so it keeps its real size."
-        )
+        note = "It is changed in place, so it keeps its real size."
+        yield from wrap(node, node.value, reason, "index_as_view", note)
     elif has_mask and not has_bounds and _dispatches(subject, node):
-        yield from wrap(node, node.value, reason, "keep_real_size", _SPARSE_NOTE)
+        yield from wrap(node, node.value, reason, "keep_real_size", _REAL_SIZE_NOTE)
     else:
-        hints = [
-            hint
-            for part in parts
-            if isinstance(part, ast.Slice)
-            for hint in as_bounds(subject, part.lower, part.upper)
-        ]
-        note = PADDED_NOTE * isinstance(node.ctx, ast.Load)
+        slices = [part for part in parts if isinstance(part, ast.Slice)]
+        hints = [hint for part in slices for hint in as_bounds(subject, part.lower, part.upper)]
+        note = PADDED_NOTE if isinstance(node.ctx, ast.Load) else ""
         yield Edit(node, reason, [Replace(node.value, call("{rt}.emulate", node.value)), *hints], note)
 
 
 def _dispatches(subject: Subject, node: ast.AST) -> bool:
-    """Whether a loop sends this selection through layers, and is done with it by the end of the iteration.
+    """Return whether a loop sends this selection through layers, and is done with it within the iteration.
 
     Padding would multiply the work by the number of iterations. Real sizes are safe here, as none outlives its branch.
     """
@@ -163,11 +158,8 @@ def _dispatches(subject: Subject, node: ast.AST) -> bool:
         leaving = subject.live_after(statement).intersection(assigned_names([statement]), after)
         if any(after[name].holds(Kind.RAGGED) for name in leaving):
             return False
-    return any(isinstance(inner, ast.MatMult) for inner in inside) or any(
-        site.operation in ("linear", "matmul", "mm")
-        or subject.value(site.node.func).references
-        and not site.name
-        or site.receiver is None
-        and not site.name
-        for site in calls
-    )
+    if any(isinstance(inner, ast.MatMult) for inner in inside):
+        return True
+    may_be_layers = [site for site in calls if site.receiver is None or subject.value(site.node.func).references]
+    has_product = any(site.operation in ("linear", "matmul", "mm") for site in calls)
+    return has_product or any(not site.name for site in may_be_layers)

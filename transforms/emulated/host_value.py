@@ -27,15 +27,10 @@ from rewriter.transforms.emulated.sites import candidates, escapes, excerpt, ope
         Example("return torch.from_numpy(np.clip(x.detach().numpy(), -0.5, 0.5)) * x"),
     ],
     leaves=[Example("return x * max(int(x.shape[0]), 2) / math.sqrt(x.shape[-1])")],
-    refuses=[
-        Example(
-            "return x + os.path.exists(f'/shards/{int(x.argmax())}')",
-            outside="import os",
-        )
-    ],
+    refuses=[Example("return x + os.path.exists(f'/shards/{int(x.argmax())}')", outside="import os")],
 )
 def host_value(subject: Subject) -> Outcomes:
-    """Keep a value in the graph where `.item()`, `.tolist()`, `.numpy()` or a built-in would read it into Python.
+    """A value that `.item()`, `.tolist()`, `.numpy()` or a built-in would read into Python stays in the graph.
 
     `rt.emulate(f)` is `f` itself in eager mode. While tracing, the result is a proxy that computes as the Python
     number, the list or the NumPy array would, with tensor operations. This covers `int`, `float`, `bool`, `round`,
@@ -81,7 +76,7 @@ def _moves_to_host(site: CallSite) -> bool:
 
 
 def _is_passed_on(subject: Subject, node: ast.Call) -> bool:
-    """Whether a function that is rewritten too gets the value, and may be the one that reads it."""
+    """Return whether a function that is rewritten too gets the value, and may be the one that reads it."""
     parent = subject.parent(node)
     return (subject.parent(parent) if isinstance(parent, ast.keyword) else parent) in subject.facts.callees
 

@@ -1,4 +1,4 @@
-"""A traced subscript with bounds from tensor values is a copy, where eager code has a view. Does that show?"""
+"""Finds the subscripts that have to stay views. With bounds from tensor values, a traced one is otherwise a copy."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from rewriter.analysis.host_reads import has_value_bounds, index_parts, may_be_m
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.values import ARRAYS, Mark
 from rewriter.engine.subject import Subject
+from rewriter.transforms.spellings import variables_in
+
+_ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign)
 
 
 def must_be_view(subject: Subject, node: ast.Subscript) -> bool:
-    """Whether `node`, or the tensor that it is cut from, is changed in place while both are in use."""
+    """Return whether `node`, or the tensor that it is cut from, is changed in place while both are in use."""
     facts, parts = subject.facts, index_parts(node)
     if not isinstance(node.ctx, ast.Load) or any(may_be_mask(part, facts) for part in parts):
         return False
@@ -30,17 +33,15 @@ def must_be_view(subject: Subject, node: ast.Subscript) -> bool:
         for target in mutated
     ):
         return True
-    names = [
-        n
-        for n in assigned_names([statement])
-        if storage & facts.after.get(statement, {}).get(n, subject.value(statement)).storage
-    ]
+    after = facts.after.get(statement, {})
+    names = [name for name in assigned_names([statement]) if name in after and storage & after[name].storage]
     for target in (target for target in mutated if storage & subject.value(target).storage):
         change = subject.statement_of(target)
         if change is statement or not _may_follow(subject, change, statement):
             continue
-        if any(isinstance(inner, ast.Name) and inner.id in names for inner in ast.walk(target)):
-            if not (writes_back and isinstance(target, ast.Name) and getattr(statement, "value", None) is node):
+        if any(variable.id in names for variable in variables_in([target])):
+            is_whole_value = subject.parent(node) is statement and isinstance(statement, _ASSIGNMENTS)
+            if not (writes_back and isinstance(target, ast.Name) and is_whole_value):
                 return True
         elif set(names) & subject.liveness(change).after.get(change, frozenset(names)):
             return True
@@ -48,10 +49,11 @@ def must_be_view(subject: Subject, node: ast.Subscript) -> bool:
 
 
 def _is_base(node: ast.expr, target: ast.AST) -> bool:
-    """Whether `target` is `node`, or is reached from it by subscripts and methods."""
+    """Return whether `target` is `node`, or is reached from it by subscripts and methods."""
     while target is not node and isinstance(target, (ast.Subscript, ast.Attribute, ast.Call)):
-        wrapped = isinstance(target, ast.Call) and node in target.args
-        target = node if wrapped else target.func if isinstance(target, ast.Call) else target.value
+        if isinstance(target, ast.Call) and node in target.args:
+            return True
+        target = target.func if isinstance(target, ast.Call) else target.value
     return target is node
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from rewriter.analysis import contracts
 from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.host_reads import is_wrapped
-from rewriter.analysis.values import Kind, Mark
+from rewriter.analysis.syntax import attribute_of
+from rewriter.analysis.values import ARRAYS, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit
 from rewriter.engine.subject import Subject
@@ -19,7 +20,7 @@ PADDED_NOTE = "Traced with static shapes, it is padded to the largest size that 
 
 
 def escapes(subject: Subject) -> list[ast.Call]:
-    """The calls that carry a tensor's value out of the process, or into its host random generator."""
+    """Return the calls that carry a tensor's value out of the process, or into its host random generator."""
     return [
         node
         for node in subject.find(ast.Call)
@@ -31,7 +32,7 @@ def escapes(subject: Subject) -> list[ast.Call]:
 
 
 def candidates(subject: Subject, *types: type[Node]) -> list[Node]:
-    """Traced nodes outside log calls. None, in a function whose values must reach the host anyway."""
+    """Return the traced nodes outside log calls, or none in a function whose values must reach the host anyway."""
     if subject.options.target == "fx" or escapes(subject):
         return []
     nodes = subject.find(*types, guarded=True)
@@ -39,26 +40,27 @@ def candidates(subject: Subject, *types: type[Node]) -> list[Node]:
 
 
 def wrap(at: ast.AST, target: Any, reason: str, helper: str = "emulate", note: str = "") -> list[Edit]:
-    """The edit that puts `rt.helper(...)` around `target`, unless it has a wrapper already."""
-    if is_wrapped(target) or getattr(getattr(target, "func", None), "attr", "") == helper:
+    """Return the edit that puts `rt.helper(...)` around `target`, unless it has a wrapper already."""
+    if is_wrapped(target) or (isinstance(target, ast.Call) and attribute_of(target.func) == helper):
         return []
     return [Edit(at, reason, [Replace(target, call(f"{{rt}}.{helper}", target))], note)]
 
 
 def operated_on(subject: Subject, node: ast.Call) -> ast.expr:
-    """What to wrap for a call: the receiver of a method, else the callee."""
+    """Return what to wrap for a call: the receiver of a method, else the callee."""
     if is_wrapped(node.func) or not isinstance(node.func, ast.Attribute) or subject.facts.calls[node].name:
         return node.func
-    return (
-        node.func
-        if subject.value(node.func.value).references
-        and not subject.value(node.func.value).may_be(Kind.CONTAINER | Kind.TENSOR | Kind.RAGGED)
-        else node.func.value
-    )
+    receiver = subject.value(node.func.value)
+    return node.func if receiver.references and not receiver.may_be(Kind.CONTAINER | ARRAYS) else node.func.value
+
+
+def unwrapped(node: ast.expr) -> ast.expr:
+    """Return `x` for `rt.emulate(x)` and the other wrappers, and any other expression as it is."""
+    return node.args[0] if isinstance(node, ast.Call) and is_wrapped(node) else node
 
 
 def excerpt(node: ast.AST) -> str:
-    """The expression as its author wrote it, for a message."""
+    """Return the expression as its author wrote it, for a message."""
     text = ast.unparse(_Unwrapper().visit(ast.parse(ast.unparse(node), mode="eval")))
     return f"`{text}`" if len(text) <= 60 else f"`{text[:57]}...`"
 
@@ -66,4 +68,4 @@ def excerpt(node: ast.AST) -> str:
 class _Unwrapper(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
-        return node.args[0] if is_wrapped(node) else node
+        return unwrapped(node)

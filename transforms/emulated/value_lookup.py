@@ -32,7 +32,7 @@ _HEADS = "self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
     leaves=[Example("return self.heads[x.shape[0]](x)", init=_HEADS)],
 )
 def value_lookup(subject: Subject) -> Outcomes:
-    """Look up a list, a dictionary or a `ModuleList` by a tensor's value, inside the graph.
+    """A list, a dictionary or a `ModuleList` that is indexed by a tensor's value is looked up inside the graph.
 
     Numbers and tensors are selected. Of several modules only the chosen one runs, each behind its own `torch.cond`.
     A key may be a name with the value in it, as in `f"expert_{index}"`. A missing key or index is still rejected.
@@ -52,7 +52,7 @@ def value_lookup(subject: Subject) -> Outcomes:
             if any(Mark.TEXT in name.marks for name in site.args[1:2]):
                 yield from wrap(node, node.func, _reason(node))
         elif Mark.TEXT in subject.value(node).marks and site.operation in ("format", "str") and _is_key(subject, node):
-            yield from wrap(node, getattr(node.func, "value", node.func), "")
+            yield from wrap(node, node.func.value if isinstance(node.func, ast.Attribute) else node.func, "")
 
 
 def _reason(node: ast.expr) -> str:
@@ -60,6 +60,7 @@ def _reason(node: ast.expr) -> str:
 
 
 def _numbered_name(subject: Subject, node: ast.JoinedStr) -> Outcomes:
+    """Rewrite an f-string with one tensor value in it, which serves as a key, as a call of `format`."""
     fields = [part for part in node.values if isinstance(part, ast.FormattedValue)]
     if len(fields) != 1 or fields[0].format_spec is not None or fields[0].conversion != -1:
         return
@@ -71,15 +72,11 @@ def _numbered_name(subject: Subject, node: ast.JoinedStr) -> Outcomes:
 
 
 def _is_key(subject: Subject, node: ast.expr) -> bool:
-    """Whether the string `node` serves only to look something up."""
-    parent = subject.parent(node)
-    if isinstance(parent, ast.Assign) and len(parent.targets) == 1 and isinstance(parent.targets[0], ast.Name):
-        uses = [
-            name
-            for name in subject.find(ast.Name)
-            if name.id == parent.targets[0].id and isinstance(name.ctx, ast.Load)
-        ]
-        return all(not isinstance(subject.parent(use), ast.Assign) and _is_key(subject, use) for use in uses)
-    if isinstance(parent, ast.Call):
-        return subject.facts.external(parent.func) == "builtins.getattr" and parent.args[1:2] == [node]
+    """Return whether the string `node` serves only to look something up."""
+    match parent := subject.parent(node):
+        case ast.Assign([ast.Name(name)]):
+            uses = [use for use in subject.find(ast.Name) if use.id == name and isinstance(use.ctx, ast.Load)]
+            return all(not isinstance(subject.parent(use), ast.Assign) and _is_key(subject, use) for use in uses)
+        case ast.Call(function, [_, key, *_]):
+            return subject.facts.external(function) == "builtins.getattr" and key is node
     return isinstance(parent, ast.Subscript) and parent.slice is node and isinstance(parent.ctx, ast.Load)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rewriter.analysis import contracts
@@ -22,7 +22,7 @@ from rewriter.transforms.emulated.sites import candidates, operated_on, wrap
 
 _REASON = "This function is handed a number or a shape that tensor values decide."
 _TYPE_TESTS = ("builtins.isinstance", "builtins.type", "torch.is_tensor")
-_STAND_INS = Kind.HOST | Kind.RAGGED
+_PROXIES = Kind.HOST | Kind.RAGGED
 
 
 @rule(
@@ -42,7 +42,7 @@ _STAND_INS = Kind.HOST | Kind.RAGGED
     leaves=[Example("steps = 2 if self.training else 5\nreturn x * torch.full((), steps)")],
 )
 def value_use(subject: Subject) -> Outcomes:
-    """Pass on a number, list or shape that stays in the graph, wherever code uses it.
+    """A number, list or shape that stays in the graph is passed on wherever code uses it.
 
     Operators and most tensor methods take such a value as it is. Constructors, subscripts, built-ins and layers get
     `rt.emulate`. What goes to code that is not rewritten gets `rt.materialize`, and a model's results `rt.as_output`:
@@ -53,6 +53,10 @@ def value_use(subject: Subject) -> Outcomes:
     if edits and subject.draft.origins is None and any(map(is_proxy, subject.unit.arguments.values())):
         edits[0] = dataclasses.replace(edits[0], reason=_REASON, blocks=())
     return edits
+
+
+def _replace(node: ast.expr, code: Any) -> list[Edit]:
+    return [Edit(node, "", [Replace(node, code)])]
 
 
 def _call(subject: Subject, node: ast.Call) -> list[Edit]:
@@ -73,16 +77,19 @@ def _call(subject: Subject, node: ast.Call) -> list[Edit]:
     if is_read:
         return []
     helper = "as_output" if isinstance(subject.parent(node), ast.Return) else "materialize"
-    values = [
-        getattr(a, "value", a) if isinstance(a, (ast.Starred, ast.keyword)) else a
-        for a in (*node.args, *node.keywords)
-    ]
-    return [edit for value in values if is_proxy(subject.value(value)) for edit in wrap(node, value, "", helper)]
+    return _wrap_proxies(subject, node, [*node.args, *node.keywords], helper)
+
+
+def _wrap_proxies(subject: Subject, at: ast.AST, items: Sequence[ast.AST], helper: str) -> list[Edit]:
+    values = [item.value if isinstance(item, (ast.Starred, ast.keyword)) else item for item in items]
+    return [edit for value in values if is_proxy(subject.value(value)) for edit in wrap(at, value, "", helper)]
 
 
 def _is_alias_of_apply(subject: Subject, function: ast.expr) -> bool:
-    """Whether the module binds this name or attribute to the `apply` of what may be an autograd function."""
-    for node in ast.walk(subject.unit.source.module.tree) if not subject.value(function).references else ():
+    """Return whether the file binds this name or attribute to the `apply` of what may be an autograd function."""
+    if subject.value(function).references:
+        return False
+    for node in ast.walk(subject.unit.source.module.tree):
         match node:
             case ast.Assign([target], ast.Attribute(attr="apply")) if ast.unparse(target) == ast.unparse(function):
                 return True
@@ -98,6 +105,7 @@ def _is_own_container(site: CallSite) -> bool:
 
 
 def _needs_wrapper(subject: Subject, site: CallSite, takes_proxy: bool) -> bool:
+    """Return whether the call needs `rt.emulate`, since it would not take a proxy or would read a tensor's value."""
     package, _, name = site.name.rpartition(".")
     if site.name in _TYPE_TESTS and site.args:
         return takes_proxy or _may_be_tensor_or_number(subject, site.args[0])
@@ -105,9 +113,8 @@ def _needs_wrapper(subject: Subject, site: CallSite, takes_proxy: bool) -> bool:
         if name in contracts.SEQUENCE_BUILTINS:
             return any(map(is_uneven, site.args))
         if name == "range":
-            return any(value.may_be(DATA) for value in site.args) and not isinstance(
-                subject.parent(site.node), (ast.For, ast.comprehension)
-            )
+            heads_loop = isinstance(subject.parent(site.node), (ast.For, ast.comprehension))
+            return any(value.may_be(DATA) for value in site.args) and not heads_loop
         if name == "map":
             return subject.facts.external(site.node.args[0]).startswith("builtins.") and site.args[-1].holds(DATA)
         return takes_proxy and name in contracts.NUMBER_BUILTINS
@@ -127,7 +134,7 @@ def _needs_wrapper(subject: Subject, site: CallSite, takes_proxy: bool) -> bool:
 
 
 def _may_be_tensor_or_number(subject: Subject, value: Value) -> bool:
-    """Whether a branch of this function may have chosen between the two."""
+    """Return whether a branch of this function may have chosen between a tensor and a number."""
     if not (value.may_be(Kind.STATIC | Kind.SHAPE) and value.may_be(ARRAYS | UNSURE)):
         return False
     return any(subject.helper(node) in ("select", "where", "cond") for node in subject.find(ast.Call))
@@ -151,30 +158,28 @@ def _attribute(subject: Subject, node: ast.Attribute) -> list[Edit]:
         return []
     if node.attr in ("data", "real") and subject.value(node.value).may_be(Kind.RAGGED):
         # A proxy has members of its own by these names.
-        return [Edit(node, "", [Replace(node, call("{rt}.emulate(getattr)", node.value, literal(node.attr)))])]
+        return _replace(node, call("{rt}.emulate(getattr)", node.value, literal(node.attr)))
     if node.attr == "shape" and subject.value(node.value).may_be(Kind.RAGGED):
         return wrap(node, node.value, "")
-    if node.attr == "__class__" and subject.value(node.value).may_be(_STAND_INS):
-        return [Edit(node, "", [Replace(node, call("{rt}.emulate(type)", node.value))])]
+    if node.attr == "__class__" and subject.value(node.value).may_be(_PROXIES):
+        return _replace(node, call("{rt}.emulate(type)", node.value))
     return []
 
 
 def _identity(subject: Subject, node: ast.Compare) -> list[Edit]:
-    """`True` and `False` are the only numbers that code may compare by identity."""
+    """Rewrite `value is True` and `value is False`. They are the only numbers that code may compare by identity."""
     if _is_eager_exit(subject, node):
         return []
     sides = [node.left, node.comparators[0]]
     for value, flag in (sides, sides[::-1]):
         if isinstance(flag, ast.Constant) and isinstance(flag.value, bool) and subject.value(value).may_be(Kind.HOST):
             same = call("{rt}.identical", value, flag)
-            return [
-                Edit(node, "", [Replace(node, same if type(node.ops[0]) is ast.Is else call("{rt}.negate", same))])
-            ]
+            return _replace(node, same if isinstance(node.ops[0], ast.Is) else call("{rt}.negate", same))
     return []
 
 
 def _is_eager_exit(subject: Subject, test: ast.Compare) -> bool:
-    """Whether this is the `if running is False: break` of `loop-exit`, which must not hold for a proxy."""
+    """Return whether this is the `if running is False: break` of `loop-exit`, which must not hold for a proxy."""
     match subject.parent(subject.parent(test)):
         case ast.For(body=[*_, ast.If(last, [ast.Break()], [])]) if last is test:
             return ast.unparse(test.left).startswith("running") and ast.unparse(test).endswith(" is False")
@@ -182,17 +187,15 @@ def _is_eager_exit(subject: Subject, test: ast.Compare) -> bool:
 
 
 def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
-    """Python asks the left operand first, and some give a wrong answer for a proxy."""
-    left, right = (
-        subject.value(node.left),
-        subject.value(node.right if isinstance(node, ast.BinOp) else node.comparators[0]),
-    )
+    """Wrap an operand where need be. Python asks the left one first, and some give a wrong answer for a proxy."""
+    sides = [node.left, node.right if isinstance(node, ast.BinOp) else node.comparators[0]]
+    left, right = map(subject.value, sides)
     if isinstance(node, ast.Compare) and (len(node.ops) > 1 or isinstance(node.ops[0], (ast.In, ast.NotIn))):
         return []
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
         return _identity(subject, node)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and (is_proxy(left) or is_proxy(right)):
-        return [Edit(node, "", [Replace(node, call("{rt}.matmul", node.left, node.right))])]
+        return _replace(node, call("{rt}.matmul", node.left, node.right))
     if Mark.NUMPY in right.marks and not left.may_be(DATA) and not isinstance(node.left, ast.Constant):
         return wrap(node, node.left, "") if left.constants is None else []
     if isinstance(node, ast.BinOp):
@@ -203,9 +206,8 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
     if are_lists and not is_wrapped(node.left):
         return wrap(node, node.left, "")
     # Dynamo compares a symbolic size with any object of ours by identity, so no size may meet one without a wrapper.
-    sides = [node.left, node.comparators[0]]
     for own, other in (sides, sides[::-1]):
-        is_ours = is_wrapped(other) or subject.value(other).may_be(Kind.HOST | Kind.RAGGED)
+        is_ours = is_wrapped(other) or subject.value(other).may_be(_PROXIES)
         is_size = (
             _may_be_size(subject, own, own is node.left) or is_wrapped(other) and subject.value(own).may_be(Kind.SHAPE)
         )
@@ -215,14 +217,13 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
 
 
 def _joined_sizes(subject: Subject, node: ast.BinOp) -> list[Edit]:
-    """A tuple that is added to a `torch.Size` becomes one, and that holds only real numbers."""
+    """Make a tuple of a `torch.Size` that is added to proxies. The sum would be a `Size`, which holds only ints."""
     for own, other in ((node.left, node.right), (node.right, node.left)):
-        shape = own.value if isinstance(own, ast.Subscript) else own
-        is_shape = getattr(shape, "attr", "") == "shape" or getattr(getattr(shape, "func", None), "attr", "") == "size"
-        sizes = subject.value(other)
-        is_slice = isinstance(getattr(own, "slice", None), ast.Slice) or shape is own and not getattr(own, "args", ())
-        if is_shape and is_slice and sizes.only(Kind.CONTAINER) and sizes.holds(Kind.HOST):
-            return [Edit(node, "", [Replace(own, call("tuple", own))])]
+        shape = own.value if isinstance(own, ast.Subscript) and isinstance(own.slice, ast.Slice) else own
+        match shape:
+            case ast.Attribute(attr="shape") | ast.Call(ast.Attribute(attr="size"), []):
+                if subject.value(other).only(Kind.CONTAINER) and subject.value(other).holds(Kind.HOST):
+                    return [Edit(node, "", [Replace(own, call("tuple", own))])]
     return []
 
 
@@ -235,7 +236,7 @@ def _may_be_size(subject: Subject, node: ast.expr, comes_first: bool) -> bool:
 
 def _invert(subject: Subject, node: ast.UnaryOp) -> list[Edit]:
     if isinstance(node.op, ast.Invert) and is_proxy(subject.value(node.operand)):
-        return [Edit(node, "", [Replace(node, call("{rt}.invert", node.operand))])]
+        return _replace(node, call("{rt}.invert", node.operand))
     return []
 
 
@@ -245,13 +246,11 @@ def _is_more_than_numbers(value: Value) -> bool:
 
 
 def _assign(subject: Subject, node: ast.Assign) -> list[Edit]:
-    """An attribute outlives the trace."""
+    """Materialize a proxy that is assigned to an attribute, which outlives the trace."""
     stores = any(isinstance(target, ast.Attribute) for target in node.targets)
-    return (
-        wrap(node, node.value, "", "materialize")
-        if stores and _is_more_than_numbers(subject.value(node.value))
-        else []
-    )
+    if stores and _is_more_than_numbers(subject.value(node.value)):
+        return wrap(node, node.value, "", "materialize")
+    return []
 
 
 def _return(subject: Subject, node: ast.Return) -> list[Edit]:
@@ -259,8 +258,7 @@ def _return(subject: Subject, node: ast.Return) -> list[Edit]:
     if node.value is None or subject.scope_of(node) is not subject.node or not unit.is_root or unit.callers:
         return []
     parts = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
-    values = [part.value if isinstance(part, ast.Starred) else part for part in parts]
-    return [edit for value in values if is_proxy(subject.value(value)) for edit in wrap(node, value, "", "as_output")]
+    return _wrap_proxies(subject, node, parts, "as_output")
 
 
 _HANDLERS: dict[type, Callable[[Subject, Any], list[Edit]]] = {

@@ -9,6 +9,7 @@ from rewriter.analysis.liveness import read_names
 from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Replace, call
 from rewriter.engine.subject import Subject
+from rewriter.transforms.spellings import variables_in
 
 
 def as_bounds(subject: Subject, lower: ast.expr | None, upper: ast.expr | None) -> list[Replace]:
@@ -24,8 +25,8 @@ def as_bounds(subject: Subject, lower: ast.expr | None, upper: ast.expr | None) 
 
 
 def _width(subject: Subject, lower: ast.expr, upper: ast.expr) -> ast.expr | None:
-    for start in _spellings(subject, lower):
-        for stop in _spellings(subject, upper):
+    for start in _equivalents(subject, lower):
+        for stop in _equivalents(subject, upper):
             width = fixed_width(start, stop, subject.facts)
             if width is not None and _is_pure(subject, [start, stop]):
                 return width
@@ -37,20 +38,17 @@ def _is_pure(subject: Subject, nodes: list[ast.AST]) -> bool:
     return not (effects.writes or effects.draws or effects.obstacles)
 
 
-def _spellings(subject: Subject, bound: ast.expr) -> list[ast.expr]:
-    """`bound`, and for a name also what the statement just before assigned to it."""
+def _equivalents(subject: Subject, bound: ast.expr) -> list[ast.expr]:
+    """Return `bound`, and for a variable also the expression that it was given in this block, if that still holds."""
+    if not isinstance(bound, ast.Name):
+        return [bound]
     statement = subject.statement_of(bound)
     block = subject.draft.block_of(statement)
-    for earlier in block[: block.index(statement)][::-1] if isinstance(bound, ast.Name) else ():
+    for earlier in block[: block.index(statement)][::-1]:
         match earlier:
-            case ast.Assign([ast.Name(name)], value) if name == bound.id and name not in read_names([value]):  # type: ignore[attr-defined]
+            case ast.Assign([ast.Name(name)], value) if name == bound.id and name not in read_names([value]):
                 between = block[block.index(earlier) + 1 : block.index(statement)]
-                stored = {
-                    n.id
-                    for s in between
-                    for n in ast.walk(s)
-                    if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-                }
+                stored = {variable.id for variable in variables_in(between, ast.Store)}
                 is_current = stored.isdisjoint([name, *read_names([value])]) and _is_pure(subject, [*between])
                 return [bound, value] if is_current else [bound]
     return [bound]

@@ -9,12 +9,15 @@ from typing import Any
 from rewriter.analysis.construction import can_set_up, initialiser_of
 from rewriter.analysis.contracts import MUTABLE_CONFIG, PROBED_ATTRIBUTES
 from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.syntax import is_name
 from rewriter.analysis.text_resolver import TextClass
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import SourceModule
+from rewriter.transforms.spellings import assignments_of
+from rewriter.transforms.state.attributes import built_instances
 
 CONFIG = "self.config = SimpleNamespace(scale=2.0, use_cache=True)"
 IMPORT = "from types import SimpleNamespace"
@@ -96,11 +99,11 @@ class _Lookup:
 
 
 def _is_own_config(node: ast.expr) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr == "config" and getattr(node.value, "id", "") == "self"
+    return isinstance(node, ast.Attribute) and node.attr == "config" and is_name(node.value, "self")
 
 
 def _is_whole_value(subject: Subject, lookup: _Lookup) -> bool:
-    """A method or a nested configuration is no setting, and the new attribute's name must be free."""
+    """Return whether it reads a setting, not a method or a nested configuration, and its long name is unused."""
     parent = subject.parent(lookup.node)
     is_opened = isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is lookup.node
     is_called = isinstance(parent, ast.Call) and parent.func is lookup.node
@@ -108,8 +111,8 @@ def _is_whole_value(subject: Subject, lookup: _Lookup) -> bool:
 
 
 def _is_free(subject: Subject, lookup: _Lookup) -> bool:
-    """Whether no other code has, sets or looks for an attribute of the short name, and one look-up alone wants it."""
-    name, resolver = lookup.short_name, subject.program.resolver
+    """Return whether no other code or look-up has, sets or asks for an attribute of the short name."""
+    name = lookup.short_name
     if name in PROBED_ATTRIBUTES or keyword.iskeyword(name):
         return False
     texts = [subject.unit.source.owner, *_relatives(subject)]
@@ -119,14 +122,14 @@ def _is_free(subject: Subject, lookup: _Lookup) -> bool:
                 return False
         elif name in _names_on_self(node):
             return False
-    instances = [own for r in subject.unit.receivers() for own in resolver.instances(r)] if resolver.is_live else []  # type: ignore[attr-defined]
+    instances = built_instances(subject, subject.unit.receivers())
     # Base classes in other files are not read here, and may give a missing field another default.
     is_default = "_or_" in lookup.attribute and not all(hasattr(own.config, name) for own in instances)
     return not is_default and not any(hasattr(instance, name) for instance in instances)
 
 
 def _relatives(subject: Subject) -> list[ast.ClassDef]:
-    """The subclasses in the file, and in text the base classes."""
+    """Return the subclasses in the file, and for a rewrite of a file also the base classes."""
     source, resolver = subject.unit.source, subject.program.resolver
     classes = {function.owner for function in source.module.functions.values() if function.owner is not None}
     found = [cls for cls in classes if source.owner and source.owner.name in map(ast.unparse, cls.bases)]
@@ -148,10 +151,9 @@ def _names_on_self(node: ast.AST) -> list[object]:
 
 
 def _is_safe_in_init(subject: Subject, lookup: _Lookup) -> bool:
-    """Whether the look-up, moved to the end of `__init__`, cannot raise where `forward` would not have."""
-    resolver: Any = subject.program.resolver
-    if resolver.is_live:
-        modules = [module for receiver in subject.unit.receivers() for module in resolver.instances(receiver)]
+    """Return whether the look-up, moved to the end of `__init__`, cannot raise where `forward` would not have."""
+    if subject.program.resolver.is_live:
+        modules = built_instances(subject, subject.unit.receivers())
         return all(_has_plain_field(getattr(module, "config", None), lookup) for module in modules)
     is_setting = subject.value(lookup.node).only(Kind.STATIC | Kind.NONE)
     return is_setting and _init_keeps_config(subject) and (lookup.allows_missing or _always_runs(subject, lookup.node))
@@ -173,7 +175,7 @@ def _init_keeps_config(subject: Subject) -> bool:
     initialiser = initialiser_of(source)
     if initialiser is None or source.owner is None:
         return False
-    if any(_is_own_config(target) for s in initialiser.node.body for target in getattr(s, "targets", ())):
+    if any(_is_own_config(target) for statement in initialiser.node.body for target, _ in assignments_of(statement)):
         return True
     is_pretrained = any("PreTrainedModel" in ast.unparse(base) for base in source.owner.bases)
     return is_pretrained and "super().__init__(config" in ast.unparse(initialiser.node)
@@ -190,7 +192,7 @@ def _always_runs(subject: Subject, node: ast.expr) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _assigned_in(module: SourceModule) -> frozenset[str]:
-    """The fields that the module assigns on anything called a configuration. `*` stands for a computed name."""
+    """Return the fields that the file assigns on anything called a configuration. `*` is a computed name."""
     found = set()
     for node in ast.walk(module.tree):
         match node:

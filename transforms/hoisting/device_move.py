@@ -6,11 +6,13 @@ from typing import Any
 from rewriter.analysis.attribute_uses import uses_of
 from rewriter.analysis.construction import REGISTRATION, can_set_up, initialiser_of
 from rewriter.analysis.contracts import BUILDS_ON_META
+from rewriter.analysis.facts import CallSite
 from rewriter.analysis.state import modules_of
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import call, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.state.attributes import built_instances, initial_values
 
 
 @rule(
@@ -36,18 +38,16 @@ def device_move(subject: Subject) -> Outcomes:
     for node in subject.find(ast.Call):
         match node.func:
             case ast.Attribute(value=ast.Attribute(value=ast.Name(id="self") as owner, attr=name) as moved):
-                if (
-                    _moves(subject, node)
-                    and subject.value(moved).only(Kind.TENSOR)
-                    and modules_of(subject.facts, owner)
-                ):
-                    if can_set_up(subject.program, subject.unit) and _is_plain_tensor(subject, name):
-                        if (setup := _registration(subject, name)) is not None:
-                            reason = f"`{name}` is copied to the input's device on every call."
-                            yield Edit(node, reason, [], setup=[setup])
+                is_own = subject.value(moved).only(Kind.TENSOR) and modules_of(subject.facts, owner)
+            case _:
+                continue
+        if is_own and _moves(subject.facts.calls[node]) and can_set_up(subject.program, subject.unit):
+            if _is_plain_tensor(subject, name) and (setup := _registration(subject, name)) is not None:
+                yield Edit(node, f"`{name}` is copied to the input's device on every call.", [], setup=[setup])
 
 
 def _registration(subject: Subject, name: str) -> Any:
+    """Return the code for `__init__` that makes the attribute a buffer, or `None` if the target allows none."""
     pinned = None if subject.options.is_torch_only else call("{rt}.pin_buffers", "self", literal(name))
     modules = set(subject.unit.receivers())
     uses = uses_of(subject.program, subject.unit, subject.facts, modules)
@@ -62,12 +62,11 @@ def _registration(subject: Subject, name: str) -> Any:
 
 
 def _is_never_cast(subject: Subject, name: str) -> bool:
-    """Whether the tensor holds integers or truth values, which `.to(dtype)` leaves as they are."""
-    resolver: Any = subject.program.resolver
-    if resolver.is_live:
-        tensors = [vars(own)[name] for receiver in subject.unit.receivers() for own in resolver.instances(receiver)]
+    """Return whether the tensor holds integers or truth values, which `.to(dtype)` leaves as they are."""
+    if subject.program.resolver.is_live:
+        tensors = [vars(module)[name] for module in built_instances(subject, subject.unit.receivers())]
         return not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
-    return all(map(_makes_integers, _initial_values(subject, name)))
+    return all(map(_makes_integers, initial_values(subject, f"self.{name}")))
 
 
 def _makes_integers(value: ast.expr) -> bool:
@@ -84,30 +83,19 @@ def _makes_integers(value: ast.expr) -> bool:
     return False
 
 
-def _initial_values(subject: Subject, name: str) -> list[ast.expr]:
-    initialiser = initialiser_of(subject.unit.source)
-    nodes = [] if initialiser is None else ast.walk(initialiser.node)
-    return [s.value for s in nodes if isinstance(s, ast.Assign) and f"self.{name}" in map(ast.unparse, s.targets)]
-
-
-def _moves(subject: Subject, node: ast.Call) -> bool:
-    operation, site = node.func.attr, subject.facts.calls[node]  # type: ignore[attr-defined]
-    names_device = "device" in site.keywords or any("device" in ast.unparse(arg) for arg in node.args[:1])
+def _moves(site: CallSite) -> bool:
+    names_device = "device" in site.keywords or any("device" in ast.unparse(arg) for arg in site.node.args[:1])
     takes_tensor = any(value.may_be(Kind.TENSOR | Kind.INPUT) for value in site.args[:1])
-    return operation == "cuda" or (operation in ("to", "type_as") and (names_device or takes_tensor))
+    return site.operation == "cuda" or (site.operation in ("to", "type_as") and (names_device or takes_tensor))
 
 
 def _is_plain_tensor(subject: Subject, name: str) -> bool:
-    resolver = subject.program.resolver
-    if resolver.is_live:
-        modules = [module for receiver in subject.unit.receivers() for module in resolver.instances(receiver)]  # type: ignore[attr-defined]
+    if subject.program.resolver.is_live:
+        modules = built_instances(subject, subject.unit.receivers())
         return all(type(vars(module).get(name)).__name__ == "Tensor" for module in modules)
     initialiser = initialiser_of(subject.unit.source)
     body = [] if initialiser is None else initialiser.node.body
     values = [s.value for s in body if isinstance(s, ast.Assign) and f"self.{name}" in map(ast.unparse, s.targets)]
-    is_registered = any(word in ast.unparse(value) for value in values for word in ("Parameter(", "Buffer("))
-    return (
-        bool(values)
-        and not is_registered
-        and not any("_buffer" in (t := ast.unparse(s)) and repr(name) in t for s in body)
-    )
+    is_wrapped = any(word in ast.unparse(value) for value in values for word in ("Parameter(", "Buffer("))
+    is_registered = any("_buffer" in line and repr(name) in line for line in map(ast.unparse, body))
+    return bool(values) and not is_wrapped and not is_registered

@@ -5,10 +5,12 @@ from typing import Any
 
 from rewriter.analysis.contracts import words
 from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.syntax import is_constant, is_name
 from rewriter.analysis.values import ARRAYS, NUMBERS, UNSURE
 from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.spellings import named_arguments, variables_in
 
 # These keep the largest element of a tensor.
 _REARRANGING = words("unsqueeze view reshape expand expand_as repeat contiguous clone long flatten")
@@ -33,11 +35,9 @@ def length_from_shape(subject: Subject) -> Outcomes:
     offsets, left padding and packed sequences. An unsafe rewrite assumes that none of those occur.
     """
     for node in subject.find(ast.BinOp):
-        positions = (
-            _largest_of(subject, node.left)
-            if isinstance(node.op, ast.Add) and ast.unparse(node.right) == "1"
-            else None
-        )
+        if not isinstance(node.op, ast.Add) or not is_constant(node.right, 1):
+            continue
+        positions = _largest_of(subject, node.left)
         if positions is None or not _is_used_as_number(subject, node):
             continue
         if (length := _proven_length(subject, positions, node)) is not None:
@@ -48,10 +48,11 @@ def length_from_shape(subject: Subject) -> Outcomes:
 
 
 def _largest_of(subject: Subject, node: ast.expr) -> ast.expr | None:
+    """Return `x` for `x.max()`, also inside `int(...)` or before `.item()`."""
     site = subject.facts.calls.get(node)  # type: ignore[call-overload]
     if site is None or len(site.inputs) != 1:
         return None
-    inner = site.node.args[0] if site.name else getattr(site.node.func, "value", None)
+    inner = named_arguments(site, "input").get("input")
     if site.operation in ("item", "int"):
         return _largest_of(subject, inner) if inner else None
     is_largest = site.operation in ("max", "amax") and not site.name.startswith("builtins.")
@@ -59,22 +60,21 @@ def _largest_of(subject: Subject, node: ast.expr) -> ast.expr | None:
 
 
 def _is_used_as_number(subject: Subject, node: ast.expr) -> bool:
-    """A Python number has none of a tensor's methods."""
+    """Return whether a Python number, which has none of a tensor's methods, can take the place of `node`."""
     parent = subject.parent(node)
     names = assigned_names(parent.targets) if isinstance(parent, ast.Assign) else []
     uses = [node, *(name for name in subject.find(ast.Name) if name.id in names and isinstance(name.ctx, ast.Load))]
     for use in uses:
         outer = subject.parent(use)
         callee = subject.facts.external(outer.func) if isinstance(outer, ast.Call) else ""
-        if isinstance(outer, (ast.Attribute, ast.Return)) or (
-            callee.startswith("torch.") and callee != "torch.arange"
-        ):
+        needs_tensor = callee.startswith("torch.") and callee != "torch.arange"
+        if needs_tensor or isinstance(outer, (ast.Attribute, ast.Return)):
             return False
     return True
 
 
 def _proven_length(subject: Subject, positions: ast.expr, use: ast.expr) -> Any:
-    """The argument of the `torch.arange` from which `positions` comes."""
+    """Return the end of the `torch.arange` from which `positions` comes, or `None`."""
     node: Any = positions
     while True:
         site = subject.facts.calls.get(node)
@@ -86,43 +86,32 @@ def _proven_length(subject: Subject, positions: ast.expr, use: ast.expr) -> Any:
             node = node.func.value
         else:
             break
-    if (
-        site is None
-        or site.name != "torch.arange"
-        or set(site.keywords) - {"device", "dtype"}
-        or not 1 <= len(site.args) <= 2
-    ):
+    if site is None or site.name != "torch.arange":
+        return None
+    if set(site.keywords) - {"device", "dtype"} or not 1 <= len(site.args) <= 2:
         return None
     end = node.args[-1]
     is_integer = "dtype" not in site.keywords or any(
         ast.unparse(k.value).endswith(("long", "int64")) for k in node.keywords
     )
-    names = {name.id for name in ast.walk(end) if isinstance(name, ast.Name)}
-    rebound = [
-        n
-        for n in subject.find(ast.Name)
-        if n.id in names and isinstance(n.ctx, ast.Store) and node.lineno <= n.lineno < use.lineno
-    ]
+    writes = [write for name in variables_in([end]) for write in _writes_before(subject, name.id, use)]
+    rebound = any(write.lineno >= node.lineno for write in writes)
     in_loop = any(isinstance(outer, (ast.For, ast.While)) for outer in subject.ancestors(use))
     return end if is_integer and all(arg.only(NUMBERS) for arg in site.args) and not rebound and not in_loop else None
 
 
 def _only_value(subject: Subject, name: str, use: ast.expr) -> ast.expr | None:
-    """The expression that `name` holds at `use`, if one assignment in an enclosing block settles that."""
-    writes = [
-        n for n in subject.find(ast.Name) if n.id == name and isinstance(n.ctx, ast.Store) and n.lineno < use.lineno
-    ]
-    last = subject.parent(writes[-1]) if writes else None
-    changed = [
-        target
-        for target in subject.effects(subject.node.body).mutated
-        if writes and subject.value(target).storage & subject.value(writes[-1]).storage
-    ]
-    if (
-        not isinstance(last, ast.Assign)
-        or changed
-        or any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(last.value))
-    ):
+    """Return the expression that `name` holds at `use`, if one assignment in an enclosing block settles that."""
+    if not (writes := _writes_before(subject, name, use)):
+        return None
+    last, storage = subject.parent(writes[-1]), subject.value(writes[-1]).storage
+    is_changed = any(storage & subject.value(target).storage for target in subject.effects(subject.node.body).mutated)
+    if is_changed or not isinstance(last, ast.Assign) or any(is_name(node, name) for node in ast.walk(last.value)):
         return None
     block = subject.draft.block_of(last)
     return last.value if any(outer in block for outer in subject.ancestors(use)) else None
+
+
+def _writes_before(subject: Subject, name: str, use: ast.expr) -> list[ast.Name]:
+    writes = [node for node in subject.find(ast.Name) if node.id == name and isinstance(node.ctx, ast.Store)]
+    return [write for write in writes if write.lineno < use.lineno]

@@ -37,20 +37,19 @@ class Settings:
     ],
 )
 def cached_property(subject: Subject) -> Outcomes:
-    """Read a `functools.cached_property` without its lock, which `torch.compile` cannot enter.
+    """A `functools.cached_property` is read without its lock, which `torch.compile` cannot enter.
 
     If no eager call has filled the cache, a tracer computes the value and stores nothing.
     """
     for node in subject.find(ast.Attribute):
         getters = [unit for _, unit in callee_units(subject.program, subject.facts, node) if _is_cached(unit)]
         effects = [unit_effects(subject.program, unit) for unit in getters]
+        is_pure = not any(found.draws or found.stores or found.obstacles for found in effects)
         is_from_inputs = any(unit.result.is_fed() and unit.result.holds(DATA | Kind.INPUT) for unit in getters)
         if is_from_inputs and modules_of(subject.facts, node.value):
             reason = f"`{node.attr}` keeps what the first call's inputs gave, which a tracer does not."
             yield Refusal(node, reason, "Keep it in a buffer.", DEFAULT_TRACERS)
-        elif (
-            getters and isinstance(node.ctx, ast.Load) and not any(e.draws or e.stores or e.obstacles for e in effects)
-        ):
+        elif getters and is_pure and isinstance(node.ctx, ast.Load):
             code = call("{rt}.read_cached_property", node.value, literal(node.attr))
             yield Edit(node, f"The first read of `{node.attr}` takes a lock.", [Replace(node, code)])
 

@@ -9,6 +9,7 @@ from rewriter.engine.code import call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.guards.traced import in_place_of
+from rewriter.transforms.spellings import keywords_of
 
 NOTE = "A compiled model keeps the activations of this call, and does not compute them again."
 CALL = "return checkpoint(block, x, use_reentrant=False)"
@@ -28,13 +29,13 @@ def checkpointed_branch(subject: Subject) -> Outcomes:
     torch.compile has no backward for `torch.cond` inside activation checkpointing.
     """
     for node in subject.find(ast.Call):
-        if (inner := subject.facts.forwarded.get(node)) is None or not all(word.arg for word in inner.keywords):
+        if (inner := subject.facts.forwarded.get(node)) is None or "**" in keywords_of(inner):
             continue
         if subject.facts.external(node.func) != CHECKPOINT:
             continue
         effects = subject.effects([node])
         if effects.blockers or any(_branches(unit.facts) for unit in effects.units if unit.facts):
-            direct = call(inner.func, *inner.args, **{str(word.arg): word.value for word in inner.keywords})
+            direct = call(inner.func, *inner.args, **keywords_of(inner))
             change = in_place_of(subject, node, direct, expression("torch.compiler.is_compiling()"))
             yield Edit(node, "A branch on tensor values runs under activation checkpointing.", [change], NOTE)
 

@@ -23,6 +23,5 @@ def full_reduction(subject: Subject) -> Outcomes:
         if site and site.operation in _SAME and len(site.inputs) == 1 and isinstance(node.func, ast.Attribute):
             if site.name.startswith("torch.") or (not site.name and site.inputs[0].only(ARRAYS | Kind.INPUT)):
                 code = expression(f"{{owner}}.{_SAME[site.operation]}", owner=node.func.value)
-                yield Edit(
-                    node, f"The ONNX exporter needs a `dim` for `{site.operation}`.", [Replace(node.func, code)]
-                )
+                reason = f"The ONNX exporter needs a `dim` for `{site.operation}`."
+                yield Edit(node, reason, [Replace(node.func, code)])

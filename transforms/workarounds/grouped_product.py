@@ -20,14 +20,23 @@ _INIT = "self.experts, self.ends = torch.randn(2, 4, 4), torch.tensor([1, 3])"
     Stage.WORKAROUND,
     ("onnx",),
     fixes=[
-        Example("return x + torch.ops.example.grouped_mm(x.detach(), self.experts, offs=self.ends)", _INIT, _OPERATOR)
+        Example("return x + torch.ops.example.grouped_mm(x.detach(), self.experts, offs=self.ends)", _INIT, _OPERATOR),
+        Example(
+            "product = ops.example.grouped_mm.default\nreturn x + product(x.detach(), self.experts, offs=self.ends)",
+            _INIT,
+            f"from torch import ops\n\n{_OPERATOR}",
+        ),
     ],
     leaves=[Example("return torch.ops.aten.mm(x, self.experts[0])", _INIT)],
 )
 def grouped_product(subject: Subject) -> Outcomes:
-    """A custom operator in the place of `grouped_mm`, which ONNX cannot convert, becomes a product for each group."""
+    """For ONNX, which cannot convert it, a custom `grouped_mm` operator becomes a matrix product for each group."""
     for node in subject.find(ast.Call, guarded=True):
-        has_form = len(node.args) == 2 and [keyword.arg for keyword in node.keywords] == ["offs"]
-        if has_form and re.fullmatch(contracts.GROUPED_OPERATORS, ast.unparse(node.func)):
+        site = subject.facts.calls.get(node)
+        # Only its keyword shows that the third argument holds the ends of the groups, and not their sizes.
+        if site is None or site.open_ended or len(site.args) != 2 or list(site.keywords) != ["offs"]:
+            continue
+        is_grouped = re.fullmatch(contracts.GROUPED_OPERATORS, site.name.removesuffix(".default"))
+        if is_grouped and subject.helper(node.func) != "grouped_product":
             change = Replace(node.func, call("{rt}.grouped_product", node.func))
             yield Edit(node, "ONNX has no form of this custom operator.", [change])

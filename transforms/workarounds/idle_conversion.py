@@ -2,13 +2,16 @@ from __future__ import annotations
 
 import ast
 
-from rewriter.analysis.construction import initialiser_of
 from rewriter.analysis.contracts import FLOATING_LAYERS
 from rewriter.analysis.data_dependence import is_torch_layer, torch_layers
+from rewriter.analysis.operators import argument
+from rewriter.analysis.syntax import attribute_of, name_of
 from rewriter.engine.code import Replace, call, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS, TORCH_COMPILERS
+from rewriter.transforms.spellings import assignments_of, keywords_of
+from rewriter.transforms.state.attributes import initial_values
 
 _NOTE = "Export still fails if the layer does have another dtype: convert it before."
 
@@ -25,46 +28,62 @@ _NOTE = "Export still fails if the layer does have another dtype: convert it bef
             target="export",
         ),
         Example("self.rates = self.rates.to(x.dtype)\nreturn x * self.rates", "self.rates = nn.Buffer(torch.ones(4))"),
+        Example("return self.dense.to(dtype=x.dtype)(x)", "self.dense = nn.Linear(4, 4)", target="export"),
+        Example(
+            "self.rates = self.rates.to(dtype=x.dtype)\nreturn x * self.rates",
+            "self.rates: torch.Tensor = Kept(torch.ones(4))",
+            "from torch.nn import Buffer as Kept",
+        ),
     ],
     leaves=[Example("return x * self.rates.to(x.dtype)", "self.rates = nn.Buffer(torch.ones(4))")],
 )
 def idle_conversion(subject: Subject) -> Outcomes:
-    """A `.to()` that converts a layer or replaces a buffer no longer stops a tracer when it has nothing to convert.
+    """A `.to()` on a layer or a buffer no longer stops a tracer when it has nothing to convert.
 
     Export fails on `layer.to(dtype)` even if the layer has that dtype. `torch.compile` fails when `.to()` hands back
     the `nn.Buffer` itself, and that is assigned to the module.
     """
     for node in subject.find(ast.Call):
-        if not isinstance(node.func, ast.Attribute) or node.func.attr != "to":
+        site = subject.facts.calls.get(node)
+        if site is None or site.open_ended or not isinstance(node.func, ast.Attribute) or node.func.attr != "to":
             continue
-        target, keywords = node.func.value, {keyword.arg or "": keyword.value for keyword in node.keywords}
-        if "" in keywords or any(isinstance(argument, ast.Starred) for argument in node.args):
-            continue
-        change = Replace(node, call("{rt}.convert_to", target, *node.args, **keywords))
-        if any(map(is_torch_layer, subject.value(target).references)) and "device" not in ast.unparse(node):
-            reason = "The forward pass converts a layer's weights in place."
-            if subject.is_torch_only and len(node.args) == 1 and not keywords:
-                if _is_guarded(subject, node):
+        target = node.func.value
+        change = Replace(node, call("{rt}.convert_to", target, *node.args, **keywords_of(node)))
+        if any(map(is_torch_layer, subject.value(target).references)) and not _names_device(node):
+            is_alone = len(node.args) + len(node.keywords) == 1
+            if subject.is_torch_only and (dtype := argument(site, 0, "dtype")) and is_alone:
+                if _is_guarded(subject, node, dtype):
                     continue
-                change = _unless_idle(subject, node, target) or change
+                change = _unless_idle(subject, node, target, dtype) or change
+            reason = "The forward pass converts a layer's weights in place."
             yield Edit(node, reason, [change], _NOTE, blocks=EXPORTERS)
         elif _replaces_buffer(subject, node, target):
             yield Edit(node, "An `nn.Buffer` object is assigned to the module.", [change], blocks=("compile",))
 
 
-def _is_guarded(subject: Subject, node: ast.Call) -> bool:
+def _names_device(node: ast.Call) -> bool:
+    """Return whether an argument is called a device. The analysis does not tell a device from a dtype."""
+    parts = [part for given in (*node.args, *node.keywords) for part in ast.walk(given)]
+    return any("device" in word for word in (*keywords_of(node), *map(name_of, parts), *map(attribute_of, parts)))
+
+
+def _is_guarded(subject: Subject, node: ast.Call, dtype: ast.expr) -> bool:
+    """Return whether a test around the call compares a tensor's dtype with `dtype`, as the edit's own test does."""
     tests = [outer.test for outer in subject.ancestors(node) if isinstance(outer, (ast.If, ast.IfExp))]
-    return any(f".dtype != {ast.unparse(node.args[0])}" in ast.unparse(test) for test in tests)
+    for part in (part for test in tests for part in ast.walk(test)):
+        match part:
+            case ast.Compare(left, [ast.NotEq()], [right]):
+                pairs = (left, right), (right, left)
+                if any(attribute_of(own) == "dtype" and ast.dump(other) == ast.dump(dtype) for own, other in pairs):
+                    return True
+    return False
 
 
-def _unless_idle(subject: Subject, node: ast.Call, layer: ast.expr) -> Replace | None:
-    """For a layer with no buffers, where it and the dtype can be evaluated twice."""
-    kinds, dtype = torch_layers(subject.value(layer)), node.args[0]
-    if (
-        not kinds
-        or not kinds <= FLOATING_LAYERS
-        or any(isinstance(part, ast.Call) for part in (*ast.walk(layer), *ast.walk(dtype)))
-    ):
+def _unless_idle(subject: Subject, node: ast.Call, layer: ast.expr, dtype: ast.expr) -> Replace | None:
+    """Put the call under a test of the dtypes, if the layer has no buffers and both can be evaluated twice."""
+    kinds = torch_layers(subject.value(layer))
+    has_calls = any(isinstance(part, ast.Call) for part in (*ast.walk(layer), *ast.walk(dtype)))
+    if not kinds or not kinds <= FLOATING_LAYERS or has_calls:
         return None
     test = expression(
         "not {tracing} or any({weight}.dtype != {dtype} for {weight} in {layer}.parameters())",
@@ -73,24 +92,18 @@ def _unless_idle(subject: Subject, node: ast.Call, layer: ast.expr) -> Replace |
         dtype=dtype,
         layer=layer,
     )
-    match statement := subject.parent(node):
-        case ast.Expr():
-            pass
-        case ast.Assign([target]) if ast.unparse(target) == ast.unparse(layer):
-            pass  # A module's `to` returns the module, so the assignment changes nothing.
-        case _:
-            return Replace(node, expression("{node} if {test} else {layer}", node=node, test=test, layer=layer))
-    return Replace(statement, statements("if {test}:\n    {node}", test=test, node=node))
+    statement = subject.parent(node)
+    # A module's `to` returns the module, so an assignment to the layer itself changes nothing.
+    if isinstance(statement, ast.Expr) or _assigned_paths(statement) == [ast.unparse(layer)]:
+        return Replace(statement, statements("if {test}:\n    {node}", test=test, node=node))
+    return Replace(node, expression("{node} if {test} else {layer}", node=node, test=test, layer=layer))
+
+
+def _assigned_paths(statement: ast.AST) -> list[str]:
+    return [ast.unparse(target) for target, _ in assignments_of(statement)]
 
 
 def _replaces_buffer(subject: Subject, node: ast.Call, target: ast.expr) -> bool:
-    statement, path = subject.parent(node), ast.unparse(target)
-    if not isinstance(statement, ast.Assign) or path not in map(ast.unparse, statement.targets):
+    if (path := ast.unparse(target)) not in _assigned_paths(subject.parent(node)):
         return False
-    initialiser = initialiser_of(subject.unit.source)
-    return initialiser is not None and any(
-        isinstance(setting, ast.Assign)
-        and path in map(ast.unparse, setting.targets)
-        and ast.unparse(getattr(setting.value, "func", setting.value)).endswith("Buffer")
-        for setting in ast.walk(initialiser.node)
-    )
+    return any(subject.unit.source.module.dotted(value).endswith("Buffer") for value in initial_values(subject, path))

@@ -43,9 +43,9 @@ def locked_setup(subject: Subject) -> Outcomes:
     names = [parameter.arg for parameter in parameters_of(function.args)]
     if source.qualname != function.name or len(names) != 1 or function.decorator_list or subject.options.is_minimal:
         return
-    match function.body[ast.get_docstring(function) is not None :]:
+    match function.body if ast.get_docstring(function) is None else function.body[1:]:
         case [ast.If(test, [ast.Return(None)], []) as first, ast.With([ast.withitem(ast.Name(lock))]) as locked]:
-            made = getattr(source.module.definitions.get(lock), "value", source.module.definitions.get(lock))
+            made = source.module.definitions.get(lock)
         case _:
             return
     if not isinstance(made, ast.Call) or source.module.dotted(made) not in _LOCKS or first not in subject.facts.before:

@@ -9,11 +9,14 @@ from rewriter.analysis import contracts
 from rewriter.analysis.construction import can_set_up
 from rewriter.analysis.data_dependence import torch_layers
 from rewriter.analysis.liveness import assigned_names
+from rewriter.analysis.operators import argument
+from rewriter.analysis.syntax import attribute_of, name_of
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Change, Replace, call, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DEFAULT_TRACERS
+from rewriter.transforms.spellings import variables_in
 
 REASON = "The lengths of a packed sequence decide its shape."
 NOTE = "A traced model runs the layer over the padding too."
@@ -80,24 +83,23 @@ def packed_sequence(subject: Subject) -> Outcomes:
         except _Escapes:
             yield Refusal(node, REASON, "Pack, run the layer and pad again in one method.")
             continue
-        weights = "self.{name}_weights = {{rt}}.RecurrentWeights(self.{name})"
-        yield Edit(
-            node, REASON, changes, NOTE, [statements(weights.format(name=name)) for name in flow.layers.values()]
-        )
+        weights = [f"self.{name}_weights = {{rt}}.RecurrentWeights(self.{name})" for name in flow.layers.values()]
+        yield Edit(node, REASON, changes, NOTE, [statements(line) for line in weights])
 
 
 def _packing(subject: Subject, node: ast.Call) -> list[Change]:
-    """The helper takes the lengths as the tensor that they are read from."""
+    """Return the changes to the call that packs. The helper takes the lengths as the tensor that they come from."""
     changes: list[Change] = [Replace(node.func, expression("{rt}.pack_padded_sequence"))]
-    lengths = [*node.args[1:2], *(keyword.value for keyword in node.keywords if keyword.arg == "lengths")]
-    if len(lengths) != 1:
+    if (lengths := argument(subject.facts.calls[node], 1, "lengths")) is None:
         raise _Escapes
-    tensor = lengths[0]
-    while (read := subject.traits.operation(tensor))[0] in ("tolist", "numpy", "cpu"):
-        tensor = read[1][0]
+    tensor = lengths
+    operation, operands = subject.traits.operation(tensor)
+    while operation in ("tolist", "numpy", "cpu"):
+        tensor = operands[0]
+        operation, operands = subject.traits.operation(tensor)
     traced = call("torch.tensor", tensor) if subject.value(tensor).holds(Kind.HOST) else tensor
-    code = expression("{traced} if {tracing} else {given}", traced=traced, tracing=subject.tracing, given=lengths[0])
-    return changes if traced is lengths[0] else [*changes, Replace(lengths[0], code)]
+    code = expression("{traced} if {tracing} else {given}", traced=traced, tracing=subject.tracing, given=lengths)
+    return changes if traced is lengths else [*changes, Replace(lengths, code)]
 
 
 def _followed(subject: Subject, packed: Any, flow: _Flow) -> list[Change]:
@@ -123,7 +125,7 @@ def _followed(subject: Subject, packed: Any, flow: _Flow) -> list[Change]:
 
 
 def _of_result(subject: Subject, result: Any, flow: _Flow) -> list[Change]:
-    """The first of a layer's two results is packed."""
+    """Return the changes for all that a layer's result reaches. The first of its two items is packed."""
     match user := subject.parent(result):
         case ast.Subscript(_, ast.Constant(0)):
             return _followed(subject, user, flow)
@@ -159,7 +161,7 @@ def _reads_until_assigned(
             if _reads_until_assigned(subject, name, statement.body, holding, found):
                 return True
             continue
-        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name) and node.id == name]
+        names = [node for node in variables_in([statement]) if node.id == name]
         found += [node for node in names if isinstance(node.ctx, ast.Load) and node in subject.facts.excluded]
         if any(not isinstance(node.ctx, ast.Load) for node in names):
             if isinstance(statement, ast.Assign):
@@ -177,8 +179,5 @@ def _holding(subject: Subject, node: ast.AST) -> set[str]:
     return {
         ast.unparse(test)
         for test in tests
-        if not any(
-            isinstance(part, ast.Call) or getattr(part, "id", getattr(part, "attr", "")) in changed
-            for part in ast.walk(test)
-        )
+        if not any(isinstance(n, ast.Call) or (name_of(n) or attribute_of(n)) in changed for n in ast.walk(test))
     }

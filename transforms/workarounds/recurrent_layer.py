@@ -24,7 +24,7 @@ from rewriter.engine.subject import Subject
     leaves=[Example("return self.memory(x)", "self.memory = nn.GRUCell(4, 4)")],
 )
 def recurrent_layer(subject: Subject) -> Outcomes:
-    """Under `torch.compile`, call the operation behind an `nn.LSTM`, `nn.GRU` or `nn.RNN`: dynamo refuses the module.
+    """`nn.LSTM`, `nn.GRU` and `nn.RNN`, which `torch.compile` refuses, run there as the operations behind them.
 
     A layer with hooks or parametrizations still goes through the module.
     """

@@ -3,9 +3,10 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.host_reads import is_of_tensor
-from rewriter.engine.code import Replace, call, expression
+from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
+from rewriter.transforms.spellings import without_keyword
 
 _IN_ONNX = "torch.onnx.is_in_onnx_export()"
 
@@ -23,7 +24,6 @@ def stable_sort(subject: Subject) -> Outcomes:
         if site is None or site.operation not in ("sort", "argsort") or not is_of_tensor(site) or site.open_ended:
             continue
         if "stable" in site.keywords and not (isinstance(parent, ast.IfExp) and ast.unparse(parent.test) == _IN_ONNX):
-            others = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg not in (None, "stable")}
-            unstable = call(node.func, *node.args, **others)  # type: ignore[misc]
+            unstable = without_keyword(node, "stable")
             code = expression(f"{{unstable}} if {_IN_ONNX} else {{node}}", unstable=unstable, node=node)
             yield Edit(node, "The ONNX exporter cannot convert a stable sort.", [Replace(node, code)])

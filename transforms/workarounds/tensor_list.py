@@ -9,6 +9,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
 from rewriter.transforms.guards.traced import in_place_of
+from rewriter.transforms.spellings import keywords_of
 
 
 @rule(
@@ -19,18 +20,19 @@ from rewriter.transforms.guards.traced import in_place_of
     leaves=[Example("return x + torch.tensor([x.shape[0]], dtype=x.dtype)")],
 )
 def tensor_list(subject: Subject) -> Outcomes:
-    """A tensor that is made from a list of tensors, with a given dtype, is made from their numbers while exporting.
+    """`torch.tensor` of a list of tensors, with a given dtype, takes the `.item()` of each while exporting.
 
     torch.export fails on `torch.tensor([t])`, which reads the memory of `t`, and takes `torch.tensor([t.item()])`.
     """
-    for node in subject.find(ast.Call) if subject.is_torch_only else ():
+    if not subject.is_torch_only:
+        return
+    for node in subject.find(ast.Call):
         match node.args:
             case [ast.List(items) | ast.Tuple(items)] if subject.facts.external(node.func) in FROM_LISTS:
                 tensors = [item for item in items if subject.value(item).only(ARRAYS)]
             case _:
                 continue
-        has_dtype = any(keyword.arg == "dtype" for keyword in node.keywords)
-        if tensors and has_dtype and "export" not in subject.facts.excluded[node]:
+        if tensors and "dtype" in keywords_of(node) and "export" not in subject.facts.excluded[node]:
             numbers = {tensor: expression("{tensor}.item()", tensor=tensor) for tensor in tensors}
             traced = Moved(node, {node.func: "torch.tensor", **numbers})
             change = in_place_of(subject, node, traced, expression(f"{EXPORTING}()"))

@@ -19,7 +19,9 @@ def tensor_stride(subject: Subject) -> Outcomes:
 
     A patch leaves this out unless it is asked for all edits.
     """
-    for node in subject.find(ast.Call, guarded=True) if not subject.options.is_minimal else ():
+    if subject.options.is_minimal:
+        return
+    for node in subject.find(ast.Call, guarded=True):
         match node:
             case ast.Call(ast.Attribute(tensor, "stride"), [], []) if subject.value(tensor).may_be(ARRAYS):
                 change = Replace(node, call("{rt}.strides", tensor))
