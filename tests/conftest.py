@@ -17,6 +17,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name == "jax_source")
 
 
+@pytest.fixture(scope="session")
+def jax_process():
+    from support.jax_process import JaxProcess
+
+    process = JaxProcess()
+    yield process
+    process.close()
+
+
 @pytest.fixture
 def define(tmp_path):
     """Import source text as a module with a file behind it."""

@@ -42,7 +42,7 @@ def missing(mark, *calls):
         ("last", (1, 0), (0, 0)),
     ],
 )
-def test_each_side_is_told_apart(mark, true, false):
+def test_each_arm_is_told_apart(mark, true, false):
     assert missing(mark) == ("line", "true side", "false side")
     assert missing(mark, true) == ("false side",)
     assert missing(mark, false) == ("true side",)

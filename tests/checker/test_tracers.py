@@ -98,7 +98,7 @@ class Misbehaves(Where):
 @pytest.mark.parametrize(
     ("how", "timeout", "detail"), [("crash", 300, "crashed with status 7"), ("hang", 1, "timed out")]
 )
-def test_a_crash_or_a_hang_costs_one_cell(how, timeout, detail):
+def test_a_crash_or_a_hang_costs_one_result(how, timeout, detail):
     report = traced(Misbehaves(how), Where(), ["fx"], timeout=timeout)
     assert detail in report.tracers[0].original.detail
     assert how == "hang" or report.ok

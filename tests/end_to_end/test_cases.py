@@ -6,11 +6,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.commands import run_module
 from support.modules import case_names, load_case
 from support.replay import assert_same, assert_same_gradients
 
 import rewriter
+
+# For each of a case's `bad_calls`, a part of the message with which a graph rejects it.
+REJECTIONS = {
+    "assert_placeholder_count": [""],  # Export states the check in its own words.
+    "check_raising_helper": ["the input holds NaN", "x.max() > 50"],
+    "checks_in_loop": ["torch.isnan(tensor).any()", "cannot normalise weights", "weights must be non-negative"],
+    "checks_lengths": ["the mask and the lengths disagree", "0 < lengths.min()"],
+    "raise_on_box_range": ["is outside a grid", "a span ends before it starts"],
+    "tolist_prefix_mask": ["not in the list"],
+}
+
+
+def rejections(name, case):
+    errors = [RuntimeError(message) for message in REJECTIONS.get(name, ())]
+    return {"bad_calls": getattr(case, "bad_calls", list)(), "traced_errors": errors}
 
 
 @pytest.mark.parametrize("name", case_names("fixable"))
@@ -19,8 +33,7 @@ def test_fixable_case_traces_with_the_same_numbers(name):
     torch.manual_seed(0)
     original, calls = case.build(), case.calls()
     rewritten = rewriter.rewrite(copy.deepcopy(original), strict=True)
-    bad_calls, dynamic = getattr(case, "bad_calls", list)(), getattr(case, "DYNAMIC_SHAPES", False)
-    assert_same(original, rewritten, calls, bad_calls=bad_calls, dynamic=dynamic)
+    assert_same(original, rewritten, calls, dynamic=getattr(case, "DYNAMIC_SHAPES", False), **rejections(name, case))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +50,7 @@ def test_a_file_that_is_rewritten_for_export_alone_exports(name, define):
     text = rewriter.rewrite_source(Path(case.__file__).read_text(), target="export").text
     original, rewritten = case.build(), define(text).build()
     rewritten.load_state_dict(original.state_dict())
-    assert_same(original, rewritten, case.calls(), ("eager", "export"), bad_calls=getattr(case, "bad_calls", list)())
+    assert_same(original, rewritten, case.calls(), ("eager", "export"), **rejections(name, case))
 
 
 @pytest.mark.parametrize(
@@ -70,6 +83,8 @@ def test_unfixable_case_is_refused_and_runs_as_before(name):
         torch.testing.assert_close(model(*call), original(*call), rtol=0, atol=0)
 
 
-def test_branches_loops_and_state_run_under_jax():
-    names = ["if_else_gate", "for_break_early_exit", "while_fixed_point", "mask_all_ones_none", "lazy_calibration"]
-    assert run_module("under_jax", *names).split() == names
+@pytest.mark.parametrize(
+    "name", ["if_else_gate", "for_break_early_exit", "while_fixed_point", "mask_all_ones_none", "lazy_calibration"]
+)
+def test_branches_loops_and_state_run_under_jax(name, jax_process):
+    jax_process.call("under_jax.check_case", name)

@@ -11,6 +11,7 @@ import torch
 import transformers
 from support.models import SIZES, token_ids
 from support.replay import assert_same
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import rewriter
 
@@ -34,8 +35,9 @@ def built(model_type, auto=transformers.AutoModel, **fields):
     return auto.from_config(transformers.AutoConfig.for_model(model_type, **fields)).eval()
 
 
-def assert_cured(model, calls, tracer):
-    with pytest.raises(Exception):  # noqa: B017  (each tracer has errors of its own)
+def assert_cured(model, calls, tracer, error, message):
+    """The stock model fails in the given way, and the rewritten one gives its numbers."""
+    with pytest.raises(error, match=message):
         assert_same(model, model, calls, [tracer])
     assert_same(model, rewriter.rewrite(copy.deepcopy(model), calls[0]), calls, ["eager", tracer])
 
@@ -51,13 +53,15 @@ def test_a_check_of_image_tokens_in_a_model_that_has_run_before():
     calls = text_calls(pixel_values=torch.randn(2, 3, 8, 8), use_cache=False)
     calls[0]["input_ids"][:, :4], calls[1]["input_ids"][:, 3:7] = 0, 0
     model(**calls[0])  # This installs the hooks that gather hidden states.
-    assert_cured(model, calls, "onegraph")
+    assert_cured(model, calls, "onegraph", AssertionError, "graph break")
 
 
 @on("4.57")
 def test_a_loop_over_the_experts_that_got_tokens():
     model = built("mixtral", **ONE_LAYER, num_key_value_heads=2, num_local_experts=3)
-    assert_cured(model, text_calls(use_cache=False), "export")
+    assert_cured(
+        model, text_calls(use_cache=False), "export", GuardOnDataDependentSymNode, "data-dependent expression"
+    )
 
 
 @on("5.")
@@ -66,7 +70,7 @@ def test_images_of_different_aspect_ratios_share_one_program():
     config = transformers.Qwen2_5_VLConfig(vision_config=sizes | {"patch_size": 2, "window_size": 8}).vision_config
     model = transformers.models.qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel(config).eval()
     calls = [(torch.randn(24, 24), torch.tensor([grid])) for grid in ([1, 4, 6], [1, 12, 2])]
-    assert_cured(model, calls, "export")
+    assert_cured(model, calls, "export", GuardOnDataDependentSymNode, "data-dependent expression")
 
 
 @on("5.")
@@ -75,25 +79,37 @@ def test_global_attention_on_some_calls():
     calls = text_calls()
     calls[0]["global_attention_mask"] = torch.zeros(2, 8, dtype=torch.long)
     calls[1]["global_attention_mask"] = torch.tensor([[1, 0, 0, 1, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0, 0, 0]])
-    assert_cured(model, calls, "onegraph")
+    assert_cured(model, calls, "onegraph", AssertionError, "graph break")
 
 
 @on("4.57")
 def test_a_clamp_in_half_precision():
     model = built("bart", **PAIRED).half()
-    assert_cured(model, text_calls(decoder_input_ids=token_ids(3), use_cache=False), "compile")
+    assert_cured(
+        model,
+        text_calls(decoder_input_ids=token_ids(3), use_cache=False),
+        "compile",
+        torch._dynamo.exc.Unsupported,
+        "Data-dependent branching",
+    )
 
 
 @on("4.57")
 def test_a_guard_that_changes_the_formula_is_removed():
     model = built("recurrent_gemma", **SIZES | {"num_hidden_layers": 3}, lru_width=16, num_key_value_heads=2)
-    assert_cured(model, text_calls(use_cache=False), "compile")
+    assert_cured(model, text_calls(use_cache=False), "compile", AssertionError, "not close")
 
 
 @on("4.57")
 def test_a_guard_whose_traced_path_gives_sizes_that_do_not_fit_is_removed():
     model = built("pegasus_x", **PAIRED, num_global_tokens=2, block_size=4)
-    assert_cured(model, text_calls(decoder_input_ids=token_ids(3), use_cache=False), "export")
+    assert_cured(
+        model,
+        text_calls(decoder_input_ids=token_ids(3), use_cache=False),
+        "export",
+        RuntimeError,
+        "Attempting to broadcast",
+    )
 
 
 @on("4.57")

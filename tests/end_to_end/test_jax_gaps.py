@@ -1,39 +1,48 @@
 """Each gap stops the original under jax, and not the rewritten model."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import transformers
+from support.models import IS_V5
 
 from rewriter.transforms.torchax.gaps import OPERATIONS
 
-HERE = Path(__file__).parent
+# What the original raises. An `AssertionError` is one of torchax's own, or says that the numbers differ.
+ERRORS = {
+    "fill_diagonal_": "AssertionError",
+    "grouped_mm": "OperatorNotFound",
+    "interpolate": "TypeError",
+    "new_tensor": "AssertionError",
+    "scaled_dot_product_attention": "AssertionError",
+    "searchsorted": "TypeError",
+    "take_along_dim": "RuntimeError",
+    "topk": "AssertionError",
+    "type_as": "AttributeError",
+    "vmap": "AttributeError",
+    "keywords": "TypeError",
+    "indexed slice": "AttributeError",
+    "constants": "AssertionError",
+    "written constant": "AttributeError",
+    "parametrization": "OperatorNotFound",
+    "copied slice": "AttributeError",
+    "written slice": "IndexError",
+    "written view": "AssertionError",
+    "views of all kinds": "AssertionError",
+    "held views": "ConcretizationTypeError",
+    "stored views": "AssertionError",
+    "draws in a loop": "ConcretizationTypeError",
+    "doubles": "ConcretizationTypeError",
+}
 
 
-def assert_only_the_rewrite_runs(*names):
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE.parent)]))
-    command = [sys.executable, str(HERE / "jax_gap_runs.py"), *names]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path})
-    assert done.returncode == 0, done.stderr
-    verdicts = json.loads(done.stdout.splitlines()[-1])
-    assert {name: after for name, (_, after) in verdicts.items()} == dict.fromkeys(names, "ok")
-    assert [name for name, (before, _) in verdicts.items() if before == "ok"] == []
-
-
-def test_operations_and_constants():
-    others = ["keywords", "indexed slice", "constants", "written constant", "parametrization"]
-    others += ["copied slice", "written slice", "written view", "views of all kinds", "held views"]
-    others += ["stored views", "draws in a loop", "doubles"]
-    assert_only_the_rewrite_runs(*OPERATIONS, *others)
+@pytest.mark.parametrize("name", dict.fromkeys([*OPERATIONS, *ERRORS]))
+def test_operations_and_constants(name, jax_process):
+    assert jax_process.call("jax_gap_runs.error_before_the_rewrite", name) == ERRORS[name]
 
 
 @pytest.mark.releases
-def test_the_model_that_this_release_stops_at():
+def test_the_model_that_this_release_stops_at(jax_process):
     """Grouped expert products on 5.x, and a sliding window inside vmap on late 4.x."""
     if transformers.__version__.startswith("4.48."):
         pytest.skip("this release has neither")
-    assert_only_the_rewrite_runs("mistral" if transformers.__version__.startswith("4.") else "mixtral")
+    name, error = ("mixtral", "OperatorNotFound") if IS_V5 else ("mistral", "AttributeError")
+    assert jax_process.call("jax_gap_runs.error_before_the_rewrite", name) == error

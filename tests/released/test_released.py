@@ -83,7 +83,8 @@ def test_a_pickled_fx_graph_runs(stock):
 
 def test_a_rewritten_file_traces(stock, calls):
     written = import_file(RELEASED / "rewritten_models.py")
-    assert_same(stock.build(), written.build(), calls, bad_calls=[(torch.full((2, 3), 100.0),)])
+    bad_calls, errors = [(torch.full((2, 3), 100.0),)], [RuntimeError("too large")]
+    assert_same(stock.build(), written.build(), calls, bad_calls=bad_calls, traced_errors=errors)
     assert_same(stock.Shaped(), written.Shaped(), calls)
 
 

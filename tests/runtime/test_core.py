@@ -2,8 +2,6 @@
 
 import copy
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -23,12 +21,12 @@ class Branches(torch.nn.Module):
         rt.assert_true(x.max() < 50, "too large")
         rt.assert_false((x < -50).sum(), "too small")
         x = rt.tensor_cond(x.sum() > 0, self.dense, lambda x: x, (x,))
-        turned = x.transpose(0, 1) + 1
+        transposed = x.transpose(0, 1) + 1
         y, places, flags = rt.tensor_cond(
             (x[:1, :1, 0] > 0).float(),
             lambda a, b, n: (a.softmax(-1) * n, b.argmax(-1), b > 0),
             lambda a, b, n: (a, b.argmin(-1), b < 0),
-            (turned, turned[..., 1:], 2),
+            (transposed, transposed[..., 1:], 2),
         )
         return y, places, flags
 
@@ -134,12 +132,11 @@ def test_under_fx_a_check_may_be_a_python_bool():
             traced(torch.ones(shape))
 
 
-def test_under_jax():
-    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+def test_under_jax(jax_process):
+    jax_process.call("under_jax.call_in_file", __file__, "check_under_jax")
 
 
-if __name__ == "__main__":
+def check_under_jax():
     import jax
     import numpy as np
 

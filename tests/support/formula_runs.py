@@ -1,7 +1,5 @@
-"""Programs whose sizes have no bound, compared with their originals under jax. It needs a process of its own."""
+"""Programs with unbacked sizes, compared with their originals under jax. Tests run them through `jax_process`."""
 
-import json
-import sys
 import tempfile
 import textwrap
 from pathlib import Path
@@ -105,17 +103,12 @@ def run(name, body, folder):
     value_runs.assert_same(original, value_runs.traced("jax", model), check_dtype=False)
 
 
+@torch.no_grad()
 def outcome(name):
+    """Return "equal", or the type and the message of the refusal."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             run(name, (EQUAL | REFUSED)[name], folder)
-        except (RefusedError, Untraceable):
-            if name in EQUAL:
-                raise
-            return "refused"
+        except (RefusedError, Untraceable) as error:
+            return f"{type(error).__name__}: {error}"
     return "equal"
-
-
-if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    print(json.dumps({name: outcome(name) for name in sys.argv[1:]}))

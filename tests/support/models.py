@@ -28,10 +28,10 @@ def dynamic_llama(**changes):
     return _built(transformers.LlamaForCausalLM, config)
 
 
-def longrope_phi3():
+def longrope_phi3(**changes):
     rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 5.0, 7.0]}
     config = transformers.Phi3Config(
-        **SIZES, max_position_embeddings=64, original_max_position_embeddings=LIMIT, rope_scaling=rope
+        **SIZES | changes, max_position_embeddings=64, original_max_position_embeddings=LIMIT, rope_scaling=rope
     )
     return _built(transformers.Phi3ForCausalLM, config)
 

@@ -154,7 +154,7 @@ def statements(draw, depth, in_loop):
         text = f"for _ in range(2):\n{indented(draw(blocks(depth - 1, True)))}"
         return text + (f"\nelse:\n{indented(draw(blocks(0)))}" if draw(st.integers(0, 3)) == 3 else "")
     if kind == "while":
-        counter, body = f"turns_{depth}", indented(draw(blocks(depth - 1, True)))
+        counter, body = f"iterations_{depth}", indented(draw(blocks(depth - 1, True)))
         return f"{counter} = 0\nwhile {counter} < 2 and ({draw(tests)}):\n    {counter} += 1\n{body}"
     if kind == "with":
         return f"with contextlib.nullcontext():\n{indented(draw(blocks(depth - 1, in_loop)))}"

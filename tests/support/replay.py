@@ -57,7 +57,7 @@ def one_graph(flat):
 
     def run(*tensors):
         before, outputs = len(graphs), compiled(*tensors)
-        assert not torch._dynamo.utils.counters["graph_break"]
+        assert not (breaks := torch._dynamo.utils.counters["graph_break"]), f"graph break: {list(breaks)}"
         assert graphs and len(graphs) <= before + 1
         return outputs
 
@@ -73,6 +73,10 @@ def traced(tracer, model, call, dynamic=False):
         return one_graph(flat)
     if tracer == "compile":
         return torch.compile(flat, fullgraph=True, backend="eager", dynamic=dynamic or None)
+    if tracer == "fx":
+        return Flat(torch.fx.symbolic_trace(model), call)
+    if tracer == "onnx":
+        return torch.onnx.export(flat.eval(), first, dynamo=True, verbose=False)
     shapes = (tuple(dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in first),) if dynamic else None
     program = torch.export.export(flat, first, dynamic_shapes=shapes, strict=tracer == "strict")
     if tracer == "saved":
@@ -112,21 +116,45 @@ def alone(model, calls):
     return [replay(Flat(copy.deepcopy(model), call), [call])[0] for call in calls]
 
 
+def error_of(run, call):
+    """Return what the call raises, whatever its type. This is for learning what an original does."""
+    try:
+        replay(run, [call])
+    except Exception as error:
+        return error
+    pytest.fail("the original accepts a call that it should reject")
+
+
+def assert_raises(run, call, wanted):
+    """The type must be that of `wanted` itself: `Untraceable` and dynamo's errors are `RuntimeError`s too."""
+    with pytest.raises(type(wanted)) as caught:
+        replay(run, [call])
+    assert caught.type is type(wanted) and str(wanted) in str(caught.value), f"{caught.value!r} is not {wanted!r}"
+
+
 def assert_same(
-    original, rewritten, calls, tracers=("eager", "compile", "export"), bad_calls=(), dynamic=False, fresh=False
+    original,
+    rewritten,
+    calls,
+    tracers=("eager", "compile", "export"),
+    bad_calls=(),
+    dynamic=False,
+    fresh=False,
+    traced_errors=None,
 ):
     """Neither model is changed. In eager mode the outputs must be the same bit for bit.
 
     With `fresh`, each traced call is compared with a copy of the original that has had no other call.
+    In eager mode each of `bad_calls` must raise what the original raises. Traced, it must raise its entry of
+    `traced_errors`, whose text is a part of the message. By default that is a failed assertion's `RuntimeError`.
     """
     with torch.no_grad():
         wanted = replay(Flat(copy.deepcopy(original), calls[0]), calls)
+        eager_errors = [error_of(Flat(copy.deepcopy(original), call), call) for call in bad_calls]
+        traced_errors = traced_errors or [RuntimeError() for _ in bad_calls]
         for tracer in tracers:
             run = traced(tracer, copy.deepcopy(rewritten), calls[0], dynamic)
             expected = alone(original, calls) if fresh and tracer != "eager" else wanted
             assert_close(replay(run, calls), expected, exact=tracer == "eager")
-            for call in bad_calls:
-                with pytest.raises(Exception) as expected:
-                    replay(Flat(copy.deepcopy(original), call), [call])
-                with pytest.raises(expected.type if tracer == "eager" else Exception):
-                    replay(run, [call])
+            for call, error in zip(bad_calls, eager_errors if tracer == "eager" else traced_errors, strict=True):
+                assert_raises(run, call, error)

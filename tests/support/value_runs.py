@@ -4,7 +4,6 @@ import contextlib
 import copy
 import importlib.util
 import inspect
-import json
 import sys
 import tempfile
 import textwrap
@@ -108,9 +107,8 @@ def _under_jax(model):
     return lambda *call: [torch.from_numpy(np.array(a)) for a in flat(jitted(weights, tuple(t.numpy() for t in call)))]
 
 
-if __name__ == "__main__":  # Importing torchax breaks torch.compile, so JAX needs a process of its own.
+def check_under_jax(name):
+    """Tests call this through `jax_process`."""
     with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:]:
-            original = build(name, PROGRAMS[name], Path(folder))
-            assert_same(original, traced("jax", rewritten(original)), check_dtype=False)
-    print(json.dumps(sys.argv[1:]))
+        original = build(name, PROGRAMS[name], Path(folder))
+        assert_same(original, traced("jax", rewritten(original)), check_dtype=False)

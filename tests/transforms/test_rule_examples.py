@@ -1,18 +1,27 @@
-"""What every rule's examples must show."""
+"""What every rule's examples must show.
 
+An example is traced by torch.compile and export, or by the other tracer that its rule is about.
+`make test-examples` also gives ONNX and jax every example that is rewritten for them.
+"""
+
+import os
+import re
 from pathlib import Path
 
 import pytest
-import torch
-from support.replay import assert_same, assert_same_gradients
+from support.replay import alone, assert_same, assert_same_gradients, replay, tensors_in, traced
+from support.rule_examples import calls, is_random, models
 
 from rewriter import transforms
 from rewriter.delivery.files import one_pass
 from rewriter.engine.registry import all_rules
 from rewriter.manual import manual, options_for
+from rewriter.runtime.aliases import ALIASES
 from rewriter.sources.module import SourceModule
 
 RULES = all_rules().values()
+# Under torchax, a helper function that calls `torch.randn` with no device returns a tensor that jax cannot use.
+NOT_YET = {("jax", "default-generator-0")}
 
 
 def examples(kind):
@@ -25,9 +34,17 @@ def rewritten(rule, example, text=None):
     return one_pass(module, options_for(rule, example), look_elsewhere=False)
 
 
-def calls():
-    x = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
-    return [(x,), (-x * 3,), (x.abs() * 0.1,), (x * 2 + 1,)]
+def is_general(rule):
+    return not rule.blocks or bool({"compile", "export"} & set(rule.blocks))
+
+
+def fixes_for(tracer):
+    def is_wanted(rule, example):
+        if rule.dialect != "torch" or tracer not in options_for(rule, example).tracers:
+            return False
+        return bool(os.environ.get("ALL_EXAMPLES")) if is_general(rule) else tracer in rule.blocks
+
+    return [fix for fix in examples("fixes") if is_wanted(*fix.values) and (tracer, fix.id) not in NOT_YET]
 
 
 @pytest.mark.parametrize(("rule", "example"), examples("fixes"))
@@ -36,17 +53,35 @@ def test_a_fix_converges_runs_equal_and_traces(rule, example, define):
     assert (rule.name, "fixed") in [(finding.rule, finding.status) for finding in findings]
     assert text != example.source()
     assert rewritten(rule, example, text).text == text
+    assert not set(re.findall(r"\brt\.(\w+)", text)) & set(ALIASES), "new output calls a helper by its old name"
     if rule.dialect != "torch":
         return  # The tests for JAX sources run those.
     assert not [finding for finding in findings if finding.status != "fixed" and finding.blocks]
-    models = []
-    for source in (example.source(), text):
-        torch.manual_seed(0)
-        models.append(define(source).Model().eval())
-    is_general = not rule.blocks or {"compile", "export"} & set(rule.blocks)
+    pair = models(define, example.source(), text)
     served = [tracer for tracer in ("compile", "export") if tracer in options_for(rule, example).tracers]
-    assert_same(*models, calls(), ("eager", *served) if is_general else ("eager",), fresh=example.state == "fresh")
-    assert_same_gradients(*models, calls())
+    assert_same(*pair, calls(), ("eager", *served) if is_general(rule) else ("eager",), fresh=example.state == "fresh")
+    assert_same_gradients(*pair, calls())
+
+
+@pytest.mark.parametrize(("rule", "example"), fixes_for("fx"))
+def test_a_fix_traces_under_fx(rule, example, define):
+    assert_same(*models(define, example.source(), rewritten(rule, example).text), calls(), ["fx"])
+
+
+@pytest.mark.parametrize(("rule", "example"), fixes_for("onnx"))
+def test_a_fix_runs_under_onnx(rule, example, define):
+    """An ONNX model keeps no state."""
+    original, model = models(define, example.source(), rewritten(rule, example).text)
+    if is_random(original):
+        got, wanted = replay(traced("onnx", model, calls()[0]), calls()), alone(original, calls())
+        assert [output.shape for output in tensors_in(got)] == [output.shape for output in tensors_in(wanted)]
+    else:
+        assert_same(original, model, calls(), ["onnx"], fresh=True)
+
+
+@pytest.mark.parametrize(("rule", "example"), fixes_for("jax"))
+def test_a_fix_runs_under_jax(rule, example, jax_process):
+    jax_process.call("under_jax.check_example", example.source(), rewritten(rule, example).text)
 
 
 @pytest.mark.parametrize(("rule", "example"), examples("leaves"))

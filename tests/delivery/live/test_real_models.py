@@ -2,9 +2,6 @@
 
 import copy
 import inspect
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -113,52 +110,32 @@ def test_no_field_that_the_library_assigns_on_a_built_model_is_hoisted():
     assert assigned and assigned <= MUTABLE_CONFIG
 
 
-JAX_EXPORT = """
-import sys, jax, numpy as np, torch, transformers, rewriter
-
-def check(model, ids, masks):
-    with torch.no_grad():
-        wanted = [model(ids, mask)[0].numpy() for mask in masks]
-    weights, function = torchax.extract_jax(rewriter.rewrite(model, strict=True))
-    exported = jax.export.export(jax.jit(lambda w, a: function(w, a)[0]))(weights, (ids.numpy(), masks[0].numpy()))
-    for mask, want in zip(masks, wanted):
-        np.testing.assert_allclose(exported.call(weights, (ids.numpy(), mask.numpy())), want, rtol=1e-4, atol=1e-4)
-
-torchax = rewriter.import_torchax()
-if sys.argv[1] == "tiny":
-    ids = torch.randint(1, 50, (2, 6))
-    sizes = dict(vocab_size=50, hidden_size=16, num_attention_heads=2, num_hidden_layers=1)
-    for kind in ("distilbert", "bert"):
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval()
-        check(model, ids, [torch.ones_like(ids), torch.ones_like(ids).tril(3)])
-else:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
-    texts = tokenizer(["Hi.", "A longer text."], padding=True, return_tensors="pt")
-    masks = [torch.ones_like(texts.input_ids), texts.attention_mask]
-    check(transformers.AutoModel.from_pretrained(sys.argv[1]), texts.input_ids, masks)
-"""
-
-
-def exports_to_jax(name):
-    environment = os.environ | {"HF_HUB_OFFLINE": "0"}
-    done = subprocess.run([sys.executable, "-c", JAX_EXPORT, name], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr[-3000:]
-
-
-def test_bert_and_distilbert_go_through_jax_export():
-    exports_to_jax("tiny")
+@pytest.mark.parametrize("kind", ["distilbert", "bert"])
+def test_bert_and_distilbert_go_through_jax_export(kind, jax_process):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval()
+    ids = token_ids(6)
+    jax_process.call("under_jax.check_jax_export", model, ids, [torch.ones_like(ids), torch.ones_like(ids).tril(3)])
 
 
 @pytest.mark.download
 @pytest.mark.skipif(not transformers.__version__.startswith("4.57"), reason="one release is enough for the download")
-def test_the_real_distilbert_goes_through_jax_export():
-    exports_to_jax("distilbert/distilbert-base-uncased")
+def test_the_real_distilbert_goes_through_jax_export(jax_process):
+    name = "distilbert/distilbert-base-uncased"
+    texts = transformers.AutoTokenizer.from_pretrained(name)(
+        ["Hi.", "A longer text."], padding=True, return_tensors="pt"
+    )
+    masks = [torch.ones_like(texts.input_ids), texts.attention_mask]
+    jax_process.call(
+        "under_jax.check_jax_export", transformers.AutoModel.from_pretrained(name), texts.input_ids, masks
+    )
 
 
 @pytest.mark.parametrize("build", [dynamic_llama, longrope_phi3])
 @pytest.mark.parametrize("eager_calls", [0, 1])
 def test_other_positions_cause_no_recompile(build, eager_calls):
-    model, graphs = rewriter.rewrite(build()), []
+    model, graphs = rewriter.rewrite(build(num_hidden_layers=1)), []
     torch._dynamo.reset()
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
     with torch.no_grad():

@@ -25,8 +25,8 @@ def pair():
 
 def is_rewritten(model):
     """Whether a call really runs rewritten code."""
-    rotary, files = next(m for m in model.modules() if "Rotary" in type(m).__name__), []
-    with pytest.raises(Exception) as caught:
+    rotary = next(m for m in model.modules() if "Rotary" in type(m).__name__)
+    with pytest.raises(TypeError, match="NoneType") as caught:
         rotary(torch.zeros(1), position_ids=None)
     files = [frame.filename for frame in traceback.extract_tb(caught.tb)]
     return any(file.startswith("<rewritten") for file in files)

@@ -120,7 +120,7 @@ def test_refused(reason, define):
         rewriter.rewrite(built(REFUSED[reason], define), strict=True)
 
 
-def test_a_value_that_one_side_leaves_out_sends_no_nan_back(define):
+def test_a_value_that_one_arm_leaves_out_sends_no_nan_back(define):
     body = "h = self.dense(x)\nmean = (h * (x > 0)).sum() / (x > 0).sum()\nloss = h.sum()\n"
     original = built(Example(body + "if not mean.isnan():\n    loss = loss + mean\nreturn loss", LAYER), define)
     assert_same_gradients(original, rewriter.rewrite(copy.deepcopy(original), strict=True), CALLS[:2], compiled=True)
@@ -138,7 +138,7 @@ def test_a_branch_under_checkpointing_has_the_gradients_of_the_path_taken(define
 def test_an_arm_that_draws_refuses_compiled_gradients(draw, define):
     model = rewriter.rewrite(built(Example(f"if x.sum() > 0:\n    x = {draw}\nreturn x"), define))
     torch._dynamo.reset()
-    with pytest.raises(Exception, match="random"):
+    with pytest.raises(torch._dynamo.exc.UncapturedHigherOrderOpError, match="Untraceable.*random numbers again"):
         torch.compile(model, fullgraph=True, backend="eager")(X.clone().requires_grad_())
 
 

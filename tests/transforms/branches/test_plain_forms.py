@@ -99,7 +99,8 @@ def test_the_size_of_a_selection_is_checked_as_a_sum(define):
     body = "mask = x > 100\nif x[mask].numel() != 0:\n    raise ValueError('too large')\nreturn x + 1"
     text, original, model = rewritten(Example(body), define, plain=True)
     assert "torch._assert_async(mask.sum()" in text
-    assert_same(original, model, CALLS, ("eager", "onegraph", "export"), bad_calls=[(X * 1000,)])
+    rejected = {"bad_calls": [(X * 1000,)], "traced_errors": [RuntimeError("too large")]}
+    assert_same(original, model, CALLS, ("eager", "onegraph", "export"), **rejected)
 
 
 def test_plain_refuses_what_needs_the_emulator():

@@ -212,7 +212,7 @@ return mapped(torch.arange(3, device=x.device), torch.arange(4, device=x.device)
 
 
 @pytest.mark.parametrize("name", ONNX_DOUBLES)
-def test_the_spellings_for_onnx_keep_double_precision(name):
+def test_the_workarounds_for_onnx_keep_double_precision(name):
     x = torch.tensor([0, 1e-30, 1e-9, -0.3, 0.999, 1, -1, 1.5, -2, 20, -1e60, math.inf, math.nan], dtype=torch.float64)
     given = (x[:, None], x) if name == "atan2" else (x,)
     wanted = getattr(torch, name)(*given)

@@ -37,7 +37,7 @@ def test_a_number_is_followed_through_keyword_arguments(define, callee):
     assert_same(model(), rewriter.rewrite(model(), strict=True), CALLS, ("eager", "onegraph", "export"))
 
 
-def test_a_size_with_no_bound_leaves_a_branch_on_any_axis(define):
+def test_an_unbounded_size_leaves_a_branch_on_any_axis(define):
     forward = """
 rows = x.repeat_interleave((x[:, 0] * 3).abs().long() + 1, dim=0)
 self.last = rows.unsqueeze(0)
@@ -49,12 +49,12 @@ return self.last.sum(1)"""
 
 
 OVER_RANGES = """
-pieces, total, turns, tally = [x[0]], x, 0, torch.zeros(4)
+pieces, total, iterations, tally = [x[0]], x, 0, torch.zeros(4)
 for first, second in zip(firsts, seconds):
     pieces.append(x[first % 3] * second)
-    total, turns = total * 0.5 + first, turns + 1
+    total, iterations = total * 0.5 + first, iterations + 1
     tally.add_(second)
-return torch.cat(pieces).sum() + total * turns + tally"""
+return torch.cat(pieces).sum() + total * iterations + tally"""
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Where a size has no bound, plain torch.compile breaks the graph and goes on with the real tensor."""
+"""Where a size is unbounded, plain torch.compile breaks the graph and goes on with the real tensor."""
 
 import pytest
 import torch

@@ -1,11 +1,10 @@
 """The rules for values and the proxies behind them, on many spellings of each kind."""
 
-import json
+import re
 
 import pytest
 import torch
 from support import formula_runs, value_runs
-from support.commands import run_module
 from support.value_programs import PROGRAMS, REJECTED, inputs
 
 import rewriter
@@ -27,6 +26,24 @@ TRACED = [
     ("export", "loops-nonzero_experts"),
     ("onnx", "numbers-float64"),
 ]
+TRACED_MESSAGES = {
+    "missing_value": "not in the list",
+    "list_index": "index out of range",
+    "missing_key": "key is missing",
+    "beyond_selection": "index out of range",
+    "empty_maximum": "max of an empty tensor",
+    "division": "division by zero",
+    "domain": "math domain error",
+    "mismatch": "sizes do not match",
+    "split_sizes": "do not add up",
+}
+JAX_REFUSALS = {
+    "returned": "Untraceable: .*depends on data",
+    "changed_view": "Untraceable: .*shares memory",
+    "changed_base": "RefusedError: .*changed in place",
+    "written_base": "Untraceable: .*shares memory",
+    "used_piece": "Untraceable: .*depends on data",
+}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -59,8 +76,9 @@ def test_what_eager_rejects_is_rejected_in_the_graph(name, tmp_path):
         original(*call)
     with pytest.raises(raised.type):
         model(*call)
-    with value_runs.pretend_to_trace(), pytest.raises(RuntimeError):
+    with value_runs.pretend_to_trace(), pytest.raises(RuntimeError, match=TRACED_MESSAGES[name]) as raised:
         model(*call)
+    assert raised.type is RuntimeError
 
 
 @pytest.mark.parametrize(("tracer", "name"), TRACED)
@@ -73,16 +91,21 @@ def test_real_tracers(tracer, name, tmp_path):
         value_runs.assert_same_gradients(original, model, run)
 
 
-def test_jax():
-    pytest.importorskip("jax")
-    names = [*BRANCHING, "numbers-float64", "numbers-exact_logarithms", "slices-trimmed_attention", "arrays-tables"]
-    assert json.loads(run_module("value_runs", *names)) == names
+@pytest.mark.parametrize(
+    "name", [*BRANCHING, "numbers-float64", "numbers-exact_logarithms", "slices-trimmed_attention", "arrays-tables"]
+)
+def test_jax(name, jax_process):
+    jax_process.call("value_runs.check_under_jax", name)
 
 
-def test_sizes_with_no_bound_under_jax():
-    pytest.importorskip("jax")
-    wanted = dict.fromkeys(formula_runs.EQUAL, "equal") | dict.fromkeys(formula_runs.REFUSED, "refused")
-    assert json.loads(run_module("formula_runs", *wanted)) == wanted
+@pytest.mark.parametrize("name", formula_runs.EQUAL)
+def test_unbacked_sizes_under_jax(name, jax_process):
+    assert jax_process.call("formula_runs.outcome", name) == "equal"
+
+
+@pytest.mark.parametrize("name", formula_runs.REFUSED)
+def test_what_jax_cannot_do_with_an_unbacked_size_is_refused(name, jax_process):
+    assert re.match(JAX_REFUSALS[name], jax_process.call("formula_runs.outcome", name))
 
 
 @pytest.mark.parametrize(

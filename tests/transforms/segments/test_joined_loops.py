@@ -153,7 +153,9 @@ def test_what_the_loop_rejects_is_rejected(define):
     original, model = models(define, LOOPS["runs"], target="export", plain=True)
     sizes, kinds = call(ROWS[0])
     bad = [(sizes[:-1], kinds), (sizes + 1, kinds), (-sizes, kinds)]
-    assert_same(original, model, [(sizes, kinds)], ("eager", "export"), bad_calls=bad, dynamic=True)
+    errors = [IndexError("out of bounds"), *[RuntimeError("the pieces do not fit")] * 2]
+    tracers = ("eager", "export")
+    assert_same(original, model, [(sizes, kinds)], tracers, bad_calls=bad, traced_errors=errors, dynamic=True)
 
 
 def test_sizes_that_are_floats_keep_the_loop(define):

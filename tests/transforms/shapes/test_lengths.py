@@ -80,7 +80,7 @@ def test_a_setting_that_is_scaled_past_a_limit_exports_for_both_sides(define):
     assert_same(model, rewriter.rewrite(copy.deepcopy(model)), rows(4, 9, 2, 7), ("eager", "export"), dynamic=True)
 
 
-def test_an_infinite_number_on_the_side_not_taken_does_not_reach_the_result(define):
+def test_an_infinite_number_in_the_arm_not_taken_does_not_reach_the_result(define):
     forward = (
         "n = x.shape[1]\nif n % 3:\n    x, limit = F.pad(x, (0, 3 - n % 3)), 0.5\nelse:\n    limit = math.inf\n"
         "return x.clamp(max=limit)"
@@ -115,7 +115,7 @@ def test_a_slice_that_is_written_through_stays_a_view(define):
     assert_same(model, rewriter.rewrite(copy.deepcopy(model)), rows(6, 6), ("export",), dynamic=True)
 
 
-def test_a_side_that_cannot_run_leaves_the_export_guarded(define):
+def test_an_arm_that_cannot_run_leaves_the_export_guarded(define):
     forward = """
         if x.shape[1] % 4 == 0:
             return x.view(2, -1, 4).sum(2)
@@ -128,7 +128,7 @@ def test_a_side_that_cannot_run_leaves_the_export_guarded(define):
         run(*rows(12)[0])
 
 
-def test_a_static_export_holds_only_the_side_taken():
+def test_a_static_export_holds_only_the_arm_taken():
     case = load_case("fixable", "shape_resize_positions")
     model, call = case.build(), case.calls()[0]
     graphs = [torch.export.export(Flat(m, call), call).graph for m in (model, rewriter.rewrite(copy.deepcopy(model)))]

@@ -62,8 +62,15 @@ def test_what_the_length_decides_exports_for_every_length(define, name):
     assert_same(*models(define, BY_LENGTH[name], calls[0]), calls, ["eager", "export"], dynamic=True)
 
 
-@pytest.mark.parametrize("lengths", [[4, 0, 2], [5, 2, 1], [1, 2, 3]], ids=["empty", "too long", "unsorted"])
-def test_a_traced_model_rejects_the_lengths_that_packing_rejects(define, lengths):
+def test_a_traced_model_rejects_the_lengths_that_packing_rejects(define):
     forward = "packed = pack_padded_sequence(x.T[..., None], x[:, 0].long())\nreturn self.memory(packed)[1]"
-    good, bad = ((torch.tensor(given).float()[:, None].repeat(1, 4),) for given in ([4, 2, 1], lengths))
-    assert_same(*models(define, forward, good), [good], bad_calls=[bad])
+    lengths = {
+        "good": [4, 2, 1],
+        "empty": [4, 2, 0],
+        "empty inside": [4, 0, 2],
+        "too long": [5, 2, 1],
+        "unsorted": [1, 2, 3],
+    }
+    good, *bad = ((torch.tensor(given).float()[:, None].repeat(1, 4),) for given in lengths.values())
+    errors = [*[RuntimeError("a length is not between 1 and")] * 3, RuntimeError("not sorted")]
+    assert_same(*models(define, forward, good), [good], bad_calls=bad, traced_errors=errors)

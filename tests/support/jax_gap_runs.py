@@ -1,8 +1,6 @@
-"""Runs operations, or tiny models, under `jax.jit` before and after a rewrite. It needs a process of its own."""
+"""Runs operations, or tiny models, under `jax.jit` before and after a rewrite. Tests use `jax_process` for it."""
 
 import copy
-import json
-import sys
 import tempfile
 
 import jax
@@ -42,8 +40,8 @@ OPERATIONS = {
     "for row in y:\n    row.mul_(x[1])\nreturn y.flatten() + flat",
     "stored views": "y = x * 2\nself.flat, views = 0, {'own': y.T}\nself.flat = y.view(-1)\nself.flat[1] = 5\n"
     "views['own'][2] = 7\nrows = [y.T[i] for i in range(2)]\nrows[0].zero_()\nreturn y",
-    "draws in a loop": "seen, turn = x[0] * 0, x.sum().long() * 0\nwhile turn < 4:\n"
-    "    seen, turn = torch.cat([seen[1:], torch.rand(1, device=x.device)]), turn + 1\n"
+    "draws in a loop": "seen, step = x[0] * 0, x.sum().long() * 0\nwhile step < 4:\n"
+    "    seen, step = torch.cat([seen[1:], torch.rand(1, device=x.device)]), step + 1\n"
     "return (seen[:, None] == seen).sum()",
     "constants": "steps = torch.arange(4)\nreturn x * SCALES + steps * len(steps.tolist())",
     "written constant": "out = torch.zeros(3, 8)\nout[:, :4] = x\nreturn out",
@@ -69,22 +67,23 @@ def build(name, folder):
     return import_text(example.source(), folder).Model(), (torch.randn(3, 4),)
 
 
-def verdict(model, call, wanted):
-    try:
-        np.testing.assert_allclose(jitted(model, call)(call)[0], wanted, rtol=1e-3, atol=1e-3)
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    return "ok"
+def assert_runs(model, call, wanted):
+    np.testing.assert_allclose(jitted(model, call)(call)[0], wanted, rtol=1e-3, atol=1e-3)
 
 
-if __name__ == "__main__":
+@torch.no_grad()
+def error_before_the_rewrite(name):
+    """Check the rewritten model, and return the name of the error that the original gives, if any."""
+    before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)
-    verdicts = {}
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        for name in sys.argv[1:]:
+    try:
+        with tempfile.TemporaryDirectory() as folder, jax.enable_x64(name == "doubles"):
             model, call = build(name, folder)
             wanted = (model(**call)[0] if name in MODELS else model(*call)).numpy()
-            rewritten = rewriter.rewrite(copy.deepcopy(model))
-            with jax.enable_x64(name == "doubles"):
-                verdicts[name] = [verdict(model, call, wanted), verdict(rewritten, call, wanted)]
-    print(json.dumps(verdicts))
+            assert_runs(rewriter.rewrite(copy.deepcopy(model)), call, wanted)
+            try:
+                assert_runs(model, call, wanted)
+            except Exception as error:
+                return type(error).__name__
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
