@@ -28,23 +28,27 @@ $(READY): requirements/dev.txt
 demo: .venv/releases/4.57.6/ready
 	$(ON_4_57) $(BIN)/python benchmarks/demo.py
 
+# mypy and import-linter follow imports of `rewriter.transforms` only where the folders lie as they are installed.
+INSTALLED := .venv/installed
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy rewriter transforms
-	$(BIN)/lint-imports --no-cache --no-logo
+	rm -rf $(INSTALLED)/rewriter && mkdir -p $(INSTALLED)
+	cp -Rp rewriter $(INSTALLED) && cp -Rp transforms $(INSTALLED)/rewriter
+	cd $(INSTALLED) && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml rewriter
+	cd $(INSTALLED) && $(CURDIR)/$(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache --no-logo
 
 # What CI runs. The older release runs beside the latest, so that no core idles.
 test: lint test-latest test-4.57.6
 
-test-all: test test-4.48.0 test-checkpoints test-trax test-deliveries test-operators test-training test-serving
+test-all: test test-4.48.0 test-checkpoints test-trax test-deliveries test-examples test-operators test-training test-serving test-guides
 
 test-latest: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download and not training and not serving"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download and not training and not serving and not guides"
 
-# The second downloads a pretrained model, and needs a C++ compiler.
-.PHONY: test-training test-serving
-test-training test-serving: test-%: $(READY)
+# These need a C++ compiler, and the last two download pretrained models.
+.PHONY: test-training test-serving test-guides
+test-training test-serving test-guides: test-%: $(READY)
 	$(BIN)/pytest -q -m $*
 
 $(RELEASES:%=test-%): test-%: .venv/releases/%/ready
@@ -61,6 +65,11 @@ test-checkpoints: .venv/releases/4.57.6/ready
 MEASURE = $(if $(RELEASE),PYTHONPATH=$(CURDIR)/.venv/releases/$(RELEASE)) $(BIN)/python
 zoo patches: $(READY) $(RELEASE:%=.venv/releases/%/ready)
 	$(MEASURE) benchmarks/$@.py $(ARGS) $(ZOO)
+.PHONY: zoo-inductor zoo-saved
+zoo-inductor:
+	$(MAKE) zoo ZOO="--stock-fails compile --tracers inductor"
+zoo-saved:
+	$(MAKE) zoo ZOO="--stock-fails export --resize --tracers saved,onnx"
 cases: $(READY)
 	$(BIN)/python benchmarks/cases.py $(ARGS)
 files: $(READY)
@@ -138,9 +147,15 @@ test-operators: $(READY)
 test-deliveries: $(READY)
 	ALL_CASES=1 $(BIN)/pytest -q tests/delivery/test_same_numbers.py
 
+# The rules' examples under ONNX and jax too.
+.PHONY: test-examples
+test-examples: $(READY)
+	ALL_EXAMPLES=1 $(BIN)/pytest -q -n 2 tests/transforms/test_rule_examples.py -k "under_onnx or under_jax"
+
 .PHONY: docs fuzz
 docs: $(READY)
 	$(BIN)/rewriter rules --markdown > docs/rules.md
+	$(BIN)/python benchmarks/pages.py
 
 # Takes hours. For fewer programs, or others: make fuzz FUZZ_PROGRAMS=200 FUZZ_SEED=7
 FUZZ_PROGRAMS ?= 2000

@@ -6,12 +6,14 @@ from rewriter.analysis import contracts, operators
 from rewriter.analysis.data_dependence import is_torch_layer, torch_layers
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.host_reads import is_of_tensor
+from rewriter.analysis.operators import argument
 from rewriter.analysis.syntax import is_name, name_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark, Value
 from rewriter.engine.rule import Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import DEFAULT_TRACERS, EXPORTERS
 from rewriter.transforms.branches.arms import value_of
+from rewriter.transforms.workarounds.conversions import is_under_dtype_test
 
 
 @rule(
@@ -62,6 +64,8 @@ def _refused_call(subject: Subject, site: CallSite) -> Refusal | None:
         advice = "Set `torch._dynamo.config.allow_rnn = True`, or loop over a cell."
         return Refusal(node, "torch.compile does not trace torch's recurrent layers.", advice, ("compile",))
     if operation in contracts.CONVERSIONS and site.receiver and torch_layers(site.receiver):
+        if (dtype := argument(site, 0, "dtype")) and is_under_dtype_test(subject, node, dtype):
+            return None
         advice = "Convert the input, or call the functional form with converted weights."
         return Refusal(node, "The forward pass converts a layer's weights in place.", advice, EXPORTERS)
     if is_of_tensor(site) and operators.needs_values(site):

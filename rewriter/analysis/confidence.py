@@ -143,7 +143,9 @@ class Confidence:
         if site.operation in ("range", "arange", "set"):
             return any(map(self._varies, node.args))
         subjects = node.args if site.name else [owner_of(node.func)]
-        keeps_length = site.name.startswith("builtins.") or site.operation in contracts.GENTLE | contracts.READERS
+        keeps_length = (
+            site.name.startswith("builtins.") or site.operation in contracts.CHEAP_AND_SAFE | contracts.READERS
+        )
         return site.operation in contracts.SELECTORS or (keeps_length and any(map(self._is_uneven, subjects)))
 
     def _selects(self, node: ast.Subscript) -> bool:

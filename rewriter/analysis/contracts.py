@@ -98,7 +98,7 @@ LIKES = words(
 # These read only the shape, dtype and device of their other arguments.
 CASTS = words("to type_as expand_as view_as reshape_as")
 # Cheap, defined for all values, and a zero gradient stays zero: a branch may run them needlessly.
-GENTLE = (
+CHEAP_AND_SAFE = (
     VIEWS
     | (LIKES - words("rand_like randn_like randint_like"))
     | words(
@@ -110,7 +110,7 @@ GENTLE = (
     )
 )
 # Cheap and defined for all values, but a zero gradient times an infinite slope is NaN.
-STEEP = words(
+UNBOUNDED_SLOPE = words(
     "mul div true_divide pow square sqrt rsqrt reciprocal exp expm1 log log1p log2 log10 sin cos tanh sigmoid softmax "
     "log_softmax softplus silu gelu lerp norm normalize std var prod outer logspace"
 )
@@ -164,7 +164,7 @@ RESAMPLERS = words("torch.nn.functional.interpolate")
 RUNNING_STATISTICS = words("running_mean running_var num_batches_tracked")
 # Methods that say that their receiver is a tensor, whatever else is known of it.
 TENSOR_METHODS = (
-    GENTLE | STEEP | words("item tolist numpy nonzero gather topk argsort bincount unique median")
+    CHEAP_AND_SAFE | UNBOUNDED_SLOPE | words("item tolist numpy nonzero gather topk argsort bincount unique median")
 ) - words("copy add sub split select type pad fill array round")
 SEQUENCE_RESULTS = words("unbind chunk split tensor_split meshgrid broadcast_tensors")
 MODULE_CONTAINERS = words("ModuleList ModuleDict Sequential ParameterList ParameterDict")
@@ -384,7 +384,7 @@ ROW_BY_ROW = (
     | SHAPE_FUNCTIONS
     | (VIEWS - words("chunk unfold diagonal"))
     | (LIKES - words("rand_like randn_like randint_like"))
-    | (STEEP - words("softmax log_softmax norm normalize std var prod logspace"))
+    | (UNBOUNDED_SLOPE - words("softmax log_softmax norm normalize std var prod logspace"))
     | (FILLERS - words("repeat"))
     | words(
         "arange linspace logspace eye tensor stack einsum ger matmul polar view_as_real view_as_complex tril triu "

@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from rewriter.analysis import contracts
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.host_reads import (
+    first_input,
     fixed_width,
+    is_emulator_call,
     is_of_tensor,
-    is_wrapped,
     makes_ragged,
     reads_number,
     selects_by_value,
     size_arguments,
-    subject_of,
 )
 from rewriter.analysis.references import Instance, classes_of, is_built, runs_torch_code
 from rewriter.analysis.syntax import is_negation, keyword_of, owner_of
@@ -48,9 +48,9 @@ UNBOUNDED_LENGTH = Mark.UNEVEN | Mark.LONG
 def reads_values(call: CallSite) -> bool:
     """Return whether this call, as written, takes values out of the graph or gives a shape that they decide."""
     function = call.node.func
-    if is_wrapped(function) or is_wrapped(owner_of(function)):
+    if is_emulator_call(function) or is_emulator_call(owner_of(function)):
         return False
-    first = subject_of(call)
+    first = first_input(call)
     return (reads_number(call) or makes_ragged(call)) and first.may_be(ARRAYS | UNSURE)
 
 
@@ -237,7 +237,7 @@ def _call(site: CallSite, value: Value, facts: Facts) -> Value:
 def passes_proxies(site: CallSite, facts: Facts) -> bool:
     """Return whether a callee whose source is not read is, or probably is, a layer made of torch functions."""
     function = site.node.func
-    function = function.args[0] if is_wrapped(function) else function  # type: ignore[attr-defined]
+    function = function.args[0] if is_emulator_call(function) else function  # type: ignore[attr-defined]
     references = facts.value(function).references
     if site.name or references:
         return any(is_torch_layer(target) for target in references)
@@ -272,7 +272,7 @@ def _numpy(site: CallSite) -> Value:
 
 
 def _tensor_call(site: CallSite, value: Value, facts: Facts) -> Value:
-    operation, first = site.operation.rstrip("_"), subject_of(site)
+    operation, first = site.operation.rstrip("_"), first_input(site)
     uneven = Mark.UNEVEN if first.may_be(Kind.RAGGED) else NO_MARK
     if operation == "tolist":
         return marked(HOST, Mark.LIST | uneven)
@@ -333,7 +333,7 @@ def _gives_mask(site: CallSite, operation: str, first: Value) -> bool:
 
 
 def _builtin(operation: str, site: CallSite, value: Value, facts: Facts) -> Value:
-    first = subject_of(site)
+    first = first_input(site)
     uneven = Mark.UNEVEN if any(is_uneven(argument) for argument in site.args) else NO_MARK
     uneven |= _marks_of(site.args, Mark.LONG)
     if operation == "len" and uneven:

@@ -118,10 +118,16 @@ def unit_effects(program: Program, unit: Unit) -> Effects:
 
 
 def callee_units(program: Program, facts: Facts, node: ast.AST) -> Iterator[tuple[Function, Unit]]:
-    for callee in facts.callees.get(node, ()):
-        for layer in callee.function.layers:
+    """Yield each function that `node` may call, with the unit of each of its layers, in the order of the source."""
+    functions = [callee.function for callee in facts.callees.get(node, ())]
+    for function in sorted(functions, key=_definition_place):
+        for layer in function.layers:
             if (unit := program.unit_of(layer.source)) is not None:
-                yield callee.function, unit
+                yield function, unit
+
+
+def _definition_place(function: Function) -> list[tuple[str, int]]:
+    return [(layer.source.module.path, layer.source.first_line) for layer in function.layers]
 
 
 def passed_arguments(facts: Facts, node: ast.Call, function: Function, unit: Unit) -> dict[str, ast.expr]:
@@ -307,8 +313,13 @@ class _Collector:
             if operation == "register_buffer" or not receiver.may_be(DATA | UNSURE):
                 return
         operation = operation.rstrip("_")
-        found.steep |= operation in contracts.STEEP
-        cheap = (contracts.GENTLE, contracts.STEEP, contracts.STATIC_MEMBERS, contracts.STATIC_FUNCTIONS)
+        found.steep |= operation in contracts.UNBOUNDED_SLOPE
+        cheap = (
+            contracts.CHEAP_AND_SAFE,
+            contracts.UNBOUNDED_SLOPE,
+            contracts.STATIC_MEMBERS,
+            contracts.STATIC_FUNCTIONS,
+        )
         found.risky |= not any(operation in table for table in (*cheap, contracts.SHAPE_FUNCTIONS))
         found.risky |= any(value.may_be(Kind.RAGGED) for value in site.inputs) or "rounding_mode" in site.keywords
 
@@ -318,7 +329,7 @@ class _Collector:
             return isinstance(node, ast.BinOp)
         if is_in_place(site.operation) and isinstance(site.node.func, ast.Attribute):
             return self._makes_new(site.node.func.value)
-        makers = contracts.GENTLE | contracts.STEEP | contracts.SAMPLERS | contracts.LIKES
+        makers = contracts.CHEAP_AND_SAFE | contracts.UNBOUNDED_SLOPE | contracts.SAMPLERS | contracts.LIKES
         return site.operation in makers - contracts.VIEWS and node not in self.facts.callees
 
     def _layer(self, site: CallSite, layer: LayerCall) -> None:

@@ -10,12 +10,12 @@ from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, UNSURE, Kind, Mark, Value
 
 
-def is_wrapped(node: Any) -> bool:
+def is_emulator_call(node: Any) -> bool:
     """Return whether `node` calls a helper that hands a tensor to the emulator."""
     return helpers.calls_helper(node, helpers.WRAPPERS)
 
 
-def subject_of(call: CallSite) -> Value:
+def first_input(call: CallSite) -> Value:
     """Return the receiver of a method, or the first argument of a function."""
     return call.inputs[0] if call.inputs else Value()
 
@@ -34,7 +34,7 @@ def is_of_tensor(call: CallSite) -> bool:
 def reads_number(call: CallSite) -> bool:
     """Return whether the call turns tensor values into Python or NumPy values."""
     if call.name in ("builtins.int", "builtins.float", "builtins.bool", "builtins.round"):
-        return subject_of(call).may_be(DATA | Kind.INPUT)
+        return first_input(call).may_be(DATA | Kind.INPUT)
     if call.name.startswith(("math.", "numpy.")):
         return any(value.may_be(DATA | Kind.INPUT) for value in call.inputs)
     return is_of_tensor(call) and call.operation in contracts.READERS | contracts.TENSOR_PREDICATES

@@ -16,7 +16,9 @@ TABLES = {name: contracts.words(text) for name, text in _TABLES.items()}
 METHODS = TABLES["methods"] | contracts.TENSOR_METHODS
 """The methods that a tensor has, and that Python's containers and torch's modules lack."""
 _ALIASING = TABLES["aliasing"] | contracts.VIEWS | contracts.DROPOUTS
-_ALLOCATING = (TABLES["known"] | contracts.GENTLE | contracts.STEEP | contracts.ALLOCATING) - _ALIASING
+_ALLOCATING = (
+    TABLES["known"] | contracts.CHEAP_AND_SAFE | contracts.UNBOUNDED_SLOPE | contracts.ALLOCATING
+) - _ALIASING
 
 
 def may_alias(site: CallSite) -> bool:

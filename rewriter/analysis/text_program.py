@@ -35,7 +35,7 @@ class TextProgram(Program):
         self._resolver_for = resolver_for
         self._borrowed_units: dict[SourceFunction, Unit] = {}
 
-    def with_borrowed(self) -> Iterator[TextProgram]:
+    def with_summaries(self) -> Iterator[TextProgram]:
         """Yield this program, and all the summaries that it reaches."""
         found, pending = {self: None}, [self]
         while pending:

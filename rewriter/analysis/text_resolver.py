@@ -90,7 +90,7 @@ class TextResolver:
             return reference(External(contracts.LOGGER))
         for target in self.definition(module, node.func).references:
             package, _, name = target.name.partition(".") if isinstance(target, External) else ("", "", "")
-            if package == "torch" and name in contracts.GENTLE:
+            if package == "torch" and name in contracts.CHEAP_AND_SAFE:
                 return Value(Kind.TENSOR)
             if isinstance(target, TextClass):  # A registry keeps its functions in a class-level dictionary.
                 tables = [m for m in self.members(target).values() if isinstance(m, ast.Dict)]

@@ -237,7 +237,9 @@ class Traits:
             case ast.BinOp() | ast.Compare() | ast.UnaryOp(ast.USub() | ast.Invert()):
                 return True
         operation, _ = self.operation(node)
-        allocating = (contracts.GENTLE | contracts.STEEP | contracts.CONTIGUOUS_RESULTS) - contracts.VIEWS
+        allocating = (
+            contracts.CHEAP_AND_SAFE | contracts.UNBOUNDED_SLOPE | contracts.CONTIGUOUS_RESULTS
+        ) - contracts.VIEWS
         if operation in allocating - {"asarray", "pad"}:
             return not self.facts.value(node).storage
         return self._calls_layer(node, contracts.FLOATING_LAYERS)

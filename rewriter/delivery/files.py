@@ -61,7 +61,7 @@ def one_pass(module: SourceModule, options: Options, look_elsewhere: bool) -> Re
     outcomes = [*rewrite_program(program, options), *jax_outcomes(program, options)]
     findings = sorted((finding for outcome in outcomes for finding in outcome.findings), key=lambda f: f.line)
     if look_elsewhere:
-        for part in program.with_borrowed():
+        for part in program.with_summaries():
             units = [unit for unit, _ in part.analysed() if unit.source.module is not module]
             findings += [_elsewhere(finding) for unit in units for finding in survey(part, unit, options)]
     findings = list(dict.fromkeys(findings))

@@ -53,7 +53,7 @@ def test_a_small_helper_comes_alone_and_works(tmp_path, monkeypatch):
 def test_statements_that_fill_a_table_come_with_it(tmp_path, monkeypatch):
     from rewriter.runtime.emulation.dispatch import HANDLERS
 
-    assert imported(bundle(["staged"]).text, tmp_path, monkeypatch).HANDLERS.keys() == HANDLERS.keys()
+    assert imported(bundle(["emulate"]).text, tmp_path, monkeypatch).HANDLERS.keys() == HANDLERS.keys()
 
 
 def test_no_names_give_an_empty_module():

@@ -69,6 +69,8 @@ NUMBERS = {
         s = x.mean().item()
         return ids * s, x.sum() * s, s - x, ids.int() + int(s * 9), mask * s, x.half() * 2 > s
     """,
+    "decimal_ties": "n = int(lengths[0] * 0) + 3\nreturn x * round(n / 20, 1), x * round(n * 0.125, 2)",
+    "whole_quotients": "n = int(lengths[0] * 0) + 49\nreturn ids + int(n / 49), ids + math.ceil((n + 476) / 75)",
     "float64": "n = int(lengths[0] * 0) + 100\nreturn ids + int(n * 0.29), ids + math.ceil(n * 0.07)",
     "rounding": """
         v = float(x[0, 0, 0]) * 9

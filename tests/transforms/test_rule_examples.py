@@ -20,8 +20,6 @@ from rewriter.runtime.aliases import ALIASES
 from rewriter.sources.module import SourceModule
 
 RULES = all_rules().values()
-# Under torchax, a helper function that calls `torch.randn` with no device returns a tensor that jax cannot use.
-NOT_YET = {("jax", "default-generator-0")}
 
 
 def examples(kind):
@@ -44,7 +42,7 @@ def fixes_for(tracer):
             return False
         return bool(os.environ.get("ALL_EXAMPLES")) if is_general(rule) else tracer in rule.blocks
 
-    return [fix for fix in examples("fixes") if is_wanted(*fix.values) and (tracer, fix.id) not in NOT_YET]
+    return [fix for fix in examples("fixes") if is_wanted(*fix.values)]
 
 
 @pytest.mark.parametrize(("rule", "example"), examples("fixes"))

@@ -183,7 +183,7 @@ class Operands:
         elif text not in variables:
             argument = expression("{rt}.UNBOUND")  # type: ignore[assignment]
         elif variables[text].may_be(Kind.UNBOUND):
-            self.preamble += bound_for_certain(self.subject, self.at, text)
+            self.preamble += ensure_bound(self.subject, self.at, text)
         self.names.append(name)
         self.arguments.append(argument)
 
@@ -220,7 +220,7 @@ def explicit_super(subject: Subject, nodes: Iterable[ast.AST]) -> dict[ast.AST, 
     return {call: expression("super(__class__, {own})", own=subject.node.args.args[0].arg) for call in calls}
 
 
-def bound_for_certain(subject: Subject, at: ast.AST, name: str) -> list[Change]:
+def ensure_bound(subject: Subject, at: ast.AST, name: str) -> list[Change]:
     """Return the change, if one is needed, after which `name` can be read at `at`."""
     scope = subject.scope_of(at)
     if name in [parameter.arg for parameter in parameters_of(scope.args)]:

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewriter.analysis.contracts import LITERALS, STEEP
+from rewriter.analysis.contracts import LITERALS, UNBOUNDED_SLOPE
 from rewriter.analysis.effects import Effects, is_log_call
 from rewriter.analysis.facts import Facts
 from rewriter.analysis.host_reads import index_parts
@@ -69,7 +69,7 @@ def may_run_anyway(subject: Subject, node: ast.expr) -> bool:
 
 def _is_linear(subject: Subject, node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return subject.traits.operation(node)[0].rstrip("_") not in STEEP
+        return subject.traits.operation(node)[0].rstrip("_") not in UNBOUNDED_SLOPE
     if not isinstance(node, ast.BinOp) or not isinstance(node.op, (ast.Mult, ast.Div, ast.Pow)):
         return True
     left, right = (subject.value(side).may_be(DATA | UNSURE) for side in (node.left, node.right))

@@ -26,8 +26,8 @@ from rewriter.transforms.branches.arms import (
     Unlowerable,
     assignment,
     attribute_writes,
-    bound_for_certain,
     draws_keyword,
+    ensure_bound,
     moved_with,
     value_of,
     variables_at,
@@ -67,7 +67,7 @@ def predicated(subject: Subject, node: ast.If, results: Sequence[str]) -> list[C
         if name not in variables:
             code.insert(0, statements("{name} = {rt}.UNBOUND", name=name))
         elif variables[name].may_be(Kind.UNBOUND):
-            preamble += bound_for_certain(subject, node, name)
+            preamble += ensure_bound(subject, node, name)
     first = _Arm(subject, taken, preamble).lowered(node.body, from_first)
     code.append(statements("if {taken} is not False:\n    {body}", taken=taken, body=first))
     if node.orelse:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 from rewriter.analysis.liveness import always_leaves
@@ -22,9 +23,9 @@ def check_message(error: ast.AST | None, test: ast.expr) -> Any:
 def _fixed_text(node: ast.AST | None) -> str:
     """Return the part of a message that does not depend on values."""
     match node:
-        case (
-            ast.Call(func=ast.Attribute(value=text, attr="format")) | ast.Call(args=[text, *_]) | ast.BinOp(left=text)
-        ):
+        case ast.Call(func=ast.Attribute(value=text, attr="format")):
+            return re.sub(r"\{[^{}]*\}", "...", _fixed_text(text))
+        case ast.Call(args=[text, *_]) | ast.BinOp(left=text):
             return _fixed_text(text)
         case ast.JoinedStr(values=parts):
             return "".join(_fixed_text(part) or "..." for part in parts)

@@ -16,8 +16,8 @@ from rewriter.transforms.branches.arms import (
     Unlowerable,
     assignment,
     attribute_writes,
-    bound_for_certain,
     draws_keyword,
+    ensure_bound,
     explicit_super,
     require_traceable,
 )
@@ -131,4 +131,4 @@ def _as_for_each(subject: Subject, loop: ast.For) -> list[Change]:
     )
     unsure = [name for name in names if name in variables and variables[name].may_be(Kind.UNBOUND)]
     finish = assignment([tuple_of(names)] if len(names) == 1 else names, run)  # type: ignore[list-item]
-    return [*(c for name in unsure for c in bound_for_certain(subject, loop, name)), Replace(loop, [function, finish])]
+    return [*(c for name in unsure for c in ensure_bound(subject, loop, name)), Replace(loop, [function, finish])]

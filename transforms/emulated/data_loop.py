@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rewriter.analysis.data_dependence import is_uneven
-from rewriter.analysis.host_reads import index_parts, is_wrapped
+from rewriter.analysis.host_reads import index_parts, is_emulator_call
 from rewriter.analysis.liveness import assigned_names, in_scope, read_names
 from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, DATA, Kind, Mark, Value
@@ -145,7 +145,7 @@ def _limits(subject: Subject, owner: ast.expr, parts: list[Any]) -> list[_Limit]
 
 def _number_name(subject: Subject, node: ast.expr) -> str | None:
     """Return the variable's name for `name`, `int(name)` and `name.item()`."""
-    if isinstance(node, ast.Call) and (is_wrapped(node) or subject.facts.external(node.func) == "builtins.int"):
+    if isinstance(node, ast.Call) and (is_emulator_call(node) or subject.facts.external(node.func) == "builtins.int"):
         return _number_name(subject, node.args[0]) if node.args else None
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "item":
         return _number_name(subject, node.func.value)

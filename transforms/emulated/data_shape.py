@@ -9,14 +9,14 @@ from rewriter.analysis import contracts
 from rewriter.analysis.data_dependence import is_proxy
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.host_reads import (
+    first_input,
     has_value_bounds,
     index_parts,
+    is_emulator_call,
     is_from_values,
-    is_wrapped,
     makes_ragged,
     may_be_mask,
     size_arguments,
-    subject_of,
 )
 from rewriter.analysis.liveness import assigned_names
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, storage_of
@@ -81,7 +81,7 @@ def data_shape(subject: Subject) -> Outcomes:
 
 
 def _squeezes_unbacked_size(site: CallSite) -> bool:
-    tensor = subject_of(site)
+    tensor = first_input(site)
     is_unbacked = tensor.may_be(Kind.RAGGED) and Mark.FOUND not in tensor.marks
     return site.operation == "squeeze" and is_unbacked and [v.constants for v in site.inputs[1:]] == [{0}]
 
@@ -111,7 +111,7 @@ def _statement_in(subject: Subject, scope: ast.FunctionDef, node: ast.AST) -> as
 def _subscript(subject: Subject, node: ast.Subscript) -> Outcomes:
     facts, parts = subject.facts, index_parts(node)
     container = subject.value(node.value)
-    if not container.may_be(ARRAYS | UNSURE) or isinstance(node.ctx, ast.Del) or is_wrapped(node.value):
+    if not container.may_be(ARRAYS | UNSURE) or isinstance(node.ctx, ast.Del) or is_emulator_call(node.value):
         return
     has_mask = any(may_be_mask(part, facts) for part in parts)
     has_bounds = any(has_value_bounds(part, facts) for part in parts)
@@ -147,7 +147,7 @@ def _dispatches(subject: Subject, node: ast.AST) -> bool:
     needs_capacity = contracts.CONTAINER_WRITES | contracts.NUMBER_BUILTINS - {"int"} | {"tolist", "numpy", "appended"}
     if any(
         site.operation in needs_capacity
-        and (site.name.startswith("builtins.") or site.operation not in contracts.GENTLE)
+        and (site.name.startswith("builtins.") or site.operation not in contracts.CHEAP_AND_SAFE)
         for site in calls
     ):
         return False

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import ast
-from typing import Any, TypeVar
+from typing import Any
 
 from rewriter.analysis import contracts
 from rewriter.analysis.effects import is_log_call
-from rewriter.analysis.host_reads import is_wrapped
+from rewriter.analysis.host_reads import is_emulator_call
 from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, Kind, Mark
 from rewriter.engine.code import Replace, call
 from rewriter.engine.rule import Edit
 from rewriter.engine.subject import Subject
-
-Node = TypeVar("Node", bound=ast.AST)
 
 PADDED_NOTE = "Traced with static shapes, it is padded to the largest size that it can have, which does more work."
 
@@ -31,7 +29,7 @@ def escapes(subject: Subject) -> list[ast.Call]:
     ]
 
 
-def candidates(subject: Subject, *types: type[Node]) -> list[Node]:
+def candidates(subject: Subject, *types: type[ast.AST]) -> list[Any]:
     """Return the traced nodes outside log calls, or none in a function whose values must reach the host anyway."""
     if subject.options.target == "fx" or escapes(subject):
         return []
@@ -41,14 +39,14 @@ def candidates(subject: Subject, *types: type[Node]) -> list[Node]:
 
 def wrap(at: ast.AST, target: Any, reason: str, helper: str = "emulate", note: str = "") -> list[Edit]:
     """Return the edit that puts `rt.helper(...)` around `target`, unless it has a wrapper already."""
-    if is_wrapped(target) or (isinstance(target, ast.Call) and attribute_of(target.func) == helper):
+    if is_emulator_call(target) or (isinstance(target, ast.Call) and attribute_of(target.func) == helper):
         return []
     return [Edit(at, reason, [Replace(target, call(f"{{rt}}.{helper}", target))], note)]
 
 
 def operated_on(subject: Subject, node: ast.Call) -> ast.expr:
     """Return what to wrap for a call: the receiver of a method, else the callee."""
-    if is_wrapped(node.func) or not isinstance(node.func, ast.Attribute) or subject.facts.calls[node].name:
+    if is_emulator_call(node.func) or not isinstance(node.func, ast.Attribute) or subject.facts.calls[node].name:
         return node.func
     receiver = subject.value(node.func.value)
     return node.func if receiver.references and not receiver.may_be(Kind.CONTAINER | ARRAYS) else node.func.value
@@ -56,7 +54,7 @@ def operated_on(subject: Subject, node: ast.Call) -> ast.expr:
 
 def unwrapped(node: ast.expr) -> ast.expr:
     """Return `x` for `rt.emulate(x)` and the other wrappers, and any other expression as it is."""
-    return node.args[0] if isinstance(node, ast.Call) and is_wrapped(node) else node
+    return node.args[0] if isinstance(node, ast.Call) and is_emulator_call(node) else node
 
 
 def excerpt(node: ast.AST) -> str:

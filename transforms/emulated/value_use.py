@@ -10,7 +10,7 @@ from typing import Any
 from rewriter.analysis import contracts
 from rewriter.analysis.data_dependence import is_proxy, is_uneven, passes_proxies
 from rewriter.analysis.facts import CallSite
-from rewriter.analysis.host_reads import is_of_tensor, is_wrapped
+from rewriter.analysis.host_reads import is_emulator_call, is_of_tensor
 from rewriter.analysis.references import Nested
 from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Mark, Value
 from rewriter.engine.code import Replace, call, literal
@@ -142,7 +142,7 @@ def _may_be_tensor_or_number(subject: Subject, value: Value) -> bool:
 
 def _subscript(subject: Subject, node: ast.Subscript) -> list[Edit]:
     container, key = subject.value(node.value), subject.value(node.slice)
-    if isinstance(node.ctx, ast.Del) or is_wrapped(node.value) or Mark.NUMPY in container.marks:
+    if isinstance(node.ctx, ast.Del) or is_emulator_call(node.value) or Mark.NUMPY in container.marks:
         return []
     if not container.may_be(ARRAYS | UNSURE):
         by_value = container.may_be(Kind.HOST) and key.holds(DATA)
@@ -203,13 +203,15 @@ def _operator(subject: Subject, node: ast.Compare | ast.BinOp) -> list[Edit]:
     are_lists = any(
         Mark.LIST in side.marks or side.may_be(Kind.CONTAINER) and side.holds(Kind.HOST) for side in (left, right)
     )
-    if are_lists and not is_wrapped(node.left):
+    if are_lists and not is_emulator_call(node.left):
         return wrap(node, node.left, "")
     # Dynamo compares a symbolic size with any object of ours by identity, so no size may meet one without a wrapper.
     for own, other in (sides, sides[::-1]):
-        is_ours = is_wrapped(other) or subject.value(other).may_be(_PROXIES)
+        is_ours = is_emulator_call(other) or subject.value(other).may_be(_PROXIES)
         is_size = (
-            _may_be_size(subject, own, own is node.left) or is_wrapped(other) and subject.value(own).may_be(Kind.SHAPE)
+            _may_be_size(subject, own, own is node.left)
+            or is_emulator_call(other)
+            and subject.value(own).may_be(Kind.SHAPE)
         )
         if is_ours and is_size and (edits := wrap(node, own, "")):
             return edits

@@ -57,9 +57,9 @@ def _number_of_layers(subject: Subject, node: ast.Call) -> Any:
     if (found := sole_loop_over(subject, node)) is None:
         return None
     loop, count = found
-    operation, _ = operation_of(subject, loop.iter)
+    operation, arguments = operation_of(subject, loop.iter)
     candidates = list(loop_variables(subject, loop).values()) if operation == "zip" else []
-    if operation == "enumerate" and isinstance(loop.target, ast.Tuple) and len(loop.iter.args) == 1:
+    if operation == "enumerate" and isinstance(loop.target, ast.Tuple) and len(arguments) == 1:
         index = ast.unparse(loop.target.elts[0])
         lookups = [inner for inner in in_scope(loop.body) if isinstance(inner, ast.Subscript)]
         candidates = [lookup.value for lookup in lookups if ast.unparse(lookup.slice) == index]

@@ -105,7 +105,7 @@ class Calls(Expressions):
             return self._of_empty(node, operation, arguments, others)
         if operation in ("item", "int", "sym_int") and first is ZERO:
             return ZERO
-        if operation in contracts.GENTLE | contracts.SHAPE_FUNCTIONS | contracts.HARMLESS:
+        if operation in contracts.CHEAP_AND_SAFE | contracts.SHAPE_FUNCTIONS | contracts.HARMLESS:
             return self._elementwise(node, arguments)
         raise MayMatter(node)
 

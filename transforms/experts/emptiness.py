@@ -67,7 +67,7 @@ def at_guard(subject: Subject, node: ast.If, count: ast.expr, as_bool: ast.expr 
     return run
 
 
-def skips_idle_work(subject: Subject, node: ast.If | ast.IfExp) -> bool:
+def skips_empty_work(subject: Subject, node: ast.If | ast.IfExp) -> bool:
     """Return whether `node` already leaves its test for no rows to eager mode, so that a tracer does the work."""
     if not subject.is_torch_only or not isinstance(node, ast.If) or (guard := empty_guard_of(subject, node)) is None:
         return False

@@ -11,10 +11,10 @@ from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import value_of
 from rewriter.transforms.branches.exits import exits_in, statements_after
 from rewriter.transforms.branches.logic import conjuncts, joined
-from rewriter.transforms.experts.emptiness import skips_idle_work
+from rewriter.transforms.experts.emptiness import skips_empty_work
 from rewriter.transforms.guards.shortcuts import hides_values, is_guard, is_shortcut, matters
 from rewriter.transforms.guards.traced import has_traced_form
-from rewriter.transforms.masks.uniformity import idle_test
+from rewriter.transforms.masks.uniformity import skippable_test
 
 _TESTING = (ast.If, ast.IfExp, ast.Assert, ast.While)
 
@@ -49,7 +49,7 @@ def diverging_guard(subject: Subject) -> Outcomes:
     lowered like any other.
     """
     for node in subject.find(ast.If, ast.IfExp):
-        if has_traced_form(subject, node) or skips_idle_work(subject, node):
+        if has_traced_form(subject, node) or skips_empty_work(subject, node):
             continue
         found = _in_condition(subject, node) or (_whole_condition(subject, node) if isinstance(node, ast.If) else None)
         if found is not None:
@@ -70,7 +70,7 @@ def _in_condition(subject: Subject, node: ast.If | ast.IfExp) -> tuple[Change, l
         return None
     is_or = isinstance(test.op, ast.Or)
     kept = [part for part in test.values if not is_guard(subject, part, is_or) or hides_values(subject, part)]
-    if len(kept) == len(test.values) or idle_test(subject, node) is not None:
+    if len(kept) == len(test.values) or skippable_test(subject, node) is not None:
         return None
     return Replace(test, joined(test.op, kept)), [node]
 

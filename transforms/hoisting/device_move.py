@@ -96,6 +96,6 @@ def _is_plain_tensor(subject: Subject, name: str) -> bool:
     initialiser = initialiser_of(subject.unit.source)
     body = [] if initialiser is None else initialiser.node.body
     values = [s.value for s in body if isinstance(s, ast.Assign) and f"self.{name}" in map(ast.unparse, s.targets)]
-    is_wrapped = any(word in ast.unparse(value) for value in values for word in ("Parameter(", "Buffer("))
+    is_emulator_call = any(word in ast.unparse(value) for value in values for word in ("Parameter(", "Buffer("))
     is_registered = any("_buffer" in line and repr(name) in line for line in map(ast.unparse, body))
-    return bool(values) and not is_wrapped and not is_registered
+    return bool(values) and not is_emulator_call and not is_registered

@@ -24,7 +24,11 @@ _OPERATORS: dict[Any, str] = {
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Invert: "invert"},
 }
 _PURE = (
-    contracts.GENTLE | contracts.STEEP | contracts.KEEP_VALUES | contracts.SHAPE_FUNCTIONS | contracts.STATIC_MEMBERS
+    contracts.CHEAP_AND_SAFE
+    | contracts.UNBOUNDED_SLOPE
+    | contracts.KEEP_VALUES
+    | contracts.SHAPE_FUNCTIONS
+    | contracts.STATIC_MEMBERS
 ) | contracts.words("finfo iinfo matmul bmm einsum len isinstance")
 
 

@@ -4,7 +4,7 @@ import ast
 
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.masks.uniformity import PREMISE, idle_test
+from rewriter.transforms.masks.uniformity import PREMISE, skippable_test
 
 _BIAS = """
 def padding_bias(keep, dtype):
@@ -40,7 +40,7 @@ def mask_shortcut(subject: Subject) -> Outcomes:
     a product with ones, a sum with zeros, a `masked_fill` of no element, or attention whose `is_causal` is false.
     """
     for branch in subject.find(ast.If, ast.IfExp):
-        if subject.decides(branch.test) and (test := idle_test(subject, branch)) and subject.decides(test.node):
+        if subject.decides(branch.test) and (test := skippable_test(subject, branch)) and subject.decides(test.node):
             reason = "Tensor values decide whether a mask is skipped."
             note = f"A traced model always applies the mask, which gives the same numbers. {PREMISE}"
             yield Edit(branch, reason, [test.left_to_eager(subject)], note)

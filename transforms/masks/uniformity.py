@@ -88,7 +88,7 @@ def _may_learn(algebra: Algebra, term: Term) -> bool:
     return any(_may_learn(algebra, part) for part in term.args)
 
 
-def idle_test(subject: Subject, branch: ast.If | ast.IfExp) -> UniformTest | None:
+def skippable_test(subject: Subject, branch: ast.If | ast.IfExp) -> UniformTest | None:
     """Return the part of the test that a tracer may skip, as a uniform tensor changes nothing on the general path."""
     for test in uniform_tests(subject, branch):
         if agree_everywhere(branch, test.runs(test.node, test.truth)):

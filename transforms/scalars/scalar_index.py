@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 
 from rewriter.analysis.data_dependence import is_proxy
-from rewriter.analysis.host_reads import index_parts, is_wrapped
+from rewriter.analysis.host_reads import index_parts, is_emulator_call
 from rewriter.analysis.liveness import root_name
 from rewriter.analysis.syntax import is_constant
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
@@ -60,7 +60,7 @@ def _reads_tensor(subject: Subject, node: ast.Subscript) -> bool:
     """Return whether `node` reads from a tensor of static shape, by no index that the emulator holds."""
     container, index = subject.value(node.value), subject.value(node.slice)
     is_tensor = container.only(Kind.TENSOR) or (container.only(Kind.TENSOR | UNSURE) and bool(root_name(node.value)))
-    return isinstance(node.ctx, ast.Load) and is_tensor and not is_wrapped(node.value) and not is_proxy(index)
+    return isinstance(node.ctx, ast.Load) and is_tensor and not is_emulator_call(node.value) and not is_proxy(index)
 
 
 def _has_traced_form(subject: Subject, node: ast.AST) -> bool:

@@ -11,12 +11,12 @@ from rewriter.analysis import contracts
 from rewriter.analysis.data_dependence import is_ranked_by_values, is_uneven, passes_proxies, torch_layers
 from rewriter.analysis.facts import CallSite
 from rewriter.analysis.host_reads import (
+    first_input,
     index_parts,
     is_from_values,
     is_of_tensor,
     reads_number,
     size_arguments,
-    subject_of,
 )
 from rewriter.analysis.references import External, Nested
 from rewriter.analysis.syntax import is_constant
@@ -84,7 +84,7 @@ def _tensor_operation(subject: Subject, site: CallSite) -> Obstacle | None:
     node, operation = site.node, site.operation.rstrip("_")
     if reads_number(site) and operation not in ("item", "tolist"):
         return Obstacle(node, f"`{operation}` takes tensor values out of the graph.")
-    if operation == "tolist" and subject_of(site).may_be(Kind.RAGGED):
+    if operation == "tolist" and first_input(site).may_be(Kind.RAGGED):
         return Obstacle(node, "Tensor values decide the length of this list.")
     if operation == "bincount" and not subject.value(node).may_be(Kind.RAGGED):
         advice = "Count with `one_hot(...).sum(0)`, or with `scatter_add`."
@@ -105,7 +105,7 @@ def _asks_for_length(site: CallSite, operation: str) -> bool:
     if operation == "one_hot":
         return len(site.inputs) < 2 or site.inputs[1].may_be(DATA)
     if operation in ("cat", "concat", "concatenate", "stack", "tensor", "as_tensor"):
-        return Mark.UNEVEN in subject_of(site).marks
+        return Mark.UNEVEN in first_input(site).marks
     if operation not in ("squeeze", "chunk", "unbind", "split"):
         return False
     if operation == "split" and any(size.parts() or Mark.LIST in size.marks for size in size_arguments(site)):
@@ -113,7 +113,7 @@ def _asks_for_length(site: CallSite, operation: str) -> bool:
     # Selections leave the last dimension as it is, and `nonzero` has a fixed second one.
     given = site.inputs[1:] if operation in ("squeeze", "unbind") else site.inputs[2:]
     dim = site.keywords.get("dim", given[0] if given else Value())
-    is_fixed = dim.constants == {-1} or (dim.constants == {1} and Mark.FOUND in subject_of(site).marks)
+    is_fixed = dim.constants == {-1} or (dim.constants == {1} and Mark.FOUND in first_input(site).marks)
     return not is_fixed or any(value.may_be(Kind.HOST) for value in site.inputs)
 
 

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from rewriter.analysis.facts import Facts
-from rewriter.analysis.host_reads import is_wrapped
+from rewriter.analysis.host_reads import is_emulator_call
 from rewriter.analysis.state import modules_of
 from rewriter.analysis.syntax import attribute_of
 from rewriter.engine.code import InsertBefore, Replace, expression, literal, statements
@@ -73,7 +73,9 @@ def _flag_in(subject: Subject, test: ast.expr) -> tuple[ast.Attribute, bool] | N
             negates = isinstance(op, ast.Eq)
         case ast.Call(keywords=[]) if operation in ("item", "bool", "logical_not") and len(operands) == 1:
             flag, negates = operands[0], operation == "logical_not"
-        case ast.Call(function, [flag], []) if is_wrapped(test) or subject.facts.external(function) == "builtins.bool":
+        case ast.Call(function, [flag], []) if (
+            is_emulator_call(test) or subject.facts.external(function) == "builtins.bool"
+        ):
             negates = False
         case ast.Call(_, [flag]) if subject.helper(test) == "negate":
             negates = True

@@ -4,6 +4,7 @@ import ast
 import functools
 from collections.abc import Iterator
 
+from rewriter.analysis.contracts import SAMPLERS
 from rewriter.analysis.effects import callee_units
 from rewriter.analysis.facts import CallSite, Facts
 from rewriter.analysis.liveness import in_scope, local_names
@@ -116,7 +117,15 @@ def _leaks_host_tensor(program: Program, unit: Unit) -> bool:
         values = [unit.result, *(store.value for store in unit.facts.stores.values())] if unit.facts else []
         if unit.facts is not None and any(map(_holds_constant, values)):
             program.memo[key] = any(_host_tensors(program, unit.facts))
+        elif unit.facts is not None and unit.result.may_be(ARRAYS):
+            program.memo[key] = _draws_on_host(unit.facts)
     return program.memo[key]
+
+
+def _draws_on_host(facts: Facts) -> bool:
+    """Return whether a sampler's result stays on the host. The analysis takes it for data, and not for a constant."""
+    drawn = {site.node for site in facts.calls.values() if site.operation in SAMPLERS and _makes_on_host(site)}
+    return bool(drawn) and bool(drawn - {_moved_by(facts, site) for site in facts.calls.values()})
 
 
 def _holds_constant(value: Value) -> bool:

@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 from rewriter.analysis import contracts
-from rewriter.analysis.host_reads import index_parts, is_wrapped, may_be_mask
+from rewriter.analysis.host_reads import index_parts, is_emulator_call, may_be_mask
 from rewriter.analysis.syntax import attribute_of
 from rewriter.analysis.values import ARRAYS, UNSURE, Kind, Mark
 from rewriter.engine.code import Replace, call
@@ -76,7 +76,7 @@ def _names_in_kernel(target: Any) -> tuple[str, ...]:
 
 def _workaround(subject: Subject, node: ast.Call) -> Edit | None:
     site = subject.facts.calls.get(node)
-    function = node.func.args[0] if is_wrapped(node.func) else node.func  # type: ignore[attr-defined]
+    function = node.func.args[0] if is_emulator_call(node.func) else node.func  # type: ignore[attr-defined]
     if site is None or node in subject.facts.callees or isinstance(function, ast.Call):
         return None
     if any(subject.helper(inner) == "torchax_share_views" for inner in ast.walk(function)):

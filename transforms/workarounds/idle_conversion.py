@@ -12,6 +12,7 @@ from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS, TORCH_COMPILERS
 from rewriter.transforms.spellings import assignments_of, keywords_of
 from rewriter.transforms.state.attributes import initial_values
+from rewriter.transforms.workarounds.conversions import is_under_dtype_test
 
 _NOTE = "Export still fails if the layer does have another dtype: convert it before."
 
@@ -52,7 +53,7 @@ def idle_conversion(subject: Subject) -> Outcomes:
         if any(map(is_torch_layer, subject.value(target).references)) and not _names_device(node):
             is_alone = len(node.args) + len(node.keywords) == 1
             if subject.is_torch_only and (dtype := argument(site, 0, "dtype")) and is_alone:
-                if _is_guarded(subject, node, dtype):
+                if is_under_dtype_test(subject, node, dtype):
                     continue
                 change = _unless_idle(subject, node, target, dtype) or change
             reason = "The forward pass converts a layer's weights in place."
@@ -65,18 +66,6 @@ def _names_device(node: ast.Call) -> bool:
     """Return whether an argument is called a device. The analysis does not tell a device from a dtype."""
     parts = [part for given in (*node.args, *node.keywords) for part in ast.walk(given)]
     return any("device" in word for word in (*keywords_of(node), *map(name_of, parts), *map(attribute_of, parts)))
-
-
-def _is_guarded(subject: Subject, node: ast.Call, dtype: ast.expr) -> bool:
-    """Return whether a test around the call compares a tensor's dtype with `dtype`, as the edit's own test does."""
-    tests = [outer.test for outer in subject.ancestors(node) if isinstance(outer, (ast.If, ast.IfExp))]
-    for part in (part for test in tests for part in ast.walk(test)):
-        match part:
-            case ast.Compare(left, [ast.NotEq()], [right]):
-                pairs = (left, right), (right, left)
-                if any(attribute_of(own) == "dtype" and ast.dump(other) == ast.dump(dtype) for own, other in pairs):
-                    return True
-    return False
 
 
 def _unless_idle(subject: Subject, node: ast.Call, layer: ast.expr, dtype: ast.expr) -> Replace | None:

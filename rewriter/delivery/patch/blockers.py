@@ -87,6 +87,6 @@ class Reach:
         if path not in self._called:
             self._called[path] = set()
             with contextlib.suppress(UsageError):
-                programs = analyse_text([read_module(path)]).with_borrowed()
+                programs = analyse_text([read_module(path)]).with_summaries()
                 self._called[path] = {(s.module.name, s.qualname) for program in programs for s in program.units}
         return self._called[path]

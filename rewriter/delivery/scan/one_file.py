@@ -37,7 +37,7 @@ def scan_file(path: str, options: Options, everything: bool) -> FileScan:
         return FileScan(error=str(error))
     except RecursionError:
         return FileScan(error=f"{path}: nested too deeply")
-    programs = list(program.with_borrowed())
+    programs = list(program.with_summaries())
     found = {diagnostic for part in programs for diagnostic in _diagnostics(part, options)}
     found |= {Diagnostic.of(f, o.unit.source) for o in jax_outcomes(program, options) for f in o.findings}
     consulted = {path for part in programs for path in part.resolver.library.consulted}  # type: ignore[attr-defined]

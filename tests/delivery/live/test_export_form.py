@@ -42,5 +42,11 @@ def test_eager_mode_runs_the_plain_body(monkeypatch):
     case = load_case("fixable", "moe_active_experts")
     original, calls = case.build(), case.calls()
     general = rewriter.rewrite(copy.deepcopy(original))
-    monkeypatch.setattr(rewriter.runtime, "members", None)  # Only the emulated loop calls this.
+    monkeypatch.setattr(rewriter.runtime, "masked_iter", None)  # Only the emulated loop calls this.
     assert_same(original, general, calls, ("eager",))
+
+
+def test_a_function_that_converts_constants_for_jax_has_a_plain_body_too(define):
+    original, call = define(Example("return x * x.max().item() + torch.arange(4)").source()).Model(), (torch.ones(4),)
+    general, own = (rewriter.rewrite(copy.deepcopy(original), target=target) for target in (None, "export"))
+    assert nodes_of(general, call) == nodes_of(own, call)

@@ -193,3 +193,18 @@ def test_variables_that_define_each_other_in_a_loop_are_followed_a_bounded_way(m
     monkeypatch.setattr(Traits, "definitions", counted)
     findings = rewriter.rewrite_source(Example(forward, "self.flags = [True] * 12").source(), target="export").findings
     assert asked and all(finding.status == "fixed" for finding in findings)
+
+
+def test_a_check_is_refused_if_one_of_several_callers_catches_its_error():
+    outside = (
+        'def check(x):\n    if x.sum() < 0:\n        raise ValueError("negative")\n    return x\n\n'
+        "def inner(x):\n    return check(x.abs())"
+    )
+    forward = "z = inner(x)\ntry:\n    y = check(x)\nexcept ValueError:\n    y = -x\nreturn y + z"
+    findings = rewriter.rewrite_source(Example(forward, outside=outside).source(), target="export").findings
+    assert [finding.status for finding in findings if finding.rule == "value-check"] == ["refused"]
+
+
+def test_a_traced_check_shows_no_fields_of_its_format_string():
+    forward = 'if x.sum() < 0:\n    raise ValueError("{} is below {limit}".format(x.sum(), limit=0))\nreturn x'
+    assert '"... is below ..."' in rewriter.rewrite_source(Example(forward).source(), target="export").text

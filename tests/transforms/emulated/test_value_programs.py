@@ -92,7 +92,16 @@ def test_real_tracers(tracer, name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [*BRANCHING, "numbers-float64", "numbers-exact_logarithms", "slices-trimmed_attention", "arrays-tables"]
+    "name",
+    [
+        *BRANCHING,
+        "numbers-decimal_ties",
+        "numbers-whole_quotients",
+        "numbers-float64",
+        "numbers-exact_logarithms",
+        "slices-trimmed_attention",
+        "arrays-tables",
+    ],
 )
 def test_jax(name, jax_process):
     jax_process.call("value_runs.check_under_jax", name)
