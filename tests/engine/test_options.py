@@ -37,7 +37,6 @@ def test_the_tracers_that_a_rewrite_serves(options, tracers):
         ({"skip": "Model"}, {"tensor-branch"}),
         ({"skip": "fli"}, {"tensor-branch", "value-check"}),
     ],
-    ids=str,
 )
 def test_only_and_skip_name_rules_functions_and_classes(options, rules):
     assert {f.rule for f in rewrite_source(SOURCE, **options).findings if f.status == "fixed"} == rules

@@ -12,7 +12,7 @@ from rewriter.analysis.values import ARRAYS, DATA, NUMBERS, Kind, Mark
 from rewriter.engine.code import Moved, chained, expression
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.logic import SYMBOLS, conjuncts, negated
-from rewriter.transforms.checks.mask_counts import as_mask_sum
+from rewriter.transforms.branches.mask_counts import as_mask_sum
 
 _ZERO = ast.Constant(0)
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}

@@ -13,7 +13,7 @@ from rewriter.analysis.syntax import is_constant
 from rewriter.engine.code import Moved, Replace, expression, statements
 from rewriter.engine.subject import Subject
 from rewriter.sources.module import blocks_of
-from rewriter.transforms.guards.traced import if_chain, if_else
+from rewriter.transforms.traced_forms import if_chain, if_else
 
 MAX_NESTED = 6
 """A longer chain of exits or arms is lowered in sequence. The rewrite's time, and a tracer's, grow fast with depth."""

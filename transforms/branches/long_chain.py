@@ -7,7 +7,7 @@ from rewriter.engine.code import Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.exits import GROUP, MAX_NESTED, exits_in
-from rewriter.transforms.guards.traced import arms_of, if_chain
+from rewriter.transforms.traced_forms import arms_of, if_chain
 
 
 def _chain(arms: int) -> str:

@@ -23,7 +23,7 @@ from rewriter.transforms.branches.inlining import Inlined, inlined, only_logs_ea
 from rewriter.transforms.branches.plain_numbers import Numbers
 from rewriter.transforms.branches.plain_operators import CondOperands, cond_guard, read_by, where_call
 from rewriter.transforms.branches.plain_results import COPY, Result, only_source, result_for
-from rewriter.transforms.guards.traced import beside, if_chain, in_place_of, is_traced_only
+from rewriter.transforms.traced_forms import beside, if_chain, in_place_of, is_traced_only
 
 MAX_REPEATED_LINES = 12
 _FUNCTION_NAMES = ("true_fn", "false_fn")

@@ -11,7 +11,7 @@ from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import moved_with
 from rewriter.transforms.branches.exits import statements_after
 from rewriter.transforms.branches.logic import is_tested, negated
-from rewriter.transforms.guards.traced import if_else
+from rewriter.transforms.traced_forms import if_else
 
 _MAX_SHARED_LINES = 80
 

@@ -28,7 +28,7 @@ from rewriter.transforms.branches.plain_branch import plain_if
 from rewriter.transforms.branches.predication import changes_shared_memory, needs_predication, predicated
 from rewriter.transforms.branches.results import require_same_form
 from rewriter.transforms.branches.undefined_values import is_tested_for_nan, read_on_one_side
-from rewriter.transforms.guards.traced import if_chain
+from rewriter.transforms.traced_forms import if_chain
 
 REASON = "The branch depends on tensor values."
 LINEAR = "self.dense = nn.Linear(4, 4)"

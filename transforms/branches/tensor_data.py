@@ -12,7 +12,7 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
 from rewriter.transforms.branches.exits import is_in_loop
-from rewriter.transforms.guards.traced import in_place_of
+from rewriter.transforms.traced_forms import in_place_of
 
 LEVEL = "self.level = nn.Parameter(torch.ones(4))"
 

@@ -7,7 +7,7 @@ from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.code import Moved, Replace, chained, expression, literal, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import if_else
+from rewriter.transforms.traced_forms import if_else
 
 REASON = "The `match` statement depends on tensor values."
 

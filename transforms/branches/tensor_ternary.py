@@ -16,7 +16,7 @@ from rewriter.transforms.branches.dispatch import dispatch, is_free_to_evaluate
 from rewriter.transforms.branches.plain_branch import plain_ternary
 from rewriter.transforms.branches.predication import needs_predication
 from rewriter.transforms.branches.results import require_same_form
-from rewriter.transforms.guards.traced import if_else
+from rewriter.transforms.traced_forms import if_else
 
 REASON = "The conditional expression depends on tensor values."
 

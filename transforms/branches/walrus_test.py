@@ -8,7 +8,7 @@ from rewriter.engine.code import Moved, Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.logic import negated
-from rewriter.transforms.guards.traced import if_else
+from rewriter.transforms.traced_forms import if_else
 
 REASON = "A test of tensor values also assigns a variable."
 

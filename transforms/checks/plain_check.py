@@ -10,7 +10,7 @@ from rewriter.engine.code import Moved, Replace, call, chained, expression, stat
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import Condition, NoPlainForm, condition_of, split_settings
 from rewriter.transforms.branches.logic import negated
-from rewriter.transforms.guards.traced import beside, if_chain
+from rewriter.transforms.traced_forms import beside, if_chain
 
 
 def plain_check(subject: Subject, node: ast.If | ast.Assert, must_hold: bool, message: Any) -> Replace | None:

@@ -13,8 +13,8 @@ from rewriter.engine.subject import Subject
 from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.experts.emptiness import at_guard
 from rewriter.transforms.experts.known import STATISTIC, MayMatter
-from rewriter.transforms.guards.traced import beside
 from rewriter.transforms.sizes.origins import compared_with_zero, operation_of
+from rewriter.transforms.traced_forms import beside
 
 _HEAD = "self.head = nn.Linear(4, 4)"
 _ROWS = "rows, labels = x[:, 0] > 0.5, x.argmax(-1)\n"

@@ -14,9 +14,9 @@ from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.experts.hits import Hits, hits_of, rank_of
 from rewriter.transforms.experts.id_uses import AbsentId, accept_integer_id
 from rewriter.transforms.experts.known import ID, MayMatter
-from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.sizes.obstacles import quoted
 from rewriter.transforms.sizes.origins import is_layer_list, is_nonnegative, is_pure, is_same
+from rewriter.transforms.traced_forms import if_chain
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 _UNIQUE = (

@@ -15,9 +15,9 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.experts.all_rows import AllRows, NotRowWise, Role
 from rewriter.transforms.experts.hits import Hits, hits_of
-from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.sizes.obstacles import UNBACKED
 from rewriter.transforms.sizes.origins import integer, is_same, operation_of
+from rewriter.transforms.traced_forms import if_chain
 
 REASON = "The graph would hold the code of every expert."
 NOTE = (

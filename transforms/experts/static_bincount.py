@@ -8,8 +8,8 @@ from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import TORCH_COMPILERS
 from rewriter.transforms.experts.hits import BINCOUNT_NOTE, BINCOUNT_REASON
-from rewriter.transforms.guards.traced import in_place_of, stands_alone
 from rewriter.transforms.sizes.origins import is_pure, operation_of
+from rewriter.transforms.traced_forms import in_place_of, stands_alone
 
 _EXPERTS = "self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))"
 _SORTED = "ids, order = x.argmax(-1).sort()\nrows, pieces, start = x[order], [], 0\n"

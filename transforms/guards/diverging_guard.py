@@ -12,9 +12,9 @@ from rewriter.transforms.branches.arms import value_of
 from rewriter.transforms.branches.exits import exits_in, statements_after
 from rewriter.transforms.branches.logic import conjuncts, joined
 from rewriter.transforms.experts.emptiness import skips_empty_work
-from rewriter.transforms.guards.shortcuts import hides_values, is_guard, is_shortcut, matters
-from rewriter.transforms.guards.traced import has_traced_form
+from rewriter.transforms.masks.shortcuts import hides_values, is_guard, is_shortcut, matters
 from rewriter.transforms.masks.uniformity import skippable_test
+from rewriter.transforms.traced_forms import has_traced_form
 
 _TESTING = (ast.If, ast.IfExp, ast.Assert, ast.While)
 

@@ -10,7 +10,7 @@ from rewriter.engine.code import Moved, Replace
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.logic import joined
-from rewriter.transforms.guards.shortcuts import callers_skip_work, hides_values, is_guard, matters
+from rewriter.transforms.masks.shortcuts import callers_skip_work, hides_values, is_guard, matters
 
 REASON = "A tracer takes a fixed answer here, where eager mode asks tensor values, and so computes something else."
 SHIFT = "\nif low:\n    x = x + 1\nreturn x"

@@ -8,7 +8,7 @@ from rewriter.analysis.values import Kind
 from rewriter.engine.code import Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Refusal, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.shortcuts import eager_only, only_logs
+from rewriter.transforms.masks.shortcuts import eager_only, only_logs
 
 NOTE = "Only eager mode logs."
 LOGGER = "import logging\nimport warnings\n\nlogger = logging.getLogger(__name__)"

@@ -9,10 +9,10 @@ from rewriter.engine.code import Moved, Replace, call, expression
 from rewriter.engine.rule import Edit, Outcomes, Stage
 from rewriter.jax_source.subject import JaxSubject
 from rewriter.transforms.branches.logic import is_tested, joined, negated, unchained
-from rewriter.transforms.guards.traced import if_chain, if_else
 from rewriter.transforms.jax_source.definition import JaxExample, jax_rule
 from rewriter.transforms.jax_source.imports import Imports
 from rewriter.transforms.jax_source.shapes import may_run_anyway
+from rewriter.transforms.traced_forms import if_chain, if_else
 
 
 @jax_rule(

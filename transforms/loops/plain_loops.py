@@ -19,7 +19,7 @@ from rewriter.transforms.branches.exits import exits_in, loop_under_flag
 from rewriter.transforms.branches.plain_numbers import Numbers
 from rewriter.transforms.branches.plain_operators import CondOperands, cond_guard, read_by
 from rewriter.transforms.branches.plain_results import COPY, only_source, result_for
-from rewriter.transforms.guards.traced import beside, if_else, is_traced_only
+from rewriter.transforms.traced_forms import beside, if_else, is_traced_only
 
 MAX_REPEATED_LINES = 16
 

@@ -9,7 +9,7 @@ from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
-from rewriter.transforms.guards.shortcuts import is_guard
+from rewriter.transforms.masks.shortcuts import is_guard
 
 _WEIGHTED = """
 def weighted(x, mask, width):

@@ -7,8 +7,8 @@ from rewriter.analysis.liveness import read_names
 from rewriter.engine.code import InsertBefore, Replace, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.shortcuts import matters
 from rewriter.transforms.masks.flow import Branch, agree_everywhere
+from rewriter.transforms.masks.shortcuts import matters
 from rewriter.transforms.masks.terms import Fill, Term
 from rewriter.transforms.masks.uniformity import PREMISE, UniformTest, uniform_tests
 

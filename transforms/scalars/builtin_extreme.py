@@ -7,7 +7,7 @@ from rewriter.analysis.values import Kind
 from rewriter.engine.code import expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import in_place_of
+from rewriter.transforms.traced_forms import in_place_of
 
 _BEATS = {"builtins.max": ">", "builtins.min": "<"}
 

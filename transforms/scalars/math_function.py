@@ -7,7 +7,7 @@ from rewriter.analysis.values import DATA, Kind
 from rewriter.engine.code import expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import in_place_of, stands_alone
+from rewriter.transforms.traced_forms import in_place_of, stands_alone
 
 # Each function that torch has by the same name, and the arguments on which `math` raises an error.
 _OUTSIDE_DOMAIN = {

@@ -14,7 +14,6 @@ from rewriter.engine.code import Change, Moved, Replace, expression, statements
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import TORCH_COMPILERS
-from rewriter.transforms.guards.traced import if_chain, is_fallback, with_real_sizes
 from rewriter.transforms.segments.graph import Condition, Graph, Term, Unsupported, escaped
 from rewriter.transforms.segments.lists import GrowingList
 from rewriter.transforms.segments.printing import Printer, as_test, inline
@@ -22,6 +21,7 @@ from rewriter.transforms.segments.statements import Statements
 from rewriter.transforms.segments.values import Invariant
 from rewriter.transforms.sizes.obstacles import obstacles_in
 from rewriter.transforms.sizes.origins import integer, operation_of
+from rewriter.transforms.traced_forms import if_chain, is_fallback, with_real_sizes
 
 _GRID = "grid = (x[:, :2] > 0).long() + 2\npieces = []\nfor h, w in grid.tolist():\n"
 _JOIN = "\nreturn x * torch.cat(pieces).sum()"

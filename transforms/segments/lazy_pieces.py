@@ -8,8 +8,8 @@ from rewriter.engine.code import Moved, Replace, call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
-from rewriter.transforms.guards.traced import if_chain, is_fallback
 from rewriter.transforms.sizes.origins import integer, operation_of, reads_of
+from rewriter.transforms.traced_forms import if_chain, is_fallback
 
 REASON = "A list of the pieces pins an export to their number."
 NOTE = "An export takes any number of pieces if they are only concatenated. If it returns them, their number is fixed."

@@ -15,13 +15,13 @@ from rewriter.analysis.values import ARRAYS, Kind
 from rewriter.engine.code import Moved, Replace, call, expression, literal, statements, tuple_of
 from rewriter.engine.rule import Edit
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import beside
 from rewriter.transforms.shapes.both_sides import Branch
 from rewriter.transforms.shapes.sizes import DYNAMIC_LENGTH, Sizes
 from rewriter.transforms.shapes.tables import why_capacity_shows
 from rewriter.transforms.spellings import variables_in
 from rewriter.transforms.state.attributes import other_functions, read_for_device_or_dtype
 from rewriter.transforms.state.entries import NOT_SHARED
+from rewriter.transforms.traced_forms import beside
 
 REASON = "A table is rebuilt with other values when the length outgrows it, which pins an export to one length."
 NOTE = "An export with a dynamic length builds the table in each call."

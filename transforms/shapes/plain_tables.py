@@ -13,10 +13,10 @@ from rewriter.analysis.syntax import is_name
 from rewriter.analysis.values import ARRAYS
 from rewriter.engine.code import Change, Moved, Replace, expression, literal, statements
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import beside
 from rewriter.transforms.shapes.both_sides import Branch
 from rewriter.transforms.shapes.sizes import DYNAMIC_LENGTH, sliced_axis, wants_plain_form
 from rewriter.transforms.spellings import variables_in
+from rewriter.transforms.traced_forms import beside
 
 _BEFORE = """\
 {grows} = torch.scalar_tensor({length}, dtype=torch.long) > {capacity}

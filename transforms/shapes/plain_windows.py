@@ -10,9 +10,9 @@ from rewriter.analysis.effects import is_log_call
 from rewriter.analysis.liveness import assigned_names, read_names
 from rewriter.engine.code import Change, Moved, Replace, Template, expression, literal, statements
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import beside
 from rewriter.transforms.shapes.sizes import EXPORTS, sliced_axis, wants_plain_form
 from rewriter.transforms.spellings import variables_in
+from rewriter.transforms.traced_forms import beside
 
 # Export guards on whether a slice takes every row, and follows a division into windows only in this spelling.
 _ROWS = "{tensor} = {tensor}.index_select({axis}, torch.arange({rows}, device={tensor}.device))"

@@ -13,8 +13,8 @@ from rewriter.analysis.syntax import is_constant
 from rewriter.analysis.values import Kind
 from rewriter.engine.code import Change, InsertBefore, Replace, call, expression, statements
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.sizes.origins import integer, is_pure, operation_of, origin
+from rewriter.transforms.traced_forms import if_chain
 
 
 @dataclasses.dataclass

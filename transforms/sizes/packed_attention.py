@@ -8,9 +8,9 @@ from rewriter.engine.code import Change, Moved, Replace, chained, expression, st
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import TORCH_COMPILERS
-from rewriter.transforms.guards.traced import if_chain, with_real_sizes
 from rewriter.transforms.sizes.attention_calls import Piecewise, piecewise_attention
 from rewriter.transforms.sizes.origins import integer, operation_of, origin
+from rewriter.transforms.traced_forms import if_chain, with_real_sizes
 
 _SPLIT = (
     "q, lengths = x[None, None], torch.unique_consecutive(x[:, 0] > 0, return_counts=True)[1]\n"

@@ -18,9 +18,9 @@ from rewriter.analysis.values import ARRAYS, DATA, Kind
 from rewriter.engine.code import Change, Moved, Replace, call, expression, literal, statements
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import NoPlainForm
-from rewriter.transforms.guards.traced import beside, if_chain
 from rewriter.transforms.spellings import variables_in
 from rewriter.transforms.state.attributes import read_for_device_or_dtype
+from rewriter.transforms.traced_forms import beside, if_chain
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,10 +11,10 @@ from rewriter.engine.code import Moved, call, chained, expression, literal, stat
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.conditions import NoPlainForm
-from rewriter.transforms.guards.traced import if_chain
 from rewriter.transforms.state.arms import beside_span, plain_guard, set_for_this_call
 from rewriter.transforms.state.entries import NOT_SHARED
 from rewriter.transforms.state.marks import HighWaterMark, find_mark
+from rewriter.transforms.traced_forms import if_chain
 
 _INIT = 'self.longest = 2\nself.register_buffer("rates", torch.arange(4.0), persistent=False)\nself.first = self.rates'
 _UPDATE = """

@@ -8,8 +8,8 @@ from rewriter.analysis.liveness import always_leaves
 from rewriter.engine.code import call, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
-from rewriter.transforms.guards.traced import in_place_of
 from rewriter.transforms.spellings import keywords_of
+from rewriter.transforms.traced_forms import in_place_of
 
 NOTE = "A compiled model keeps the activations of this call, and does not compute them again."
 CALL = "return checkpoint(block, x, use_reentrant=False)"

@@ -8,8 +8,8 @@ from rewriter.engine.code import Moved, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.tracers import EXPORTERS
-from rewriter.transforms.guards.traced import in_place_of
 from rewriter.transforms.spellings import keywords_of
+from rewriter.transforms.traced_forms import in_place_of
 
 
 @rule(
