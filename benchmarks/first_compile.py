@@ -11,6 +11,7 @@ import os
 
 import torch
 from harness import tiny
+from harness.command import pin_ratio
 from harness.judge import Flat, mismatch, tensors_in
 from torch._inductor.utils import fresh_cache
 
@@ -40,6 +41,8 @@ def main() -> None:
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             stock, rewritten = (pool.apply(seconds_to_compile, (name, side)) for side in (False, True))
         print(f"{tiny.transformers.__version__:8}{name:24}first compile {rewritten / stock:.2f}", flush=True)
+        if os.environ.get("PIN"):
+            pin_ratio(tiny.transformers.__version__, name, "first compile, tiny", rewritten / stock)
 
 
 if __name__ == "__main__":

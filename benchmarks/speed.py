@@ -20,19 +20,21 @@ import types
 import speed_models
 import torch
 import transformers
+from harness.command import pin_ratio
 from torch._inductor.utils import fresh_cache
 
 import rewriter
 
+COUNTS = ("million", "graphs", "recompiles")
 STEPS = ("prefill", "decode step")
 
 
 def paired(ours, theirs, rounds=40):
     """The median ratio of CPU times, over rounds that swap which goes first."""
     ratios = []
-    for turn in range(rounds + 2):
+    for number in range(rounds + 2):
         seconds = {}
-        for run in (ours, theirs) if turn % 2 else (theirs, ours):
+        for run in (ours, theirs) if number % 2 else (theirs, ours):
             start = time.process_time()
             run()
             seconds[run] = time.process_time() - start
@@ -50,6 +52,8 @@ def first_call(compiled, call):
 
 def show(name, measure, value):
     print(f"{transformers.__version__:8}{name:12}{measure:56}{value:.3g}", flush=True)
+    if os.environ.get("PIN") and not measure.startswith(COUNTS):
+        pin_ratio(transformers.__version__, name, measure, value)
 
 
 def with_rewrite(name, **options):

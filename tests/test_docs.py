@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import pages
 import pytest
 from support.commands import model, run, write
 
@@ -41,7 +42,9 @@ def test_the_commands_that_need_no_model_run(tmp_path, monkeypatch, capsysbinary
     assert shown.partition("\n")[0] in (ROOT / "docs/scan.md").read_text()
 
 
-@pytest.mark.parametrize("page", ["docs/checker.md", "docs/diffs.md", "docs/packages.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{n}.md" for n in "checker diffs packages serving torchax".split())]
+)
 def test_the_commands_that_need_a_model_are_accepted(page):
     assert [command_parser().parse_args(arguments) for arguments in commands(page)]
 
@@ -54,10 +57,29 @@ def test_the_example_rule_does_what_it_says(define, monkeypatch):
     assert "return -x.abs()\n" in rewriter.rewrite_source(rule.fixes[0].source()).text
 
 
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def anchors(page):
+    return {
+        re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))
+    }
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", re.sub(r"`.*?`", "", prose(page))):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+def test_the_generated_pages_are_current():
+    assert [path.name for path, text in pages.pages().items() if path.read_text() != text] == [], "run `make docs`"
+
+
+def test_each_miss_has_a_cause():
+    assert "Not looked into" not in pages.render("measurements"), "add a row to benchmarks/pinned/causes.tsv"
 
 
 def test_the_readme_lists_every_page():

@@ -47,16 +47,32 @@ def run(
     return 1 if worse else 0
 
 
+def pin_ratio(release: str, model: str, measure: str, ratio: float) -> None:
+    """Write one row of `speed.tsv`."""
+    path, row = rows.PINNED / "speed.tsv", {"ratio": f"{ratio:.2f}", rows.SOURCE: _source()}
+    rows.write(path, rows.read(path) | {f"{release} {model}: {measure}": row})
+
+
+def _source() -> str:
+    """Name the last commit that changed the product, which is what a row measures."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", *arguments, "--", "rewriter", "transforms", "templates"]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+
+    return f"measured at {git('log', '-1', '--format=%h')}{'-dirty' if git('status', '--porcelain') else ''}"
+
+
 def _as_pins(found: dict[str, Row], pinned: dict[str, Row]) -> dict[str, Row]:
     """A row that was measured in part keeps its other cells, and names both sources."""
-    describe = ["git", "describe", "--always", "--dirty"]
-    source = f"measured at {subprocess.run(describe, cwd=ROOT, capture_output=True, text=True).stdout.strip()}"
-    pins = {}
+    source, pins = _source(), {}
     for name, row in found.items():
         kept = {column: cell for column, cell in pinned.get(name, {}).items() if column not in row}
         earlier = kept.pop(rows.SOURCE, "")
-        sources = f"{earlier}; {' '.join(row)} {source}" if kept else source
-        pins[name] = kept | {column: rows.word(verdict) for column, verdict in row.items()} | {rows.SOURCE: sources}
+        label = " ".join(sorted(row))
+        sources = [part for part in earlier.split("; ") if kept and not part.startswith(f"{label} ")]
+        pins[name] = kept | {column: rows.word(verdict) for column, verdict in row.items()}
+        pins[name][rows.SOURCE] = "; ".join([*sources, f"{label} {source}"])
     return pins
 
 

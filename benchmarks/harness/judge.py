@@ -64,6 +64,8 @@ def _compile(flat: Flat, first: Tensors, dynamic: bool) -> Runner:
 def _inductor(flat: Flat, first: Tensors, dynamic: bool) -> Runner:
     """`fullgraph=True` on the default backend, as users run it."""
     torch._dynamo.reset()
+    torch._inductor.config.fallback_random = True  # Otherwise it draws its own dropout masks, in any model.
+    torch._inductor.config.compile_threads = 1
     return torch.compile(flat, fullgraph=True, dynamic=dynamic or None)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
+import importlib.util
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -53,6 +55,11 @@ def warm_up() -> None:
     layer, x = torch.nn.Linear(2, 2), torch.ones(2)
     torch.compile(layer, backend="eager")(x)
     torch.export.export(layer, (x,))
+    for name in ("jax", "libcst", "black", "transformers.modeling_utils"):  # jax starts no thread until it is used.
+        if importlib.util.find_spec(name.partition(".")[0]):
+            importlib.import_module(name)
+    gc.freeze()  # Each full collection would walk all of this, and copy its pages into the fork.
+    gc.set_threshold(100_000, 20, 100)
 
 
 def _child(name: str, measure: Callable[[str], Row], columns: Sequence[str], seconds: int, pipe: Any) -> None:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 pytestmark = pytest.mark.serving
-EXPORT, MODELS, SERVE, IMAGES, AHEAD = re.findall(
+_, EXPORT, MODELS, SERVE, IMAGES, AHEAD = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text(), re.DOTALL
 )
 NEW_TOKENS = 6
