@@ -34,9 +34,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf $(INSTALLED)/rewriter && mkdir -p $(INSTALLED)
-	cp -Rp rewriter $(INSTALLED) && cp -Rp transforms $(INSTALLED)/rewriter
-	cd $(INSTALLED) && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml rewriter
-	cd $(INSTALLED) && $(CURDIR)/$(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache --no-logo
+	cp -Rp rewriter pyproject.toml $(INSTALLED) && cp -Rp transforms $(INSTALLED)/rewriter
+	cd $(INSTALLED) && $(CURDIR)/$(BIN)/mypy rewriter
+	cd $(INSTALLED) && $(CURDIR)/$(BIN)/lint-imports --no-cache --no-logo
 
 # What CI runs. The older release runs beside the latest, so that no core idles.
 test: lint test-latest test-4.57.6
@@ -154,7 +154,6 @@ test-examples: $(READY)
 
 .PHONY: docs fuzz
 docs: $(READY)
-	$(BIN)/rewriter rules --markdown > docs/rules.md
 	$(BIN)/python benchmarks/pages.py
 
 # Takes hours. For fewer programs, or others: make fuzz FUZZ_PROGRAMS=200 FUZZ_SEED=7

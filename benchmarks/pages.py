@@ -1,4 +1,4 @@
-"""Writes the pages of the manual that hold figures, from the rows in `benchmarks/pinned`, and the page of helpers."""
+"""Writes the pages of the manual that hold figures, from `benchmarks/pinned`, and those of rules and helpers."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import jinja2
 from harness import rows
 from harness.rows import Row
 
+from rewriter.manual import manual
 from rewriter.runtime.aliases import ALIASES
 from rewriter.runtime.names import HOMES
 
@@ -155,5 +156,5 @@ def pages() -> dict[Path, str]:
 
 
 if __name__ == "__main__":
-    for path, text in pages().items():
+    for path, text in (pages() | {ROOT / "docs/rules.md": manual()}).items():
         path.write_text(text, "utf-8")

@@ -89,7 +89,7 @@ def main() -> int:
         return 0
     version, column = tiny.transformers.__version__, "compile" if args.target == "compile" else "export"
     stock = rows.read(args.pinned / f"stock-{version}.tsv")
-    names = args.names or [name for name, row in stock.items() if row[column] == "fail"]
+    names = args.names or [name for name, row in stock.items() if row[column] in ("fail", "WRONG")]
     if not names:
         parser.error(f"name some models, or first run `zoo.py --stock --pin` on transformers {version}")
     table = f"patches-{args.target}-{version}"

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pages
 import pytest
+import torch
 from support.commands import model, run, write
+from support.replay import assert_same, traced
+from support.rule_examples import calls, models
 
 from rewriter.cli import command_parser
 from rewriter.engine.registry import all_rules
@@ -52,9 +55,20 @@ def test_the_commands_that_need_a_model_are_accepted(page):
 def test_the_example_rule_does_what_it_says(define, monkeypatch):
     import rewriter
 
-    rule = define(snippets("docs/writing-rules.md")[0]).negative_method
+    rule = define(snippets("docs/writing-rules.md")[0]).onnx_fmax
+    source = rule.fixes[0].source()
+    with pytest.raises(torch.onnx.OnnxExporterError, match="fmax"):
+        traced("onnx", define(source).Model(), calls()[0])
     monkeypatch.setitem(all_rules(), rule.name, rule)
-    assert "return -x.abs()\n" in rewriter.rewrite_source(rule.fixes[0].source()).text
+    text, findings = rewriter.rewrite_source(source, target="onnx")
+    assert [(finding.rule, finding.status) for finding in findings] == [(rule.name, "fixed")]
+    assert_same(*models(define, source, text), calls(), ["eager", "onnx"])
+
+
+@pytest.mark.parametrize("page", ["architecture", "contributing", "writing-rules", "benchmarks"])
+def test_the_files_that_a_page_for_contributors_names_exist(page):
+    named = re.findall(r"`([\w/]+/\w+\.py)`", prose(ROOT / f"docs/{page}.md"))
+    assert [path for path in named if not (ROOT / path).exists() and "onnx_fmax" not in path] == []
 
 
 def prose(page):

@@ -12,6 +12,8 @@ from rewriter.analysis.data_dependence import is_proxy
 from rewriter.engine.code import Moved, Replace, Template, expression, statements
 from rewriter.engine.subject import Subject
 
+IN_ONNX = expression("torch.onnx.is_in_onnx_export()")
+
 
 def _implies(subject: Subject, test: ast.expr, guard: Template) -> bool:
     name = subject.facts.external(test.func) if isinstance(test, ast.Call) else ""

@@ -32,13 +32,14 @@ from rewriter.transforms.workarounds.conversions import is_under_dtype_test
         Example("return torch.linspace(0, 1, (x > 0).sum()).sum()"),
         Example("return self.dense.float()(x)", "self.dense = nn.Linear(4, 4)"),
         Example("return F.interpolate(x[None], size=((x[0] > -9).sum(),))"),
+        Example("return x.fmin(-x)", target="onnx"),
     ],
     leaves=[
         Example("return F.interpolate(self.dense(x.to(torch.float32))[None], size=2)", "self.dense = nn.Linear(4, 4)")
     ],
 )
 def unsupported(subject: Subject) -> Outcomes:
-    """Reports uses of torch that a tracer rejects, and that have no exact replacement."""
+    """Reports uses of torch that a tracer rejects, and that no rule replaces."""
     for node in subject.find(ast.Attribute):
         if node.attr == "requires_grad" and isinstance(node.ctx, ast.Store):
             if subject.value(node.value).may_be(ARRAYS | UNSURE):

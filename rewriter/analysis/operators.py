@@ -69,7 +69,7 @@ def lacks_onnx(site: CallSite) -> bool:
     """Return whether the ONNX exporter has no function for a torch operation."""
     if site.operation in contracts.NOT_IN_ONNX:
         return True
-    is_method = not site.name and site.receiver is not None and site.receiver.only(ARRAYS)
+    is_method = not site.name and site.receiver is not None and site.receiver.only(ARRAYS | Kind.INPUT)
     is_function = site.name.startswith("torch.") and site.name != "torch.cond"
     return site.operation in TABLES["without_onnx"] and (is_method or is_function)
 

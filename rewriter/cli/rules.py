@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 
 HELP = "list the rules, or explain one"
 
@@ -21,7 +22,8 @@ def run(args: argparse.Namespace) -> int:
         print(manual(), end="")
     elif args.name is not None:
         for name in Options.checked(only=[args.name]).only or ():
-            print(explain(all_rules()[name]), end="")
+            rule = all_rules()[name]
+            print(f"{explain(rule)}\nStage {rule.stage.name}, in {inspect.getfile(rule.run)}")
     else:
         width = max(map(len, all_rules()))
         for name, rule in sorted(all_rules().items()):

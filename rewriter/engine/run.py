@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import dataclasses
 import functools
 import itertools
@@ -26,6 +27,8 @@ from rewriter.findings import Finding
 from rewriter.sources.module import CARRIED_MODULE, SourceModule
 
 MAX_ROUNDS = 400
+MAX_REPEATS = 32
+"""In how many rounds a rule may edit the same code. Lowering copies code, so one round is not enough."""
 NEEDS_EMULATOR = "No rule has a plain form for it. Change it by hand, or leave out `--plain` to use the emulator."
 _SKIP = re.compile(r"#\s*rewriter:\s*skip\b")
 
@@ -152,11 +155,16 @@ class Run:
         setup: dict[str, None] = {}
         prepared: dict[Finding, set[int]] = {}
         done: set[tuple[str, int]] = set()
+        repeats: collections.Counter[tuple[str, int, str]] = collections.Counter()
         for _ in range(MAX_ROUNDS):
             subject = self._subject(draft, facts)
             rule, edits, left = self._next_edits(subject, done)
             if rule is None:
                 break
+            for key in {(rule.name, subject.place(e.edit.at)[1], ast.dump(e.edit.at)) for e in edits if e.edit}:
+                repeats[key] += 1
+                if repeats[key] > MAX_REPEATS:
+                    raise RuntimeError(f"the rule {rule.name} does not converge: it matches its own output")
             splices = []
             for rendered in without_overlaps(edits):
                 splices += rendered.splices

@@ -60,17 +60,19 @@ class Subject:
         return found
 
     @overload
-    def find(self, first: type[A], /, *, guarded: bool = False) -> list[A]: ...
+    def find(self, first: type[A], /, *, guarded: bool = False, under: str = "compile") -> list[A]: ...
 
     @overload
-    def find(self, first: type[A], second: type[B], /, *, guarded: bool = False) -> list[A | B]: ...
+    def find(
+        self, first: type[A], second: type[B], /, *, guarded: bool = False, under: str = "compile"
+    ) -> list[A | B]: ...
 
     @overload
-    def find(self, *types: type[ast.AST], guarded: bool = False) -> list[Any]: ...
+    def find(self, *types: type[ast.AST], guarded: bool = False, under: str = "compile") -> list[Any]: ...
 
-    def find(self, *types: type[ast.AST], guarded: bool = False) -> list[Any]:
-        """Return the nodes that torch.compile runs, in source order. With `guarded`, those of any wanted tracer."""
-        wanted = self.options.tracers if guarded or self.options.target == "fx" else {"compile"}
+    def find(self, *types: type[ast.AST], guarded: bool = False, under: str = "compile") -> list[Any]:
+        """Return the nodes that run `under` a tracer, in source order. With `guarded`, those of any wanted tracer."""
+        wanted = self.options.tracers if guarded or self.options.target == "fx" else {under}
         nodes = [node for kind in types for node in self._by_type.get(kind, ())]
         nodes = nodes if len(types) == 1 else sorted(nodes, key=lambda node: (node.lineno, node.col_offset))
         return [node for node in nodes if not wanted <= self.facts.excluded[node]]

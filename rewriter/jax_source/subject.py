@@ -53,7 +53,7 @@ class JaxSubject(Subject):
     def is_traceable(self, node: ast.AST) -> bool:
         return self.program.scopes.get(node) in self.reach.traceable and "jax" not in self.facts.excluded.get(node, ())
 
-    def find(self, *types: Any, guarded: bool = False) -> list[Any]:
+    def find(self, *types: Any, guarded: bool = False, under: str = "jax") -> list[Any]:
         """Return the nodes that jax may trace, in source order. With `guarded`, those of host code too."""
         nodes = [node for kind in types for node in self._by_type.get(kind, ()) if guarded or self.is_traceable(node)]
         return sorted(nodes, key=lambda node: (node.lineno, node.col_offset))

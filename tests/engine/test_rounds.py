@@ -83,6 +83,12 @@ def test_rules_that_undo_each_other_are_reported_and_change_nothing(rewrite, mon
     assert text == SOURCE and finding.rule == "internal" and "does not converge" in finding.reason
 
 
+def test_a_rule_that_matches_its_own_output_is_named(rewrite, monkeypatch):
+    monkeypatch.delenv("REWRITER_DEBUG")
+    text, (finding,) = rewrite(replacing("grows", "sin", "{tensor}.sin() + 0"))
+    assert text == SOURCE and "the rule grows does not converge: it matches its own output" in finding.reason
+
+
 def test_a_rule_that_raises_costs_one_function(rewrite, monkeypatch):
     source = Example("return helper(x).sin()", outside="def helper(x):\n    return x.sin().tan()").source()
     faulty = Rule("faulty", "", Stage.HOIST, EVERY_TRACER, lambda subject: [1 / 0 for _ in calls_of(subject, "tan")])

@@ -97,6 +97,9 @@ def test_a_refusal_says_why_and_what_to_do(rule, example):
 def test_each_rule_explains_itself_by_examples(rule):
     assert rule.summary.endswith(".")
     assert (rule.fixes or rule.refuses) and rule.leaves
+    assert rule.name in transforms.ORDER, (
+        f"add {rule.name} to ORDER in transforms/__init__.py, under {rule.stage.name}"
+    )
 
 
 def test_each_rule_has_its_place_in_the_order():

@@ -7,8 +7,7 @@ from rewriter.engine.code import Replace, expression
 from rewriter.engine.rule import Edit, Example, Outcomes, Stage, rule
 from rewriter.engine.subject import Subject
 from rewriter.transforms.spellings import without_keyword
-
-_IN_ONNX = "torch.onnx.is_in_onnx_export()"
+from rewriter.transforms.traced_forms import IN_ONNX
 
 
 @rule(
@@ -19,11 +18,11 @@ _IN_ONNX = "torch.onnx.is_in_onnx_export()"
 )
 def stable_sort(subject: Subject) -> Outcomes:
     """For ONNX, a sort leaves out `stable`, which the exporter cannot convert. ONNX's sort is always stable."""
-    for node in subject.find(ast.Call):
-        site, parent = subject.facts.calls.get(node), subject.parent(node)
+    for node in subject.find(ast.Call, under="onnx"):
+        site = subject.facts.calls.get(node)
         if site is None or site.operation not in ("sort", "argsort") or not is_of_tensor(site) or site.open_ended:
             continue
-        if "stable" in site.keywords and not (isinstance(parent, ast.IfExp) and ast.unparse(parent.test) == _IN_ONNX):
+        if "stable" in site.keywords:
             unstable = without_keyword(node, "stable")
-            code = expression(f"{{unstable}} if {_IN_ONNX} else {{node}}", unstable=unstable, node=node)
+            code = expression("{unstable} if {guard} else {node}", unstable=unstable, guard=IN_ONNX, node=node)
             yield Edit(node, "The ONNX exporter cannot convert a stable sort.", [Replace(node, code)])
