@@ -68,7 +68,7 @@ def _at(program: JaxProgram, option: ast.expr | None, target: Signature, first: 
 def _mapped(site: Site, target: Signature) -> list[str]:
     """Return the parameters that `vmap` maps, by its `in_axes`."""
     match site.call.args[1] if site.call and len(site.call.args) > 1 else site.option("in_axes"):
-        case None | ast.Constant(value=int()):
+        case None | ast.Constant(value=int()) | ast.UnaryOp(ast.USub()):
             return _required(target)
         case ast.Tuple(elts=axes) | ast.List(elts=axes):
             pairs = zip(target.positional, axes, strict=False)
@@ -78,4 +78,6 @@ def _mapped(site: Site, target: Signature) -> list[str]:
 
 def _is_axis(node: ast.expr) -> bool:
     """Return whether an item of `in_axes` is taken to name an axis. A variable may hold `None`, and is not."""
+    if isinstance(node, ast.UnaryOp):
+        return isinstance(node.op, ast.USub)
     return isinstance(node, (ast.Constant, ast.Attribute, ast.Subscript, ast.Starred)) and node.value is not None

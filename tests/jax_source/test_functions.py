@@ -290,3 +290,9 @@ def test_what_cannot_be_traced_is_refused_and_left_as_it_is(body):
     text, findings = rewrite_source(source)
     assert text == source
     assert any(f.status == "refused" and REFUSED[body] in f.reason and f.advice for f in findings), findings
+
+
+@pytest.mark.parametrize(("axes", "is_mapped"), [("0", True), ("-1", True), ("(-1,)", True), ("(None,)", False)])
+def test_an_argument_is_traced_if_vmap_maps_it(axes, is_mapped):
+    source = f"{HEADER}def sign(x):\n    return 1.0 if x > 0 else 2.0\n\nsigns = jax.vmap(sign, in_axes={axes})\n"
+    assert (rewrite_source(source).text != source) == is_mapped

@@ -119,7 +119,7 @@ def _as_for_each(subject: Subject, loop: ast.For) -> list[Change]:
         raise Unlowerable("changes something in place that the graph would copy")
 
     names = list(dict.fromkeys([*rebound, *grown, *changed]))
-    step, item = subject.fresh("turn"), name_of(loop.target) or subject.fresh("item")
+    step, item = subject.fresh("loop_body"), name_of(loop.target) or subject.fresh("item")
     unpacked = [] if item in own else [statements("{target} = {item}", target=loop.target, item=item)]
     inside = [*unpacked, Moved(body, explicit_super(subject, body)), statements("return {all}", all=tuple_of(names))]
     function = statements("def {step}({names}):\n    {body}", step=step, names=[item, *names], body=inside)

@@ -164,7 +164,7 @@ def _as_while(subject: Subject, node: ast.For, reason: str) -> Edit | None:
     if not set(assigned_names([node.target])).isdisjoint(read_names(node.body)):
         template += "    {target} = {counter}\n"
     template += "    {counter} = {counter} + {step}\n    {body}"
-    names = {"counter": subject.fresh("turn"), "end": subject.fresh("end"), "target": node.target}
+    names = {"counter": subject.fresh("iteration"), "end": subject.fresh("end"), "target": node.target}
     step = bounds[2] if len(bounds) > 2 else literal(1)
     code = _with_blocks(node, template, start=_as_int(subject, start), stop=_as_int(subject, stop), step=step, **names)
     return Edit(node, reason, [Replace(node, code)], prepares=[node])
