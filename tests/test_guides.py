@@ -33,7 +33,7 @@ def commands(language, text):
 def follow(page, folder):
     """Returns all that was printed. pip installs into a folder of its own, and takes the dependencies as they are."""
     site = folder.with_name("site")
-    environment = os.environ | {"PIP_TARGET": str(site), "PIP_NO_DEPS": "1", "PYTHONPATH": str(site)}
+    environment = os.environ | {"PYTHONPATH": str(site)}
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
 
     def run(command, status=0):
@@ -50,6 +50,7 @@ def follow(page, folder):
         elif language != "diff":
             for command, shown in commands(language, text):
                 command = command.replace("make test", "make --dry-run test")  # CI runs that one.
+                command = command.replace("pip install", f"pip install --no-deps --target {site}")
                 printed += run(command.replace("make ", f"make -C {ROOT} ", 1), status=int("exits with 1" in command))
                 assert [line for line in shown if line not in printed] == [], printed
     return printed
