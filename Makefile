@@ -38,13 +38,24 @@ lint: $(READY)
 	cd $(INSTALLED) && $(CURDIR)/$(BIN)/mypy rewriter
 	cd $(INSTALLED) && $(CURDIR)/$(BIN)/lint-imports --no-cache --no-logo
 
-# What CI runs. The older release runs beside the latest, so that no core idles.
-test: lint test-latest test-4.57.6
+# What CI runs. The last two run beside the latest release, so that no core idles.
+test: lint test-latest test-4.57.6 test-jax-source
 
-test-all: test test-4.48.0 test-checkpoints test-trax test-deliveries test-examples test-operators test-training test-serving test-guides
+test-all: test test-slow test-4.48.0 test-checkpoints test-trax test-deliveries test-examples test-operators
+test-all: test-training test-serving test-guides
 
+QUICK := not slow and not download and not training and not serving and not guides
 test-latest: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not download and not training and not serving and not guides"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "$(QUICK)" --ignore tests/jax_source
+
+# Once jax runs in a process, the checker cannot fork there, and has to import torch anew for each tracer.
+.PHONY: test-jax-source test-slow
+test-jax-source: $(READY)
+	$(BIN)/pytest -q -p no:cacheprovider -m "$(QUICK)" tests/jax_source
+
+test-slow: setup
+	$(BIN)/pytest -q -m slow
+	$(ON_4_57) $(BIN)/pytest -q -p no:cacheprovider -m "releases and slow"
 
 # These need a C++ compiler, and the last two download pretrained models.
 .PHONY: test-training test-serving test-guides
@@ -52,7 +63,7 @@ test-training test-serving test-guides: test-%: $(READY)
 	$(BIN)/pytest -q -m $*
 
 $(RELEASES:%=test-%): test-%: .venv/releases/%/ready
-	PYTHONPATH=$(CURDIR)/.venv/releases/$* $(BIN)/pytest -q -p no:cacheprovider -m "releases and not download"
+	PYTHONPATH=$(CURDIR)/.venv/releases/$* $(BIN)/pytest -q -p no:cacheprovider -m "releases and $(QUICK)"
 
 # These download pretrained models from the Hugging Face Hub.
 test-checkpoints: .venv/releases/4.57.6/ready

@@ -15,6 +15,7 @@ gc.set_threshold(100_000, 20, 100)
 def pytest_collection_modifyitems(items):
     """Runs the tests of JAX sources last. Once jax runs, the checker cannot fork, and has to import torch anew."""
     items.sort(key=lambda item: item.path.parent.name == "jax_source")
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

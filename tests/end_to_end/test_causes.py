@@ -74,6 +74,7 @@ def test_images_of_different_aspect_ratios_share_one_program():
 
 
 @on("5.")
+@pytest.mark.slow
 def test_global_attention_on_some_calls():
     model = built("longformer", **ONE_LAYER, attention_window=4)
     calls = text_calls()

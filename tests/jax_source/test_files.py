@@ -292,6 +292,7 @@ def flax_modeling_files():
 
 
 @pytest.mark.releases
+@pytest.mark.slow
 def test_the_flax_models_of_transformers_are_left_alone():
     files = flax_modeling_files()
     assert len(files) == 40

@@ -111,6 +111,7 @@ def test_no_field_that_the_library_assigns_on_a_built_model_is_hoisted():
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "bert"])
+@pytest.mark.slow
 def test_bert_and_distilbert_go_through_jax_export(kind, jax_process):
     sizes = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     torch.manual_seed(0)

@@ -104,6 +104,7 @@ def test_phi3_longrope_as_a_folder(package, tmp_path):
 
 
 @on("4.")
+@pytest.mark.slow
 def test_phi3_longrope_installs_with_pip(package, tmp_path, unchecked):
     source = saved("phi3", LONGROPE, tmp_path)
     assert package(source, "--format", "pip", "-o", tmp_path / "out") == 0
