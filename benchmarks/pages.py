@@ -62,7 +62,8 @@ def misses(benchmark: str, tables: Mapping[str, Table], columns: Sequence[str]) 
     for release, found in tables.items():
         for column in columns:
             for name in failing(found, column):
-                groups[_cause(causes, name, column)].append((name, release, column))
+                cause = _cause(causes, name, column) if column in found[name] else "Not run, and counted as a miss"
+                groups[cause].append((name, release, column))
     lines = ["| Models | Tracers | Cause |", "|---|---|---|"]
     for cause, cells in groups.items():
         tracers = dict.fromkeys(column for _, _, column in cells)
