@@ -34,6 +34,7 @@ ORDER = (
     "shifted-pad",
     "size-quotient",
     "tensor-data",
+    "view-attribute",
     "tensor-list",
     "tensor-match",
     "value-check",

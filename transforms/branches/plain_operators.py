@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from rewriter.analysis.facts import Facts
 from rewriter.analysis.host_reads import index_parts
 from rewriter.analysis.liveness import Liveness, read_names
 from rewriter.analysis.program import Program
-from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, storage_of
+from rewriter.analysis.values import ARRAYS, DATA, UNSURE, Kind, Value, storage_of
 from rewriter.engine.code import call, expression, tuple_of
 from rewriter.engine.subject import Subject
 from rewriter.transforms.branches.arms import is_in_lambda, variables_at
@@ -181,6 +182,9 @@ class CondOperands:
                 continue
             seen |= storage
             has_argument |= is_argument
+        # The items of a container cannot be copied in a line. Without the copies, only decomposing fails.
+        if not subject.options.plain and _items_may_share_memory([variables[name] for name in read]):
+            raise NoPlainForm
         return cls({**arguments, **(numbers or {})})
 
     @property
@@ -208,6 +212,21 @@ def read_by(node: ast.AST, results: Sequence[str]) -> list[str]:
     assert isinstance(node, ast.If)
     live = Liveness(node.body, results).at_start | Liveness(node.orelse, results).at_start
     return [name for name in dict.fromkeys([*read_names([*node.body, *node.orelse]), *results]) if name in live]
+
+
+def _items_may_share_memory(values: Sequence[Value]) -> bool:
+    """Return whether a tensor in one of the containers may share memory with another tensor among `values`."""
+    items = [item for value in values if value.only(Kind.CONTAINER) for item in _tensors_in(value)]
+    holders = Counter(token for value in values for tensor in _tensors_in(value) for token in tensor.storage)
+    return any(holders[token] > 1 for item in items for token in item.storage)
+
+
+def _tensors_in(value: Value) -> list[Value]:
+    """Return `value` or the tensors in it. The element of a container of unknown length counts twice."""
+    if value.may_be(ARRAYS | Kind.INPUT):
+        return [value]
+    parts = value.parts() if value.items is not None else value.parts() * 2
+    return [tensor for part in parts for tensor in _tensors_in(part)]
 
 
 def _attribute_storage(subject: Subject, node: ast.AST) -> set[Any]:

@@ -25,12 +25,9 @@ def tensor_cond(
         return if_true(*operands) if test else if_false(*operands)
     taken = as_predicate(test)
     if torch.compiler.is_compiling():
-        inputs = [_branch_input(operand) for operand in operands]
-
-        def on_inputs(branch: Callable[..., Any]) -> Any:
-            return lambda: _branch_output(branch(*[get() for get in inputs]))
-
-        return _map_results(_branch_result, lifted_cond(taken, on_inputs(if_true), on_inputs(if_false)))
+        inputs = _branch_input(tuple(operands))
+        branches = [lambda branch=branch: _branch_output(branch(*inputs())) for branch in (if_true, if_false)]
+        return _map_results(_branch_result, lifted_cond(taken, *branches))
     if (environment := jax_environment()) is not None:
         as_array = functools.partial(as_jax_array, environment)
         branches = [lambda branch=branch: _map_results(as_array, branch(*operands)) for branch in (if_true, if_false)]
@@ -71,7 +68,10 @@ def has_backward() -> bool:
 
 
 def _branch_input(operand: Any) -> Callable[[], Any]:
-    """Return a function that gives a copy of `operand` inside a branch."""
+    """Return a function that gives a copy of `operand`, and of the tensors in it, inside a branch."""
+    if type(operand) in (tuple, list, dict):
+        items = [_branch_input(item) for item in (operand.items() if isinstance(operand, dict) else operand)]
+        return lambda: type(operand)([get() for get in items])
     if not isinstance(operand, torch.Tensor):
         return lambda: operand
     copy, shape = private_copy(operand), tuple(operand.shape)

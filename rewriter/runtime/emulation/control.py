@@ -24,7 +24,14 @@ from rewriter.runtime.core.internals import is_exporting, is_nonstrict_export
 from rewriter.runtime.core.literals import rebuild_literals
 from rewriter.runtime.core.tracers import jax_environment
 from rewriter.runtime.core.untraceable import Untraceable
-from rewriter.runtime.emulation.structure import describe_size, is_unbacked_dim, put_together, resolve_size, take_apart
+from rewriter.runtime.emulation.structure import (
+    Flagged,
+    describe_size,
+    is_unbacked_dim,
+    put_together,
+    resolve_size,
+    take_apart,
+)
 
 Arm = Callable[..., Any]
 
@@ -88,8 +95,9 @@ def _arm_inputs(operands: Sequence[Any]) -> Callable[[], list[Any]]:
     for place, tensor in list(tensors.items()):
         if place in shapes or has_backward():
             tensors[place] = private_copy(tensor).flatten() if place in shapes else private_copy(tensor)
-        elif len(tensors) > 1:
+        elif len(tensors) > 1 or (len(operands) > 1 and tensor._base is not None):
             tensors[place] = tensor.clone()
+    given = [tensors[place] if place in tensors else _without_views(item) for place, item in enumerate(operands)]
     # Inside an arm export takes even static sizes for dynamic.
     shapes |= {place: tuple(t.shape) for place, t in tensors.items() if is_static(tuple(t.shape))}
     # Nor does it know there which dynamic sizes are equal.
@@ -101,13 +109,23 @@ def _arm_inputs(operands: Sequence[Any]) -> Callable[[], list[Any]]:
             for axis, description in enumerate(getattr(_Descriptions, key)):
                 for tensor in (operands[place], tensors[place]):
                     torch._check(tensor.shape[axis] == resolve_size(description, operands))
-        given = [tensors.get(place, item) for place, item in enumerate(operands)]
         return [
             _with_contiguous_gradient(item.view(shapes[place]) if place in shapes else item)
             for place, item in enumerate(given)
         ]
 
     return inside
+
+
+def _without_views(value: Any) -> Any:
+    """Return `value` with a copy in place of each view that it holds."""
+    if isinstance(value, torch.Tensor):
+        return value if value._base is None else private_copy(value)
+    if isinstance(value, Flagged):
+        return type(value)(*[_without_views(part) for part in value.parts()])
+    if type(value) in (tuple, list, dict):
+        return type(value)([_without_views(item) for item in (value.items() if isinstance(value, dict) else value)])
+    return value
 
 
 def _may_get_other_strides(tensor: torch.Tensor) -> bool:
