@@ -15,7 +15,9 @@ import rewriter
 def jitted(model, call):
     import jax
 
-    weights, function = rewriter.import_torchax().extract_jax(Flat(model, call))
+    torchax = rewriter.import_torchax()
+    torchax.default_env().manual_seed(0)  # After a jitted model has drawn, torchax holds a leaked tracer as its key.
+    weights, function = torchax.extract_jax(Flat(model, call))
     compiled = jax.jit(function)
     return lambda call: compiled(weights, tuple(tensor.numpy() for tensor in tensors_in(call)))
 

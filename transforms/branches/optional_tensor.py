@@ -15,8 +15,12 @@ from rewriter.engine.subject import Subject
         Example("bias = None\nif x.min() < 0:\n    bias = x.abs()\nif bias is not None:\n    x = x + bias\nreturn x"),
         Example("bias = x[0] if x.sum() > 0 else None\nreturn F.linear(x, torch.eye(4), bias)"),
         Example(
-            "mask = x @ x.T if x.sum() > 0 else None\ncausal = mask is None and len(x) > 1\n"
-            "return F.scaled_dot_product_attention(x, x, x, attn_mask=mask, is_causal=causal)"
+            """
+            heads = x[None, None]
+            mask = x @ x.T if x.sum() > 0 else None
+            causal = mask is None and len(x) > 1
+            return F.scaled_dot_product_attention(heads, heads, heads, attn_mask=mask, is_causal=causal)
+            """
         ),
     ],
     leaves=[Example("bias = x if self.training else None\nreturn x if bias is None else x + bias")],

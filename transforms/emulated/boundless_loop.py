@@ -58,7 +58,7 @@ _NOTE = (
                     pieces.append(steps * next(scales))
                 else:
                     pieces.append(steps / 2)
-            return torch.cat(pieces)
+            return x.flatten() + torch.cat(pieces)
             """,
             outside="import itertools",
         ),
@@ -69,7 +69,7 @@ _NOTE = (
             for _, run in groupby((x.flatten() > 0).tolist()):
                 run: list = list(run)
                 pieces.append(torch.arange(len(run)) * next(scales))
-            return torch.cat(pieces)
+            return x.flatten() + torch.cat(pieces)
             """,
             outside="from collections.abc import Iterator\nfrom itertools import groupby",
         ),

@@ -59,20 +59,30 @@ class _Flow:
     needs_torch=(2, 12),
     fixes=[
         Example(_PACKED.format("lengths", _BOTH_WAYS), "self.memory = nn.LSTM(1, 2, 2, bidirectional=True)"),
-        Example(_PACKED.format("lengths.tolist()", _LONGEST), "self.memory = nn.GRU(1, 2, bias=False)"),
+        Example(
+            _PACKED.format("lengths.tolist()", _LONGEST), "self.memory = nn.GRU(1, 2, bias=False)", target="export"
+        ),
+        Example(_PACKED.format("lengths.tolist()", _LONGEST), "self.memory = nn.GRU(1, 2)", target="compile"),
         Example(_PACKED.format("lengths", "return self.memory(packed)[1]"), "self.memory = nn.RNN(1, 2)"),
         Example(_ON_REQUEST, "self.memory, self.packs = nn.GRU(1, 2), True"),
     ],
     leaves=[Example("return self.memory(x)[0]", "self.memory = nn.GRU(4, 2)")],
-    refuses=[Example(_PACKED.format("lengths", "return self.memory(packed)[0].data"), "self.memory = nn.RNN(1, 2)")],
+    refuses=[
+        Example(_PACKED.format("lengths", "return self.memory(packed)[0].data"), "self.memory = nn.RNN(1, 2)"),
+        Example(_PACKED.format("lengths", _LONGEST), "self.memory = nn.GRU(1, 2)", target="jax"),
+    ],
 )
 def packed_sequence(subject: Subject) -> Outcomes:
     """A recurrent layer that is given a packed sequence runs on the padded batch while tracing.
 
     Each direction starts at the sequence's own end, and the final states are taken at its length. The packed sequence
     must go from `pack_padded_sequence` through the module's layers to `pad_packed_sequence` within one function.
+    For jax, that last call must give `total_length`.
     """
     for node in subject.find(ast.Call):
+        if "jax" in subject.options.tracers and _pads_to_the_longest(subject, node):
+            reason = "The longest length decides the shape of the padded batch."
+            yield Refusal(node, reason, "Pass `total_length`.", ("jax",), is_final=True)
         if (name := subject.facts.external(node.func)) not in contracts.PACKERS:
             continue
         flow = _Flow(_holding(subject, node))
@@ -85,6 +95,13 @@ def packed_sequence(subject: Subject) -> Outcomes:
             continue
         weights = [f"self.{name}_weights = {{rt}}.RecurrentWeights(self.{name})" for name in flow.layers.values()]
         yield Edit(node, REASON, changes, NOTE, [statements(line) for line in weights])
+
+
+def _pads_to_the_longest(subject: Subject, node: ast.Call) -> bool:
+    if subject.helper(node) != "pad_packed_sequence" or node not in subject.facts.calls:
+        return False
+    length = argument(subject.facts.calls[node], 3, "total_length")
+    return length is None or subject.value(length).only(Kind.NONE)
 
 
 def _packing(subject: Subject, node: ast.Call) -> list[Change]:

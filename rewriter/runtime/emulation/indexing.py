@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rewriter.runtime.core.tracers import is_abstract, under_jax
+from rewriter.runtime.core.tracers import is_abstract
 from rewriter.runtime.emulation.compaction import true_coordinates
 from rewriter.runtime.emulation.dispatch import (
     DECLINED,
@@ -32,6 +32,7 @@ from rewriter.runtime.emulation.padded import (
     view_of,
 )
 from rewriter.runtime.emulation.structure import Proxy
+from rewriter.runtime.torchax.constants import torchax_indexable, torchax_tensor
 
 _FULL_SLICE = slice(None, None, None)
 
@@ -256,8 +257,7 @@ def subscripted(source: Any, key: Any) -> Any:
         return source[key]
     if any([statically_known_true(size == 0) for size in data_of(source).shape]):
         return DECLINED
-    if under_jax() and isinstance(source, torch.Tensor):
-        source = source.to("jax")
+    source = torchax_indexable(torchax_tensor(source))
     parts = normal_key(key, source)
     return DECLINED if parts is None else _advanced(*_basic(source, parts, key))
 

@@ -15,6 +15,7 @@ from rewriter.runtime.core.tracers import jax_environment, under_jax
 from rewriter.runtime.core.untraceable import Untraceable
 from rewriter.runtime.emulation.number import scalar_tensor
 from rewriter.runtime.emulation.padded import Padded
+from rewriter.runtime.torchax.constants import torchax_indexable, torchax_tensor
 
 _NO_SIZE = "the size of a tensor depends on data"
 
@@ -82,7 +83,7 @@ def _rejoined_pieces(pieces: Any, axis: int) -> torch.Tensor:
 def as_split_pieces(source: Any, axis: int, pieces: list[Any]) -> list[Any]:
     if not isinstance(source, torch.Tensor) or not all([isinstance(piece, Padded) for piece in pieces]):
         return pieces
-    split = _Split(source.to("jax"), axis, [piece.shape[axis] for piece in pieces])
+    split = _Split(torchax_indexable(torchax_tensor(source)), axis, [piece.shape[axis] for piece in pieces])
     parts = [SplitPiece(piece.data, piece.counts, piece.origin) for piece in pieces]
     for index, part in enumerate(parts):
         part.place = (split, index)
