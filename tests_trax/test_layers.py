@@ -42,7 +42,7 @@ def test_the_original_leaks_and_cannot_train(original):
     model = original["build"]()
     original["compiled"](model)(original["X"])
     assert tracers_in(model)
-    with pytest.raises(Exception, match="UnexpectedTracerError|unexpected tracer"):
+    with pytest.raises(jax.errors.UnexpectedTracerError):
         original["train"](model)
 
 
